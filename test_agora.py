@@ -35,6 +35,7 @@ import pytest
 import agora
 
 ROOT = Path(__file__).parent
+PROGRAM = (sys.executable, ROOT / "agora.py")
 SOURCE = (ROOT / "agora.py").read_text("utf-8")
 DISCOVERY = json.loads((ROOT / "agora.json").read_bytes())
 SEAT, STEWARD = "/api/fellow/agora/", "/api/steward/agora/"
@@ -250,8 +251,8 @@ def until(condition, seconds=20):
     return result
 
 
-def cli(*words, cwd=None, stdin="", ok=True, script=ROOT / "agora.py"):
-    command = [sys.executable, str(script), *map(str, words)]
+def cli(*words, cwd=None, stdin="", ok=True, program=PROGRAM):
+    command = [*program, *map(str, words)]
     done = subprocess.run(
         command, cwd=cwd, input=stdin, capture_output=True, encoding="utf-8", timeout=60
     )
@@ -262,8 +263,8 @@ def cli(*words, cwd=None, stdin="", ok=True, script=ROOT / "agora.py"):
 
 
 @contextmanager
-def hub_process(*words, cwd=None, script=ROOT / "agora.py", **options):
-    command = [sys.executable, str(script), *map(str, words)]
+def hub_process(*words, cwd=None, program=PROGRAM, **options):
+    command = [*program, *map(str, words)]
     with subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, text=True, **options) as hub:
         try:
             hub.url = re.search(r"https?://\S+", hub.stdout.readline())[0]
@@ -2638,7 +2639,7 @@ def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path)
     assert blocks[0] == "python agora.py\n"
     for name in "agora.py", "agora.json":
         shutil.copy(ROOT / name, tmp_path)
-    here = {"cwd": tmp_path, "script": "agora.py"}
+    here = {"cwd": tmp_path, "program": [sys.executable, "agora.py"]}
     with socket.socket() as probe:  # the hub's own port, unless something here has it
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         try:
@@ -2764,7 +2765,7 @@ def test_other_seats_text_cannot_pass_for_ours_in_a_terminal_or_an_export(web, a
 
 class Host:
     def __init__(self, seat_file):
-        command = [sys.executable, ROOT / "agora.py", "mcp", "--seat", seat_file]
+        command = [*PROGRAM, "mcp", "--seat", seat_file]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(
             command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, **pipes
@@ -2970,7 +2971,7 @@ def test_a_turns_time_limit_ends_its_children_too(web, drive):
 def test_the_driver_rides_out_a_restart_and_stops_on_a_dead_lease(web):
     words = ["drive", "--seat", web.seat_file("bob")]
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, ROOT / "agora.py", *words], **pipes) as process:
+    with subprocess.Popen([*PROGRAM, *words], **pipes) as process:
         try:
             assert any("turn-done" in line for line in process.stderr)
             assert "another driver" in cli(*words, "--once", ok=False)

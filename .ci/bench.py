@@ -1,0 +1,203 @@
+"""The benchmark: this hub, agorahub and a bare floor, in one run on Linux. It asserts nothing.
+
+python .ci/bench.py [SECTION...], where the sections are: start rates owed growth waking idle files
+"""
+
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from bench_hubs import Agora, Floor, Hub, Line, Peer
+
+ROUNDS, API = 5, Agora.API
+
+
+@contextmanager
+def running(kind: type[Hub]) -> Iterator[Hub]:
+    with tempfile.TemporaryDirectory() as folder, closing(kind(Path(folder))) as hub:
+        yield hub
+
+
+def report(measure: str, figures: str, value: float, least: float = 0, most: float = 1e9) -> None:
+    target = f"at least {least}" if least else f"at most {most}"
+    verdict = "met" if least <= value <= most else "MISSED"
+    print(f"{measure:34}{value:8.2f}  {verdict:7}({target})  {figures}", flush=True)
+
+
+def seconds_of(job: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    job()
+    return time.perf_counter() - started
+
+
+def per_second(jobs: list[Callable[[], object]]) -> float:
+    """Each job repeats on a thread of its own for one second."""
+    started = time.perf_counter()
+
+    def repeat(job: Callable[[], object]) -> int:
+        done = 0
+        while time.perf_counter() < started + 1:
+            job()
+            done += 1
+        return done
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return sum(pool.map(repeat, jobs)) / (time.perf_counter() - started)
+
+
+def in_turns(rounds: int, *measures: Callable[[], float]) -> list[float]:
+    """The median of each, taken in turns so that the machine's moods hit all alike."""
+    taken = [[measure() for measure in measures] for _ in range(rounds)]
+    return [median(each) for each in zip(*taken, strict=True)]
+
+
+def start() -> None:
+    def once(kind: type[Hub], figure: str) -> float:
+        with running(kind) as hub:
+            time.sleep(0.5 * (figure == "memory"))
+            return hub.megabytes() if figure == "memory" else hub.start_seconds * 1000
+
+    ours, peer, floor = in_turns(ROUNDS, *(partial(once, k, "start") for k in (Agora, Peer, Floor)))
+    figures = f"{ours:.0f} ms, agorahub {peer:.0f}, floor {floor:.0f}"
+    report("start to listening, x agorahub", figures, ours / peer, most=0.25)
+    ours, peer, floor = (once(kind, "memory") for kind in (Agora, Peer, Floor))
+    report("idle memory, MB", f"agorahub {peer:.0f}, floor {floor:.0f}", ours, most=35)
+
+
+def rates() -> None:
+    def measure(hub: Hub, what: str, clients: int) -> float:
+        lines = [hub.seat(f"seat{n}") for n in range(clients)]
+        if what == "sends":
+            return per_second([partial(hub.send, line) for line in lines])
+        return per_second([partial(lines[0].raw, hub.paths(lines[0])[what])])
+
+    with running(Agora) as agora, running(Peer) as agorahub, running(Floor) as bare:
+        for title, what, clients, target in [
+            ("sends, 1 client", "sends", 1, 6),
+            ("sends, 8 clients", "sends", 8, 10),
+            ("empty polls", "empty", 1, 8),
+            ("50-event pages", "page", 1, 14),
+        ]:
+            measures = [partial(measure, hub, what, clients) for hub in (agora, agorahub, bare)]
+            ours, peer, floor = in_turns(ROUNDS, *measures)
+            figures = f"{ours:.0f}/s, agorahub {peer:.0f}, floor {floor:.0f} ({floor / peer:.1f} x)"
+            report(f"{title}, x agorahub", figures, ours / peer, target)
+
+
+def converse(hub: Hub, messages: int) -> Line:
+    """In each ten messages: an ask, its answer, its consumption, seven plain. Five stay open."""
+    ann, bob = hub.seat("ann"), hub.seat("bob")
+    for _ in range(messages // 10):
+        hub.settle(ann, bob, hub.ask(ann, "bob"))
+        for line in [ann] * 4 + [bob] * 3:
+            hub.send(line)
+    for _ in range(5):
+        hub.ask(ann, "bob")
+    return bob
+
+
+def owed() -> None:
+    def once(hub: Hub) -> float:
+        with closing((bob := hub.seat("bob")).socket):
+            path = hub.paths(bob)["owed"]
+            return median(seconds_of(partial(bob.raw, path)) for _ in range(10)) * 1000
+
+    with running(Agora) as agora, running(Peer) as agorahub:
+        converse(agorahub, 10_000), converse(agora, 10_000)
+        ours, peer = in_turns(ROUNDS, partial(once, agora), partial(once, agorahub))
+    report("owed at 10,000, x agorahub", f"{ours:.2f} ms, agorahub {peer:.1f}", peer / ours, 50)
+
+
+def growth() -> None:
+    def jobs(hub: Agora) -> dict[str, Callable[[], object]]:
+        bob = hub.seat("ann")  # the asker has the longer `owed`
+        epoch, _, head = bob.json(API + "wake")["next_cursor"].partition(".")
+        cursor = f"?cursor={epoch}.{int(head) - 500}"
+        reads = {"events": cursor, "wake": cursor, "owed": "", "digest": "?room_id=lab"}
+        calls = {name: partial(bob.raw, API + name + query) for name, query in reads.items()}
+        return calls | {"send": partial(hub.send, bob)}
+
+    with running(Agora) as small, running(Agora) as large:
+        converse(large, 100_000), converse(small, 1000)
+        few, many = jobs(small), jobs(large)
+        for name in few:
+            low, high = in_turns(400, *(partial(seconds_of, each[name]) for each in (few, many)))
+            figures = f"{high * 1000:.2f} ms against {low * 1000:.2f}"
+            report(f"{name} at 100,000, x at 1,000", figures, high / low, most=1.25)
+
+
+def waking() -> None:
+    with running(Agora) as hub:
+        asker, lines = hub.seat("asker"), [hub.seat(f"seat{n}") for n in range(16)]
+        newest, delays = asker.json(API + "wake")["next_cursor"], []
+        for line in lines:
+            line.write(f"{API}wake?wait=25&cursor={newest}")
+        for turn in range(160):
+            time.sleep(0.02)
+            line, started = lines[turn % 16], time.perf_counter()
+            hub.ask(asker, f"seat{turn % 16}")
+            assert b'"ask"' in line.read()
+            delays.append((time.perf_counter() - started) * 1000)
+            line.write(f"{API}wake?wait=25&cursor={asker.json(API + 'wake')['next_cursor']}")
+    report("ask to wake, 16 waiting, ms", f"worst {max(delays):.1f}", median(delays), most=5)
+
+
+def idle() -> None:
+    def spent(hub: Hub) -> tuple[int, int]:
+        ticks = sum(map(int, hub.proc("stat").rpartition(")")[2].split()[11:13]))
+        return ticks, int(hub.proc("io").split("wchar:")[1].split()[0])
+
+    with running(Agora) as hub:
+        hub.send(hub.seat("ann"))
+        time.sleep(1)
+        before = spent(hub)
+        time.sleep(10)
+        ticks, written = (now - then for now, then in zip(spent(hub), before, strict=True))
+    report("idle for 10 s, CPU ticks of 10 ms", "with a sweep every 2 s", ticks, most=1)
+    report("idle for 10 s, bytes written", "", written, most=0)
+
+
+def hard_files() -> Iterator[tuple[str, list[str]]]:
+    rng, size = random.Random(1), 262_144
+
+    def shuffled(lines: int) -> str:
+        return "".join(f"{n:0{size // lines - 1}}\n" for n in rng.sample(range(lines), lines))
+
+    yield "empty lines", ["\n" * size, "x" + "\n" * (size - 2) + "x"]
+    yield "two-letter noise", ["".join(rng.choices("a\n", k=size)) for _ in range(2)]
+    yield "control characters", ["".join(rng.choices("\1\2\n", k=size)) for _ in range(2)]
+    yield "10,000 lines shuffled", [shuffled(10_000) for _ in range(2)]
+    yield "40,000 lines shuffled", [shuffled(40_000) for _ in range(2)]
+    yield "alternate lines changed", ["".join(f"{n}\n{k}\n" for n in range(5000)) for k in "ab"]
+
+
+def files() -> None:
+    def rewrite(line: Line, path: str, texts: list[str]) -> None:
+        for version, text in enumerate(texts):
+            file = {"room_id": "lab", "path": path}
+            line.raw(API + "file-put", file | {"text": text, "expect_version": version})
+            line.raw(f"{API}file?room_id=lab&path={path}&since_version={version}")
+
+    with running(Agora) as hub, ThreadPoolExecutor(1) as pool:
+        writer, other, waits = hub.seat("ann"), hub.seat("bob"), []
+        for number, (name, texts) in enumerate(hard_files()):
+            job = pool.submit(rewrite, writer, str(number), texts * 3)
+            while not job.done():
+                waits.append((seconds_of(partial(other.raw, API + "rooms")) * 1000, name))
+            job.result()
+    report("longest wait behind a file, ms", max(waits)[1], max(waits)[0], most=100)
+
+
+if __name__ == "__main__":
+    sections = {job.__name__: job for job in (start, rates, owed, growth, waking, idle, files)}
+    if set(sys.argv[1:]) - set(sections):
+        sys.exit(__doc__)
+    for chosen in sys.argv[1:] or sections:
+        sections[chosen]()
