@@ -65,7 +65,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cache, cached_property
-from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import chain, compress, count, pairwise
 from pathlib import Path
@@ -204,9 +203,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> _Json:
     return members
 
 
+_parse_json = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=vars).encode
+_canonical = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True).encode
+
+
 def _encode(value: object) -> bytes:
-    """The published canonical form, but for the order of keys. A record encodes as its fields."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=vars).encode()
+    return _compact(value).encode()
 
 
 def _parse_file(path: Path, content: bytes) -> _Json:
@@ -287,7 +290,8 @@ CREATE TABLE events (seq INTEGER PRIMARY KEY, room_id TEXT, sender TEXT, audienc
 CREATE UNIQUE INDEX message_ids ON events (message_id) WHERE message_id NOT NULL;
 CREATE INDEX room_messages ON events (room_id) WHERE message_id NOT NULL;
 CREATE INDEX replies ON events (thread_id) WHERE thread_id != message_id;
-CREATE TABLE numbers (room_id TEXT PRIMARY KEY, last INT) WITHOUT ROWID;
+-- Message numbers that a database used before a restore replaced it.
+CREATE TABLE spent_numbers (room_id TEXT PRIMARY KEY, last INT) WITHOUT ROWID;
 -- Only threads with something to remember. asked is the seq of the latest ask or vote.
 CREATE TABLE threads (thread_id TEXT PRIMARY KEY, room_id TEXT, author TEXT, track TEXT,
   asked INT, closer TEXT, nudged INT, resolved INT DEFAULT 0) WITHOUT ROWID;
@@ -719,6 +723,7 @@ class _Memory:
     steward_key: str
     tokens: dict[str, _Token] = field(default_factory=dict)
     windows: dict[tuple[str, str], deque[float]] = field(default_factory=lambda: defaultdict(deque))
+    turnstile: threading.Lock = field(default_factory=threading.Lock)  # for the request rate
     polled: dict[str, float] = field(default_factory=dict)
     activity: dict[str, str] = field(default_factory=dict)
 
@@ -795,6 +800,11 @@ def _open_windows(tx: _Tx, rates: Sequence[str]) -> list[deque[float]]:
 def _spend(tx: _Tx, windows: list[deque[float]]) -> None:
     for window in windows:
         window.append(tx.tick)
+
+
+def _spend_request(tx: _Tx) -> None:
+    with tx.memory.turnstile:
+        _spend(tx, _open_windows(tx, _REQUESTS))
 
 
 # The one rule for who may see an event `e`. Every read of a message, by any route, goes through it.
@@ -952,7 +962,7 @@ class _Clock(Protocol):
 
 
 class _Hub:
-    """The resources, and the gate. Everything here is used under `lock`."""
+    """The resources, and the gate. Only what holds `lock` changes them."""
 
     def __init__(self, data: Path, limits: _Limits, clock: _Clock = time) -> None:
         self.data, self.limits, self.clock = data, limits, clock
@@ -969,25 +979,18 @@ class _Hub:
         self.stoppage: Refusal | None = None
         self.jam: Refusal | None = None  # why the last sweep found no room, if it found none
         self.closing = self.closed = False
-        self.usage = _usage(self._begin())
+        self.usage, self.seats = _usage(tx := self._begin()), self._read_seats()
         self.paused, self.work_due, self.wall_due = self.db.execute(_SCHEDULE).fetchone()
-        self._update_stoppage()
+        self._update_stoppage(tx)
 
     def call(self, op: _Operation, bearer: str, read_request: Callable[[], _Json]) -> bytes:
         """The gate. A request is read only once its caller is known, and never under the lock."""
-        with self.lock:
-            tx = self._authenticate(op, bearer)
-            _spend(tx, _open_windows(tx, _REQUESTS))
+        _spend_request(self._authenticate(op, bearer))  # from memory, so it need not queue
         request = read_request()
         fields = _check_members(op.fields, request, "", self.limits)
-        key, digest = fields.pop("idempotency_key", ""), ""
-        if key:
-            canonical = json.dumps(
-                request, ensure_ascii=False, sort_keys=True, separators=(",", ":")
-            )
-            digest = _sha256(canonical)
+        key, rates = fields.pop("idempotency_key", ""), op.rates
+        digest = key and _sha256(_canonical(request))
         give_up = time.monotonic() + min(fields.get("wait", 0), self.limits.wait_seconds)
-        rates = op.rates
         with self.lock:
             while True:
                 tx = self._authenticate(op, bearer)
@@ -1023,9 +1026,7 @@ class _Hub:
         if self.closed:
             raise Refusal("busy", "the hub is stopping; try again shortly")
         tick = self.clock.monotonic()
-        self.work += 0 if self.stoppage else tick - self.tick
-        self.tick = tick
-        times = self.clock.time(), tick, self.work
+        times = self.clock.time(), tick, self.work + (0 if self.stoppage else tick - self.tick)
         return _Tx(self.db, self.limits, self.memory, self.epoch, *times, self.stoppage)
 
     def _authenticate(self, op: _Operation, bearer: str) -> _Tx:
@@ -1034,19 +1035,22 @@ class _Hub:
         if op.caller == "steward":
             if not self._opens_steward_route(op, tx):
                 raise Refusal(
-                    "unauthorized", "send the key in steward.key, or run owner-link again"
+                    "unauthorized", "send the key in steward.key, or use a new owner-link"
                 )
             tx.me = _STEWARD
         elif op.caller == "seat":
             token = self.memory.tokens.get(_sha256(bearer))
             if not token or token.expires_at <= tx.now or token.expires_tick <= tx.tick:
                 raise Refusal("unauthorized", "send a live token as bearer; `connect` gives one")
-            query = "SELECT operator, powers, powers_until FROM seats WHERE lease_id = :id"
-            if not (seat := tx.one(query + " AND expires_at > :now", id=token.lease_id)):
+            if not (seat := self.seats.get(token.lease_id)) or seat["expires_at"] <= tx.now:
                 raise Refusal("lease_invalid", _DEAD_LEASE)
             tx.me, tx.is_operator = token.fellow_id, bool(seat["operator"])
             tx.powers = _powers_of(tx, seat)
         return tx
+
+    def _read_seats(self) -> dict[str, sqlite3.Row]:
+        """By lease. Only the steward changes leases and powers, so this is read after its writes."""
+        return {seat["lease_id"]: seat for seat in self.db.execute("SELECT * FROM seats")}
 
     def _opens_steward_route(self, op: _Operation, tx: _Tx) -> bool:
         expected, page = self.memory.steward_key, re.fullmatch(r"([0-9]{1,12})\.\w{64}", tx.bearer)
@@ -1054,8 +1058,8 @@ class _Hub:
             expected = self.memory.page_pass(page[1])
         return hmac.compare_digest(_sha256(tx.bearer), _sha256(expected))
 
-    def _update_stoppage(self) -> Refusal | None:
-        limits, usage = self.limits, self.usage
+    def _update_stoppage(self, tx: _Tx) -> Refusal | None:
+        limits, usage, self.work, self.tick = self.limits, self.usage, tx.work, tx.tick
         self.disk_free = shutil.disk_usage(self.data).free
         if self.paused:
             self.stoppage = Refusal("paused", "the steward has paused the hub; try again later")
@@ -1072,7 +1076,7 @@ class _Hub:
         return self.stoppage
 
     def _check_open(self, op: _Operation, tx: _Tx, room_closed: bool) -> None:
-        tx.stoppage = self._update_stoppage()
+        tx.stoppage = self._update_stoppage(tx)
         if op.effect == "write" and room_closed:
             raise Refusal("room_closed", f"{tx.room} is closed and read-only; use another room")
         if op.effect == "write" and tx.stoppage:
@@ -1102,10 +1106,10 @@ class _Hub:
         try:
             self.db.execute("BEGIN IMMEDIATE")
             yield
-            if self.db.total_changes > changes:
+            usage, schedule = self._check_caps(tx, effect), tx.one(_SCHEDULE)
+            if self.db.total_changes > changes and min(self.work_due, schedule[1]) < _NEVER:
                 tx.run("UPDATE hub SET work = :work")
-            usage = self._check_caps(tx, effect)
-            schedule = tx.one(_SCHEDULE)
+            seats = self._read_seats() if tx.me == _STEWARD else self.seats
             self.db.execute("COMMIT")
         except sqlite3.OperationalError as error:
             if "full" in str(error):
@@ -1116,8 +1120,8 @@ class _Hub:
                 self.db.execute("ROLLBACK")
         if tuple(schedule) != (self.paused, self.work_due, self.wall_due):
             self.rearm.set()
-        self.usage, (self.paused, self.work_due, self.wall_due) = usage, schedule
-        self._update_stoppage()
+        self.usage, self.seats, (self.paused, self.work_due, self.wall_due) = usage, seats, schedule
+        self._update_stoppage(tx)
         self.changed.notify_all()
 
     def _check_caps(self, tx: _Tx, effect: _Effect) -> dict[str, int]:
@@ -1133,18 +1137,19 @@ class _Hub:
                 raise _full(name)
             elif effect == "write" and _head(tx) < self.limits.events:
                 self._warn_once(tx, name, cap)
-        return usage | {"events": _head(tx)}
+                usage["events"] = _head(tx)
+        return usage
 
     def _warn_once(self, tx: _Tx, name: str, cap: int) -> None:
         if tx.run("INSERT OR IGNORE INTO warned VALUES (:cap)", cap=f"{name}={cap}").rowcount:
             text = f"The hub has used 80% of its limit {name}. The steward can raise it."
             _notify(replace(tx, me=_HUB, room=""), _operators(tx), "capacity", text, limit=name)
 
-    def _sweep(self, now: _Tx) -> None:
+    def _sweep(self, tx: _Tx) -> None:
         """The only code that acts on deadlines, so that no operation meets an overdue row."""
-        if (now.work < self.work_due and now.now < self.wall_due) or self._update_stoppage():
+        if (tx.work < self.work_due and tx.now < self.wall_due) or self._update_stoppage(tx):
             return
-        tx = replace(now, me=_HUB, is_operator=False, powers=(), advisories=[])
+        tx = replace(tx, me=_HUB, is_operator=False, powers=(), advisories=[])
         query = """SELECT * FROM alarms WHERE on_wall = 0 AND due <= :work
           UNION ALL SELECT * FROM alarms WHERE on_wall = 1 AND due <= :now ORDER BY due LIMIT 1"""
         done = "DELETE FROM alarms WHERE (room_id, ref, kind) = (:room_id, :ref, :kind)"
@@ -1156,7 +1161,7 @@ class _Hub:
         except Exception as error:
             if isinstance(error, Refusal) and error.code == "full":
                 self.jam = error  # the hub counts as full, and so its clocks stand
-                self._update_stoppage()
+                self._update_stoppage(tx)
             else:  # callers must not pay for a failing sweep: try it again later
                 traceback.print_exc()
                 self.work_due = max(self.work_due, tx.work + self.limits.sweep_seconds)
@@ -1172,7 +1177,7 @@ class _Hub:
         """One round of the sweeper. Returns how long it may sleep."""
         with self.lock:
             tx, self.jam = self._begin(), None
-            self._update_stoppage()
+            self._update_stoppage(tx)
             self._sweep(tx)
             self._store_work_clock(tx, self.limits.sweep_seconds / 2)
             waits = [] if self.stoppage else [self.work_due - tx.work, self.wall_due - tx.now]
@@ -1358,7 +1363,7 @@ def _connect(
     if not hmac.compare_digest(_sha256(renewal_secret), seat["secret_hash"] if seat else ""):
         raise Refusal("lease_invalid", _DEAD_LEASE)
     tx.me, tokens = seat["fellow_id"], tx.memory.tokens
-    _spend(tx, _open_windows(tx, _REQUESTS))
+    _spend_request(tx)
     if not consent:
         raise Refusal("consent_required", "send consent: true, or run `connect --consent` once")
     seconds, token = (
@@ -1653,9 +1658,10 @@ def _message(tx: _Tx, name: str, message_id: str, starts_thread: bool = False) -
 
 
 def _next_message_id(tx: _Tx) -> str:
-    (last,) = tx.one("SELECT last FROM numbers WHERE room_id = :room") or (0,)
-    tx.insert("numbers", "REPLACE", room_id=tx.room, last=last + 1)
-    return f"{tx.room}#{last + 1}"
+    query = """SELECT (SELECT last FROM spent_numbers WHERE room_id = :room), (SELECT message_id
+      FROM events WHERE room_id = :room AND message_id NOT NULL ORDER BY seq DESC LIMIT 1)"""
+    spent, latest = tx.one(query)
+    return f"{tx.room}#{max(spent or 0, int(latest.partition('#')[2]) if latest else 0) + 1}"
 
 
 def _post(
@@ -2508,8 +2514,6 @@ _FORK_MESSAGES, _FORK_SENDERS, _FORK_ROOM_SEATS = 6, 3, 5
 _EXCERPT_CHARACTERS = 1000
 _THREAD = """SELECT * FROM events WHERE message_id = :id
   UNION ALL SELECT * FROM events WHERE thread_id = :id AND thread_id != message_id"""
-_IS_MUTED = """EXISTS (SELECT 1 FROM mutes m
-  WHERE m.fellow_id = :me AND m.room_id = e.room_id AND m.thread_id IN ('', e.thread_id))"""
 
 
 @dataclass(frozen=True)
@@ -2817,9 +2821,17 @@ def _hand_back_work(tx: _Tx, alarm: sqlite3.Row) -> None:
 # ==== 12 Reading messages =========================================================================
 
 
-def _cursor_position(tx: _Tx, cursor: str) -> int:
+# Events of joined rooms, less mutes; and asks and notices for the caller, whatever is muted.
+_FOLLOWED = """(e.room_id IN (SELECT room_id FROM members WHERE fellow_id = :me AND joined
+    AND room_id NOT IN (SELECT room_id FROM mutes WHERE fellow_id = :me AND thread_id = ''))
+  AND ifnull(e.thread_id, '-') NOT IN (SELECT thread_id FROM mutes WHERE fellow_id = :me)
+  OR EXISTS (SELECT 1 FROM rings r WHERE r.fellow_id = :me AND r.seq = e.seq
+    AND (r.debt_id OR e.thread_id IS NULL)))"""
+
+
+def _cursor_position(tx: _Tx, cursor: str, head: int) -> int:
     found = re.fullmatch(rf"{tx.epoch}\.([0-9]{{1,18}})", cursor)
-    if cursor and (not found or int(found[1]) > _head(tx)):
+    if cursor and (not found or int(found[1]) > head):
         message = "this cursor is from another hub or from before a restore; start again without it"
         raise Refusal("bad_cursor", message)
     return int(found[1]) if found else 0
@@ -2829,10 +2841,11 @@ def _fill_page(tx: _Tx, rows: Iterable[Any], limit: int) -> tuple[list[bytes], A
     """Takes (place, body) rows, where no body means hidden, until the page is full."""
     bodies: list[bytes] = []
     space, reached = tx.limits.page_json_bytes - _PAGE_ENVELOPE_BYTES + 1, None
+    limit = limit or tx.limits.page_events
     for place, body in rows:
         if body:
             space -= len(body) + 1
-            if bodies and (space < 0 or len(bodies) == (limit or tx.limits.page_events)):
+            if bodies and (space < 0 or len(bodies) == limit):
                 break
             bodies.append(body)
         reached = place
@@ -2873,18 +2886,16 @@ def _holds(body: bytes, words: Sequence[str]) -> bool:
 def _events(tx: _Tx, cursor: _Cursor = "", limit: _PageSize = 0, wait: _Wait = 0) -> bytes | None:
     """Read what is new in your rooms, oldest first: messages, notices, file and row changes."""
     tx.memory.polled[tx.me] = tx.tick
-    start, head = _cursor_position(tx, cursor), _head(tx)
-    joined = _IN_SCOPE.replace("WHERE", "WHERE m.joined AND")
-    for_me = """EXISTS (SELECT 1 FROM rings r WHERE r.fellow_id = :me AND r.seq = e.seq
-      AND (r.debt_id OR e.thread_id IS NULL))"""  # a mute never hides an ask or a notice
-    query = f"""SELECT seq, CASE WHEN {_VISIBLE} AND ({joined} AND NOT {_IS_MUTED} OR {for_me})
-      THEN body END FROM events e WHERE seq > :start ORDER BY seq LIMIT :most"""
+    start = _cursor_position(tx, cursor, head := _head(tx))
+    if start == head:
+        return None if tx.may_wait else _page(tx, [], head, has_more=False)
+    query = f"""SELECT seq, CASE WHEN {_VISIBLE} AND {_FOLLOWED} THEN body END FROM events e
+      WHERE seq > :start ORDER BY seq LIMIT :most"""
     with closing(tx.run(query, start=start, most=tx.limits.event_scan_rows)) as rows:
         bodies, reached = _fill_page(tx, rows, limit)
-    has_more = (reached or start) < head
-    if tx.may_wait and not (bodies or has_more):
+    if tx.may_wait and not bodies and reached == head:
         return None
-    return _page(tx, bodies, reached or start, has_more=has_more)
+    return _page(tx, bodies, reached, has_more=reached < head)
 
 
 @_Operation("transcript", room="scope", caller="steward")
@@ -2902,7 +2913,7 @@ def _history(
     if thread_id:
         _message(tx, "thread_id", thread_id, starts_thread=True)
         source = _THREAD
-    start = _cursor_position(tx, cursor)
+    start = _cursor_position(tx, cursor, _head(tx))
     if tail or before:
         return _page_back(tx, source, before, limit, id=thread_id)
     query = f"SELECT seq, CASE WHEN {_VISIBLE} THEN body END FROM ({source}) e WHERE seq > :start"
@@ -3091,7 +3102,7 @@ def _wake(
     if activity:
         tx.memory.activity[tx.me] = activity
     head = _head(tx)
-    start = _cursor_position(tx, cursor) if cursor else head
+    start = _cursor_position(tx, cursor, head) if cursor else head
     source = f"""FROM rings r CROSS JOIN events e USING (seq) LEFT JOIN debts d USING (debt_id)
       WHERE r.fellow_id = :me AND r.seq > :start AND d.outcome IS NULL AND {_VISIBLE}"""
     query = f"SELECT r.seq {source} ORDER BY r.seq LIMIT :most"
@@ -3532,14 +3543,16 @@ _PAGE = f"""<!doctype html><html lang="en"><meta charset="utf-8"><title>Agora</t
 
 
 _REFUSED = 'Refused, with nothing changed: {"error": {"code", "message"}}.'
-_JSON_TYPE, _TEXT_TYPE = "application/json", "text/plain; charset=utf-8"
+_AS_JSON = "Content-Type: application/json\r\n"
+_AS_TEXT = "Content-Type: text/plain; charset=utf-8\r\n"
 
 
-def _content_security_policy() -> str:
+def _page_headers() -> str:
     digests = (hashlib.sha256(source.encode()).digest() for source in (_PAGE_STYLE, _PAGE_SCRIPT))
     style, script = (f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
-    fixed = "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; connect-src 'self'"
-    return f"default-src 'none'; style-src {style}; script-src {script}; {fixed}"
+    policy = f"default-src 'none'; style-src {style}; script-src {script}; connect-src 'self'; "
+    policy += "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    return f"Content-Type: text/html; charset=utf-8\r\nContent-Security-Policy: {policy}\r\n"
 
 
 def _openapi(limits: _Limits) -> bytes:
@@ -3562,7 +3575,7 @@ def _openapi(limits: _Limits) -> bytes:
     return _encode(head | {"components": {"securitySchemes": bearer}})
 
 
-def _client_kit(discovery: bytes) -> bytes:
+def _kit(discovery: bytes) -> bytes:
     with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as kit:
         kit.writestr("agora.py", Path(__file__).read_bytes())
         kit.writestr("agora.json", discovery)
@@ -3570,22 +3583,25 @@ def _client_kit(discovery: bytes) -> bytes:
     return packed.getvalue()
 
 
-def _public_pages(discovery: bytes, limits: _Limits) -> dict[str, tuple[str, Callable[[], bytes]]]:
-    same = ["/agora.json", _SEAT_PATH, _SEAT_PATH.rstrip("/")]
-    return dict.fromkeys(same, (_JSON_TYPE, lambda: discovery)) | {
-        "/healthz": (_JSON_TYPE, lambda: b'{"ok":true}'),
-        "/openapi.json": (_JSON_TYPE, cache(lambda: _openapi(limits))),
-        "/": (_TEXT_TYPE, _MACHINE_READING.encode),
-        "/machine-reading": (_TEXT_TYPE, _MACHINE_READING.encode),
-        "/agora-client-guide.txt": (_TEXT_TYPE, _GUIDE.encode),
-        "/agora-client.zip": ("application/zip", cache(lambda: _client_kit(discovery))),
-        "/agora": ("text/html; charset=utf-8", _PAGE.encode),
+def _public_pages(discovery: bytes, limits: _Limits) -> dict[str, tuple[Callable[[], bytes], str]]:
+    return {
+        **dict.fromkeys(
+            ["/agora.json", _SEAT_PATH, _SEAT_PATH[:-1]], (lambda: discovery, _AS_JSON)
+        ),
+        **dict.fromkeys(["/", "/machine-reading"], (_MACHINE_READING.encode, _AS_TEXT)),
+        "/healthz": (lambda: b'{"ok":true}', _AS_JSON),
+        "/openapi.json": (cache(lambda: _openapi(limits)), _AS_JSON),
+        "/agora-client-guide.txt": (_GUIDE.encode, _AS_TEXT),
+        "/agora-client.zip": (cache(lambda: _kit(discovery)), "Content-Type: application/zip\r\n"),
+        "/agora": (_PAGE.encode, _page_headers()),
     }
 
 
 # ==== 16 HTTP, where the hub ends =================================================================
 
-_HEAD_BYTES, _ANONYMOUS_BODY_BYTES, _LINGER_SECONDS = 65_536, 4096, 1
+_HEAD_BYTES, _ANONYMOUS_BODY_BYTES, _LINGER_SECONDS, _UNKNOWN_LENGTH = 32_768, 4096, 1, -1
+_REQUEST_LINE = re.compile(r"([A-Z]+) ([!-~\x80-\xff]+) HTTP/1\.([01])\r?\n")
+_HEADER_LINE = re.compile(r"([!-9;-~]+):([^\r\n\0]*)\r?\n")
 _EVERY_REPLY = "X-Robots-Tag: noindex\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff"
 
 
@@ -3612,100 +3628,88 @@ class _DeadlineReader(io.RawIOBase):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
+    """Reads a request's head itself: the inherited parser is slow, and skips what is malformed."""
+
     server: "_Listener"
 
     def setup(self) -> None:
         self.connection, self.limits = self.request, self.server.hub.limits
         self.reader = _DeadlineReader(self.connection)
-        self.rfile = self.incoming = io.BufferedReader(self.reader)
-        self.wfile = io.BytesIO()  # the base class flushes it; replies go out through _reply
-        self.patience = self.limits.request_seconds
+        self.incoming = io.BufferedReader(self.reader)
+        self.idle_seconds = self.limits.request_seconds
+
+    def finish(self) -> None:
+        """Closing on unread bytes would reset the connection, and the refusal with it."""
+        with suppress(OSError, Refusal):
+            self.reader.allow(_LINGER_SECONDS, 2 * self.limits.request_bytes)
+            self.connection.shutdown(socket.SHUT_WR)
+            while self.unread and self.incoming.read1(_HEAD_BYTES):
+                pass
 
     def handle(self) -> None:
-        with suppress(OSError, Refusal):
+        self.unread = 0
+        with suppress(OSError):
             self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             if isinstance(self.connection, ssl.SSLSocket):  # here, so that it blocks no one else
-                self.connection.settimeout(self.patience)
+                self.connection.settimeout(self.idle_seconds)
                 self.connection.do_handshake()
             super().handle()
-            if self.unread:  # closing on unread bytes would reset the connection, refusal and all
-                self.reader.allow(_LINGER_SECONDS, 2 * self.limits.request_bytes)
-                self.connection.shutdown(socket.SHUT_WR)
-                while self.incoming.read1(_HEAD_BYTES):
-                    pass
 
     def handle_one_request(self) -> None:
-        self.close_connection, self.unread, self.command = True, 0, ""
-        self.reader.allow(self.patience, _HEAD_BYTES)
-        if self.incoming.peek(1):
-            self.reader.allow(self.limits.request_seconds, self.reader.budget)
-            self.patience, self.unread = self.limits.keep_alive_seconds, -1
-            try:
-                super().handle_one_request()
-            except Refusal as refusal:
-                self._refuse(refusal)
-
-    def handle_expect_100(self) -> bool:
-        return True  # _read_request says 100 Continue, once the size and the token have passed
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Requests are not logged: their paths are untrusted, and the audit log has the rest."""
-
-    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
-        if code == HTTPStatus.NOT_IMPLEMENTED:
-            raise Refusal("wrong_method", "use GET to read and POST to write", allow="GET, POST")
-        raise _invalid("request", "send well-formed HTTP/1.1, with a short line and few headers")
-
-    def do_GET(self) -> None:
+        self.close_connection, self.command = True, ""
+        self.reader.allow(self.idle_seconds, _HEAD_BYTES)
+        if not self.incoming.peek(1):
+            return
+        self.reader.allow(self.limits.request_seconds, self.reader.budget)
+        self.idle_seconds, self.unread = self.limits.keep_alive_seconds, _UNKNOWN_LENGTH
         try:
-            self.unread = self._content_length()
-            kind, body = self._route()
-        except (Refusal, TimeoutError, ConnectionError, ssl.SSLError):
+            self._read_head()
+            self._reply(200, *self._route())
+        except Refusal as refusal:
+            self._refuse(refusal)
+        except (TimeoutError, ConnectionError, ssl.SSLError):
             raise
         except Exception:
             traceback.print_exc()
-            raise Refusal(
-                "internal", "the hub failed, and changed nothing; tell its steward"
-            ) from None
-        policy = (
-            f"Content-Security-Policy: {_content_security_policy()}\r\n" if "html" in kind else ""
-        )
-        self._reply(200, kind, body, policy)
+            self._refuse(Refusal("internal", "the hub failed; tell its steward"))
 
-    do_POST = do_HEAD = do_GET
-
-    def _content_length(self) -> int:
-        lengths = self.headers.get_all("Content-Length", [])
-        if self.headers.defects or self.headers.get_payload():
-            raise _invalid("headers", "write each as `Name: value`")
-        length = ",".join(lengths or ["0"]).strip()
-        if "Transfer-Encoding" in self.headers or not re.fullmatch(r"[0-9]{1,15}", length):
+    def _read_head(self) -> None:
+        if not (start := _REQUEST_LINE.fullmatch(self.incoming.readline().decode("latin-1"))):
+            raise _invalid("request", "begin with a line such as GET /healthz HTTP/1.1")
+        self.command, self.path, minor_version = start.groups()
+        self.header: dict[str, str] = {}
+        while (line := self.incoming.readline().decode("latin-1")) not in ("\r\n", "\n"):
+            if not (found := _HEADER_LINE.fullmatch(line)):
+                raise _invalid("headers", "write each as `Name: value`, then an empty line")
+            name, value = found[1].lower(), found[2].strip()
+            self.header[name] = f"{self.header[name]},{value}" if name in self.header else value
+        length = self.header.get("content-length", "0")
+        if "transfer-encoding" in self.header or not re.fullmatch(r"[0-9]{1,15}", length):
             raise _invalid("Content-Length", "send it once, in digits, and no Transfer-Encoding")
-        if self.command == "POST" and not lengths:
-            self.close_connection = True  # whatever follows must not pass for another request
-        return int(length)
+        # Whatever follows a POST of no stated length must not pass for another request.
+        unframed = self.command == "POST" and "content-length" not in self.header
+        last = minor_version == "0" or "close" in self.header.get("connection", "").lower()
+        self.unread, self.close_connection = int(length), unframed or last
 
-    def _route(self) -> tuple[str, bytes]:
+    def _route(self) -> tuple[bytes, str]:
         path, _, query = self.path.partition("?")
-        op, page = _OPERATIONS.get(path), self.server.pages.get(path)
-        if not (op or page):
+        op = _OPERATIONS.get(path)
+        if not op and path not in self.server.pages:
             raise Refusal("not_found", "no such route; /openapi.json lists them")
-        method = op.method if op else "GET"
-        if self.command.replace("HEAD", "GET") != method:
+        if self.command.replace("HEAD", "GET") != (method := op.method if op else "GET"):
             raise Refusal("wrong_method", f"use {method} on this route", allow=method)
         if not op:
-            assert page
-            return page[0], page[1]()
+            make_body, headers = self.server.pages[path]
+            return make_body(), headers
         most = _ANONYMOUS_BODY_BYTES if op.caller == "anyone" else self.limits.request_bytes
         if self.unread > min(most, self.limits.request_bytes):
             raise _invalid("body", f"send at most {most} bytes (see the limit request_bytes)")
-        scheme, _, bearer = self.headers.get("Authorization", "").partition(" ")
+        scheme, _, bearer = self.header.get("authorization", "").partition(" ")
         bearer = bearer.strip() if scheme.lower() == "bearer" else ""
-        return _JSON_TYPE, self.server.hub.call(op, bearer, lambda: self._read_request(op, query))
+        return self.server.hub.call(op, bearer, lambda: self._read_request(op, query)), _AS_JSON
 
     def _read_request(self, op: _Operation, query: str) -> _Json:
-        if self.unread and self.headers.get("Expect", "").lower() == "100-continue":
+        if self.unread and self.header.get("expect", "").lower() == "100-continue":
             self.connection.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
         self.reader.budget = self.unread
         if len(body := self.incoming.read(self.unread)) < self.unread:
@@ -3718,9 +3722,7 @@ class _Handler(BaseHTTPRequestHandler):
             if op.method == "GET":
                 pairs = parse_qsl(query, errors="strict", max_num_fields=64)
                 return _members_from_text(op.fields, _without_repeats(pairs))
-            request = json.loads(
-                body.decode("utf-8-sig") or "{}", object_pairs_hook=_without_repeats
-            )
+            request = _parse_json(body.decode("utf-8-sig") or "{}")
         except (ValueError, RecursionError) as error:
             raise _invalid("request", f"send shallow JSON or a query, in UTF-8 ({error})") from None
         if not isinstance(request, dict):
@@ -3730,17 +3732,17 @@ class _Handler(BaseHTTPRequestHandler):
     def _refuse(self, refusal: Refusal) -> None:
         names = {"retry_after": "Retry-After", "allow": "Allow"}
         extra = "".join(f"{names[k]}: {v}\r\n" for k, v in refusal.details.items() if k in names)
-        self._reply(refusal.status, _JSON_TYPE, _encode(refusal._body()), extra)
+        self._reply(refusal.status, _encode(refusal._body()), _AS_JSON + extra)
 
-    def _reply(self, status: int, kind: str, body: bytes, extra: str) -> None:
+    def _reply(self, status: int, body: bytes, headers: str) -> None:
         if self.unread or self.server.hub.closing or self.close_connection:
-            self.close_connection, extra = True, extra + "Connection: close\r\n"
-        head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {kind}\r\n"
-        head += f"Content-Length: {len(body)}\r\n{extra}{_EVERY_REPLY}\r\n\r\n"
+            self.close_connection, headers = True, headers + "Connection: close\r\n"
+        head = f"HTTP/1.1 {status} {self.responses[status][0]}\r\nContent-Length: {len(body)}\r\n"
+        head += f"{headers}{_EVERY_REPLY}\r\n\r\n"
         self.connection.settimeout(self.limits.request_seconds)
         self.connection.sendall(head.encode() + (b"" if self.command == "HEAD" else body))
         self.server.set_idle(self.connection, True)
-        self.close_connection |= self.server.hub.closing
+        self.close_connection |= self.server.hub.closing  # it may have missed the last call
 
 
 class _Listener(ThreadingHTTPServer):
@@ -3952,7 +3954,7 @@ def _exchange(
     else:
         body = json.dumps(fields).encode()
     wait = fields["wait"] if type(fields.get("wait")) is int else 0
-    headers = {"Authorization": f"Bearer {bearer}", "Content-Type": _JSON_TYPE}
+    headers = {"Authorization": f"Bearer {bearer}", "Content-Type": "application/json"}
     try:
         if not connection.sock:
             connection.timeout = _REPLY_SECONDS
@@ -4584,7 +4586,9 @@ def _restore(data: Path, file: Path) -> str:
     _verify(file)
     with closing(_take_directory(data)):
         with suppress(SetupError), _reading(live) as db:
-            numbers = db.execute("SELECT room_id, last FROM numbers").fetchall()
+            query = """SELECT room_id, substr(message_id, length(room_id) + 2) + 0 FROM events
+              WHERE message_id NOT NULL UNION ALL SELECT * FROM spent_numbers"""
+            numbers = db.execute(query).fetchall()
         _copy_database(file, staged)
         with closing(_open_database(staged, limits)) as db, db:
             db.execute("BEGIN")
@@ -4599,8 +4603,8 @@ def _restore(data: Path, file: Path) -> str:
             )
             tx.run("UPDATE fellows SET powers = ''")
             tx.run("UPDATE hub SET epoch = :epoch", epoch=secrets.token_hex(6))
-            query = "INSERT INTO numbers VALUES (?, ?) ON CONFLICT (room_id) DO UPDATE SET last ="
-            db.executemany(f"{query} max(last, excluded.last)", numbers)
+            query = "INSERT INTO spent_numbers VALUES (?, ?) ON CONFLICT (room_id)"
+            db.executemany(f"{query} DO UPDATE SET last = max(last, excluded.last)", numbers)
             _write_audit_row(tx, "restore", {"file": file.name})
         kept = f"replaced-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.db"
         for suffix in "", "-wal", "-shm":
