@@ -1472,6 +1472,8 @@ def test_a_direct_message_keeps_its_audience(w):
     with refused("invalid", "two messages"):
         w.bob.say("x", answers=[w.cat.ask("bob"), w.ann.ask("bob", private=True)])
     assert len(w.steward.transcript(thread_id="lab#1")["events"]) == 2
+    w.ann.say(consumes=["lab#2"], resolves=["lab#1"])
+    assert not re.search(r"lab#[12]\b", str(w.boss.read()))
 
 
 def test_search_needs_every_word_in_any_case(w):
@@ -2163,7 +2165,7 @@ def test_a_restore_ends_leases_and_reuses_no_id(web, run, tmp_path):
     web.steward.delegate(fellow_id="bob", powers=["ruling"])
     data, backup = ["--data", web.data], tmp_path / "copy.db"
     assert "1 events" in run("backup", backup, *data)
-    assert "exists already" in run("backup", backup, *data, ok=False)
+    assert "name a new file" in run("backup", backup, *data, ok=False)
     lost, cursor = web.ann.say("after the backup"), web.bob.events()["next_cursor"]
     with agora.Client(web.seat_file("cat")) as client:
         client.call("events")
@@ -2255,7 +2257,7 @@ POST = "POST /api/fellow/agora/send HTTP/1.1\r\nAuthorization: Bearer TOKEN\r\n"
         (POST.replace("send", "connect") + "Content-Length: 5000\r\n\r\n", 400),
         (POST.replace("send", "nope") + "Content-Length: 25\r\n\r\n", 404),
         (POST.replace("send", "events") + "Content-Length: 25\r\n\r\n", 405),
-        (POST.replace("POST", "DELETE") + "\r\n", 405),
+        (POST.replace("POST", "DELETE") + "Content-Length: 25\r\n\r\n", 405),
         (POST + "X: y\r\n" * 20_000 + "\r\n", 400),
         (POST + "Content-Length : 25\r\n\r\n", 400),
         (POST + "X: y\r\n Content-Length: 25\r\n\r\n", 400),
@@ -2468,6 +2470,9 @@ def test_the_client_joins_renews_keeps_its_place_and_stops_on_a_dead_lease(web):
         assert [len(client.call("events")["events"]) for _ in range(2)] == [2, 0]
         web.steward.extend(fellow_id="dan", rooms=["den"])
         client.call("send", room_id="den", text="a room that was added later")
+        web.boss.room_open(room_id="side", invite=["dan"])
+        web.boss.say("before dan looked", room_id="side")
+        assert client.call("events")["events"][-1]["text"] == "before dan looked"
         client.call("leave", room_id="lab")
         web.clock.advance(601)
         with refused("not_joined"):
@@ -2477,10 +2482,46 @@ def test_the_client_joins_renews_keeps_its_place_and_stops_on_a_dead_lease(web):
             client.call("owed")
 
 
+def test_processes_of_one_seat_do_not_retire_each_others_tokens(web):
+    seat_file = web.seat_file("ann")
+
+    def look(_):
+        with agora.Client(seat_file) as client:
+            return client.call("owed")["count"]
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(10):
+            web.clock.advance(600)
+            assert list(pool.map(look, range(4))) == [0] * 4
+
+
+def test_a_send_that_surely_failed_is_not_called_unknown(web):
+    with agora.Client(web.seat_file("ann")) as client:
+        client.call("owed")
+        web.restart()  # which leaves the client a dead connection
+        with refused("out_of_scope"):
+            client.call("send", room_id="lba", text="x")
+        web.close()
+        with refused("unreachable"):
+            client.call("send", room_id="lab", text="x")
+        web.start()
+        assert "outbox" not in client.call("owed")
+
+
+def test_a_cancelled_send_and_its_repeat_give_one_message(web):
+    with agora.Client(web.seat_file("ann")) as client:
+        client._cancelled.set()
+        client._fetch("send", {"room_id": "lab", "text": "once"})
+        client._cancelled.clear()
+        assert client.call("send", room_id="lab", text="once")["message_id"] == "lab#1"
+
+
 def test_the_client_obeys_retry_after_within_its_patience(make, monkeypatch):
     w, slept = make(served=True, sends_per_minute_fellow=1), []
-    monkeypatch.setattr(time, "sleep", lambda s: (slept.append(s), w.clock.advance(s)))
     with agora.Client(w.seat_file("ann")) as client:
+        monkeypatch.setattr(
+            client._cancelled, "wait", lambda s: slept.append(s) or w.clock.advance(s)
+        )
         client.call("send", room_id="lab", text="1")
         with refused("rate_limited"):
             client.call("send", room_id="lab", text="2")
@@ -2508,7 +2549,7 @@ def eight_writers(seat_files):
                     acknowledged[text] = client.call("send", room_id="lab", text=text)["message_id"]
                     number += 1
                 except agora.Refusal as refusal:
-                    assert refusal.code in ("send_unknown", "unauthorized"), refusal
+                    assert refusal.code in ("send_unknown", "unreachable", "unauthorized"), refusal
 
     with ThreadPoolExecutor(8) as pool:
         writers = [pool.submit(write, path) for path in seat_files]
@@ -2606,6 +2647,7 @@ def test_a_really_full_disk_refuses_cleanly_and_recovers():
     [
         "UPDATE events SET body = replace(body, 'two', '2') WHERE seq = 2",
         "DELETE FROM events WHERE seq = 2",
+        "UPDATE events SET audience = ' ann ' WHERE seq = 2",
     ],
 )
 def test_verify_names_the_first_bad_event(w, run, damage):
@@ -2623,7 +2665,7 @@ def test_an_earlier_head_hash_shows_a_log_that_was_cut_short(w, run):
     w.ann.say("three")
     assert "3 events" in run(*verify)
     w.hub.db.execute("DELETE FROM events WHERE seq > 1")
-    assert "cut short" in run(*verify, ok=False)
+    assert "never had that head" in run(*verify, ok=False)
 
 
 def test_the_readmes_vendoring_example_runs(tmp_path, monkeypatch, capsys):
@@ -2702,6 +2744,12 @@ def test_flags_come_from_the_declarations(web, at, tmp_path, monkeypatch):
     assert first["audience"] == ["ann", "bob", "boss", "cat"] and second["text"] == '["2"]'
     assert third["text"] == "from stdin é" and vote["data"]["poll"]["options"] == ["Yes, now", "No"]
     assert json.loads(at("file", *lab, "--path", "a", "--json"))["text"] == "café\nbar\n"
+    at("claim", *lab, "--name", "x", "--next_step", "--dry_run=1 it", "--deputy", "bob")
+    at("claim", *lab, "--name", "x", "--deputy", "")
+    assert [web.bob.row("claim:x")[k] for k in ("next_step", "deputy")] == ["--dry_run=1 it", None]
+    assert "--seat" in at("pause", "--seat", "ann", ok=False)
+    assert "URL" in at("admit", "z", "--rooms", "lab", "--url", "http://127.0.0.1 :1", ok=False)
+    assert "cannot read" in at("owed", "--seat", "~nobody-here/x.json", ok=False)
     assert "did you mean send" in at("sned", ok=False)
     assert "--txet" in at("send", *lab, "--txet", "x", ok=False)
     assert "invalid: limit" in at("events", "--limit", "many", ok=False)
@@ -2968,6 +3016,18 @@ def test_a_turns_time_limit_ends_its_children_too(web, drive):
             line.settimeout(10)
             assert line.recv(1) == b""
     assert "first turn" in drive("bob")[0]
+
+
+@posix_only
+@pytest.mark.parametrize("stop", ["SIGTERM", "SIGHUP"])
+def test_a_driver_that_is_stopped_ends_its_turn(web, stop):
+    turn = python("import time; print(flush=True); time.sleep(30); print('orphan')")
+    command = [*PROGRAM, "drive", "--seat", web.seat_file("bob"), *turn]
+    heed = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}  # even under nohup
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **heed) as process:
+        process.stdout.readline()
+        process.send_signal(getattr(signal, stop))
+        assert process.stdout.read() == b""
 
 
 def test_the_driver_rides_out_a_restart_and_stops_on_a_dead_lease(web):
