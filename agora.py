@@ -135,8 +135,9 @@ class _Limits(NamedTuple):
     owner_link_seconds: int = 86_400
     escalations_per_ask: int = 4
     list_rows: int = 200
-    search_scan_rows: int = 10_000
+    search_scan_bytes: int = 8_388_608
     live_rows_per_room: int = 256
+    live_rows_per_fellow: int = 64
     fixes_per_file: int = 100
     watches_per_fellow: int = 128
 
@@ -292,14 +293,15 @@ CREATE INDEX room_messages ON events (room_id) WHERE message_id NOT NULL;
 CREATE INDEX replies ON events (thread_id) WHERE thread_id != message_id;
 -- Message numbers that a database used before a restore replaced it.
 CREATE TABLE spent_numbers (room_id TEXT PRIMARY KEY, last INT) WITHOUT ROWID;
--- Only threads with something to remember. asked is the seq of the latest ask or vote.
+-- Only threads with something to remember. asked is the seq of the latest debt in the thread;
+-- left_by is the track whose completed phase left it open.
 CREATE TABLE threads (thread_id TEXT PRIMARY KEY, room_id TEXT, author TEXT, track TEXT,
-  asked INT, closer TEXT, nudged INT, resolved INT DEFAULT 0) WITHOUT ROWID;
+  asked INT, left_by TEXT, nudged INT, resolved INT DEFAULT 0) WITHOUT ROWID;
 CREATE INDEX authors ON threads (author, asked) WHERE NOT resolved;
-CREATE INDEX closers ON threads (closer) WHERE NOT resolved AND closer NOT NULL;
+CREATE INDEX loose_ends ON threads (room_id, left_by, asked) WHERE NOT resolved;
 -- kind is the list of `owed` that shows the debt. opened, due and closed are on the work clock.
 CREATE TABLE debts (debt_id INTEGER PRIMARY KEY, kind TEXT, room_id TEXT, thread_id TEXT, ref TEXT,
-  debtor TEXT, creditor TEXT, text TEXT, seq INT, opened REAL, due REAL, closed REAL, outcome TEXT);
+  debtor TEXT, creditor TEXT, seq INT, opened REAL, due REAL, closed REAL, outcome TEXT);
 CREATE INDEX debtors ON debts (debtor, kind) WHERE outcome IS NULL;
 CREATE INDEX debt_refs ON debts (ref) WHERE outcome IS NULL;
 CREATE INDEX debt_threads ON debts (thread_id) WHERE outcome IS NULL;
@@ -320,7 +322,7 @@ CREATE TABLE votes (vote_id TEXT UNIQUE, room_id TEXT, chair TEXT, topic TEXT, o
 CREATE INDEX room_votes ON votes (room_id, closed);
 -- One row for each voter. unmatched is the last try, if it was unreadable.
 CREATE TABLE ballots (vote_id TEXT, voter TEXT, tries INT DEFAULT 0, choice INT, unmatched TEXT,
-  PRIMARY KEY (vote_id, voter)) WITHOUT ROWID;
+  in_message INT, PRIMARY KEY (vote_id, voter)) WITHOUT ROWID;
 CREATE TABLE files (room_id TEXT, path TEXT, version INT, live INT, about BLOB, packed BLOB,
   UNIQUE (room_id, path, version));
 CREATE INDEX live_files ON files (room_id, path) WHERE live;
@@ -735,7 +737,8 @@ class _Memory:
 
 @dataclass
 class _Tx:
-    """One caller's turn at the database. Any query may use :me, :room, :now and :work."""
+    """One caller's turn at the database. Any query may use :me, :room, :now and :work.
+    In SQL, `+column` and CROSS JOIN only steer SQLite to the index that keeps a query cheap."""
 
     db: sqlite3.Connection
     limits: _Limits
@@ -905,9 +908,9 @@ _USAGE = """SELECT (SELECT ifnull(max(seq), 0) FROM events) AS events,
   (SELECT ifnull(max(rowid), 0) FROM leases) AS total_leases,
   (SELECT count(*) FROM leases WHERE NOT revoked AND expires_at > :now) AS active_leases,
   (SELECT count(*) FROM rooms WHERE NOT closed) AS rooms"""
-_SCHEDULE = """SELECT paused, (SELECT ifnull(min(due), 9e99) FROM alarms WHERE on_wall = 0),
-  (SELECT ifnull(min(due), 9e99) FROM alarms WHERE on_wall = 1) FROM hub"""
-_NEVER = 9e99
+_NEVER = 1e99
+_SCHEDULE = f"""SELECT paused, (SELECT ifnull(min(due), {_NEVER}) FROM alarms WHERE on_wall = 0),
+  (SELECT ifnull(min(due), {_NEVER}) FROM alarms WHERE on_wall = 1) FROM hub"""
 
 
 def _usage(tx: _Tx) -> dict[str, int]:
@@ -1049,7 +1052,7 @@ class _Hub:
         return tx
 
     def _read_seats(self) -> dict[str, sqlite3.Row]:
-        """By lease. Only the steward changes leases and powers, so this is read after its writes."""
+        """By lease. Only the steward changes leases and powers, so its writes renew this."""
         return {seat["lease_id"]: seat for seat in self.db.execute("SELECT * FROM seats")}
 
     def _opens_steward_route(self, op: _Operation, tx: _Tx) -> bool:
@@ -1498,7 +1501,7 @@ def _room_close(tx: _Tx) -> _Json:
     if tx.run("UPDATE rooms SET closed = 1 WHERE room_id = :room AND NOT closed").rowcount:
         tx.run("UPDATE debts SET outcome = 'room_closed' WHERE room_id = :room AND outcome IS NULL")
         tx.run("UPDATE threads SET resolved = 1 WHERE room_id = :room")
-        tx.run("UPDATE votes SET closed = 1 WHERE room_id = :room")
+        tx.run("UPDATE votes SET closed = 1, early = 1 WHERE room_id = :room AND NOT closed")
         tx.run("UPDATE rows SET live = 0 WHERE room_id = :room")
         tx.run("DELETE FROM alarms WHERE room_id = :room")
     return {"room_id": tx.room, "closed": True}
@@ -1592,12 +1595,16 @@ def _save_state(tx: _Tx, row: _Row) -> None:
 
 
 def _write_row(tx: _Tx, row: _Row) -> _Json:
-    """Saves a row for a caller, within the room's bound, and returns it as the reply."""
-    query = f"SELECT count(*) FROM rows WHERE room_id = :room AND kind IN {_ROW_KINDS} AND live = 1"
-    (before,) = tx.one(query)
+    """Saves a row for a caller, within its own bound and the room's, and returns the reply."""
+    query = f"""SELECT total(updated_by = :me) AS live_rows_per_fellow,
+      count(*) AS live_rows_per_room FROM rows
+      WHERE room_id = :room AND kind IN {_ROW_KINDS} AND live = 1"""
+    before = tx.one(query)["live_rows_per_room"]
     _save_row(tx, row)
-    if tx.one(query)[0] > max(before, tx.limits.live_rows_per_room):
-        raise _full("live_rows_per_room", "finish some claims or fixes, or ")
+    after = tx.one(query)
+    for limit in after.keys() if after["live_rows_per_room"] > before else ():
+        if after[limit] > getattr(tx.limits, limit):
+            raise _full(limit, "finish some claims or fixes, or ")
     return _show_row(tx, _row(tx, row.key))
 
 
@@ -1685,30 +1692,29 @@ def _debts(tx: _Tx, where: str, **values: Any) -> list[sqlite3.Row]:
 
 
 def _visible_debts(tx: _Tx, where: str, **values: Any) -> list[sqlite3.Row]:
-    query = f"""SELECT d.* FROM debts d CROSS JOIN events e USING (seq)
+    query = f"""SELECT d.*, body FROM debts d CROSS JOIN events e USING (seq)
       WHERE outcome IS NULL AND {where} AND {_VISIBLE} LIMIT :most"""
     return tx.run(query, most=tx.limits.list_rows, **values).fetchall()
 
 
-def _owe(
-    tx: _Tx, kind: str, debtor: str, ref: str, text: str, thread_id: str, seconds: int = 0
-) -> int:
+def _owe(tx: _Tx, kind: str, debtor: str, ref: str, thread_id: str, seconds: int = 0) -> int:
     """Records that the latest event, the caller's, leaves `debtor` with something to do."""
-    debt = {"kind": kind, "debtor": debtor, "creditor": tx.me, "ref": ref, "text": text}
-    debt |= {"room_id": tx.room, "thread_id": thread_id}
+    debt = {"kind": kind, "debtor": debtor, "creditor": tx.me, "ref": ref, "thread_id": thread_id}
     _mark_thread(tx, thread_id, asked=(seq := _head(tx)), resolved=False)
-    return tx.insert("debts", seq=seq, opened=tx.work, due=tx.work + seconds, **debt)
+    return tx.insert(
+        "debts", room_id=tx.room, seq=seq, opened=tx.work, due=tx.work + seconds, **debt
+    )
 
 
 def _settle(tx: _Tx, debts: Sequence[sqlite3.Row], outcome: str) -> None:
-    """Once nobody owes an ask or a vote, its alarm comes due and what waited on it may go on."""
     for debt in debts:
         query = "UPDATE debts SET outcome = :outcome, closed = :work WHERE debt_id = :debt_id"
         tx.run(query, outcome=outcome, debt_id=debt["debt_id"])
     for ref in {debt["ref"] for debt in debts if debt["kind"] != "to_consume"}:
+        _set_alarm(tx, "recheck")
+        # With nobody left to wait for, the deadline is now: that closes a vote that all have cast.
         if not _debts(tx, f"ref = :ref AND {_IS_AWAITED}", ref=ref):
             tx.run("UPDATE alarms SET due = :work WHERE room_id = :room AND ref = :ref", ref=ref)
-            _set_alarm(tx, "review")
 
 
 # ==== 8 Claims and phases =========================================================================
@@ -1717,11 +1723,23 @@ def _settle(tx: _Tx, debts: Sequence[sqlite3.Row], outcome: str) -> None:
 _HOLDER = {"claim": "owner", "phase": "steward"}
 
 
-def _overlap(first: Iterable[str], second: Collection[str]) -> bool:
-    def covers(outer: str, inner: str) -> bool:
-        return outer == inner or (outer.endswith("/") and inner.startswith(outer))
+def _covering(path: str) -> set[str]:
+    """A path, and each directory that holds it."""
+    return {path, *(path[: slash.end()] for slash in re.finditer("/", path))}
 
-    return any(covers(a, b) or covers(b, a) for a in first for b in second)
+
+def _covered_by(path: str, rows: Iterable[_Row]) -> list[_Row]:
+    covering = _covering(path)
+    return [row for row in rows if not covering.isdisjoint(row.value["paths"])]
+
+
+def _rivals(tx: _Tx, claim: _Row, owner: str | None) -> list[_Row]:
+    """The claims of seats other than `owner` whose paths overlap this one's."""
+    held = [row for row in _live_rows(tx, "claim") if row.value["owner"] not in (None, owner)]
+    held = [row for row in held if row.key != claim.key]
+    folders = tuple(path for path in claim.value["paths"] if path.endswith("/"))
+    inside = [row for row in held if any(path.startswith(folders) for path in row.value["paths"])]
+    return inside + [row for path in claim.value["paths"] for row in _covered_by(path, held)]
 
 
 def _has_work_left(row: _Row) -> bool:
@@ -1730,7 +1748,7 @@ def _has_work_left(row: _Row) -> bool:
     return bool(row.value["status"] != "done")
 
 
-def _is_open(row: _Row) -> bool:
+def _is_unheld(row: _Row) -> bool:
     return _has_work_left(row) and not row.value[_HOLDER[row.kind]]
 
 
@@ -1763,12 +1781,14 @@ def _hand_over(tx: _Tx, row: _Row, heir: str | None) -> None:
         _notify_of_row(tx, [heir], row, "claim_handed", news)
     else:
         _set_alarm(tx, "unheld", row.key)
-    _set_alarm(tx, "review")
+    _set_alarm(tx, "recheck")
 
 
 def _pass_on(tx: _Tx, row: _Row) -> None:
-    deputy = row.value["deputy"]
-    _hand_over(tx, row, deputy if deputy in _seats(tx, _NOT_LEFT) else None)
+    """To the deputy; but a path has one owner, so first to a seat that has since got its paths."""
+    rivals = _rivals(tx, row, row.value["owner"]) if row.kind == "claim" else []
+    heir = rivals[0].value["owner"] if rivals else row.value["deputy"]
+    _hand_over(tx, row, heir if heir in _seats(tx, _NOT_LEFT) else None)
     _save_row(tx, row)
 
 
@@ -1787,7 +1807,7 @@ def _lapse(tx: _Tx, alarm: sqlite3.Row) -> None:
 
 @_on_alarm("unheld")
 def _offer_to_room(tx: _Tx, alarm: sqlite3.Row) -> None:
-    if _is_open(row := _row(tx, alarm["ref"])):
+    if _is_unheld(row := _row(tx, alarm["ref"])):
         seats = [seat for seat in _seats(tx, "joined") if seat != row.updated_by]
         news = f"has nobody on it. Take it with `{row.kind}`."
         _notify_of_row(tx, seats, row, "claim_open", news)
@@ -1805,8 +1825,8 @@ def _awaited_state(tx: _Tx, ref: str) -> str | None:
     return f"{row.value['current']} {row.value['status']}" if row.kind == "phase" else "open"
 
 
-@_on_alarm("review")
-def _review_room(tx: _Tx, alarm: sqlite3.Row) -> None:
+@_on_alarm("recheck")
+def _recheck_room(tx: _Tx, alarm: sqlite3.Row) -> None:
     """Unparks claims whose wait is over, then runs stewards' clocks if the room is in a lull."""
     claims = _live_rows(tx, "claim")
     for row in claims:
@@ -1844,15 +1864,9 @@ def _held(tx: _Tx, row: _Row, lead: str) -> Refusal:
     return Refusal("claim_held", message, name=row.name, owner=owner, seconds_left=left)
 
 
-def _check_paths_free(tx: _Tx, row: _Row, owner: str) -> None:
-    for other in _live_rows(tx, "claim"):
-        if other.key != row.key and other.value["owner"] not in (None, owner):
-            if _overlap(row.value["paths"], other.value["paths"]):
-                raise _held(tx, other, "paths overlap: ")
-
-
 def _park(tx: _Tx, row: _Row) -> None:
-    awaited = row.value["waiting_for"] or ""
+    awaited = (row.value["waiting_for"] or "").strip()
+    row.value["waiting_for"] = awaited = awaited if ":" in awaited else awaited.lower()
     row.state["awaited"] = _awaited_state(tx, awaited)
     in_sight = ":" in awaited or _visible_debts(tx, "ref = :ref", ref=awaited)
     if not (row.state["awaited"] and in_sight):
@@ -1885,7 +1899,7 @@ def _apply_claim_status(tx: _Tx, row: _Row) -> None:
     elif status == "released":
         row.value |= {"owner": None, "deputy": None}
         _set_alarm(tx, "unheld", row.key)
-    _set_alarm(tx, "review")
+    _set_alarm(tx, "recheck")
 
 
 def _check_claimant(tx: _Tx, row: _Row, given: _Json, hand_to: str) -> bool:
@@ -1932,7 +1946,8 @@ def _claim(
         row.value |= {"owner": tx.me, "status": "active", "deputy": None}
     row.value |= given
     if (taking or paths or hand_to) and status not in ("done", "released"):
-        _check_paths_free(tx, row, hand_to or tx.me)
+        if rivals := _rivals(tx, row, hand_to or tx.me):
+            raise _held(tx, rivals[0], "paths overlap: ")
     if row.value["deputy"] == (hand_to or tx.me):
         row.value["deputy"] = None
     if hand_to:
@@ -1946,13 +1961,13 @@ def _claim(
 
 
 def _list_loose_ends(tx: _Tx, row: _Row) -> None:
-    """Puts what a completed phase leaves open on its steward's to_close."""
-    query = """UPDATE threads SET closer = :steward WHERE room_id = :room AND NOT resolved
+    """Puts what a completed phase leaves open on the to_close of whoever runs the track."""
+    query = """UPDATE threads SET left_by = :track WHERE room_id = :room AND NOT resolved
       AND (track = :track OR track IS NULL AND asked > :since)"""
-    tx.run(query, steward=row.value["steward"], track=row.name, since=row.state["since"])
+    tx.run(query, track=row.name, since=row.state["since"])
     for fix in _live_rows(tx, "fix"):
-        if not row.value["paths"] or _overlap([fix.value["path"]], row.value["paths"]):
-            fix.state["closer"] = row.value["steward"]
+        if not row.value["paths"] or _covered_by(fix.value["path"], [row]):
+            fix.state["left_by"] = row.name
             _save_state(tx, fix)
 
 
@@ -1973,7 +1988,7 @@ def _phase(
     blank = dict.fromkeys(["current", "status", "next", "steward", "deputy", "note"])
     row = _row(tx, f"phase:{track}", paths=[], **blank)
     was = dict(row.value)
-    if not (tx.me in (was["steward"], _room_owner(tx)) or _is_open(row) or "ruling" in tx.powers):
+    if not (tx.me in (was["steward"], _room_owner(tx)) or _is_unheld(row) or "ruling" in tx.powers):
         _require_power(tx, "operational", "the track's steward, the room's owner, ")
     _expect_version(tx, row, expect_version)
     _require_seats(tx, steward=steward, deputy=deputy)
@@ -1983,7 +1998,8 @@ def _phase(
         row.value |= {"current": current, "status": "open"}
         row.state["since"] = _head(tx)
     row.value |= _given(status=status, next=next, deputy=deputy, paths=paths, note=note)
-    row.value |= {"steward": steward or was["steward"] or tx.me}
+    kept = was["steward"] if was["steward"] in _seats(tx, _NOT_LEFT) else None
+    row.value["steward"] = steward or kept or tx.me
     row.value |= {"declared_by": tx.me, "declared_at": _timestamp(tx.now)}
     for later, present in ("next", "current"), ("deputy", "steward"):
         if row.value[later] == row.value[present]:
@@ -1993,7 +2009,7 @@ def _phase(
     if row.value["status"] == "complete" and (was["status"] != "complete" or current):
         _list_loose_ends(tx, row)
     _clear_alarms(tx, row.key)
-    _set_alarm(tx, "review")
+    _set_alarm(tx, "recheck")
     return _write_row(tx, row)
 
 
@@ -2022,19 +2038,17 @@ def _require_file(tx: _Tx, path: str, version: int = 0) -> tuple[_Json, str]:
 
 def _mergers(tx: _Tx, fix: _Row, claims: list[_Row]) -> list[str]:
     """Whose to_merge holds a fix. Once overdue, a fix that nobody is working on is everyone's."""
-    path = [fix.value["path"]]
-    held = [c.value for c in claims if c.value["owner"] and _overlap(path, c.value["paths"])]
+    held = [row.value for row in _covered_by(fix.value["path"], claims) if row.value["owner"]]
     if fix.state.get("overdue") and not any(claim["status"] == "active" for claim in held):
         return _seats(tx, "joined")
     return [claim["owner"] for claim in held] or [fix.value["raised_by"]]
 
 
-def _queue_fix(tx: _Tx, row: _Row) -> None:
+def _queue_fix(tx: _Tx, row: _Row, claims: list[_Row]) -> None:
     row.value |= {"status": "queued", "merged_version": None}
     row.state["overdue"] = False
     _set_alarm(tx, "fix", row.key, tx.limits.ask_due_seconds)
-    mergers = _mergers(tx, row, _live_rows(tx, "claim"))
-    _notify_of_row(tx, mergers, row, "fix_to_merge", "is yours to merge; see `owed`.")
+    _notify_of_row(tx, _mergers(tx, row, claims), row, "fix_to_merge", "is yours to merge.")
 
 
 @_on_alarm("fix")
@@ -2064,10 +2078,10 @@ def _merge_fix(tx: _Tx, row: _Row, checked_version: int) -> None:
     row.value |= {"status": "merged", "merged_version": about["version"]}
 
 
-def _reopen_fixes(tx: _Tx, path: str, text: str) -> None:
+def _reopen_fixes(tx: _Tx, path: str, text: str, claims: list[_Row]) -> None:
     for row in _find_rows(tx, "path = :path AND live = 0", path=path):
         if fault := _what_is_unfixed(row.value, text):
-            _queue_fix(tx, row)
+            _queue_fix(tx, row, claims)
             _save_row(tx, row)
             tx.advise("fix_reopened", f"this write undid the fix {row.name!r}: the file {fault}")
             news = f"was undone by a write of {tx.me}, and is queued again."
@@ -2105,9 +2119,9 @@ def _fix(
             raise _invalid("reason", "say why the fix is dropped")
         row.value["status"] = status
     elif was != "queued":
-        _queue_fix(tx, row)
-    reply = _write_row(tx, row)
-    if path and len(_find_rows(tx, "path = :path", path=path)) > tx.limits.fixes_per_file:
+        _queue_fix(tx, row, _live_rows(tx, "claim"))
+    reply, watched = _write_row(tx, row), _find_rows(tx, "path = :p", p=row.value["path"])
+    if status != "dropped" and len(watched) > tx.limits.fixes_per_file:
         raise _full("fixes_per_file", "drop some old fixes of this file, or ")
     return reply
 
@@ -2175,27 +2189,24 @@ def _unified_hunks(old: list[str], new: list[str]) -> Iterator[str]:
         yield _marked(" ", old[position : position + trail])
 
 
-def _ring_about_file(tx: _Tx, about: _Json) -> None:
-    """Tells watchers, claim owners and stewards of a write. None of them can block it."""
-    path = [about["path"]]
+def _ring_about_file(tx: _Tx, about: _Json, claims: list[_Row]) -> None:
+    """Tells watchers, claim owners and tracks' stewards of a write. None of them can block it."""
+    covering = _covering(about["path"])
     watches = tx.run("SELECT fellow_id, path FROM watches WHERE room_id = :room")
-    watchers = {seat for seat, watched in watches if _overlap(path, [watched])}
-    for row in _live_rows(tx, "claim"):
-        owner = row.value["owner"] if _overlap(path, row.value["paths"]) else None
-        if owner == tx.me and row.value["status"] == "active":
+    watchers = {seat for seat, watched in watches if watched in covering}
+    for row in claims:
+        if (owner := row.value["owner"]) == tx.me and row.value["status"] == "active":
             _start_clock(tx, row, row.value["ttl_seconds"])
             _note_movement(tx, row, advanced=True)
             _save_state(tx, row)
         elif owner not in (None, tx.me):
             watchers.add(owner)
-            tx.advise(
-                "claimed_by_other", f"{owner} claims this path, and is rung with your `summary`"
-            )
+            tx.advise("claimed_by_other", f"{owner} claims this path, and is told of your write")
     _ring(tx, watchers, "file_changed", **about)
-    for row in _live_rows(tx, "phase"):
-        if row.value["status"] == "open" and _overlap(path, row.value["paths"]):
+    for row in _covered_by(about["path"], _live_rows(tx, "phase")):
+        if row.value["status"] == "open":
             phase = f"{row.value['current']!r} of the track {row.name!r}"
-            tx.advise("phase_open", f"the phase {phase} is open; keep this write to that phase")
+            tx.advise("phase_open", f"this write counts as work on the open phase {phase}")
             _ring(tx, filter(None, [row.value["steward"]]), "phase_open", track=row.name, **about)
 
 
@@ -2209,8 +2220,9 @@ def _write_file(tx: _Tx, path: str, version: int, old: str, text: str, summary: 
     stored = {"about": _encode(about), "packed": zlib.compress(content, 3)}
     tx.insert("files", room_id=tx.room, path=path, version=version, live=True, **stored)
     _append(tx, "file", about)
-    _ring_about_file(tx, about)
-    _reopen_fixes(tx, path, text)
+    claims = _covered_by(path, _live_rows(tx, "claim"))
+    _ring_about_file(tx, about, claims)
+    _reopen_fixes(tx, path, text, claims)
     return about
 
 
@@ -2349,8 +2361,9 @@ def _match_choice(choice: str, options: list[str]) -> int | None:
     cuts = [found.span() for found in re.finditer(_BEFORE_REASON, text)]
     for end, reason_start in [(len(text), len(text)), *reversed(cuts)]:
         if meant := _options_meant(text[:end].rstrip(".!"), labels):
-            aside = re.split(_BEFORE_REASON, text[reason_start:])[0].rstrip(")")
-            meant |= _options_meant(re.sub(r"^((or|and|else|maybe) )+", "", aside), labels)
+            aside = re.split(_BEFORE_REASON, text[reason_start:])[0]
+            for other in re.split(r"\b(?:or|and|else|maybe)\b", aside):
+                meant |= _options_meant(other.strip(" ?)"), labels)
             return meant.pop() if len(meant) == 1 else None
     return None
 
@@ -2359,9 +2372,11 @@ def _numbered(options: Sequence[str]) -> list[str]:
     return [f"{number}. {label}" for number, label in enumerate(options, 1)]
 
 
+_VOTE = "SELECT * FROM votes WHERE vote_id = :id AND room_id = :room"
+
+
 def _find_vote(tx: _Tx, vote_id: str) -> sqlite3.Row:
-    query = "SELECT * FROM votes WHERE vote_id = :id AND room_id = :room"
-    vote: sqlite3.Row | None = tx.one(query, id=vote_id)
+    vote: sqlite3.Row | None = tx.one(_VOTE, id=vote_id)
     if not vote:
         raise Refusal("unknown_ref", f"vote_id: {vote_id} is no vote here; `digest` lists them")
     return vote
@@ -2374,7 +2389,9 @@ def _tally(tx: _Tx, vote_id: _VoteId) -> _Json:
     ballots = tx.run("SELECT * FROM ballots WHERE vote_id = :id", id=vote_id).fetchall()
     options, seen = json.loads(vote["options"]), sum(ballot["tries"] > 0 for ballot in ballots)
     standing = {b["voter"]: options[b["choice"]] for b in ballots if b["choice"] is not None}
-    rejected = {b["voter"]: b["unmatched"] for b in ballots if b["unmatched"] is not None}
+    unread = [ballot for ballot in ballots if ballot["unmatched"] is not None]
+    # A message may be private, or be withheld later, so the result never quotes one.
+    rejected = {b["voter"]: "(in a message)" if b["in_message"] else b["unmatched"] for b in unread}
     tally = {"vote_id": vote_id, "topic": vote["topic"], "options": options, "chair": vote["chair"]}
     tally |= {"closed": bool(vote["closed"]), "voters": len(ballots), "ballots_seen": seen}
     tally |= {"ballots_counted": len(standing), "ballots_rejected": len(rejected)}
@@ -2405,7 +2422,7 @@ def _publish_result(tx: _Tx, vote_id: str, early: bool = False) -> None:
     text = "\n".join(lines + ["MISMATCH"] * result["mismatch"])
     message = {"thread_id": vote_id, "reply_to": vote_id, "text": text, "data": {"result": result}}
     _post(hub, message_id, message)
-    debt_id = _owe(hub, "to_consume", result["chair"], message_id, text, vote_id)
+    debt_id = _owe(hub, "to_consume", result["chair"], message_id, vote_id)
     _ring(tx, [result["chair"]], "vote_result", debt_id, vote_id=vote_id, message_id=message_id)
 
 
@@ -2440,16 +2457,15 @@ def _vote_open(
     tx.insert("votes", vote_id=vote_id, room_id=tx.room, closes=tx.work + seconds, **vote)
     for voter in voters:
         tx.insert("ballots", vote_id=vote_id, voter=voter)
-        debt_id = _owe(tx, "to_vote", voter, vote_id, text, vote_id, seconds)
+        debt_id = _owe(tx, "to_vote", voter, vote_id, vote_id, seconds)
         _ring(tx, [voter], "vote", debt_id, vote_id=vote_id)
     _set_alarm(tx, "vote", vote_id, seconds)
-    _set_alarm(tx, "review")
+    _set_alarm(tx, "recheck")
     return poll | {"message_id": vote_id}
 
 
-@_Operation("ballot", "write", "joined")
-def _ballot(tx: _Tx, vote_id: _VoteId, choice: _Choice) -> _Json:
-    """Cast a sealed ballot. Your last readable one stands."""
+def _cast(tx: _Tx, vote_id: str, choice: object, in_message: bool) -> _Json:
+    """Counts a ballot, by whatever way it came."""
     vote, mine = _find_vote(tx, vote_id), "WHERE vote_id = :id AND voter = :me"
     ballot, outcome = tx.one(f"SELECT * FROM ballots {mine}", id=vote_id), {"vote_id": vote_id}
     if vote["closed"] or not ballot:
@@ -2460,7 +2476,8 @@ def _ballot(tx: _Tx, vote_id: _VoteId, choice: _Choice) -> _Json:
     number = _match_choice(written, options) if type(choice) in (str, int) else None
     unmatched = written[:200] if number is None else None
     changes = "tries = tries + 1, choice = ifnull(:number, choice), unmatched = :unmatched"
-    tx.run(f"UPDATE ballots SET {changes} {mine}", id=vote_id, number=number, unmatched=unmatched)
+    query = f"UPDATE ballots SET {changes}, in_message = :in_message {mine}"
+    tx.run(query, id=vote_id, number=number, unmatched=unmatched, in_message=in_message)
     if number is not None:
         where = "ref = :id AND kind = 'to_vote' AND debtor = :me"
         _settle(tx, _debts(tx, where, id=vote_id), "voted")
@@ -2471,6 +2488,12 @@ def _ballot(tx: _Tx, vote_id: _VoteId, choice: _Choice) -> _Json:
     if unmatched != ballot["unmatched"]:
         _notify(replace(tx, me=_HUB), [tx.me], "ballot_rejected", text, **receipt)
     return receipt | {"counted": False}
+
+
+@_Operation("ballot", "write", "joined")
+def _ballot(tx: _Tx, vote_id: _VoteId, choice: _Choice) -> _Json:
+    """Cast a ballot, sealed until the close. Your last readable one stands."""
+    return _cast(tx, vote_id, choice, in_message=False)
 
 
 def _vote_still_open(tx: _Tx, vote: sqlite3.Row) -> Refusal:
@@ -2497,7 +2520,6 @@ def _vote_close(
 # ==== 11 Asks and sending =========================================================================
 
 _FORK_MESSAGES, _FORK_SENDERS, _FORK_ROOM_SEATS = 6, 3, 5
-_EXCERPT_CHARACTERS = 1000
 _THREAD = """SELECT * FROM events WHERE message_id = :id
   UNION ALL SELECT * FROM events WHERE thread_id = :id AND thread_id != message_id"""
 
@@ -2529,14 +2551,18 @@ class _Data:
 
 
 _NO_DATA = _Data()
-_MY_ASK = f"ref = :ref AND debtor = :me AND {_IS_ASK}"
-_VOTE_EXISTS = "SELECT 1 FROM votes WHERE vote_id = :id AND room_id = :room"
-_ASK_OF_MINE = f"ref = :ref AND creditor = :me AND {_IS_ASK}"
+_ASKED_OF_ME = f"ref = :ref AND debtor = :me AND {_IS_ASK}"
+_ASKED_BY_ME = f"ref = :ref AND creditor = :me AND {_IS_ASK}"
+_MY_DIRECT_MESSAGE = (
+    f"SELECT 1 FROM events e WHERE message_id = :id AND audience != '' AND {_VISIBLE}"
+)
 _MY_CONSUMPTION = "debtor = :me AND kind = 'to_consume' AND :ref IN (ref, thread_id)"
 
 
 def _named_debts(tx: _Tx, name: str, refs: Sequence[str], where: str) -> list[sqlite3.Row]:
     """The open debts that these refs name. One that names none refuses the whole send."""
+    if not refs:
+        return []
     found = {ref: _debts(tx, f"+room_id = :room AND {where}", ref=ref) for ref in refs}
     if missing := [ref for ref in found if not found[ref]]:
         message = f"data.{name}: not open for you here: {', '.join(missing)}; use ids from `owed`"
@@ -2554,10 +2580,14 @@ def _read_plain_lines(tx: _Tx, text: str, data: _Data) -> tuple[_Data, _Json]:
         if fence or not found:
             continue
         verb, ref = found[1].lower(), found[2].lower()
-        if verb == "answer" and _debts(tx, f"+room_id = :room AND {_MY_ASK}", ref=ref):
+        if verb == "answer" and _debts(tx, f"+room_id = :room AND {_ASKED_OF_ME}", ref=ref):
             answers += [] if ref in (*answers, *data.declines) else [ref]
-        elif verb == "vote" and tx.one(_VOTE_EXISTS, id=ref):
+        elif verb == "vote" and tx.one(_VOTE, id=ref):
             ballots[ref] = found[3].strip()
+        elif verb == "answer" and tx.one(_MY_DIRECT_MESSAGE, id=ref.partition(".")[0]):
+            answers.append(
+                ref
+            )  # to be refused: ignoring the line would post the answer in the open
         else:
             tx.advise("unknown_ref", f"the line `{verb} {ref}:` names nothing open for you here")
     if data.vote:
@@ -2594,13 +2624,15 @@ def _place(tx: _Tx, thread: Any, private: bool, addressed: set[str]) -> tuple[st
 def _open_asks(tx: _Tx, message: _Json) -> None:
     kind, thread_id = "from_operator" if tx.is_operator else "to_answer", message["thread_id"]
     for ask in message["data"].get("asks", ()):
-        ask_id, text, seconds = ask["ask_id"], ask["text"] or message["text"], ask["due_seconds"]
+        ask_id, seconds = ask["ask_id"], ask["due_seconds"]
+        for seat in set(ask["to"]) & set(_seats(tx, "joined = 0")):
+            tx.advise("addressee_left", f"{seat} has left this room, and must join it to answer")
         for seat in ask["to"]:
-            debt_id = _owe(tx, kind, seat, ask_id, text, thread_id, seconds)
+            debt_id = _owe(tx, kind, seat, ask_id, thread_id, seconds)
             _ring(tx, [seat], "ask", debt_id, ask_id=ask_id, message_id=message["message_id"])
         _set_alarm(tx, "ask", ask_id, seconds)
         if set(ask["to"]) & set(_operators(tx)):
-            _set_alarm(tx, "review")
+            _set_alarm(tx, "recheck")
 
 
 def _close_asks(
@@ -2611,7 +2643,7 @@ def _close_asks(
     _settle(tx, declined, "declined")
     for asker, ask in {ask["creditor"]: ask for ask in answered}.items():
         thread_id = message["thread_id"] if audience else ask["thread_id"]
-        debt_id = _owe(tx, "to_consume", asker, message_id, message["text"], thread_id)
+        debt_id = _owe(tx, "to_consume", asker, message_id, thread_id)
         _ring(tx, [asker], "answer", debt_id, ask_id=ask["ref"], message_id=message_id)
     for ask in declined:
         _ring(tx, [ask["creditor"]], "decline", ask_id=ask["ref"], message_id=message_id)
@@ -2630,22 +2662,25 @@ def _broadcast_from_operator(tx: _Tx, message: _Json) -> None:
         return _ring_unmuted(tx, _seats(tx, "joined"), "operator", message)
     _ring(tx, _seats(tx, "joined"), "operator", message_id=message_id)
     if not (message["data"].get("consumes") or message["data"].get("resolves")):
-        _owe(tx, "from_operator", _EVERYONE, message_id, message["text"], message_id, seconds)
+        _owe(tx, "from_operator", _EVERYONE, message_id, message_id, seconds)
         _set_alarm(tx, "ask", message_id, seconds)
 
 
 def _resolve_thread(tx: _Tx, thread_id: str) -> None:
     author = _message(tx, "data.resolves", thread_id, starts_thread=True)["sender"]
-    closer = tx.column("SELECT closer FROM threads WHERE thread_id = :id", id=thread_id)
-    if tx.me not in (author, *closer):
-        _require_power(tx, "ruling", f"the author of {thread_id}, ")
-    if vote := tx.one("SELECT * FROM votes WHERE vote_id = :id AND NOT closed", id=thread_id):
-        raise _vote_still_open(tx, vote)
     debts = _debts(tx, "thread_id = :id", id=thread_id)
+    tracks = tx.column("SELECT left_by FROM threads WHERE thread_id = :id", id=thread_id)
+    loose_end = any(
+        t.name in tracks and t.value["steward"] == tx.me for t in _live_rows(tx, "phase")
+    )
+    if tx.me != author and (not loose_end or any(d["kind"] == "from_operator" for d in debts)):
+        _require_power(tx, "ruling", f"the author of {thread_id}, ")
+    if (vote := tx.one(_VOTE, id=thread_id)) and not vote["closed"]:
+        raise _vote_still_open(tx, vote)
     if asks := sorted({debt["ref"] for debt in debts if debt["kind"] != "to_consume"}):
         tx.advise("asks_withdrawn", f"resolving {thread_id} withdrew: {', '.join(asks)}")
     _settle(tx, debts, "withdrawn")
-    _mark_thread(tx, thread_id, resolved=True, closer=None)
+    _mark_thread(tx, thread_id, resolved=True, left_by=None)
 
 
 def _nudge_if_crowded(tx: _Tx, thread_id: str) -> None:
@@ -2719,10 +2754,10 @@ def _send(
 ) -> _Json:
     """Post a message. It wakes only those whom it asks, answers or mentions."""
     data, ballots = _read_plain_lines(tx, text, data)
-    answered = _named_debts(tx, "answers", data.answers, _MY_ASK)
-    declined = _named_debts(tx, "declines", data.declines, _MY_ASK)
+    answered = _named_debts(tx, "answers", data.answers, _ASKED_OF_ME)
+    declined = _named_debts(tx, "declines", data.declines, _ASKED_OF_ME)
     consumed = _named_debts(tx, "consumes", data.consumes, _MY_CONSUMPTION)
-    withdrawn = _named_debts(tx, "withdraws", data.withdraws, _ASK_OF_MINE)
+    withdrawn = _named_debts(tx, "withdraws", data.withdraws, _ASKED_BY_ME)
     addressed = _addressees(tx, text, mentions, data) | {d["creditor"] for d in answered + declined}
     acknowledges = bool(consumed or data.resolves) and not (data.asks or answered or declined)
     settles = answered or declined or consumed or withdrawn or data.resolves or ballots
@@ -2761,7 +2796,7 @@ def _send(
     _advise_on_names(tx, text, addressed)
     receipt = {name: message[name] for name in ("message_id", "event_id", "thread_id", "at")}
     receipt["ask_ids"] = [ask["ask_id"] for ask in shown.get("asks", ())]
-    receipt |= _filled(ballots=[_ballot(tx, vote_id, ballots[vote_id]) for vote_id in ballots])
+    receipt |= _filled(ballots=[_cast(tx, *ballot, in_message=True) for ballot in ballots.items()])
     return receipt | {"payload_sha256": tx.payload_sha256}
 
 
@@ -2851,28 +2886,33 @@ def _page(tx: _Tx, bodies: list[bytes], position: int, **more: object) -> bytes:
 
 
 def _page_back(
-    tx: _Tx, source: str, before: str, limit: int, words: Sequence[str] = (), **values: str
+    tx: _Tx, source: str, before: str, limit: int, words: Collection[str] = (), **values: str
 ) -> bytes:
     """The last page before a message, of those that hold `words`."""
     end = _message(tx, "before", before)["seq"] if before else _head(tx) + 1
     query = f"SELECT message_id, body FROM ({source}) e WHERE seq < :end AND {_VISIBLE}"
-    most = tx.limits.search_scan_rows if words else tx.limits.event_scan_rows
-    with closing(tx.run(f"{query} ORDER BY seq DESC LIMIT :n", end=end, n=most, **values)) as rows:
-        matches = ((place, _holds(body, words) and body) for place, body in rows)
-        bodies, reached = _fill_page(tx, matches, limit)
+    with closing(tx.run(f"{query} ORDER BY seq DESC", end=end, **values)) as rows:
+        bodies, reached = _fill_page(tx, _matches(tx, rows, words) if words else rows, limit)
     more = reached and tx.one(query, end=_message(tx, "before", reached)["seq"], **values)
     return _page(tx, bodies[::-1], end - 1, has_more=False, earlier=reached if more else None)
 
 
-def _holds(body: bytes, words: Sequence[str]) -> bool:
-    if not words:
-        return True
+def _holds(body: bytes, words: Collection[str]) -> bool:
     folded = body.decode().casefold()  # a quick look at the JSON spares parsing most messages
     if not all(word in folded for word in words if word.isalnum()):
         return False
     message = json.loads(body)
-    text = " ".join([message["text"], *(ask["text"] for ask in message["data"].get("asks", ()))])
-    return all(word in text.casefold() for word in words)
+    asks = (ask["text"] for ask in message["data"].get("asks", ()))
+    text = " ".join([message["text"], *asks]).casefold()
+    return all(word in text for word in words)
+
+
+def _matches(tx: _Tx, rows: Iterable[Any], words: Collection[str]) -> Iterator[Any]:
+    budget = tx.limits.search_scan_bytes
+    for place, body in rows:
+        yield place, _holds(body, words) and body
+        if (budget := budget - len(body) * (1 + len(words) // 8)) <= 0:  # many words cost more
+            return
 
 
 @_Operation("events", rates=_POLLS)
@@ -2929,7 +2969,7 @@ def _search(
     if room_id:
         _enter_room(tx, room_id)
     source = "SELECT * FROM events WHERE +message_id NOT NULL AND :room IN ('', room_id)"
-    return _page_back(tx, source, before, limit, query.casefold().split())
+    return _page_back(tx, source, before, limit, set(query.casefold().split()))
 
 
 @_Operation("mute", "write", "joined")
@@ -2971,8 +3011,12 @@ def _propose(
 
 # ==== 13 Owing and waking =========================================================================
 
-_COUNTED = ("from_operator", "to_answer", "to_vote", "to_consume", "to_merge", "open_claims")
-_OWED_LISTS = ("phases", *_COUNTED[:5], "claims", "open_claims", "to_close", "waiting_on")
+# A debt that is settled is no reason to wake; but an answer is one, even in a resolved thread.
+_STILL_NEWS = "(d.outcome IS NULL OR d.outcome = 'withdrawn' AND d.kind = 'to_consume')"
+_DEBT_KINDS = ("from_operator", "to_answer", "to_vote", "to_consume")
+_COUNTED = (*_DEBT_KINDS, "to_merge", "open_claims")
+_EXCERPT = 2500  # characters, which is room for the longest vote
+_OWED_LISTS = ("phases", *_COUNTED, "claims", "to_close", "waiting_on")
 
 
 def _how(operation: str, **fields: object) -> _Json:
@@ -2980,9 +3024,11 @@ def _how(operation: str, **fields: object) -> _Json:
 
 
 def _show_debt(tx: _Tx, debt: sqlite3.Row) -> _Json:
-    kind, ref, text = debt["kind"], debt["ref"], debt["text"][:_EXCERPT_CHARACTERS]
+    kind, ref, message = debt["kind"], debt["ref"], json.loads(debt["body"])
+    asks = {ask["ask_id"]: ask["text"] for ask in message["data"].get("asks", ())}
+    text = asks.get(ref) or message["text"]
     shown = {"room_id": debt["room_id"], "thread_id": debt["thread_id"], "from": debt["creditor"]}
-    shown["text"] = text if text == debt["text"] else f"{text} [cut; see `history`]"
+    shown["text"] = text[:_EXCERPT] + " [cut; see `history`]" * (len(text) > _EXCERPT)
     if kind == "to_consume":
         return {"message_id": ref} | shown
     shown["due_at"] = tx.wall_time(debt["due"])
@@ -3010,18 +3056,18 @@ def _open_asks_shown(tx: _Tx, where: str = "1") -> list[_Json]:
 
 def _owed_rows(tx: _Tx, joined: bool) -> Iterator[tuple[str, _Json]]:
     """What one room's phases, claims and fixes mean for the caller, by the list of `owed`."""
-    claims = _live_rows(tx, "claim")
-    for row in _live_rows(tx, "phase") + claims:
+    phases, claims = _live_rows(tx, "phase"), _live_rows(tx, "claim")
+    for row in phases + claims:
         shown, names = _summarise_row(tx, row), {"room_id": tx.room, "name": row.name}
         if row.kind == "phase":
             yield "phases", shown
-            if joined and _is_open(row):
+            if joined and _is_unheld(row):
                 take = _how("phase", room_id=tx.room, track=row.name)
                 yield "open_claims", shown | {"name": row.key} | take
         elif row.value["owner"] == tx.me:
             finish = _how("claim", **names, status="done")
             yield "claims", shown | {"progress": row.state["progress"]} | finish
-        elif joined and _is_open(row):
+        elif joined and _is_unheld(row):
             yield "open_claims", shown | _how("claim", **names, next_step=row.value["next_step"])
     for row in _live_rows(tx, "fix"):
         merge = _how("fix", room_id=tx.room, name=row.name, status="merged")
@@ -3030,27 +3076,32 @@ def _owed_rows(tx: _Tx, joined: bool) -> Iterator[tuple[str, _Json]]:
             shown["settle"]["fields"]["checked_version"] = "THE LIVE VERSION"
         if tx.me in _mergers(tx, row, claims):
             yield "to_merge", shown
-        if tx.me == row.state.get("closer"):
+        if row.state.get("left_by") in [p.name for p in phases if p.value["steward"] == tx.me]:
             yield "to_close", shown
 
 
-def _threads_to_close(tx: _Tx) -> Iterator[_Json]:
-    """The latest of the caller's finished threads, as many as one send can resolve."""
-    finished = """author = :me AND asked AND closer IS NOT :me AND NOT EXISTS
+def _threads_to_close(tx: _Tx, phases: list[_Json]) -> Iterator[_Json]:
+    """The latest loose ends of the caller's tracks and of its own: what one send can resolve."""
+    finished = """author = :me AND asked AND NOT EXISTS
       (SELECT 1 FROM debts d WHERE d.thread_id = t.thread_id AND outcome IS NULL)"""
-    for why, where in ("its phase is complete", "closer = :me"), ("nothing is open", finished):
+    left = "t.room_id = :room_id AND left_by = :track"
+    searches = [(left, phase) for phase in phases if phase["steward"] == tx.me] + [(finished, {})]
+    found: dict[str, _Json] = {}
+    for where, phase in searches:
         query = f"""SELECT t.room_id, t.thread_id FROM threads t CROSS JOIN events e
           ON e.message_id = t.thread_id WHERE NOT resolved AND {where} AND {_VISIBLE}
           ORDER BY asked DESC LIMIT :most"""
-        for room_id, thread_id in tx.run(query, most=tx.limits.refs_per_message):
-            place = {"room_id": room_id, "thread_id": thread_id}
-            yield place | {"why": why} | _how("send", **place, data={"resolves": [thread_id]})
+        for place in map(dict, tx.run(query, most=tx.limits.refs_per_message, **phase)):
+            why = "its phase is complete" if phase else "nothing is open in it"
+            resolve = _how("send", **place, data={"resolves": [place["thread_id"]]})
+            found.setdefault(place["thread_id"], place | {"why": why} | resolve)
+    yield from found.values()
 
 
 def _obligations(tx: _Tx) -> _Json:
     """`owed` without its advice: all that counts, and the count."""
     owed: _Json = {name: [] for name in _OWED_LISTS}
-    debts = [d for k in _COUNTED[:4] for d in _visible_debts(tx, "debtor = :me AND kind = :k", k=k)]
+    debts = [d for k in _DEBT_KINDS for d in _visible_debts(tx, "debtor = :me AND kind = :k", k=k)]
     for room_id, joined in tx.run("SELECT room_id, joined FROM members WHERE fellow_id = :me"):
         room = tx.within(room_id)
         if joined:
@@ -3067,7 +3118,7 @@ def _obligations(tx: _Tx) -> _Json:
 def _owed(tx: _Tx) -> _Json:
     """Start here: all that you owe, operators' asks first, each with the call that settles it."""
     owed = _obligations(tx)
-    owed["to_close"] += _threads_to_close(tx)
+    owed["to_close"] += _threads_to_close(tx, owed["phases"])
     for room_id in _scope(tx, tx.me):
         owed["waiting_on"] += _open_asks_shown(tx.within(room_id), "creditor = :me")
     if not owed["count"] and all(claim["status"] != "active" for claim in owed["claims"]):
@@ -3089,7 +3140,7 @@ def _wake(
     head = _head(tx)
     start = _cursor_position(tx, cursor, head) if cursor else head
     source = f"""FROM rings r CROSS JOIN events e USING (seq) LEFT JOIN debts d USING (debt_id)
-      WHERE r.fellow_id = :me AND r.seq > :start AND d.outcome IS NULL AND {_VISIBLE}"""
+      WHERE r.fellow_id = :me AND r.seq > :start AND {_STILL_NEWS} AND {_VISIBLE}"""
     query = f"SELECT r.seq {source} ORDER BY r.seq LIMIT :most"
     rung = tx.column(query, start=start, most=tx.limits.page_events)
     if cursor and tx.may_wait and not rung:
@@ -3260,7 +3311,7 @@ def _room_needs(tx: _Tx) -> Iterator[_Json]:
     for row in _live_rows(tx, "claim") + _live_rows(tx, "phase"):
         what, still = f"{tx.room}: the {row.kind} {row.name!r}", _stood_still(tx, row)
         ids = {"detail": row.value.get("next_step"), "room_id": tx.room, "name": row.name}
-        if _is_open(row):
+        if _is_unheld(row):
             yield _need("open_claim", f"{what} has nobody on it", **ids)
         elif 2 * still >= min(row.value.get("ttl_seconds", math.inf), tx.limits.claim_ttl_seconds):
             text = f"{what} of {row.value['owner']} has stood still for {still // 60} min"
@@ -4748,7 +4799,7 @@ def _run_hub(options: argparse.Namespace) -> Iterable[str]:
         admit = _shell_line(["admit", "alice", "bob", "--rooms", "lab", "--consent", *data])
         print(f"Agora is listening on {server.url}\nNext: {_program()} {admit}", flush=True)
         while True:
-            time.sleep(3600)
+            time.sleep(1)  # a signal that lands on another thread is handled only on waking
     return []
 
 

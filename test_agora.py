@@ -370,6 +370,7 @@ def test_every_limit_in_agora_json_is_read_by_the_code():
     read |= {rate for op in agora._OPERATIONS.values() for rate in op.rates + agora._REQUESTS}
     read |= set(re.findall(r"\) AS (\w+)", agora._USAGE))
     read |= set(re.findall(r'_Bound\("(\w+)"', SOURCE) + re.findall(r'_toggle.*"(\w+)"', SOURCE))
+    read |= set(re.findall(r"\) AS (live_rows_\w+)", SOURCE))
     assert set(ALL_LIMITS) - read == set()
 
 
@@ -701,6 +702,7 @@ def presence_edge(make, limit):
         ("data_utf8_bytes", "invalid", lambda s, n: s.store(**stored(str(n), 10 ** (n - 1)))),
         ("claim_max_seconds", "invalid", lambda s, n: s.claim(**WORK, ttl_seconds=n)),
         ("live_rows_per_room", "full", lambda s, n: s.claim(name=str(n), next_step="go")),
+        ("live_rows_per_fellow", "full", lambda s, n: s.claim(name=str(n), next_step="go")),
         ("fixes_per_file", "full", lambda s, n: s.fix(name=str(n), path="a", what="x")),
         ("watches_per_fellow", "full", lambda s, n: s.watch(path=str(n))),
     ],
@@ -1476,12 +1478,64 @@ def test_a_direct_message_keeps_its_audience(w):
     assert not re.search(r"lab#[12]\b", str(w.boss.read()))
 
 
+def test_a_late_answer_or_a_bad_ballot_gives_no_direct_message_away(w):
+    ask_id = w.ann.ask("bob", private=True)
+    w.ann.say(withdraws=[ask_id], reply_to="lab#1")
+    with refused("unknown_ref"):
+        w.bob.say(f"answer {ask_id}: secret")
+    vote_id = w.ann.vote_open(**POLL)["vote_id"]
+    w.bob.say(f"vote {vote_id}: secret", private=True, mentions=["ann"])
+    w.wait(900)
+    assert len(results(w.cat)) == 1 and "secret" not in str(w.cat.read())
+
+
+def test_an_answer_that_also_resolves_still_wakes_the_asker(w):
+    w.bob.say("root")
+    w.bob.say("yes", answers=[w.ann.ask("bob", reply_to="lab#1")], resolves=["lab#1"])
+    assert w.ann.rung() == ["answer"]
+
+
+def test_a_tracks_clock_starts_once_the_operator_has_answered_its_part(w):
+    w.boss.phase(track="t", current="1", steward="ann")
+    ask_id = w.cat.ask(["boss", "bob"])
+    assert w.cat.row("phase:t")["expires_at"] is None
+    w.boss.say("mine", answers=[ask_id])
+    assert w.cat.row("phase:t")["expires_at"]
+
+
+def test_loose_ends_pass_with_the_track_but_an_operators_ask_stays(w):
+    w.boss.phase(track="t", current="1", next="2", steward="ann", deputy="cat")
+    w.bob.ask("ann"), w.boss.ask("bob")
+    w.ann.phase(track="t", status="complete")
+    w.wait(1200)
+    assert [len(seat.owed()["to_close"]) for seat in (w.ann, w.cat)] == [0, 2]
+    for seat, thread_id in (w.ann, "lab#1"), (w.cat, "lab#2"):
+        with refused("not_permitted"):
+            seat.say(resolves=[thread_id])
+    w.cat.say(resolves=["lab#1"])
+
+
+def test_two_lapsed_claims_on_one_path_go_to_one_heir(w):
+    for deputy in "bob", "cat":
+        w.ann.claim(name=deputy, next_step="x", paths=["doc.md"], deputy=deputy)
+    w.wait(1200)
+    assert [claim["owner"] for claim in w.ann.digest()["claims"]] == ["bob", "bob"]
+
+
+def test_a_dropped_fix_counts_again_when_it_comes_back(make):
+    ann = make(fixes_per_file=1).ann
+    ann.fix(name="a", path="doc.md", status="dropped", reason="x")
+    ann.fix(name="b", path="doc.md")
+    with refused("full", "fixes_per_file"):
+        ann.fix(name="a", status="queued")
+
+
 def test_search_needs_every_word_in_any_case(w):
     for text in 'Die STRASSE ist "lang"', "die Straße", "100% of\x00 a_b", "room":
         w.ann.say(text)
     queries = {"straße DIE": 2, '"LANG" die': 1, "% a_b": 1, "_": 1, "room": 1, "sender": 0}
     assert {query: len(w.bob.search(query=query)["events"]) for query in queries} == queries
-    w.restart(search_scan_rows=2)
+    w.restart(search_scan_bytes=300)
     page = w.bob.search(query="die")
     assert (page["events"], page["earlier"]) == ([], "lab#3")
     assert len(w.bob.search(query="die", before="lab#3")["events"]) == 2
@@ -1586,6 +1640,9 @@ def test_a_fix_whose_raiser_falls_silent_becomes_everyones(w):
         (["C++", "C#", "C"], "“C”.", 2),
         (["Alpha", "Beta"], "1 or 2", None),
         (["Alpha", "Beta"], "1, 2", None),
+        (["Yes", "No"], "yes, or no?", None),
+        (["Alpha", "Beta", "Gamma"], "1 (or maybe option 2?)", None),
+        (["Alpha", "Beta", "Gamma"], "1, 3 or 2", None),
         (["Alpha", "Beta"], "alpha, or maybe beta", None),
         (["Alpha", "Beta"], "2. Alpha", None),
         (["Alpha", "Beta"], "2 - alpha is too slow", 1),
@@ -2091,7 +2148,9 @@ def odd_variants(spec, valid, limits):
 
 @pytest.mark.parametrize("path", agora._OPERATIONS)
 def test_no_value_of_any_field_breaks_the_hub_or_another_seat(make, capsys, path):
-    roomy = dict.fromkeys(["rooms", "live_rows_per_room", "fixes_per_file"], 300)
+    roomy = dict.fromkeys(
+        ["rooms", "live_rows_per_room", "live_rows_per_fellow", "fixes_per_file"], 300
+    )
     w, op = furnished(make, **roomy), agora._OPERATIONS[path]
     reader = w.admit("reader")
     valid = AUTHORITY[path][1] | (w.boss.credentials if op.caller == "anyone" else {})
