@@ -19,14 +19,18 @@ What the hub promises, and the function that keeps each promise:
 The hub trusts its steward, agora.json and whoever can read its data directory. It trusts no seat:
 what seats write is stored and served as text, and never run, fetched or followed.
 
+Collaboration is three mechanisms: a debt is what a seat owes, a ring is why it should wake, and an
+alarm is a deadline. "The steward" runs the hub; a track's steward is only a seat named on a phase.
+
 Contents. Each section rests only on those above it.
-   1 Limits and refusals       8 Claims and phases      15 Public pages
-   2 Storage                   9 Fixes and files        16 HTTP, where the hub ends
-   3 Declaring an operation   10 Votes                  17 The client
-   4 Transactions             11 Asks and sending       18 The MCP bridge
-   5 The gate                 12 Reading messages       19 The driver
-   6 Admission and rooms      13 Owing and waking       20 Backup, restore, verify, export
-   7 Rows, messages, debts    14 The steward            21 The command line
+   1 Limits and refusals       9 Fixes and files            17 The client
+   2 Storage                  10 Votes                      18 Text for people and models
+   3 Declaring an operation   11 Asks and sending           19 The MCP bridge
+   4 Transactions             12 Reading messages           20 The driver
+   5 The gate                 13 Owing and waking           21 Backup, restore, verify, export
+   6 Admission and rooms      14 The steward                22 The command line
+   7 Rows, messages, debts    15 Public pages
+   8 Claims and phases        16 HTTP, where the hub ends
 """
 
 import argparse
@@ -243,8 +247,9 @@ def _read_limits(path: Path, discovery: bytes) -> _Limits:
             if name not in _Limits._fields:
                 hint = _nearest(name, _Limits._fields)
                 raise SetupError(f"{path}: {place}: there is no limit {name!r}{hint}")
-            if type(value) is not int or not 0 < value <= (10**9 if "seconds" in name else 2**62):
-                raise SetupError(f"{path}: {place}.{name} must be a positive integer, in range")
+            most = 10**9 if "seconds" in name else 10**18
+            if type(value) is not int or not 0 < value <= most:
+                raise SetupError(f"{path}: {place}.{name} must be a whole number, 1 to {most}")
             if given.setdefault(name, value) != value:
                 raise SetupError(f"{path}: {name} is set in two places; keep one")
     limits, stated = _Limits(**given), _section(path, document, "response_limits")
@@ -812,8 +817,9 @@ def _spend_request(tx: _Tx) -> None:
 
 # The one rule for who may see an event `e`. Every read of a message, by any route, goes through it.
 _IN_SCOPE = "EXISTS (SELECT 1 FROM members m WHERE m.fellow_id = :me AND m.room_id = e.room_id)"
-_VISIBLE = f"""(:me = '{_STEWARD}' OR NOT e.withheld AND (e.room_id = '' OR {_IN_SCOPE})
-  AND (e.audience = '' OR instr(e.audience, ' ' || :me || ' ')))"""
+_MEANT_FOR_ME = f"""(e.room_id = '' OR {_IN_SCOPE})
+  AND (e.audience = '' OR instr(e.audience, ' ' || :me || ' '))"""
+_VISIBLE = f"(:me = '{_STEWARD}' OR NOT e.withheld AND {_MEANT_FOR_ME})"
 _PAGE_ENVELOPE_BYTES = 160
 
 
@@ -940,7 +946,7 @@ def _enter_room(tx: _Tx, room_id: str, must_have_joined: bool = False) -> bool:
         lister = "overview" if tx.me == _STEWARD else "rooms"
         raise Refusal("out_of_scope", f"no such room in your scope; `{lister}` lists yours")
     if must_have_joined and not room["joined"]:
-        raise Refusal("not_joined", f"call `join` with room_id {room_id} first", room_id=room_id)
+        raise Refusal("not_joined", f"call `join` with room_id {room_id} first")
     return bool(room["closed"])
 
 
@@ -1062,7 +1068,8 @@ class _Hub:
         return hmac.compare_digest(_sha256(tx.bearer), _sha256(expected))
 
     def _update_stoppage(self, tx: _Tx) -> Refusal | None:
-        limits, usage, self.work, self.tick = self.limits, self.usage, tx.work, tx.tick
+        self.work, self.tick = tx.work, tx.tick  # the work clock runs, or stands, from here
+        limits, usage = self.limits, self.usage
         self.disk_free = shutil.disk_usage(self.data).free
         if self.paused:
             self.stoppage = Refusal("paused", "the hub is paused; it takes writes after `resume`")
@@ -1123,7 +1130,8 @@ class _Hub:
                 self.db.execute("ROLLBACK")
         if tuple(schedule) != (self.paused, self.work_due, self.wall_due):
             self.rearm.set()
-        self.usage, self.seats, (self.paused, self.work_due, self.wall_due) = usage, seats, schedule
+        self.usage, self.seats = usage, seats
+        self.paused, self.work_due, self.wall_due = schedule
         self._update_stoppage(tx)
         self.changed.notify_all()
 
@@ -1651,7 +1659,7 @@ def _rows(tx: _Tx, prefix: Annotated[_Name, "Such as claim:."] = "", after: _Aft
 def _message(tx: _Tx, name: str, message_id: str, starts_thread: bool = False) -> sqlite3.Row:
     """A message of this room that the caller may see. Missing and hidden read alike."""
     # A thread outlives a withheld first message: its id still names it, and gives no text away.
-    rule = _VISIBLE.replace("NOT e.withheld", "e.thread_id = :id") if starts_thread else _VISIBLE
+    rule = f"thread_id = :id AND ({_VISIBLE} OR {_MEANT_FOR_ME})" if starts_thread else _VISIBLE
     query = f"SELECT * FROM events e WHERE message_id = :id AND :room IN ('', room_id) AND {rule}"
     message: sqlite3.Row | None = tx.one(query, id=message_id)
     if not message:
@@ -2714,17 +2722,13 @@ def _addressees(tx: _Tx, text: str, mentions: Sequence[str], data: _Data) -> set
     seats = _seats(tx) if asked or mentions or "@" in text else []
     _require_among("mentions", mentions, seats)
     _require_among("data.asks.to", asked, seats)
+    if set(data.answers) & set(data.declines):
+        raise _invalid("data.declines", "answer an ask or decline it, not both")
     if tx.me in asked:
         raise _invalid("data.asks.to", "ask another seat; to hold work yourself, use `claim`")
     if not (text.strip() or all(ask.text.strip() for ask in data.asks)):
         raise _invalid("text", "say what you ask, in the message or in each ask")
     return {*mentions, *asked}
-
-
-def _advise_on_names(tx: _Tx, text: str, addressed: set[str]) -> None:
-    named = set(re.findall(r"(?<![\w@])@([\w-]*\w)", text.lower())) - addressed - {tx.me}
-    if named and (missed := ", ".join(sorted(named.intersection(_seats(tx))))):
-        tx.advise("named_not_addressed", f"a name in prose wakes nobody; use asks for {missed}")
 
 
 def _shown_data(tx: _Tx, data: _Data, message_id: str, is_public: bool) -> _Json:
@@ -2740,6 +2744,17 @@ def _shown_data(tx: _Tx, data: _Data, message_id: str, is_public: bool) -> _Json
     for name in shown.keys() & {"consumes", "withdraws", "resolves"} if is_public else ():
         shown[name] = [ref for ref in shown[name] if tx.one(query, id=ref.partition(".")[0])]
     return shown
+
+
+def _ring_bystanders(tx: _Tx, message: _Json, addressed: set[str], is_aside: bool) -> None:
+    """Wakes those who owe nothing for a message: the mentioned and, for an operator, the room."""
+    if message["mentions"]:
+        _ring_unmuted(tx, message["mentions"], "mention", message)
+    if tx.is_operator and message["text"].strip() and not (addressed or is_aside):
+        _broadcast_from_operator(tx, message)
+    named = set(re.findall(r"(?<![\w@])@([\w-]*\w)", message["text"].lower())) - addressed - {tx.me}
+    if named and (missed := ", ".join(sorted(named.intersection(_seats(tx))))):
+        tx.advise("named_not_addressed", f"a name in prose wakes nobody; use asks for {missed}")
 
 
 @_Operation("send", "write", "joined", rates=_SENDS)
@@ -2758,13 +2773,11 @@ def _send(
     declined = _named_debts(tx, "declines", data.declines, _ASKED_OF_ME)
     consumed = _named_debts(tx, "consumes", data.consumes, _MY_CONSUMPTION)
     withdrawn = _named_debts(tx, "withdraws", data.withdraws, _ASKED_BY_ME)
-    addressed = _addressees(tx, text, mentions, data) | {d["creditor"] for d in answered + declined}
-    acknowledges = bool(consumed or data.resolves) and not (data.asks or answered or declined)
-    settles = answered or declined or consumed or withdrawn or data.resolves or ballots
+    askers = [ask["creditor"] for ask in answered + declined]
+    addressed = _addressees(tx, text, mentions, data).union(askers)
+    settles = askers or consumed or withdrawn or data.resolves or ballots
     if not (text.strip() or data.asks or settles):
         raise _invalid("text", "write something; with nothing to say, post nothing")
-    if set(data.answers) & set(data.declines):
-        raise _invalid("data.declines", "answer an ask or decline it, not both")
     thread = _choose_thread(tx, thread_id, reply_to, answered + declined)
     thread_id, audience = _place(tx, thread, data.private, addressed)
     if audience == {tx.me} and not (settles or thread_id):
@@ -2774,7 +2787,8 @@ def _send(
     shown = _shown_data(tx, data, message_id, is_public=not audience)
     given = _filled(thread_id=thread_id, reply_to=reply_to, text=text, source_refs=source_refs)
     given |= {"mentions": list(dict.fromkeys(mentions)), "data": shown}
-    asker = next((d["creditor"] for d in answered + declined), tx.me if data.asks else None)
+    asker = askers[0] if askers else tx.me if data.asks else None
+    acknowledges = bool(consumed or data.resolves) and not asker
     message = _post(tx, message_id, given, audience, asker=asker, acknowledges=acknowledges)
 
     if reply_to:
@@ -2783,17 +2797,13 @@ def _send(
     _settle(tx, withdrawn, "withdrawn")
     _close_asks(tx, message, answered, declined)
     _open_asks(tx, message)
-    if mentions:
-        _ring_unmuted(tx, mentions, "mention", message)
-    if tx.is_operator and text.strip() and not (addressed or audience or ballots or withdrawn):
-        _broadcast_from_operator(tx, message)
+    _ring_bystanders(tx, message, addressed, is_aside=bool(audience or ballots or withdrawn))
     if data.track:
         _mark_thread(tx, message["thread_id"], track=data.track)
     for resolved in data.resolves:
         _resolve_thread(tx, resolved)
     if thread_id:
         _follow_up_reply(tx, message, bool(ballots))
-    _advise_on_names(tx, text, addressed)
     receipt = {name: message[name] for name in ("message_id", "event_id", "thread_id", "at")}
     receipt["ask_ids"] = [ask["ask_id"] for ask in shown.get("asks", ())]
     receipt |= _filled(ballots=[_cast(tx, *ballot, in_message=True) for ballot in ballots.items()])
@@ -4199,6 +4209,8 @@ class Client:
             self._db.execute(query, [json.dumps(fate | {"sent": payload}), message, key])
 
 
+# ==== 18 Text for people and models ===============================================================
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _PROSE = ("text", "diff", "detail", "note", "next_step", "summary", "topic", "what", "purpose")
 _IN_HEADLINE = ("event_id", "kind", "room_id", "sender", "at", "message_id", "thread_id", "text")
@@ -4256,7 +4268,7 @@ def _from_flat(op: _Operation, given: _Json) -> _Json:
     return fields
 
 
-# ==== 18 The MCP bridge ===========================================================================
+# ==== 19 The MCP bridge ===========================================================================
 
 _MCP_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28")
 _MCP_META, _MCP_CALLS_AT_ONCE = "io.modelcontextprotocol/", 16
@@ -4391,7 +4403,7 @@ class _Bridge:
         return {"content": [{"type": "text", "text": text}], "isError": "error" in reply}
 
 
-# ==== 19 The driver ===============================================================================
+# ==== 20 The driver ===============================================================================
 
 _POLL_SECONDS, _BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS, _PROMPT_REASONS = 20, 5, 900, 20
 _PROMPT_IDS = ("kind", "room_id", "ask_id", "vote_id", "message_id")  # none is a seat's own text
@@ -4554,7 +4566,7 @@ class _Driver:
             _end_process_tree(process)
 
 
-# ==== 20 Backup, restore, verify, export ==========================================================
+# ==== 21 Backup, restore, verify, export ==========================================================
 
 
 _READMISSION_SECONDS = 900  # a seat admitted again so soon after a restore keeps its work
@@ -4663,7 +4675,7 @@ def _export(options: argparse.Namespace) -> Iterator[str]:
             yield from _render({"data": message["data"]}, "    ")
 
 
-# ==== 21 The command line =========================================================================
+# ==== 22 The command line =========================================================================
 
 
 def _render_overview(overview: _Json) -> Iterator[str]:

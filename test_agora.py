@@ -2733,6 +2733,58 @@ def test_the_readmes_vendoring_example_runs(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.endswith(" lab#1\n")
 
 
+# ==== What users have stored ======================================================================
+
+FORMAT_1_SHA256 = "468670c38dc511b6017cf8fc04f4b3b7d51a0854371c6381655a3c4b1e783b38"
+FORMAT_1_HEAD = "e31272ac2ad4ca1ca8e1208c3506ac325ca9f630264918e76ad6e5ce033b7800"
+FORMAT_1_SEAT = {
+    "lease_id": "2f69540de3c1a94d54c9e578",
+    "renewal_secret": "KlVHwAen6Vxw9EDiBJLhDjxspdnRCJ5qPOl1axjZ9YU",
+}
+
+
+def test_a_data_directory_of_the_first_format_opens_whole(make):
+    script = (ROOT / ".ci" / "format-1.sql").read_text("utf-8")
+    assert hashlib.sha256(script.encode()).hexdigest() == FORMAT_1_SHA256
+    w = make("")
+    w.close()
+    (w.data / "agora.db").unlink()
+    with closing(sqlite3.connect(w.data / "agora.db")) as db:
+        db.executescript(script)
+    w.start()
+    ann = Caller(w, "ann", SEAT, FORMAT_1_SEAT)
+    assert "ok" in agora._verify(w.data / "agora.db", FORMAT_1_HEAD)
+    assert [message["text"] for message in ann.read("message")[:3]] == [
+        "hi",
+        "Is it sound?",
+        "between us",
+    ]
+    assert ann.events(cursor="467abe9418af.1")["events"][0]["message_id"] == "lab#2"
+    assert ann.send(**SEND)["message_id"] == "lab#1"
+    with refused("key_retired"):
+        ann.send(**SEND | {"idempotency_key": "retired"})
+    assert [ann.file(path="doc.md", version=n)["text"] for n in (1, 2)] == ["one\n", "one\ncafé\n"]
+    assert ann.row("decision:title") == {"a": [1]} and ann.row("phase:t")["steward"] == "ann"
+    assert [
+        seat["powers"] for seat in ann.participants()["participants"] if seat["fellow_id"] == "cat"
+    ] == [["ruling"]]
+    assert [len(items) for items in w.steward.queue().values()] == [1, 1]
+    assert len(w.steward.audit()["audit"]) == 10 and ann.owed()["waiting_on"][0]["to"] == "bob"
+    w.wait(599)
+    assert results(ann) == []
+    w.wait(301)
+    assert results(ann)[0]["data"]["result"]["roll_call"] == {"bob": "b"}
+    assert ann.row("claim:work")["owner"] == "cat" and "fix_reopened" in advice(ann.put("one"))
+
+
+def test_a_later_format_is_reached_by_migration(w, monkeypatch):
+    w.ann.say("kept")
+    monkeypatch.setattr(agora, "_MIGRATIONS", [*agora._MIGRATIONS, "CREATE TABLE later (x)"])
+    w.restart()
+    assert w.hub.db.execute("PRAGMA user_version").fetchone()[0] == len(agora._MIGRATIONS)
+    assert w.bob.read()[0]["text"] == "kept"
+
+
 # ==== The command line ============================================================================
 
 

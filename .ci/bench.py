@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from bench_hubs import Agora, Floor, Hub, Line, Peer
+from bench_hubs import Agora, Compiled, Floor, Hub, Line, Peer
 
 ROUNDS, API = 5, Agora.API
 
@@ -69,6 +69,7 @@ def start() -> None:
     report("start to listening, x agorahub", figures, ours / peer, most=0.25)
     ours, peer, floor = (once(kind, "memory") for kind in (Agora, Peer, Floor))
     report("idle memory, MB", f"agorahub {peer:.0f}, floor {floor:.0f}", ours, most=35)
+    report("idle memory from bytecode, MB", "", once(Compiled, "memory"), most=35)
 
 
 def rates() -> None:
@@ -180,10 +181,18 @@ def hard_files() -> Iterator[tuple[str, list[str]]]:
 
 def files() -> None:
     def rewrite(line: Line, path: str, texts: list[str]) -> None:
-        for version, text in enumerate(texts):
-            file = {"room_id": "lab", "path": path}
+        file = {"room_id": "lab", "path": path}
+        line.raw(API + "file-put", file | {"text": "seed", "expect_version": 0})
+        for n in range(100):  # all the merged fixes that a file may have; every other is undone
+            test = {"present": "seed"} if n % 2 else {"absent": texts[0][:4] + "!"}
+            line.raw(API + "fix", file | test | {"name": f"{path}-{n}", "status": "merged"})
+        for version, text in enumerate(texts, 1):
             line.raw(API + "file-put", file | {"text": text, "expect_version": version})
             line.raw(f"{API}file?room_id=lab&path={path}&since_version={version}")
+        for n in range(100):
+            line.raw(
+                API + "fix", file | {"name": f"{path}-{n}", "status": "dropped", "reason": "x"}
+            )
 
     with running(Agora) as hub, ThreadPoolExecutor(1) as pool:
         writer, other, waits = hub.seat("ann"), hub.seat("bob"), []

@@ -2,7 +2,9 @@
 
 import json
 import os
+import py_compile
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -123,6 +125,14 @@ class Agora(Hub):
     def paths(self, line: Line) -> dict[str, str]:
         events, newest = self.API + "events", line.json(self.API + "wake")["next_cursor"]
         return {"empty": f"{events}?cursor={newest}", "page": events, "owed": self.API + "owed"}
+
+
+class Compiled(Agora):
+    """From cached bytecode, as when installed. A script's syntax tree stays in memory."""
+
+    def command(self) -> tuple[list[Any], dict[str, str]]:
+        py_compile.compile(shutil.copy(ROOT / "agora.py", self.folder))
+        return [sys.executable, "-m", "agora", *super().command()[0][2:]], {}
 
 
 class Peer(Hub):
