@@ -341,6 +341,9 @@ CREATE TABLE warned (cap TEXT PRIMARY KEY) WITHOUT ROWID;
 ]
 
 
+_connect_database = partial(sqlite3.connect, isolation_level=None, check_same_thread=False)
+
+
 def _create_private(path: Path) -> None:
     with suppress(FileExistsError):  # opening one that exists would drop this process's locks on it
         path.touch(0o600, exist_ok=False)
@@ -357,7 +360,7 @@ def _open_database(path: Path, limits: _Limits) -> sqlite3.Connection:
     """The one connection that writes and checkpoints: two can corrupt a WAL in older SQLite."""
     _create_private(path)
     with ExitStack() as on_failure:
-        db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        db = _connect_database(path)
         on_failure.callback(db.close)
         version = _format_of(db, path)
         wal_pages = max(8, min(1000, limits.database_bytes // _PAGE_BYTES // 8))
@@ -376,7 +379,7 @@ def _open_database(path: Path, limits: _Limits) -> sqlite3.Connection:
 
 def _take_lock(path: Path, if_taken: str) -> sqlite3.Connection:
     """SQLite's file lock works on every system, and ends with its process however that ends."""
-    lock = sqlite3.connect(path, timeout=0.2, isolation_level=None, check_same_thread=False)
+    lock = _connect_database(path, timeout=0.2)
     try:
         lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
     except sqlite3.OperationalError:
@@ -4041,7 +4044,7 @@ class Client:
         self._load_seat()
         with _explained(f"cannot keep state beside {self._path}; move it to a writable directory"):
             _create_private(state := self._path.with_suffix(".state"))
-            self._db = sqlite3.connect(state, 30, isolation_level=None, check_same_thread=False)
+            self._db = _connect_database(state, timeout=30)
             self._db.executescript(_CLIENT_SCHEMA)
 
     def _load_seat(self) -> None:
@@ -4694,7 +4697,7 @@ def _hub_address(data: Path) -> _Json:
     """Only while the hub holds its lock: a stranger on its old port must not get the key."""
     lock = f"{(data / 'hub.lock').absolute().as_uri()}?mode=ro"
     try:
-        with closing(sqlite3.connect(lock, 0, uri=True)) as db:
+        with closing(sqlite3.connect(lock, timeout=0, uri=True)) as db:
             db.execute("PRAGMA user_version")
     except sqlite3.OperationalError as error:
         if "locked" in str(error):
