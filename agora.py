@@ -3666,7 +3666,8 @@ class _DeadlineReader(io.RawIOBase):
         if self.budget <= 0:
             raise _invalid("headers", f"send at most {_HEAD_BYTES} bytes of them")
         self.connection.settimeout(seconds)
-        self.budget -= (received := self.connection.recv_into(buffer))
+        received = self.connection.recv_into(buffer, min(len(buffer), self.budget))
+        self.budget -= received
         return received
 
 
