@@ -2390,6 +2390,7 @@ def test_idle_and_dripping_connections_beyond_the_cap_lock_no_seat_out(tmp_path,
     data = tmp_path / "data"
     config = write_config(data, connections=32, request_seconds=600)  # so no timeout helps
     with hub_process("--data", data, "--port", 0, "--config", config) as hub:
+        raw(hub.port, "GET /healthz HTTP/1.0\r\n\r\n")  # so that the accept loop has set itself up
         threads, descriptors, memory = process_usage(hub.pid)
         run("admit", "ann", "--rooms", "lab", "--consent", "--data", data)
         with ExitStack() as crowd:
@@ -2405,7 +2406,8 @@ def test_idle_and_dripping_connections_beyond_the_cap_lock_no_seat_out(tmp_path,
             until(lambda: process_usage(hub.pid)[0] <= threads + 32)
         with pytest.raises(ConnectionError):  # it hangs up long before 50 MB have gone out
             fetch(hub.port, "POST", SEAT + "send", b"x" * 50_000_000)
-        until(lambda: process_usage(hub.pid)[:2] <= (threads, descriptors))
+        until(lambda: process_usage(hub.pid)[0] <= threads)
+        until(lambda: process_usage(hub.pid)[1] <= descriptors)
         assert process_usage(hub.pid)[2] < memory + 10_000  # a leak check, far below the body
 
 
