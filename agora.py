@@ -2596,9 +2596,7 @@ def _read_plain_lines(tx: _Tx, text: str, data: _Data) -> tuple[_Data, _Json]:
         elif verb == "vote" and tx.one(_VOTE, id=ref):
             ballots[ref] = found[3].strip()
         elif verb == "answer" and tx.one(_MY_DIRECT_MESSAGE, id=ref.partition(".")[0]):
-            answers.append(
-                ref
-            )  # to be refused: ignoring the line would post the answer in the open
+            answers.append(ref)  # to be refused: ignored, it would post the answer in the open
         else:
             tx.advise("unknown_ref", f"the line `{verb} {ref}:` names nothing open for you here")
     if data.vote:
@@ -2633,16 +2631,19 @@ def _place(tx: _Tx, thread: Any, private: bool, addressed: set[str]) -> tuple[st
 
 
 def _open_asks(tx: _Tx, message: _Json) -> None:
+    if not (asks := message["data"].get("asks")):
+        return
     kind, thread_id = "from_operator" if tx.is_operator else "to_answer", message["thread_id"]
-    for ask in message["data"].get("asks", ()):
+    left, operators = set(_seats(tx, "joined = 0")), set(_operators(tx))
+    for ask in asks:
         ask_id, seconds = ask["ask_id"], ask["due_seconds"]
-        for seat in set(ask["to"]) & set(_seats(tx, "joined = 0")):
+        for seat in left.intersection(ask["to"]):
             tx.advise("addressee_left", f"{seat} has left this room, and must join it to answer")
         for seat in ask["to"]:
             debt_id = _owe(tx, kind, seat, ask_id, thread_id, seconds)
             _ring(tx, [seat], "ask", debt_id, ask_id=ask_id, message_id=message["message_id"])
         _set_alarm(tx, "ask", ask_id, seconds)
-        if set(ask["to"]) & set(_operators(tx)):
+        if operators.intersection(ask["to"]):
             _set_alarm(tx, "recheck")
 
 
@@ -4175,18 +4176,21 @@ class Client:
         try:
             receipt = self._request("send", {"idempotency_key": key} | fields)
         except Refusal as refusal:
-            if self._in_doubt and refusal.status not in (400, 409):
-                self._db.execute("UPDATE outbox SET busy_until = 0 WHERE message = ?", [message])
+            unknown = self._in_doubt and refusal.status not in (400, 409)
+            self._release_entry(message, keep=unknown)
+            if unknown:
                 raise Refusal("send_unknown", f"{_SEND_UNKNOWN} ({refusal})") from None
-            self._db.execute("DELETE FROM outbox WHERE message = ?", [message])
             if refusal.code == "key_retired" and "idempotency_key" not in fields:
                 return self._send(fields)
             raise
-        if self._cancelled.is_set():  # nobody will see this receipt, so the outbox must tell it
-            self._db.execute("UPDATE outbox SET busy_until = 0 WHERE message = ?", [message])
-        else:
-            self._db.execute("DELETE FROM outbox WHERE message = ?", [message])
+        # Nobody will see the receipt of a cancelled call, so the outbox must tell it.
+        self._release_entry(message, keep=self._cancelled.is_set())
         return receipt
+
+    def _release_entry(self, message: str, keep: bool) -> None:
+        """Drops a message from the outbox, or keeps it there for a later call to settle."""
+        action = "UPDATE outbox SET busy_until = 0" if keep else "DELETE FROM outbox"
+        self._db.execute(f"{action} WHERE message = ?", [message])
 
     def _enter_outbox(self, message: str) -> tuple[str, bool]:
         """The message's key, and whether it was in the outbox already."""
