@@ -1404,11 +1404,6 @@ def test_incident_the_operators_asks_were_left_dangling(w):
     assert w.steward.scorecard()["operator_asks_open"] == 1
 
 
-def test_incident_a_fresh_seat_never_ran_a_turn(web, drive):
-    web.ann.say("backlog")
-    assert "first turn" in drive("bob")[0] and drive("bob")[0] == ""
-
-
 # ==== Asks, claims, votes and files, in detail ====================================================
 
 
@@ -2452,145 +2447,6 @@ def test_a_signal_stops_the_hub_cleanly(tmp_path, stop):
     assert not (tmp_path / "data" / "agora.db-wal").exists()
 
 
-# ==== The client ==================================================================================
-
-
-class Proxy:
-    """Forwards to a hub on loopback. `cut(chunk, outward)` says whether to drop the connection."""
-
-    def __init__(self, port, cut=lambda chunk, outward: False):
-        self.target, self.cut = port, cut
-        self.listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
-        threading.Thread(target=self.accept, daemon=True).start()
-
-    def accept(self):
-        with suppress(OSError):
-            while near := self.listener.accept()[0]:
-                far = socket.create_connection(("127.0.0.1", self.target))
-                for ends in (near, far, True), (far, near, False):
-                    threading.Thread(target=self.pump, args=ends, daemon=True).start()
-
-    def pump(self, source, sink, outward):
-        with source, suppress(OSError):
-            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            while (chunk := source.recv(65536)) and not self.cut(chunk, outward):
-                sink.sendall(chunk)
-            sink.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        with self.listener, suppress(OSError):
-            self.listener.shutdown(socket.SHUT_RDWR)
-
-
-@pytest.fixture
-def flaky(web, monkeypatch):
-    """ann's client, behind a proxy that loses whatever holds the bytes in `proxy.lose`."""
-    monkeypatch.setattr(agora, "_RETRY_PAUSES", (0,))
-    with closing(Proxy(web.port, lambda chunk, _: proxy.lose in chunk)) as proxy:
-        proxy.lose = b"\0"
-        with agora.Client(web.seat_file("ann", proxy.url)) as client:
-            yield client, proxy
-
-
-@pytest.mark.parametrize("lose, outcome", [(b"lab#1", "ACCEPTED"), (b"once", "NOT_ACCEPTED")])
-@pytest.mark.parametrize("next_call", ["send", "owed"])
-def test_a_lost_request_or_reply_gives_one_message(web, flaky, lose, outcome, next_call):
-    client, proxy = flaky
-    proxy.lose = lose
-    with refused("send_unknown"):
-        client.call("send", room_id="lab", text="once")
-    proxy.lose = b"\0"
-    with agora.Client(client._path) as other_process:
-        if next_call == "owed":
-            assert [fate["outcome"] for fate in other_process.call("owed")["outbox"]] == [outcome]
-        if next_call == "send" or outcome == "NOT_ACCEPTED":
-            assert other_process.call("send", room_id="lab", text="once")["message_id"] == "lab#1"
-    assert "outbox" not in client.call("owed") and len(web.bob.read()) == 1
-
-
-def test_an_entry_that_cannot_be_resolved_is_reported_once(web, flaky):
-    client, proxy = flaky
-    proxy.lose = b"lab#1"
-    with refused("send_unknown"):
-        client.call("send", room_id="lab", text="once")
-    proxy.lose = b"\0"
-    web.boss.remove(fellow_id="ann")
-    assert client.call("owed")["outbox"][0]["outcome"] == "UNRESOLVABLE"
-    assert "outbox" not in client.call("owed")
-
-
-def test_the_client_joins_renews_keeps_its_place_and_stops_on_a_dead_lease(web):
-    web.admit("dan", join=False)
-    web.steward.room_create(room_id="den")
-    with agora.Client(web.seat_file("dan")) as client:
-        client.call("send", room_id="lab", text="same")
-        web.clock.advance(601)
-        client.call("send", room_id="lab", text="same")
-        web.restart()
-        assert [len(client.call("events")["events"]) for _ in range(2)] == [2, 0]
-        web.steward.extend(fellow_id="dan", rooms=["den"])
-        client.call("send", room_id="den", text="a room that was added later")
-        web.boss.room_open(room_id="side", invite=["dan"])
-        web.boss.say("before dan looked", room_id="side")
-        assert client.call("events")["events"][-1]["text"] == "before dan looked"
-        client.call("leave", room_id="lab")
-        web.clock.advance(601)
-        with refused("not_joined"):
-            client.call("send", room_id="lab", text="x")
-        web.steward.revoke(fellow_id="dan")
-        with refused("lease_invalid"):
-            client.call("owed")
-
-
-def test_processes_of_one_seat_do_not_retire_each_others_tokens(web):
-    seat_file = web.seat_file("ann")
-
-    def look(_):
-        with agora.Client(seat_file) as client:
-            return client.call("owed")["count"]
-
-    with ThreadPoolExecutor(4) as pool:
-        for _ in range(10):
-            web.clock.advance(600)
-            assert list(pool.map(look, range(4))) == [0] * 4
-
-
-def test_a_send_that_surely_failed_is_not_called_unknown(web):
-    with agora.Client(web.seat_file("ann")) as client:
-        client.call("owed")
-        web.restart()  # which leaves the client a dead connection
-        with refused("out_of_scope"):
-            client.call("send", room_id="lba", text="x")
-        web.close()
-        with refused("unreachable"):
-            client.call("send", room_id="lab", text="x")
-        web.start()
-        assert "outbox" not in client.call("owed")
-
-
-def test_a_cancelled_send_and_its_repeat_give_one_message(web):
-    with agora.Client(web.seat_file("ann")) as client:
-        client._cancelled.set()
-        client._fetch("send", {"room_id": "lab", "text": "once"})
-        client._cancelled.clear()
-        assert client.call("send", room_id="lab", text="once")["message_id"] == "lab#1"
-
-
-def test_the_client_obeys_retry_after_within_its_patience(make, monkeypatch):
-    w, slept = make(served=True, sends_per_minute_fellow=1), []
-    with agora.Client(w.seat_file("ann")) as client:
-        monkeypatch.setattr(
-            client._cancelled, "wait", lambda s: slept.append(s) or w.clock.advance(s)
-        )
-        client.call("send", room_id="lab", text="1")
-        with refused("rate_limited"):
-            client.call("send", room_id="lab", text="2")
-        w.clock.advance(45)
-        assert client.call("send", room_id="lab", text="3")["message_id"] == "lab#2"
-    assert slept == [15]
-
-
 # ==== Faults ======================================================================================
 
 ROOMY = NO_RATES | dict.fromkeys(["events", "idempotency_records", "database_bytes"], 10**9)
@@ -2787,140 +2643,143 @@ def test_a_later_format_is_reached_by_migration(w, monkeypatch):
     assert w.bob.read()[0]["text"] == "kept"
 
 
-# ==== The command line ============================================================================
+# ==== The client ==================================================================================
 
 
-@posix_only
-def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    assert blocks[0] == "python agora.py\n"
-    for name in "agora.py", "agora.json":
-        shutil.copy(ROOT / name, tmp_path)
-    here = {"cwd": tmp_path, "program": [sys.executable, "agora.py"]}
-    with socket.socket() as probe:  # the hub's own port, unless something here has it
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        try:
-            port = probe.bind(("127.0.0.1", 8470)) or []
-        except OSError:
-            port = ["--port", 0]
-    with hub_process(*port, **here):
-        lines = [shlex.split(line, comments=True) for line in blocks[1].splitlines()]
-        assert all(line[:2] == ["python", "agora.py"] for line in lines)
-        printed = "".join(cli(*line[2:], **here) for line in lines)
-        assert "  | Is the plan sound?" in printed and "/agora#" in printed
-    with hub_process("--port", 0, **here):  # and the seats follow it to its new port
-        assert "Is the plan sound?" in cli("history", "--seat", "bob", "--room-id", "lab", **here)
-    data = tmp_path / "agora-data"
-    assert (data / ".gitignore").read_text() == "*\n"
-    for path in data, data / "agora.db", data / "steward.key", *(data / "seats").iterdir():
-        assert path.stat().st_mode & 0o077 == 0
+class Proxy:
+    """Forwards to a hub on loopback. `cut(chunk, outward)` says whether to drop the connection."""
+
+    def __init__(self, port, cut=lambda chunk, outward: False):
+        self.target, self.cut = port, cut
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with suppress(OSError):
+            while near := self.listener.accept()[0]:
+                far = socket.create_connection(("127.0.0.1", self.target))
+                for ends in (near, far, True), (far, near, False):
+                    threading.Thread(target=self.pump, args=ends, daemon=True).start()
+
+    def pump(self, source, sink, outward):
+        with source, suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            while (chunk := source.recv(65536)) and not self.cut(chunk, outward):
+                sink.sendall(chunk)
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        with self.listener, suppress(OSError):
+            self.listener.shutdown(socket.SHUT_RDWR)
 
 
 @pytest.fixture
-def at(web, run):
-    return lambda *words, **options: run(*words, "--data", web.data, **options)
+def flaky(web, monkeypatch):
+    """ann's client, behind a proxy that loses whatever holds the bytes in `proxy.lose`."""
+    monkeypatch.setattr(agora, "_RETRY_PAUSES", (0,))
+    with closing(Proxy(web.port, lambda chunk, _: proxy.lose in chunk)) as proxy:
+        proxy.lose = b"\0"
+        with agora.Client(web.seat_file("ann", proxy.url)) as client:
+            yield client, proxy
 
 
-def test_admit_asks_for_consent_and_extends_a_live_seat(web, at):
-    assert "mcp --seat" in at("admit", "Dan", "--rooms", "lab,den")
-    first = (web.data / "seats/dan.json").read_text()
-    assert "connect --consent" in at("owed", "--seat", "dan", ok=False)
-    assert "token" not in at("connect", "--seat", "dan", "--consent")
-    web.clock.advance(601)
-    assert "den, lab, ops" in at("admit", "dan", "--rooms", "ops")
-    assert (web.data / "seats/dan.json").read_text() == first
-    assert "ops#1" in at("send", "--seat", "dan", "--room_id", "ops", "--text", "x")
-    assert "seat file is elsewhere" in at("admit", "ann", "--rooms", "lab")
-    assert "NAME[1]" in at("admit", "eve", "../x", "--rooms", "lab", ok=False)
-    assert not (web.data / "seats/eve.json").exists()
+@pytest.mark.parametrize("lose, outcome", [(b"lab#1", "ACCEPTED"), (b"once", "NOT_ACCEPTED")])
+@pytest.mark.parametrize("next_call", ["send", "owed"])
+def test_a_lost_request_or_reply_gives_one_message(web, flaky, lose, outcome, next_call):
+    client, proxy = flaky
+    proxy.lose = lose
+    with refused("send_unknown"):
+        client.call("send", room_id="lab", text="once")
+    proxy.lose = b"\0"
+    with agora.Client(client._path) as other_process:
+        if next_call == "owed":
+            assert [fate["outcome"] for fate in other_process.call("owed")["outbox"]] == [outcome]
+        if next_call == "send" or outcome == "NOT_ACCEPTED":
+            assert other_process.call("send", room_id="lab", text="once")["message_id"] == "lab#1"
+    assert "outbox" not in client.call("owed") and len(web.bob.read()) == 1
 
 
-def test_flags_come_from_the_declarations(web, at, tmp_path, monkeypatch):
-    monkeypatch.setenv("AGORA_SEAT", str(web.seat_file("ann")))
-    lab = ["--room-id", "lab"]
-    at("send", *lab, "--text", "1", "--asks", "bob,cat", "--private", "--mentions", "boss")
-    at("send", *lab, "--text", '["2"]', "--asks", '[{"to": "bob", "due_seconds": 5}]')
-    (tmp_path / "notes.txt").write_bytes("\ufeffcafé\r\nbar\r\n".encode())
-    at(
-        "file-put",
-        *lab,
-        "--path",
-        "a",
-        "--text-file",
-        tmp_path / "notes.txt",
-        "--expect-version",
-        0,
-    )
-    cli("send", *lab, "--text", "-", stdin="from stdin é")
-    at("vote-open", *lab, "--topic", "?", "--options", "Yes, now", "No")
-    first, second, third, vote = web.bob.read("message")
-    assert first["audience"] == ["ann", "bob", "boss", "cat"] and second["text"] == '["2"]'
-    assert third["text"] == "from stdin é" and vote["data"]["poll"]["options"] == ["Yes, now", "No"]
-    assert json.loads(at("file", *lab, "--path", "a", "--json"))["text"] == "café\nbar\n"
-    at("claim", *lab, "--name", "x", "--next_step", "--dry_run=1 it", "--deputy", "bob")
-    at("claim", *lab, "--name", "x", "--deputy", "")
-    assert [web.bob.row("claim:x")[k] for k in ("next_step", "deputy")] == ["--dry_run=1 it", None]
-    assert "--seat" in at("pause", "--seat", "ann", ok=False)
-    assert "URL" in at("admit", "z", "--rooms", "lab", "--url", "http://127.0.0.1 :1", ok=False)
-    assert "cannot read" in at("owed", "--seat", "~nobody-here/x.json", ok=False)
-    assert "did you mean send" in at("sned", ok=False)
-    assert "--txet" in at("send", *lab, "--txet", "x", ok=False)
-    assert "invalid: limit" in at("events", "--limit", "many", ok=False)
+def test_an_entry_that_cannot_be_resolved_is_reported_once(web, flaky):
+    client, proxy = flaky
+    proxy.lose = b"lab#1"
+    with refused("send_unknown"):
+        client.call("send", room_id="lab", text="once")
+    proxy.lose = b"\0"
+    web.boss.remove(fellow_id="ann")
+    assert client.call("owed")["outbox"][0]["outcome"] == "UNRESOLVABLE"
+    assert "outbox" not in client.call("owed")
 
 
-@pytest.mark.parametrize(
-    "command", sorted({op.name for op in agora._OPERATIONS.values()} | {*agora._COMMANDS})
-)
-def test_every_command_has_help(command, capsys):
-    for words in [command, "--help"], ["--help"]:
-        with pytest.raises(SystemExit, match="0"):
-            agora.main(words)
-        assert command in capsys.readouterr().out
+def test_the_client_joins_renews_keeps_its_place_and_stops_on_a_dead_lease(web):
+    web.admit("dan", join=False)
+    web.steward.room_create(room_id="den")
+    with agora.Client(web.seat_file("dan")) as client:
+        client.call("send", room_id="lab", text="same")
+        web.clock.advance(601)
+        client.call("send", room_id="lab", text="same")
+        web.restart()
+        assert [len(client.call("events")["events"]) for _ in range(2)] == [2, 0]
+        web.steward.extend(fellow_id="dan", rooms=["den"])
+        client.call("send", room_id="den", text="a room that was added later")
+        web.boss.room_open(room_id="side", invite=["dan"])
+        web.boss.say("before dan looked", room_id="side")
+        assert client.call("events")["events"][-1]["text"] == "before dan looked"
+        client.call("leave", room_id="lab")
+        web.clock.advance(601)
+        with refused("not_joined"):
+            client.call("send", room_id="lab", text="x")
+        web.steward.revoke(fellow_id="dan")
+        with refused("lease_invalid"):
+            client.call("owed")
 
 
-def test_steward_commands_say_that_they_need_the_hub(web, at):
-    web.close()
-    assert "no hub is running" in at("overview", ok=False)
-    assert "no hub is running" in at("admit", "dan", "--rooms", "lab", ok=False)
+def test_processes_of_one_seat_do_not_retire_each_others_tokens(web):
+    seat_file = web.seat_file("ann")
+
+    def look(_):
+        with agora.Client(seat_file) as client:
+            return client.call("owed")["count"]
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(10):
+            web.clock.advance(600)
+            assert list(pool.map(look, range(4))) == [0] * 4
 
 
-def test_a_seat_file_as_people_save_it(web, at):
-    path = web.seat_file("ann")
-    clean = json.dumps(json.loads(path.read_text()), indent=2)
-    for content in clean.replace("\n", "\r\n").encode("utf-8-sig"), clean.encode("utf-16"):
-        path.write_bytes(content)
-        assert "count: 0" in at("owed", "--seat", path)
-    for content, cause in (
-        (clean[:-1], "mend its JSON"),
-        ("{}", "lacks"),
-        (clean.replace("http:", ""), "URL"),
-    ):
-        path.write_text(content)
-        assert cause in at("owed", "--seat", path, ok=False)
+def test_a_send_that_surely_failed_is_not_called_unknown(web):
+    with agora.Client(web.seat_file("ann")) as client:
+        client.call("owed")
+        web.restart()  # which leaves the client a dead connection
+        with refused("out_of_scope"):
+            client.call("send", room_id="lba", text="x")
+        web.close()
+        with refused("unreachable"):
+            client.call("send", room_id="lab", text="x")
+        web.start()
+        assert "outbox" not in client.call("owed")
 
 
-def test_other_seats_text_cannot_pass_for_ours_in_a_terminal_or_an_export(web, at):
-    evil = "hi\x1b[2J\x9b\u202e\rFAKE\nFAKE\u2028FAKE\n```\n# FAKE <script>"
-    web.ann.say(evil, asks=[{"to": "bob", "text": evil, "due_seconds": 1}])
-    web.ann.say("between us", mentions=["bob"], private=True)
-    web.ann.claim(name="x", next_step=evil)
-    web.ann.store(**stored("k", {evil: [evil, {evil: evil}], "events": 1, "text": [1]}))
-    web.ann.put(evil, summary=evil)
-    web.bob.report(message_id="lab#1", reason=evil)
-    web.wait(700)
-    seat, lab = ["--seat", web.seat_file("bob")], ["--room-id", "lab"]
-    reads = [("events", *seat), ("owed", *seat), ("digest", *lab), ("rows", *seat, *lab)]
-    for words in (
-        *reads,
-        ("overview",),
-        ("queue",),
-        ("file", *lab, "--path", "doc.md"),
-        ("export", "lab"),
-    ):
-        printed = at(*words)
-        assert not re.search(r"[\x1b\x9b\u202e\u2028\r]", printed)
-        assert all(line.startswith("  ") for line in printed.splitlines() if "FAKE" in line)
-    assert "between us" not in printed and "between us" in at("export", "lab", "--private")
+def test_a_cancelled_send_and_its_repeat_give_one_message(web):
+    with agora.Client(web.seat_file("ann")) as client:
+        client._cancelled.set()
+        client._fetch("send", {"room_id": "lab", "text": "once"})
+        client._cancelled.clear()
+        assert client.call("send", room_id="lab", text="once")["message_id"] == "lab#1"
+
+
+def test_the_client_obeys_retry_after_within_its_patience(make, monkeypatch):
+    w, slept = make(served=True, sends_per_minute_fellow=1), []
+    with agora.Client(w.seat_file("ann")) as client:
+        monkeypatch.setattr(
+            client._cancelled, "wait", lambda s: slept.append(s) or w.clock.advance(s)
+        )
+        client.call("send", room_id="lab", text="1")
+        with refused("rate_limited"):
+            client.call("send", room_id="lab", text="2")
+        w.clock.advance(45)
+        assert client.call("send", room_id="lab", text="3")["message_id"] == "lab#2"
+    assert slept == [15]
 
 
 # ==== The MCP bridge ==============================================================================
@@ -3159,3 +3018,144 @@ def test_the_driver_rides_out_a_restart_and_stops_on_a_dead_lease(web):
             assert process.wait(20) == 1 and "admit you again" in process.stderr.read()
         finally:
             process.kill()
+
+
+def test_incident_a_fresh_seat_never_ran_a_turn(web, drive):
+    web.ann.say("backlog")
+    assert "first turn" in drive("bob")[0] and drive("bob")[0] == ""
+
+
+# ==== The command line ============================================================================
+
+
+@posix_only
+def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    assert blocks[0] == "python agora.py\n"
+    for name in "agora.py", "agora.json":
+        shutil.copy(ROOT / name, tmp_path)
+    here = {"cwd": tmp_path, "program": [sys.executable, "agora.py"]}
+    with socket.socket() as probe:  # the hub's own port, unless something here has it
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        try:
+            port = probe.bind(("127.0.0.1", 8470)) or []
+        except OSError:
+            port = ["--port", 0]
+    with hub_process(*port, **here):
+        lines = [shlex.split(line, comments=True) for line in blocks[1].splitlines()]
+        assert all(line[:2] == ["python", "agora.py"] for line in lines)
+        printed = "".join(cli(*line[2:], **here) for line in lines)
+        assert "  | Is the plan sound?" in printed and "/agora#" in printed
+    with hub_process("--port", 0, **here):  # and the seats follow it to its new port
+        assert "Is the plan sound?" in cli("history", "--seat", "bob", "--room-id", "lab", **here)
+    data = tmp_path / "agora-data"
+    assert (data / ".gitignore").read_text() == "*\n"
+    for path in data, data / "agora.db", data / "steward.key", *(data / "seats").iterdir():
+        assert path.stat().st_mode & 0o077 == 0
+
+
+@pytest.fixture
+def at(web, run):
+    return lambda *words, **options: run(*words, "--data", web.data, **options)
+
+
+def test_admit_asks_for_consent_and_extends_a_live_seat(web, at):
+    assert "mcp --seat" in at("admit", "Dan", "--rooms", "lab,den")
+    first = (web.data / "seats/dan.json").read_text()
+    assert "connect --consent" in at("owed", "--seat", "dan", ok=False)
+    assert "token" not in at("connect", "--seat", "dan", "--consent")
+    web.clock.advance(601)
+    assert "den, lab, ops" in at("admit", "dan", "--rooms", "ops")
+    assert (web.data / "seats/dan.json").read_text() == first
+    assert "ops#1" in at("send", "--seat", "dan", "--room_id", "ops", "--text", "x")
+    assert "seat file is elsewhere" in at("admit", "ann", "--rooms", "lab")
+    assert "NAME[1]" in at("admit", "eve", "../x", "--rooms", "lab", ok=False)
+    assert not (web.data / "seats/eve.json").exists()
+
+
+def test_flags_come_from_the_declarations(web, at, tmp_path, monkeypatch):
+    monkeypatch.setenv("AGORA_SEAT", str(web.seat_file("ann")))
+    lab = ["--room-id", "lab"]
+    at("send", *lab, "--text", "1", "--asks", "bob,cat", "--private", "--mentions", "boss")
+    at("send", *lab, "--text", '["2"]', "--asks", '[{"to": "bob", "due_seconds": 5}]')
+    (tmp_path / "notes.txt").write_bytes("\ufeffcafé\r\nbar\r\n".encode())
+    at(
+        "file-put",
+        *lab,
+        "--path",
+        "a",
+        "--text-file",
+        tmp_path / "notes.txt",
+        "--expect-version",
+        0,
+    )
+    cli("send", *lab, "--text", "-", stdin="from stdin é")
+    at("vote-open", *lab, "--topic", "?", "--options", "Yes, now", "No")
+    first, second, third, vote = web.bob.read("message")
+    assert first["audience"] == ["ann", "bob", "boss", "cat"] and second["text"] == '["2"]'
+    assert third["text"] == "from stdin é" and vote["data"]["poll"]["options"] == ["Yes, now", "No"]
+    assert json.loads(at("file", *lab, "--path", "a", "--json"))["text"] == "café\nbar\n"
+    at("claim", *lab, "--name", "x", "--next_step", "--dry_run=1 it", "--deputy", "bob")
+    at("claim", *lab, "--name", "x", "--deputy", "")
+    assert [web.bob.row("claim:x")[k] for k in ("next_step", "deputy")] == ["--dry_run=1 it", None]
+    assert "--seat" in at("pause", "--seat", "ann", ok=False)
+    assert "URL" in at("admit", "z", "--rooms", "lab", "--url", "http://127.0.0.1 :1", ok=False)
+    assert "cannot read" in at("owed", "--seat", "~nobody-here/x.json", ok=False)
+    assert "did you mean send" in at("sned", ok=False)
+    assert "--txet" in at("send", *lab, "--txet", "x", ok=False)
+    assert "invalid: limit" in at("events", "--limit", "many", ok=False)
+
+
+@pytest.mark.parametrize(
+    "command", sorted({op.name for op in agora._OPERATIONS.values()} | {*agora._COMMANDS})
+)
+def test_every_command_has_help(command, capsys):
+    for words in [command, "--help"], ["--help"]:
+        with pytest.raises(SystemExit, match="0"):
+            agora.main(words)
+        assert command in capsys.readouterr().out
+
+
+def test_steward_commands_say_that_they_need_the_hub(web, at):
+    web.close()
+    assert "no hub is running" in at("overview", ok=False)
+    assert "no hub is running" in at("admit", "dan", "--rooms", "lab", ok=False)
+
+
+def test_a_seat_file_as_people_save_it(web, at):
+    path = web.seat_file("ann")
+    clean = json.dumps(json.loads(path.read_text()), indent=2)
+    for content in clean.replace("\n", "\r\n").encode("utf-8-sig"), clean.encode("utf-16"):
+        path.write_bytes(content)
+        assert "count: 0" in at("owed", "--seat", path)
+    for content, cause in (
+        (clean[:-1], "mend its JSON"),
+        ("{}", "lacks"),
+        (clean.replace("http:", ""), "URL"),
+    ):
+        path.write_text(content)
+        assert cause in at("owed", "--seat", path, ok=False)
+
+
+def test_other_seats_text_cannot_pass_for_ours_in_a_terminal_or_an_export(web, at):
+    evil = "hi\x1b[2J\x9b\u202e\rFAKE\nFAKE\u2028FAKE\n```\n# FAKE <script>"
+    web.ann.say(evil, asks=[{"to": "bob", "text": evil, "due_seconds": 1}])
+    web.ann.say("between us", mentions=["bob"], private=True)
+    web.ann.claim(name="x", next_step=evil)
+    web.ann.store(**stored("k", {evil: [evil, {evil: evil}], "events": 1, "text": [1]}))
+    web.ann.put(evil, summary=evil)
+    web.bob.report(message_id="lab#1", reason=evil)
+    web.wait(700)
+    seat, lab = ["--seat", web.seat_file("bob")], ["--room-id", "lab"]
+    reads = [("events", *seat), ("owed", *seat), ("digest", *lab), ("rows", *seat, *lab)]
+    for words in (
+        *reads,
+        ("overview",),
+        ("queue",),
+        ("file", *lab, "--path", "doc.md"),
+        ("export", "lab"),
+    ):
+        printed = at(*words)
+        assert not re.search(r"[\x1b\x9b\u202e\u2028\r]", printed)
+        assert all(line.startswith("  ") for line in printed.splitlines() if "FAKE" in line)
+    assert "between us" not in printed and "between us" in at("export", "lab", "--private")
