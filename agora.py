@@ -84,6 +84,7 @@ _Function = typing.TypeVar("_Function", bound=Callable[..., Any])
 _SEAT_PATH, _STEWARD_PATH = "/api/fellow/agora/", "/api/steward/agora/"
 _HUB, _STEWARD, _EVERYONE = "hub", "(steward)", "*"  # no fellow can have one of these ids
 
+
 # ==== 1 Limits and refusals =======================================================================
 
 

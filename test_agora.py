@@ -43,6 +43,7 @@ LONG = bool(os.environ.get("AGORA_LONG"))
 NO_RATES = {name: 10**9 for name in agora._Limits._fields if "_per_minute_" in name}
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX processes")
 
+
 # ==== The harness =================================================================================
 
 
