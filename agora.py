@@ -4209,6 +4209,32 @@ class Client:
         if value != self._recall(name):
             self._db.execute("REPLACE INTO memo VALUES (?, ?)", [name, json.dumps(value)])
 
+    def _looked_at(self) -> float:
+        """When this seat last had a reply through MCP or the command line; 0 if it never had."""
+        return float(self._recall("looked_at") or 0)
+
+    def _begin_turn(self) -> None:
+        self._end_turn(well=False)  # one that its driver did not live to end
+        self._remember("turn", {name: self._recall(name) for name in ("inbox", "events")})
+
+    def _end_turn(self, well: bool) -> None:
+        """What a failed turn read is unread again."""
+        if not well:
+            for name, value in (self._recall("turn") or {}).items():
+                self._remember(name, value)
+        self._remember("turn", None)
+
+    def _news(self) -> str:
+        """One line of ids on what newly names the seat, once; or nothing."""
+        try:
+            reply = self._request("wake", {"cursor": self._recall("news") or ""})
+        except Refusal:
+            return ""
+        self._remember("news", reply["next_cursor"])
+        ids = ("kind", "ask_id", "vote_id", "message_id")
+        items = [" ".join(r[name] for name in ids if r.get(name)) for r in reply["reasons"]]
+        return f"New for you in Agora: {', '.join(items)}. Call `inbox`." if items else ""
+
     def _attempt(self, operation: str, fields: _Json, token: str) -> _Json:
         """Every write has a key, so a request that may have been lost is safe to repeat."""
         op, pauses = _OPERATIONS[_SEAT_PATH + operation], iter(_RETRY_PAUSES)
@@ -4309,24 +4335,6 @@ class Client:
                 fate = {"outcome": "UNRESOLVABLE", "why": refusal.message}
             query = "UPDATE outbox SET fate = ? WHERE message = ? AND key = ?"
             self._db.execute(query, [json.dumps(fate | {"sent": payload}), message, key])
-
-
-def _hub_address(data: Path) -> _Json:
-    """Only while the hub holds its lock: a stranger on its old port must not get the key."""
-    lock = f"{(data / 'hub.lock').absolute().as_uri()}?mode=ro"
-    try:
-        with closing(sqlite3.connect(lock, timeout=0, uri=True)) as db:
-            db.execute("PRAGMA user_version")
-    except sqlite3.OperationalError as error:
-        if "locked" in str(error):
-            return _read_address(data / "hub.json")
-    raise SetupError(f"no hub is running on {data}; start `python agora.py`, or give its --data")
-
-
-def _as_steward(data: Path, operation: str, /, **fields: Any) -> _Json:
-    address, op = _hub_address(data), _OPERATIONS[_STEWARD_PATH + operation]
-    with closing(_dial(address)) as connection:
-        return _exchange(connection, address["url"], op, _steward_key(data), fields)
 
 
 def _own_command() -> list[str]:
@@ -4521,6 +4529,7 @@ class _Bridge:
             with Client(self.seat_file) as client:
                 client._cancelled = cancelled
                 reply = client._fetch(name, fields)
+                client._remember("looked_at", time.time())
                 reply = reply if cancelled.is_set() else client._deliver(name, fields, reply)
         except Refusal as refusal:
             reply = refusal._body()
@@ -4529,6 +4538,151 @@ class _Bridge:
         shown = {k: v for k, v in reply.items() if k not in ("next_cursor", "payload_sha256")}
         text = _compact({"untrusted": _UNTRUSTED} | shown)
         return {"content": [{"type": "text", "text": text}], "isError": "error" in reply}
+
+
+# ==== The steward's client ========================================================================
+# What the steward's commands and `fleet` do to a hub on this machine. The steward's key goes only
+# to the hub that holds the data directory, and never through a proxy.
+
+# Limits that the discovery document states a second time, under `response_limits`.
+_RESTATED_LIMITS = {
+    "page_json_bytes": "maximum_page_json_bytes",
+    "event_scan_rows": "scan_events_per_request",
+}
+
+
+class _Admission(NamedTuple):
+    seat_file: Path | None  # None if the live lease's file is not in the data directory
+    rooms: list[str]  # all that the seat has in scope
+    until: str  # when its lease ends
+    is_operator: bool
+
+
+def _hub_is_running(data: Path) -> bool:
+    lock = f"{(data / 'hub.lock').absolute().as_uri()}?mode=ro"
+    try:
+        with closing(sqlite3.connect(lock, timeout=0, uri=True)) as db:
+            db.execute("PRAGMA user_version")
+    except sqlite3.OperationalError as error:
+        return "locked" in str(error)
+    return False
+
+
+def _hub_address(data: Path) -> _Json:
+    """Only while the hub holds its lock: a stranger on its old port must not get the key."""
+    if not _hub_is_running(data):
+        remedy = "start `python agora.py`, or give its --data"
+        raise SetupError(f"no hub is running on {data}; {remedy}")
+    return _read_address(data / "hub.json")
+
+
+def _as_steward(data: Path, operation: str, /, **fields: Any) -> _Json:
+    address = _hub_address(data)
+    op = _OPERATIONS[_STEWARD_PATH + operation]
+    with closing(_dial(address)) as connection:
+        return _exchange(connection, address["url"], op, _steward_key(data), fields)
+
+
+def _create_missing_rooms(data: Path, rooms: Sequence[str]) -> None:
+    existing = {room["room_id"] for room in _as_steward(data, "overview")["rooms"]}
+    for room_id in sorted(set(rooms) - existing):
+        _as_steward(data, "room-create", room_id=room_id)
+
+
+def _extend_or_lease(data: Path, name: str, rooms: Sequence[str]) -> _Json:
+    """Extending keeps the secret, so that no copy of the seat file goes stale."""
+    try:
+        lease: _Json = _as_steward(data, "extend", fellow_id=name, rooms=rooms)["leases"][0]
+        return lease
+    except Refusal as refusal:
+        if refusal.code != "unknown_ref":
+            raise
+    return _as_steward(data, "lease", fellow_id=name, rooms=rooms)
+
+
+def _admit_to_rooms(
+    data: Path,
+    name: str,
+    rooms: Sequence[str],
+    operator: bool,
+    consent: bool,
+    address: _Json | None = None,
+) -> _Admission:
+    """Enrolls, leases and writes the seat file. `address` is how this seat reaches the hub, if
+    not as the steward does. Admitting again takes nothing away."""
+    path = data / "seats" / f"{name}.json"
+    path.parent.mkdir(0o700, exist_ok=True)
+    seat = _read_address(path) if path.exists() else _hub_address(data)
+    fellow = _as_steward(data, "enroll", fellow_id=name, operator=operator or None)
+    lease = _extend_or_lease(data, name, rooms)
+    admission = _Admission(path, lease["rooms"], lease["lease_expires_at"], fellow["operator"])
+    if "renewal_secret" in lease:
+        seat |= {key: lease[key] for key in ("fellow_id", "lease_id", "renewal_secret")}
+    if seat.get("lease_id") != lease["lease_id"]:
+        return admission._replace(seat_file=None)
+    if address:
+        seat = {key: seat[key] for key in seat if key not in ("ca", "pinned")} | address
+    if consent:
+        seat["consent"] = True
+    _write_private(path, json.dumps(seat, indent=2).encode())
+    return admission
+
+
+def _admit_seat(data: Path, name: str, rooms: Sequence[str], operator: bool, consent: bool) -> Path:
+    """Admits a seat that runs on this machine, and returns its file."""
+    _create_missing_rooms(data, rooms)
+    seat_file = _admit_to_rooms(data, name, rooms, operator, consent).seat_file
+    if not seat_file:
+        remedy = f"for a new one, run `revoke --fellow-id {name}` first"
+        raise SetupError(f"{name} has a lease whose seat file is not in {data / 'seats'}; {remedy}")
+    return seat_file
+
+
+def _discovery_in_use(data: Path) -> Path:
+    """The file that the hub on `data` reads, or would. One named by --config is not ours."""
+    own = data / "agora.json"
+    if not _hub_is_running(data):
+        return own if own.exists() else Path(__file__).with_name("agora.json")
+    state = _as_steward(data, "limits")
+    config = Path(state["config"])
+    if state["pinned"] and config.resolve() != own.resolve():
+        raise SetupError(f"the hub reads {config} (--config); edit that file, then run `reload`")
+    return own if own.exists() else config
+
+
+def _put_limit(discovery: _Json, name: str, value: int) -> None:
+    """Sets a limit where the document has it, or else among the added ones."""
+    section = discovery.get("limits", {})
+    if name not in section:
+        section = discovery.setdefault("collaboration", {}).setdefault("limits", {})
+    section[name] = value
+    if _RESTATED_LIMITS.get(name) in discovery.get("response_limits", {}):
+        discovery["response_limits"][_RESTATED_LIMITS[name]] = value
+
+
+def _set_limits(data: Path, values: dict[str, int]) -> None:
+    """Writes DATA/agora.json, and has a running hub read it. A refusal leaves both as they were."""
+    own = data / "agora.json"
+    source = _discovery_in_use(data)
+    before = source.read_bytes()
+    _read_limits(source, before)
+    discovery = _parse_file(source, before)
+    for name, value in values.items():
+        _put_limit(discovery, name, value)
+    after = (json.dumps(discovery, indent=2) + "\n").encode()
+    _read_limits(own, after)
+    data.mkdir(0o700, parents=True, exist_ok=True)
+    _write_private(own, after)
+    if not _hub_is_running(data):
+        return
+    try:
+        _as_steward(data, "reload")
+    except Refusal:
+        if source == own:
+            _write_private(own, before)
+        else:
+            own.unlink()
+        raise
 
 
 def _export(data: Path, room: str, private: bool) -> Iterator[str]:
@@ -4834,6 +4988,7 @@ def _run_operation(options: argparse.Namespace) -> Iterable[str]:
     if op and (options.seat or _STEWARD_PATH + op.name not in _OPERATIONS):
         with Client(_seat_file(options)) as client:
             reply = client.call(op.name, **_fields_from_flags(op, options))
+            client._remember("looked_at", time.time())
     else:
         op = _OPERATIONS[_STEWARD_PATH + options.command]
         reply = _as_steward(options.data, op.name, **_fields_from_flags(op, options))
