@@ -25,6 +25,7 @@ import zipfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -2897,14 +2898,19 @@ def test_a_waiting_mcp_call_blocks_no_other_and_a_cancelled_one_eats_no_mail(web
 def drive(web, capfd):
     def one_pass(name, *options, ok=True):
         status = agora.main(["drive", "--seat", str(web.seat_file(name)), "--once", *options])
-        assert (status == 0) == ok
-        return capfd.readouterr()
+        printed = capfd.readouterr()
+        assert (status == 0) == ok, printed.err
+        return printed
 
     return one_pass
 
 
 def python(code):
     return ["--", sys.executable, "-c", code]
+
+
+def seat_shown(world, name):
+    return next(seat for seat in world.steward.overview()["seats"] if seat["fellow_id"] == name)
 
 
 def test_the_driver_buys_a_turn_only_for_a_reason(web, drive):
@@ -2917,8 +2923,9 @@ def test_the_driver_buys_a_turn_only_for_a_reason(web, drive):
     web.ann.put("x", "INJECTED", summary="INJECTED")
     web.boss.ring(fellow_id="bob", note="INJECTED")
     echo = "import os, sys; print(sys.stdin.read(), os.environ['AGORA_SEAT'], sys.argv[1])"
-    out, _ = drive("bob", *python(echo), "$HOME;")
+    out, _ = drive("bob", "--role", "Check the sums.", *python(echo), "$HOME;")
     assert "ask lab lab#2.1" in out and "without posting is a right outcome" in out
+    assert "Check the sums." in out
     assert "INJECTED" not in out and "bob.json $HOME;" in out and drive("bob")[0] == ""
     web.boss.say("Everyone, note this.")
     assert "operator" in drive("bob")[0]
@@ -2926,104 +2933,761 @@ def test_the_driver_buys_a_turn_only_for_a_reason(web, drive):
         assert reader.call("events")["events"][0]["text"] == "for nobody"
 
 
-@pytest.fixture
-def driver(web):
-    """bob's driver, on the injected clock. Each turn calls the next function in `script`."""
+def test_incident_a_fresh_seat_never_ran_a_turn(web, drive):
+    web.ann.say("backlog")
+    assert "first turn" in drive("bob")[0] and drive("bob")[0] == ""
+
+
+def test_a_driver_goes_on_from_the_state_that_the_first_release_stored(web, drive):
+    stored = {"cursor": web.bob.cursor, "turns": [1.0]}
+    stored["reasons"] = [{"kind": "mention", "room_id": "lab", "message_id": "lab#7"}]
     with agora.Client(web.seat_file("bob")) as client:
-        driver = agora._Driver(client, [], 6, 60, web.clock)
-        driver.script = []
-        driver._execute = lambda *given: "exit=1" if driver.script.pop(0)() == "fail" else ""
-        yield driver
+        client._remember("driver", stored)
+    assert "- mention lab lab#7" in drive("bob")[0] and drive("bob")[0] == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["--seat", "ann"], "--seat"),
+        (["--turns", "0"], "--turns: '0' is no whole number above 0"),
+        (["--dollars", "1,50"], "--dollars: '1,50' is no amount"),
+        (["--dollars", "5", *python("")], "add a budget in turns or tokens"),
+        (["--host", "clod"], "claude"),
+        (["--", "no-such-program"], "cannot find the program no-such-program"),
+    ],
+)
+def test_drive_refuses_flags_that_it_could_not_honour(web, drive, words, complaint):
+    assert complaint in drive("bob", *words, ok=False)[1]
+
+
+class Told(agora._Herald):
+    """Keeps what the owner is told."""
+
+    def __init__(self):
+        super().__init__([], Path(), is_fleet=True)
+        self.told = []
+
+    def tell(self, kind, text, *about, **more):
+        self.told.append((kind, text))
+
+
+@pytest.fixture
+def driven(web):
+    """Makes a seat's driver, as in a fleet, on the injected clock. In place of a process, a turn
+    reads the inbox and calls the next function in `script`, which may return "fail" or a usage."""
+
+    def make_driver(name, fleet=None, **changes):
+        setup = agora._SeatSetup(web.seat_file(name), agora._ANY_COMMAND, [], "", Path(), {}, 60, 9)
+        opening = agora._open_driver(replace(setup, **changes), Told(), fleet, web.clock)
+        driver = resources.enter_context(opening)
+        driver.script, driver.prompts, driver.read = [], [], []
+
+        def execute(prompt, dollars):
+            driver.prompts.append(prompt)
+            driver.read.append([e.get("text") for e in driver.client.call("inbox")["for_you"]])
+            done = driver.script.pop(0)()
+            output = agora._HostOutput(driver.setup.host)
+            output.read_stdout(json.dumps(done).encode())
+            return agora._TurnResult(output, "exit=1" if done == "fail" else "")
+
+        driver._execute = execute
+        assert turns_taken(driver) == 0
+        return driver
+
+    with ExitStack() as resources:
+        yield make_driver
 
 
 def turns_taken(driver, *script):
     driver.script = list(script)
     for _ in range(len(script) + 1):
-        driver.step(0)
+        driver.step()
     return len(script) - len(driver.script)
 
 
-def test_a_claim_that_moved_gets_the_next_turn_and_a_parked_one_none(web, driver):
-    bob = web.bob
-    steps = [lambda: bob.claim(**WORK, paths=["doc.md"]), lambda: bob.put("x")]
+def test_a_claim_that_moved_gets_the_next_turn_and_a_parked_one_none(web, driven):
+    driver, bob = driven("bob"), web.bob
+    web.boss.ring(fellow_id="bob")
+    steps = [lambda: bob.claim(name="work", next_step="go", paths=["doc.md"]), lambda: bob.put("x")]
     steps += [lambda: bob.claim(name="work", next_step="part 2"), lambda: bob.claim(name="work")]
     assert turns_taken(driver, *steps, dict) == 4
-    web.boss.ring(**BOB)
+    web.boss.ring(fellow_id="bob")
     park = {"name": "work", "next_step": "new", "status": "parked", "waiting_for": bob.ask("ann")}
     assert turns_taken(driver, lambda: bob.claim(**park), dict) == 1
 
 
-def test_a_failed_turn_keeps_its_reasons_backs_off_and_is_tried_again(web, driver):
-    for pause in 5, 10:
-        assert turns_taken(driver, lambda: "fail", dict) == 1
+def test_a_failed_turn_loses_no_mention_backs_off_and_says_why(web, driven):
+    driver = driven("bob")
+    web.ann.say("Look at this.", mentions=["bob"])
+    for pause in 30, 60:
+        assert turns_taken(driver, lambda: web.bob.say("half done") and "fail", dict) == 1
         web.clock.advance(pause - 1)
         assert turns_taken(driver, dict) == 0
         web.clock.advance(1)
-    assert web.ann.participants()["participants"][1]["activity"] == "failing"
+    shown = seat_shown(web, "bob")
+    assert (shown["activity"], shown["detail"]) == ("failing", "exit=1")
     assert turns_taken(driver, lambda: "fail") == 1
-    assert driver.state["reasons"] == [{"kind": "orientation"}]
-    web.boss.ring(**BOB)
+    web.boss.ring(fellow_id="bob")
+    assert turns_taken(driver, lambda: "fail", dict) == 1  # one ring ends one back-off
+    web.boss.ring(fellow_id="bob")
     assert turns_taken(driver, dict, dict) == 1
-    assert web.ann.participants()["participants"][1]["activity"] == "waiting"
+    assert all("- mention lab lab#1" in prompt for prompt in driver.prompts)
+    assert [read[0] for read in driver.read] == ["Look at this."] * 5
+    assert seat_shown(web, "bob")["activity"] == "waiting"
+    assert driver.herald.told == [("failing", "bob is failing: exit=1")]
 
 
-def test_turns_wait_for_the_budget_and_for_a_paused_hub(web, driver):
-    for number in range(7):
-        web.boss.ring(**BOB)
-        assert turns_taken(driver, dict) == (number < 6)
-    web.steward.pause()
-    web.clock.advance(3600)
+def test_a_turn_that_fails_holding_a_claim_is_tried_again_though_its_ask_is_settled(web, driven):
+    driver, ask = driven("bob"), web.ann.ask("bob")
+
+    def answer_claim_and_fail():
+        web.bob.say("I will.", answers=[ask])
+        web.bob.claim(name="work", next_step="go")
+        return "fail"
+
+    assert turns_taken(driver, answer_claim_and_fail) == 1
+    web.clock.advance(30)
+    assert turns_taken(driver, dict, dict) == 1
+
+
+def test_an_ask_that_is_withdrawn_before_its_turn_costs_none(web, driven):
+    driver = driven("bob")
+    web.boss.ring(fellow_id="bob")
+    assert turns_taken(driver, lambda: web.ann.say(withdraws=[web.ann.ask("bob")]), dict) == 1
+    ask = web.ann.ask("bob")
+    assert turns_taken(driver, lambda: "fail") == 1
+    web.ann.say(withdraws=[ask])
+    web.clock.advance(30)
     assert turns_taken(driver, dict) == 0
-    web.steward.resume()
+
+
+def test_a_mention_in_mid_turn_costs_another_turn_only_if_it_went_unread(web, driven):
+    driver = driven("bob")
+
+    def mention():
+        return web.ann.say("Also this.", mentions=["bob"])
+
+    mention()
+    assert (
+        turns_taken(driver, mention, lambda: mention() and driver.client.call("inbox"), dict) == 2
+    )
+
+
+def test_the_hourly_limit_shows_and_turns_wait_for_it_and_for_a_pause(web, driven):
+    driver = driven("bob", turns_per_hour=2)
+    for number in range(3):
+        web.boss.ring(fellow_id="bob")
+        assert turns_taken(driver, dict) == (number < 2)
+    shown = seat_shown(web, "bob")
+    assert (shown["activity"], shown["detail"]) == (
+        "stopped",
+        "it has had its 2 turns for this hour",
+    )
+    web.clock.advance(3600)
+    for whom in {}, {"fellow_id": "bob"}:
+        web.steward.pause(**whom)
+        assert turns_taken(driver, dict) == 0
+        web.steward.resume(**whom)
     assert turns_taken(driver, dict) == 1
 
 
+@pytest.mark.parametrize("whom", [{}, {"fellow_id": "bob"}])
+def test_a_pause_takes_no_work_from_the_seat(web, driven, whom):
+    driver = driven("bob")
+    web.bob.claim(name="work", next_step="go", deputy="ann")
+    web.steward.pause(**whom)
+    driver.step()
+    assert seat_shown(web, "bob")["activity"] == "stopped"
+    web.steward.resume(**whom)
+    web.wait(1)
+    assert web.bob.row("claim:work")["owner"] == "bob"
+
+
+def test_seats_that_only_wake_each_other_are_slowed_but_an_operator_gets_through(web, driven):
+    driver = driven("bob")
+
+    def chat():
+        web.bob.say("Thanks!", mentions=["ann"])
+        web.ann.say("Thank you!", mentions=["bob"])
+
+    chat()
+    assert turns_taken(driver, *[chat] * 9) == 4
+    for rest in 30, 60, 120:
+        web.clock.advance(rest - 1)
+        assert turns_taken(driver, chat) == 0
+        web.clock.advance(1)
+        assert turns_taken(driver, chat, chat) == 1
+    assert [kind for kind, _ in driver.herald.told] == ["slowed"]
+    web.boss.say("Stop that.", mentions=["bob"], fyi=True)
+    assert turns_taken(driver, chat) == 1
+    assert turns_taken(driver, *[lambda: chat() or web.bob.put(str(next(web.keys)))] * 9) == 9
+
+
+# ==== Budgets =====================================================================================
+
+
+def usage(**amounts):
+    return lambda: {"type": "usage", **amounts}
+
+
+def ledger_of(seat_file):
+    return json.loads(seat_file.with_suffix(".ledger").read_text())
+
+
+def test_a_seat_warns_at_80_percent_then_stops_and_its_work_passes_on(web, driven):
+    driver = driven("bob", budget={"tokens": 1000})
+    web.bob.claim(name="work", next_step="go", deputy="ann")
+    for tokens, turns in (790, 1), (10, 1), (250, 1), (1, 0):
+        web.boss.ring(fellow_id="bob")
+        assert turns_taken(driver, usage(tokens=tokens, dollars=0.011)) == turns
+    assert driver.herald.told == [
+        ("budget", "80% of bob's budget of 1,000 tokens is spent"),
+        ("stopped", "bob has stopped: bob's budget of 1,000 tokens is spent"),
+    ]
+    shown = seat_shown(web, "bob")
+    assert shown["activity"] == "stopped" and shown["budget"]["tokens"] == 1000
+    assert shown["spent"] == {"turns": 3, "tokens": 1050, "cents": 4}
+    assert web.ann.row("claim:work")["owner"] == "ann"
+
+
+@pytest.mark.parametrize("tokens", [None, "9", -1, True, float("nan"), 1e999, [9], {}])
+def test_a_cost_that_cannot_be_read_is_never_zero(web, driven, tokens):
+    driver = driven("bob", budget={"tokens": 10**6})
+    for reported, total in (tokens, 50_000), (700, 50_700), (300, 51_000), (tokens, 51_700):
+        web.boss.ring(fellow_id="bob")
+        turns_taken(driver, usage(tokens=reported))
+        assert ledger_of(driver.setup.seat_file)["tokens"] == total
+    assert driver.purse.seat.summary() == "4 turns, 51,700 tokens (with estimates for 2 turns)"
+
+
+@pytest.mark.parametrize(("budget", "turns"), [({"turns": 5}, 5), ({"dollars": 0.6}, 3)])
+def test_seats_that_start_together_cannot_all_book_the_last_of_a_budget(tmp_path, budget, turns):
+    fleet = agora._Ledger("the fleet's", tmp_path / "fleet.ledger", budget)
+    together = threading.Barrier(16)
+
+    def book(number):
+        purse = agora._Purse(agora._Ledger("", tmp_path / f"{number}.ledger", {}), fleet)
+        together.wait()
+        return purse.book(agora._Cost(turns=1, dollars=0.25))
+
+    with ThreadPoolExecutor(16) as pool:
+        assert len(list(filter(None, pool.map(book, range(16))))) == turns
+    assert not fleet.exhaustion()  # the turns may yet cost less
+    assert agora._Ledger("", fleet.path, budget).exhaustion()  # as after a crash
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"turns": "many"}', '{"turnz": 1}'])
+def test_a_damaged_ledger_is_refused_rather_than_counted_as_zero(web, drive, content):
+    web.seat_file("bob").with_suffix(".ledger").write_text(content)
+    assert "bob.ledger is damaged" in drive("bob", ok=False)[1]
+
+
+# ==== A turn's processes ==========================================================================
+
+# A turn whose shell leaves a process in a session of its own. Each reports to the test's socket,
+# which closes when they die; they note SIGTERM there, and live on.
+STUBBORN_TURN = """
+import os, signal, socket, sys, time
+if sys.platform == "linux" and not os.fork():
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+line = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+signal.signal(signal.SIGTERM, lambda *_: line.send(b"T") and sys.argv[2] == "meek" and os._exit(1))
+line.send(b"!")
+time.sleep(60)
+"""
+
+
+@pytest.fixture
+def witness():
+    """`command(temper)` is such a turn. `turn()` waits for one, and returns its lines."""
+
+    def turn():
+        lines = []
+        for _ in range(2 if sys.platform == "linux" else 1):
+            line = resources.enter_context(listener.accept()[0])
+            line.settimeout(20)
+            assert line.recv(1) == b"!"
+            lines.append(line)
+        return lines
+
+    def command(temper="meek"):
+        return [sys.executable, "-c", STUBBORN_TURN, str(listener.getsockname()[1]), temper]
+
+    with ExitStack() as resources:
+        listener = resources.enter_context(socket.create_server(("127.0.0.1", 0)))
+        listener.settimeout(20)
+        yield SimpleNamespace(turn=turn, command=command)
+
+
+def assert_warned_and_gone(lines, seconds=20):
+    for line in lines:
+        line.settimeout(seconds)
+        assert line.recv(1) == b"T" and line.recv(1) == b""
+
+
+@contextmanager
+def agora_process(*words, **options):
+    """Its two streams are one. `expect` reads them up to a line that holds a text."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+    with subprocess.Popen([*PROGRAM, *map(str, words)], **pipes, **options) as process:
+        watchdog = threading.Timer(60, process.kill)
+        watchdog.start()
+        process.lines = []
+
+        def expect(text):
+            for line in process.stdout:
+                process.lines.append(line)
+                if text in line:
+                    return line
+            raise AssertionError(f"no {text!r} in:\n{''.join(process.lines)}")
+
+        process.expect = expect
+        try:
+            yield process
+        finally:
+            watchdog.cancel()
+            process.kill()
+
+
 @posix_only
-def test_a_turns_time_limit_ends_its_children_too(web, drive):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        child = f"import socket; socket.create_connection({listener.getsockname()}).recv(1)"
-        parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
-        assert "timeout=2" in drive("bob", "--turn-seconds", "2", *python(parent), ok=False)[1]
-        listener.settimeout(10)
-        with listener.accept()[0] as line:
-            line.settimeout(10)
-            assert line.recv(1) == b""
+def test_a_turns_time_limit_ends_all_that_it_started(web, drive, witness):
+    err = drive("bob", "--turn-seconds", "3", "--", *witness.command(), ok=False)[1]
+    assert "timeout=3" in err
+    assert_warned_and_gone(witness.turn(), seconds=0)
     assert "first turn" in drive("bob")[0]
 
 
 @posix_only
 @pytest.mark.parametrize("stop", ["SIGTERM", "SIGHUP"])
-def test_a_driver_that_is_stopped_ends_its_turn(web, stop):
-    turn = python("import time; print(flush=True); time.sleep(30); print('orphan')")
-    command = [*PROGRAM, "drive", "--seat", web.seat_file("bob"), *turn]
+def test_a_driver_that_is_stopped_ends_its_turn(web, witness, stop):
+    words = ["drive", "--seat", web.seat_file("bob"), "--", *witness.command()]
     heed = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)}  # even under nohup
-    with subprocess.Popen(command, stdout=subprocess.PIPE, **heed) as process:
-        process.stdout.readline()
-        process.send_signal(getattr(signal, stop))
-        assert process.stdout.read() == b""
+    with agora_process(*words, **heed) as driver:
+        lines = witness.turn()
+        driver.send_signal(getattr(signal, stop))
+        assert driver.wait(20) == 0
+        assert_warned_and_gone(lines, seconds=0)
+    assert seat_shown(web, "bob")["activity"] != "working"
 
 
-def test_the_driver_rides_out_a_restart_and_stops_on_a_dead_lease(web):
+@posix_only
+def test_a_killed_drivers_turn_is_gone_before_the_next_one_starts(web, witness):
+    words = ["drive", "--seat", web.seat_file("bob"), "--"]
+    with agora_process(*words, *witness.command("stubborn")):
+        first = witness.turn()
+    with agora_process(*words, *witness.command()):
+        second = witness.turn()
+        assert_warned_and_gone(first, seconds=0)
+    assert_warned_and_gone(second)
+    assert ledger_of(web.seat_file("bob"))["turns"] == 2
+
+
+@posix_only
+def test_pausing_or_revoking_a_seat_ends_its_running_turn(web, witness):
+    with agora_process("drive", "--seat", web.seat_file("bob"), "--", *witness.command()) as driver:
+        for whom in {"fellow_id": "bob"}, {}:
+            lines = witness.turn()
+            web.steward.pause(**whom)
+            until(lambda: seat_shown(web, "bob")["activity"] == "stopped")
+            assert_warned_and_gone(lines, seconds=0)
+            web.steward.resume(**whom)
+        lines = witness.turn()
+        web.steward.revoke(fellow_id="bob")
+        assert driver.wait(20) == 1
+        assert_warned_and_gone(lines, seconds=0)
+        driver.expect("lease_invalid")
+
+
+def test_the_driver_rides_out_a_restart_and_the_end_of_its_lease(web):
     words = ["drive", "--seat", web.seat_file("bob")]
-    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*PROGRAM, *words], **pipes) as process:
-        try:
-            assert any("turn-done" in line for line in process.stderr)
-            assert "another driver" in cli(*words, "--once", ok=False)
-            web.close()
-            assert any("hub-unavailable" in line for line in process.stderr)
-            web.start()
-            web.ann.ask("bob")
-            assert any("turn-start reasons=ask" in line for line in process.stderr)
-            web.steward.revoke(**BOB)
-            assert process.wait(20) == 1 and "admit you again" in process.stderr.read()
-        finally:
-            process.kill()
+    with agora_process(*words) as driver:
+        driver.expect("turn-done")
+        assert "another driver" in cli(*words, "--once", ok=False)
+        web.restart(down_for=8 * 86_400)
+        driver.expect("hub-unavailable")
+        web.steward.extend(fellow_id="bob")
+        web.steward.extend(fellow_id="ann")
+        web.ann.ask("bob")
+        driver.expect("- ask lab")
 
 
-def test_incident_a_fresh_seat_never_ran_a_turn(web, drive):
-    web.ann.say("backlog")
-    assert "first turn" in drive("bob")[0] and drive("bob")[0] == ""
+def test_a_turns_output_is_kept_in_a_bounded_log(web, drive):
+    noisy = "import sys; print(('x' * 999 + '\\n') * 3000, flush=True); sys.exit('Out of cheese.')"
+    assert "exit=1 Out of cheese." in drive("bob", *python(noisy), ok=False)[1]
+    assert seat_shown(web, "bob")["detail"] == "exit=1 Out of cheese."
+    logs = [path.read_bytes() for path in web.data.parent.glob("bob.log*")]
+    assert len(logs) == 2 and max(map(len, logs)) <= 2**20 and b"cheese" in b"".join(logs)
+
+
+# ==== Hosts and hooks =============================================================================
+
+# Plays any host: it notes how it was run, looks at the hub, and prints what the test has left.
+FAKE_HOST = f"""#!{sys.executable}
+import json, os, sys
+sys.path.append({str(ROOT)!r})
+import agora
+runs = json.load(open("runs.json"))
+run = next(run for run in runs if "words" not in run)
+run.update(words=sys.argv[1:], prompt=sys.stdin.read(), home=os.environ.get("GEMINI_CLI_HOME"))
+json.dump(runs, open("runs.json", "w"))
+if run.get("looks", True):
+    agora.Client(os.environ["AGORA_SEAT"]).call("inbox")
+for line in run.get("lines", []):
+    print(json.dumps(line))
+sys.exit(run.get("exit"))
+"""
+
+
+@pytest.fixture
+def fake_host(web, drive, tmp_path, monkeypatch):
+    """Gives bob a turn of a fake host, which plays the given runs. Returns them, as it saw them."""
+    for name in agora._HOSTS:
+        (tmp_path / name).write_text(FAKE_HOST)
+        (tmp_path / name).chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("GEMINI_CLI_HOME", raising=False)
+    monkeypatch.chdir(tmp_path)
+
+    def turn(name, *runs, flags=(), ok=True):
+        Path("runs.json").write_text(json.dumps(runs))
+        web.boss.ring(fellow_id="bob")
+        drive("bob", "--host", name, *flags, ok=ok)
+        return json.loads(Path("runs.json").read_text())
+
+    return turn
+
+
+def claude_says(session, tokens, dollars, **more):
+    counts = {"inputTokens": tokens - 3, "outputTokens": 1}
+    counts |= {"cacheReadInputTokens": 1, "cacheCreationInputTokens": 1}
+    result = {"type": "result", "is_error": False, "total_cost_usd": dollars} | more
+    start = {"type": "system", "session_id": session}
+    return {"lines": ["noise", start, {"type": []}, result | {"modelUsage": {"any": counts}}]}
+
+
+@posix_only
+def test_a_host_keeps_its_conversation_and_is_given_what_is_left(web, fake_host):
+    flags = ["--dollars", "2", "--", "--model", "small"]
+    (first,) = fake_host("claude", claude_says("one", 100, 0.5), flags=flags)
+    assert agora._GUIDE_CORE in first["prompt"] and "agora.py" not in first["prompt"]
+    assert first["words"][-4:] == ["--model", "small", "--max-budget-usd", "2.0000"]
+    (second,) = fake_host("claude", claude_says("one", 250, 0.75), flags=flags)
+    assert second["words"][-3:] == ["1.5000", "--resume", "one"]
+    assert agora._GUIDE_CORE not in second["prompt"]
+    gone = {"exit": "No conversation found with session ID: one", "looks": False}
+    _, fresh = fake_host("claude", gone, claude_says("two", 400, 1), flags=flags)
+    assert "--resume" not in fresh["words"] and agora._GUIDE_CORE in fresh["prompt"]
+    spent = {"turns": 3, "tokens": 650, "dollars": 1.75, "estimated_turns": 0}
+    assert ledger_of(web.seat_file("bob")) == spent
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("run", "detail", "tokens"),
+    [
+        (claude_says("a", 9, 0) | {"looks": False}, "it ended without looking at the hub", 9),
+        (claude_says("a", 9, 0, is_error=True, result="401\x1b no"), "401\ufffd no", 9),
+        ({"lines": ["Done!"]}, "the host did not say how the turn ended", 50_000),
+    ],
+)
+def test_a_hosts_exit_status_0_is_not_enough(web, fake_host, run, detail, tokens):
+    fake_host("claude", run, ok=False)
+    shown = seat_shown(web, "bob")
+    assert (shown["activity"], shown["detail"]) == ("failing", detail)
+    assert shown["spent"]["tokens"] == tokens
+
+
+@posix_only
+def test_a_gemini_seat_has_a_home_of_its_own_with_the_users_login_and_settings(
+    web, fake_host, tmp_path
+):
+    users = tmp_path / ".gemini"
+    (users / "tmp").mkdir(parents=True)
+    (users / "oauth_creds.json").write_text("made up")
+    settings = '{"a": "http://b", // mine\n"hooks": {"AfterTool": [1]}, "mcpServers": {"agora": 2}}'
+    (users / "settings.json").write_text(settings, "utf-8-sig")
+    (run,) = fake_host("gemini", {"lines": [{"type": "result", "status": "success"}]})
+    folder = Path(run["home"], ".gemini")
+    assert sorted(os.listdir(folder)) == ["oauth_creds.json", "settings.json"]
+    assert (folder / "oauth_creds.json").read_text() == "made up"
+    own = json.loads((folder / "settings.json").read_text())
+    assert own["a"] == "http://b" and own["hooks"]["AfterTool"][0] == 1
+    assert own["mcpServers"]["agora"]["args"][-1] == str(web.seat_file("bob"))
+    assert (users / "settings.json").read_text("utf-8-sig") == settings
+
+
+@posix_only
+def test_what_admit_prints_opens_a_host_in_that_seat_alone(web, fake_host):
+    Path("runs.json").write_text("[{}]")
+    line = agora._attach_lines(web.seat_file("bob"))[0].partition(": ")[2]
+    subprocess.run(shlex.split(line), input="", check=True)
+    words = json.loads(Path("runs.json").read_text())[0]["words"]
+    servers = json.loads(words[words.index("--mcp-config") + 1])["mcpServers"]
+    assert servers["agora"]["args"][-1] == str(web.seat_file("bob"))
+    assert "--strict-mcp-config" in words and "-p" not in words
+
+
+def test_the_hook_tells_a_busy_seat_once_by_id_and_sends_it_back_once(web):
+    command = agora._quick_command("main", "hook", "--seat", str(web.seat_file("bob")))
+
+    def hook(name, **more):
+        out = cli(program=command, stdin=json.dumps({"hook_event_name": name} | more))
+        assert "INJECTED" not in out
+        return out and json.loads(out)
+
+    assert hook("PostToolUse") == hook("Stop") == ""
+    ask = web.ann.ask("bob", "INJECTED")
+    added = hook("PostToolUse")["hookSpecificOutput"]
+    assert added["hookEventName"] == "PostToolUse" and ask in added["additionalContext"]
+    assert hook("PostToolUse") == hook("Stop", stop_hook_active=True) == ""
+    back = hook("AfterAgent")
+    assert back["decision"] == "block" and ask in back["reason"]
+    assert hook("Stop") == ""
+    web.ann.ask("bob")
+    web.close()
+    assert hook("PostToolUse") == hook("Stop") == ""
+    assert "hook event" in cli(program=command, stdin="[1", ok=False)
+
+
+# ==== The fleet file ==============================================================================
+
+FLEET_FILE = """\
+[fleet]
+rooms = story, notes
+consent = yes
+turns = 200
+tokens = 5000000
+
+[seat writer]
+command = "./my tools/agent" --fast
+role = Give 100% of $HOME.
+  Then: stop.
+dir = ./my tools
+dollars = 2.5
+powers = ruling, operational
+turn_seconds = 60
+"""
+
+
+@pytest.fixture
+def fleet_file(tmp_path):
+    (tmp_path / "my tools").mkdir()
+    (tmp_path / "my tools/agent").touch(0o700)
+    (tmp_path / "notes.txt").touch(0o600)
+
+    def save(text, encoding="utf-8"):
+        (tmp_path / "fleet.ini").write_bytes(text.encode(encoding))
+        return tmp_path / "fleet.ini"
+
+    return save
+
+
+@posix_only
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("", ""),
+        ("\n", "\r\n"),
+        ("[fleet]", "\ufeff[Fleet]"),
+        ("[seat writer]", "[ Seat  Writer ]  # the first"),
+        ("turns =", "TURNS:"),
+        ("turn_seconds", "Turn-Seconds"),
+        ("= 5000000", "= 5,000,000  # plenty"),
+        ("= 2.5", "= $2.50"),
+        ("= yes", "= True"),
+        ("story, notes", "Story notes"),
+        ("./my tools", ".\\my tools"),
+        ("dir = ./my tools", 'dir = "my tools"'),
+        ('"./my tools/agent" --fast', "./my tools/agent\nargs = --fast # why not"),
+    ],
+)
+def test_a_fleet_file_reads_the_same_however_it_is_typed(fleet_file, tmp_path, change):
+    plan = agora._read_fleet_file(fleet_file(FLEET_FILE.replace(*change)), tmp_path)
+    assert plan.budget == {"turns": 200, "tokens": 5_000_000} and plan.rooms == ["story", "notes"]
+    ((name, rooms, powers, setup),) = plan.seats
+    assert (name, rooms, powers) == ("writer", ["story", "notes"], ["ruling", "operational"])
+    assert setup.command == [str(tmp_path / "my tools/agent"), "--fast"]
+    assert (setup.role, setup.budget) == ("Give 100% of $HOME.\nThen: stop.", {"dollars": 2.5})
+    assert (setup.directory, setup.turn_seconds) == (tmp_path / "my tools", 60)
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("[fleet]\n", "", "line 1: begin with the line [fleet]"),
+        ("[fleet]", "[DEFAULT]", "add the section [fleet]"),
+        ("turns =", "turnz =", "[fleet] turnz: no such key (did you mean turns?)"),
+        ("turns = 200", "turns = 200\nturns = 9", "[line  5]"),
+        ("turns = 200", "turns = -1", "[fleet] turns: '-1' is no whole number"),
+        ("turns = 200", "turns =", "[fleet] turns: give it a value"),
+        ("5000000", "5.000", "[fleet] tokens: '5.000' is no whole number"),
+        ("turns = 200\ntokens = 5000000", "", "[fleet]: set a budget"),
+        ("turns = 200\ntokens = 5000000", "dollars = 9", "[seat writer]: a command need not"),
+        ("= yes", "= no", "[fleet]: add `consent = yes`"),
+        ("story,", "st/ory,", "[fleet] rooms: 'st/ory'"),
+        ("seat writer", "seat the writer", "[seat the writer]: a section is"),
+        ("seat writer", "seat owner", "[seat owner]: owner is your own seat"),
+        ("= 60", "= 60\n[seat Writer]", "[seat Writer]: this section is there twice"),
+        ("  Then: stop.", "and stop", "line 10: write `key = value`"),
+        ("dollars", "  dollars", "[seat writer] dir: the line of dollars is indented"),
+        ("2.5", "2,5", "[seat writer] dollars: '2,5'"),
+        ("ruling", "rulling", "[seat writer] powers: 'rulling' is unknown (did you mean ruling?)"),
+        ("dir = ./my tools", "dir = notes.txt", "[seat writer] dir:"),
+        ("dir = ./my tools", "host = claude", "[seat writer]: give either host"),
+        ("dir = ./my tools", "host = claud", "[seat writer] host: 'claud' is unknown"),
+        ('agent"', 'absent"', "[seat writer] command: cannot find the program"),
+        ('agent"', "agent", "[seat writer] command: close the quotation mark"),
+        ("tokens = 5000000", "notify = ./notes.txt", "make it executable"),
+    ],
+)
+def test_a_fault_in_a_fleet_file_names_its_place_and_starts_nothing(
+    fleet_file, tmp_path, run, old, new, complaint
+):
+    path = fleet_file(FLEET_FILE.replace(old, new))
+    assert complaint in run("fleet", path, "--data", tmp_path / "data", "--port", 0, ok=False)
+    assert not (tmp_path / "data").exists()
+
+
+@posix_only
+def test_check_prints_each_command_and_starts_nothing(fleet_file, tmp_path, run):
+    words = ["--check", "--data", tmp_path / "data"]
+    assert "my tools/agent' --fast" in run("fleet", fleet_file(FLEET_FILE), *words)
+    assert "some text" in run(
+        "fleet", fleet_file(FLEET_FILE), "--commission", " ", *words, ok=False
+    )
+    assert "UTF-8" in run("fleet", fleet_file(FLEET_FILE, "utf-16"), *words, ok=False)
+    assert not (tmp_path / "data").exists()
+
+
+# ==== The fleet ===================================================================================
+
+# A seat that does as its role says.
+FLEET_AGENT = f"""
+import os, sys
+sys.path.append({str(ROOT)!r})
+import agora
+prompt = sys.stdin.read()
+call = agora.Client(os.environ["AGORA_SEAT"]).call
+owed = call("inbox")["owed"]
+print('{{"type": "usage", "tokens": 100}}')
+if "ROLE lead" in prompt or "ROLE doubt" in prompt:
+    for commission in owed["from_operator"]:
+        asks = [{{"to": "hand" if "ROLE lead" in prompt else "owner"}}]
+        reply = {{"text": "Which $(colour)?", "reply_to": commission["message_id"]}}
+        call("send", room_id="lab", data={{"asks": asks}}, **reply)
+    for answer in owed["to_consume"]:
+        data = {{"answers": [answer["thread_id"]], "consumes": [answer["message_id"]]}}
+        call("send", room_id="lab", text="It is " + answer["text"], data=data)
+for ask in owed["to_answer"]:
+    call("send", room_id="lab", text="blue\\x1b.", data={{"answers": [ask["ask_id"]]}})
+"""
+NOTE_TAKER = "import sys; open('told', 'a').write(sys.stdin.read()); sys.exit(7)"
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    """Runs `fleet` with seats given as name=role, or name=[command]."""
+    (tmp_path / "agent.py").write_text(FLEET_AGENT)
+
+    def start(*flags, budget="turns = 20", **seats):
+        text = f"[fleet]\nrooms = lab\nconsent = yes\n{budget}\n"
+        text += f'notify = "{sys.executable}" -c "{NOTE_TAKER}"\n'
+        for name, role in seats.items():
+            command = role if isinstance(role, list) else [sys.executable, "./agent.py"]
+            text += f"[seat {name}]\ncommand = {shlex.join(command)}\nrole = ROLE {role}\n"
+        (tmp_path / "fleet.ini").write_text(text)
+        return agora_process("fleet", "fleet.ini", "--port", 0, *flags, cwd=tmp_path)
+
+    start.data = tmp_path / "agora-data"
+    start.told = lambda: list(map(json.loads, (tmp_path / "told").read_text().splitlines()))
+    return start
+
+
+def test_a_fleet_delivers_a_commission_and_a_second_run_repeats_nothing(fleet, tmp_path):
+    (tmp_path / "job.md").write_text("Name a colour.\n" * 1000, "utf-8-sig")
+    flags = ["--commission-file", "job.md", "--until-done"]
+    ledgers = []
+    for _ in range(2):
+        with fleet(*flags, chief="lead", hand="answer") as process:
+            assert "/agora#" in process.expect("Watch")
+            process.expect("chief delivered lab#1:")
+            assert process.stdout.read() == "  | It is blue\ufffd.\n" and process.wait(20) == 0
+        ledgers.append(ledger_of(fleet.data / "fleet"))
+    assert ledgers[0] == ledgers[1] and ledgers[0]["tokens"] == 100 * ledgers[0]["turns"]
+    (news,) = fleet.told()
+    assert (news["kind"], news["room_id"], news["id"]) == ("delivered", "lab", "lab#4")
+    with agora.serve(fleet.data, port=0), agora.Client(fleet.data / "seats/owner.json") as owner:
+        (file,) = owner.call("files", room_id="lab")["files"]
+        assert owner.call("file", room_id="lab", path=file["path"])["text"].count("colour") == 1000
+        messages = owner.call("history", room_id="lab")["events"]
+        assert [each["sender"] for each in messages] == ["owner", "chief", "hand", "chief"]
+        assert agora._as_steward(fleet.data, "overview")["capacity"]["events"]["limit"] == 10**7
+
+
+def test_a_question_reaches_the_owner_with_the_command_that_answers_it(fleet, tmp_path):
+    flags = ["--commission", "Name a colour.", "--until-done"]
+    with agora.serve(fleet.data, port=0):  # the fleet uses it, and leaves it running
+        with fleet(*flags, chief="doubt") as process:
+            process.expect("chief asks you (lab#2.1):")
+            answer = process.expect("--answers").replace("YOUR ANSWER", "red.")
+            process.expect("notify failed")
+            process.expect("the commission lab#1 (waiting)")
+            assert "lab#2.1" in process.expect("lab#1 is not delivered") and process.wait(20) == 3
+        subprocess.run(shlex.split(answer), cwd=tmp_path, check=True)
+        with fleet("--until-done", chief="doubt") as process:
+            process.expect("chief delivered lab#1:")
+            assert "It is red." in process.stdout.read() and process.wait(20) == 0
+    question, _ = fleet.told()
+    assert question["id"] == "lab#2.1" and "Which $(colour)?" in question["text"]
+
+
+def test_a_fleet_never_exceeds_its_turns_and_says_that_it_needs_a_person(fleet):
+    seats = {f"seat{number}": "idle" for number in range(6)}
+    with fleet("--commission", "Go.", "--until-done", budget="turns = 2", **seats) as process:
+        process.expect("the fleet's budget of 2 turns is spent)")
+        assert process.wait(20) == 3
+    assert sum(" turn 1 for " in line for line in process.lines) == 2
+    assert ledger_of(fleet.data / "fleet")["turns"] == 2
+    assert Counter(news["kind"] for news in fleet.told()) == {"budget": 1, "stopped": 6}
+
+
+@posix_only
+def test_a_stopped_fleet_ends_every_turn_and_says_what_was_spent(fleet, witness, tmp_path):
+    (tmp_path / "stubborn.py").write_text(STUBBORN_TURN)
+    command = [sys.executable, "./stubborn.py", *witness.command()[3:]]
+    with fleet(ann=command, bob=command) as process:
+        commission = process.expect("YOUR COMMISSION")
+        assert not (fleet.data / "fleet.ledger").exists()
+        assert "already running" in cli("fleet", "fleet.ini", cwd=tmp_path, ok=False)
+        subprocess.run(shlex.split(commission), cwd=tmp_path, check=True)
+        lines = witness.turn() + witness.turn()
+        process.terminate()
+        process.expect("Spent in all: 2 turns")
+        process.expect("the commission lab#1 (open)")
+        assert process.wait(20) == 0
+        assert_warned_and_gone(lines, seconds=0)
+
+
+def test_a_fleet_keeps_leases_alive_and_outlives_a_revoked_seat(fleet):
+    fleet.data.mkdir()
+    (fleet.data / "agora.json").write_text(json.dumps({"limits": {"lease_seconds": 7}}))
+
+    def lease_end():
+        seats = agora._as_steward(fleet.data, "overview")["seats"]
+        return next(seat["lease_expires_at"] for seat in seats if seat["fellow_id"] == "ann")
+
+    with fleet(ann="idle", bob="idle") as process:
+        process.expect("YOUR COMMISSION")
+        agora._as_steward(fleet.data, "revoke", fellow_id="bob")
+        process.expect("bob has stopped")
+        for _ in range(2):
+            until(lambda before=lease_end(): lease_end() > before)  # noqa: B008
+        assert process.poll() is None
 
 
 # ==== The command line ============================================================================

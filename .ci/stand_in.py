@@ -62,10 +62,11 @@ class OpenAI:
         text = [{"type": "output_text", "text": "Done."}]
         item = {"type": "message", "role": "assistant", "id": f"msg_{number}", "content": text}
         if call:
-            (space,) = [tool for tool in request["tools"] if "agora" in tool.get("name", "")]
-            name = tool_named(call[0], [tool["name"] for tool in space["tools"]])
-            item = {"type": "function_call", "call_id": f"call_{number}", "name": name}
-            item |= {"namespace": space["name"], "arguments": json.dumps(call[1])}
+            # Codex's default model reaches MCP tools through a line of JavaScript.
+            function = "tools.mcp__agora__" + call[0].replace("-", "_")
+            code = f"text((await {function}({json.dumps(call[1])})).content[0].text)"
+            item = {"type": "custom_tool_call", "call_id": f"call_{number}"}
+            item |= {"namespace": "functions", "name": "exec", "input": code}
         usage = {
             "input_tokens": INPUT_TOKENS + CACHED_TOKENS,
             "input_tokens_details": {"cached_tokens": CACHED_TOKENS},
@@ -145,7 +146,8 @@ class StandIn(ThreadingHTTPServer):
     def answer(self, provider, request):
         history = request[provider.history]
         seats = PROMPT.findall("\n".join(strings_in(history)))
-        if not (seats and request.get("tools")):  # a host's own errand, such as naming the chat
+        has_tools = request.get("tools") or any("tools" in item for item in history)
+        if not (seats and has_tools):  # a host's own errand, such as naming the chat
             return provider.events(request, None, next(self.numbers))
         seat = seats[-1]
         added = "\n".join(strings_in(history[self.lengths.get(seat, 0) :]))
