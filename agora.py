@@ -5409,6 +5409,7 @@ _MAX_BACKOFF_SECONDS = 900
 _LONG_HOLD_SECONDS = 300  # a seat that must wait longer for its hourly limit gives up its work
 _FRUITLESS_TURNS = 4  # so many in a row that change no file, task or debt, and the seat is slowed
 _HOPELESS_FAILURES = 6  # a quarter of an hour of them
+_LOGIN_FAULT = r"(?i)\b(40[13]|api key|auth|authenticat\w+|login)\b"  # waiting will not mend it
 _NOTIFY_SECONDS = 30
 _NOTIFY_BACKLOG = 100
 _PROMPT_REASONS = 20
@@ -5749,7 +5750,7 @@ class _Driver:
 
     def need_of_person(self) -> str:
         """Why this seat will do nothing more by itself, if that is so."""
-        is_refused = self.failures and re.search(r"\b40[13]\b", self.fault)
+        is_refused = self.failures and re.search(_LOGIN_FAULT, self.fault)
         if is_refused or self.failures >= _HOPELESS_FAILURES:
             return self.fault
         return self.purse.exhaustion()

@@ -3229,11 +3229,11 @@ def assert_warned_and_gone(lines, seconds=20):
 
 
 @contextmanager
-def agora_process(*words, **options):
+def agora_process(*words, seconds=60, **options):
     """Its two streams are one. `expect` reads them up to a line that holds a text."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
     with subprocess.Popen([*PROGRAM, *map(str, words)], **pipes, **options) as process:
-        watchdog = threading.Timer(60, process.kill)
+        watchdog = threading.Timer(seconds, process.kill)
         watchdog.start()
         process.lines = []
 

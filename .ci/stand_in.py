@@ -63,8 +63,9 @@ class OpenAI:
         item = {"type": "message", "role": "assistant", "id": f"msg_{number}", "content": text}
         if call:
             # Codex's default model reaches MCP tools through a line of JavaScript.
-            function = "tools.mcp__agora__" + call[0].replace("-", "_")
-            code = f"text((await {function}({json.dumps(call[1])})).content[0].text)"
+            name = call[0].replace("-", "_")
+            function = f"(tools.mcp__agora__{name} ?? tools.{name})"
+            code = f"text(await {function}({json.dumps(call[1])}))"
             item = {"type": "custom_tool_call", "call_id": f"call_{number}"}
             item |= {"namespace": "functions", "name": "exec", "input": code}
         usage = {
@@ -129,8 +130,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class StandIn(ThreadingHTTPServer):
-    """`script(seat)` makes a turn's generator. It yields (operation, arguments), and is sent all
-    the text that the host has added to the conversation since. PermissionError is a 401."""
+    """`script(seat)` makes a turn's generator. It yields (tool, arguments), or None to end its
+    reply, and is sent the text that the host has added since. Its PermissionError is a 401."""
 
     def __init__(self, script):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -139,7 +140,7 @@ class StandIn(ThreadingHTTPServer):
         self.numbers = count(1)
         self.turns = {}  # seat: the generator of its latest turn
         self.lengths = {}  # seat: how many items its conversation had at the last request
-        self.prompts = defaultdict(list)  # seat: for each turn, the prompts in its conversation
+        self.prompts = defaultdict(list)  # seat: for each turn, how many its conversation held
         self.tokens = Counter()  # seat: the usage reported
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -147,7 +148,7 @@ class StandIn(ThreadingHTTPServer):
         history = request[provider.history]
         seats = PROMPT.findall("\n".join(strings_in(history)))
         has_tools = request.get("tools") or any("tools" in item for item in history)
-        if not (seats and has_tools):  # a host's own errand, such as naming the chat
+        if not (seats and has_tools):  # a host's own errand, such as naming the conversation
             return provider.events(request, None, next(self.numbers))
         seat = seats[-1]
         added = "\n".join(strings_in(history[self.lengths.get(seat, 0) :]))
@@ -162,3 +163,7 @@ class StandIn(ThreadingHTTPServer):
             call = None
         self.tokens[seat] += TOKENS_A_REPLY
         return provider.events(request, call, next(self.numbers))
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
