@@ -4,6 +4,7 @@ AGORA_LONG=1 makes the seeded fault and property tests run far longer.
 """
 
 import ast
+import base64
 import hashlib
 import http.client
 import io
@@ -11,6 +12,7 @@ import json
 import os
 import random
 import re
+import select
 import shlex
 import shutil
 import signal
@@ -26,6 +28,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -2645,7 +2648,31 @@ def test_a_later_format_is_reached_by_migration(w, monkeypatch):
     assert w.bob.read()[0]["text"] == "kept"
 
 
-# ==== The client ==================================================================================
+# ==== The guide ===================================================================================
+
+
+def test_the_guide_teaches_the_plan_commissions_and_defaults_in_under_7_kb():
+    guide = agora._guide(agora._Limits())
+    assert len(guide.encode()) < 7000 and "$" not in guide
+    for word in "plan:", "take:", "`result`", "cancelled", "commission", "`default`", "`inbox`":
+        assert word in guide
+    assert "AGORA_SEAT" in guide and "--text-file" in guide
+
+
+def test_the_guide_states_this_hubs_limits_by_every_route(make, run):
+    w = make(served=True, claim_ttl_seconds=420, ask_due_seconds=45, message_utf8_bytes=777)
+    for guide in (
+        fetch(w.port, "GET", "/agora-client-guide.txt")[2].decode(),
+        run("guide", "--seat", w.seat_file("ann")),
+        run("guide", "--data", w.data),
+    ):
+        assert "after 7 minutes" in guide and "for 45 seconds" in guide and "777 bytes" in guide
+        assert "20 minutes" not in guide
+    w.close()
+    assert "These are the default limits" in run("guide", "--data", w.data)
+
+
+# ==== The line to a hub ===========================================================================
 
 
 class Proxy:
@@ -2674,6 +2701,350 @@ class Proxy:
     def close(self):
         with self.listener, suppress(OSError):
             self.listener.shutdown(socket.SHUT_RDWR)
+
+
+class WebProxyHandler(BaseHTTPRequestHandler):
+    """Takes every request to the one hub on loopback, or answers with the server's `page`."""
+
+    def log_message(self, *words):
+        pass
+
+    def do_GET(self):
+        self.server.seen.append((self.path, self.headers["Proxy-Authorization"]))
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        bearer = self.headers["Authorization"].removeprefix("Bearer").strip()
+        path = re.sub(r"^http://[^/]+", "", self.path)
+        status, *_, reply = self.server.page or fetch(
+            self.server.hub_port, self.command, path, body or None, bearer
+        )
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(reply)
+
+    def do_POST(self):
+        self.do_GET()
+
+    def do_CONNECT(self):
+        self.server.seen.append((self.path, self.headers["Proxy-Authorization"]))
+        self.send_response(self.server.page[0] if self.server.page else 200)
+        self.end_headers()
+        with socket.create_connection(("127.0.0.1", self.server.hub_port)) as far:
+            other = {far: self.connection, self.connection: far}
+            with suppress(OSError):
+                while chunk := (source := select.select(other, [], [])[0][0]).recv(65536):
+                    other[source].sendall(chunk)
+
+
+@contextmanager
+def web_proxy(hub_port):
+    with ThreadingHTTPServer(("127.0.0.1", 0), WebProxyHandler) as proxy:
+        proxy.hub_port, proxy.seen, proxy.page = hub_port, [], None
+        proxy.address = f"127.0.0.1:{proxy.server_port}"
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    """Sets variables, in an environment that names no proxy."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(agora, "_RETRY_PAUSES", (0,))
+    return monkeypatch.setenv
+
+
+def amend_seat_file(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return path
+
+
+def private_certificate(folder, name, *extensions):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+    words = [*command.split(), "-subj", f"/CN={name}", "-out", cert, "-keyout", key]
+    for extension in f"subjectAltName=DNS:{name}", *extensions:
+        words += ["-addext", extension]
+    subprocess.run(words, check=True, capture_output=True)
+    return {"tls_cert": cert, "tls_key": key}
+
+
+@pytest.mark.parametrize(
+    "variables, url, proxy",
+    [
+        ("http_proxy=p:1 https_proxy=s:2", "http://hub.test", "p:1"),
+        ("HTTP_PROXY=p:1 HTTPS_PROXY=s:2", "https://hub.test:8470", "s:2"),
+        ("ALL_PROXY=a:3", "https://hub.test", "a:3"),
+        ("https_proxy=s:2 no_proxy=other,.test", "https://hub.test:8470", ""),
+        ("https_proxy=s:2 NO_PROXY=*", "https://hub.test", ""),
+        ("http_proxy=p:1", "http://127.0.0.1:8470", ""),
+        ("http_proxy=p:1", "http://LocalHost:8470", ""),
+        ("all_proxy=p:1", "http://[::1]:8470", ""),
+    ],
+)
+def test_the_usual_variables_choose_a_proxy_but_never_for_loopback(
+    environment, variables, url, proxy
+):
+    for variable in variables.split():
+        environment(*variable.split("="))
+    assert agora._proxy_for({"url": url}) == proxy
+    assert agora._proxy_for({"url": url, "proxy": "asked:4"}) == "asked:4"
+    assert agora._proxy_for({"url": url, "proxy": ""}) == ""
+
+
+def test_a_seat_goes_through_a_proxy_and_the_steward_never_does(web, run, environment):
+    with web_proxy(web.port) as proxy:
+        environment("http_proxy", f"http://me:p%40ss@{proxy.address}")
+        run("overview", "--data", web.data)
+        run("owed", "--seat", web.seat_file("ann"))
+        assert proxy.seen == []
+        assert "lab#1" in run(
+            "send", "--seat", web.seat_file("bob", "http://hub.test"), "--text", 1
+        )
+    credentials = "Basic " + base64.b64encode(b"me:p@ss").decode()
+    assert (f"http://hub.test{SEAT}send", credentials) in proxy.seen
+
+
+def test_tls_goes_through_a_proxys_tunnel(tmp_path, run, environment):
+    tls, data = private_certificate(tmp_path, "hub.test"), ["--data", tmp_path / "data"]
+    with agora.serve(data[1], port=0, **tls) as server, web_proxy(server.port) as proxy:
+        environment("HTTPS_PROXY", f"http://me:secret@{proxy.address}")
+        far = ["--url", "https://hub.test", "--ca", tls["tls_cert"]]
+        run("admit", "ann", "--rooms", "lab", "--consent", *far, *data)
+        assert "count: 0" in run("owed", "--seat", "ann", *data)
+        assert proxy.seen[0][0] == "hub.test:443"
+        proxy.page = 407, b""
+        refusal = run("owed", "--seat", "ann", *data, ok=False)
+    assert "407" in refusal and proxy.address in refusal and "secret" not in refusal
+
+
+@pytest.mark.parametrize("proxy", ["socks5://me:secret@127.0.0.1:1", "me:secret/@127.0.0.1:1"])
+def test_a_proxy_that_cannot_be_used_is_refused_without_its_password(web, run, proxy):
+    refusal = run("owed", "--seat", amend_seat_file(web.seat_file("ann"), proxy=proxy), ok=False)
+    assert "http://HOST:PORT" in refusal and "secret" not in refusal
+
+
+@pytest.mark.parametrize(
+    "status, body, fate_of_a_send",
+    [
+        (502, b"<h1>Bad Gateway</h1>", "send_unknown"),
+        (504, b'{"error": "timeout"}', "send_unknown"),
+        (200, b"<html>Sign in</html>", "send_unknown"),
+        (407, b"", "unreachable"),
+        (413, b'{"error": {"code": 413, "message": "large"}}', "unreachable"),
+        (301, b"[]", "unreachable"),
+    ],
+)
+def test_what_a_proxy_answers_keeps_its_status(web, environment, status, body, fate_of_a_send):
+    with web_proxy(web.port) as proxy:
+        with agora.Client(amend_seat_file(web.seat_file("ann"), proxy=proxy.address)) as client:
+            client.call("owed")
+            proxy.page = status, body
+            with refused("unreachable", f"HTTP {status}") as caught:
+                client.call("owed")
+            assert caught.value.details == {"http_status": status}
+            with refused(fate_of_a_send, f"HTTP {status}"):
+                client.call("send", room_id="lab", text="x")
+
+
+def test_a_tls_failure_names_its_cause_and_ca_mends_it_on_a_strict_python(
+    tmp_path, run, environment, monkeypatch
+):
+    def strict_context(lenient=ssl.create_default_context, **options):
+        context = lenient(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT  # as Python 3.13 sets it
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", strict_context)
+    tls = private_certificate(tmp_path, "localhost", "basicConstraints=CA:TRUE")
+    data = ["--data", tmp_path / "data"]
+    with agora.serve(data[1], port=0, **tls) as server:
+        admit = ["admit", "ann", "--rooms", "lab", "--consent", *data]
+        admit += ["--url", f"https://localhost:{server.port}"]
+        run(*admit)
+        refusal = run("owed", "--seat", "ann", *data, ok=False)
+        assert "CERTIFICATE_VERIFY_FAILED" in refusal and "--ca" in refusal
+        run(*admit, "--ca", tls["tls_cert"])
+        assert "count: 0" in run("owed", "--seat", "ann", *data)
+
+
+def test_a_seat_file_as_people_save_it(web, run):
+    path = web.seat_file("ann")
+    clean = json.dumps(json.loads(path.read_text()), indent=2)
+    for content in clean.replace("\n", "\r\n").encode("utf-8-sig"), clean.encode("utf-16"):
+        path.write_bytes(content)
+        assert "count: 0" in run("owed", "--seat", path)
+    faults = {clean[:-1]: "mend its JSON", "{}": "lacks", clean.replace("http:", ""): "URL"}
+    for content, cause in faults.items():
+        path.write_text(content)
+        assert cause in run("owed", "--seat", path, ok=False)
+
+
+# ==== What a seat remembers =======================================================================
+
+
+@pytest.fixture
+def ann(web):
+    with agora.Client(web.seat_file("ann")) as client:
+        yield client
+
+
+def texts_of(events):
+    return [event["text"] for event in events if event["kind"] == "message"]
+
+
+def test_the_state_of_release_1_0_opens_whole_and_shrinks(web):
+    web.bob.say("read before")
+    (event,) = web.ann.read()
+    web.bob.say("unread")
+    unsure = {"room_id": "lab", "text": "unsure"}
+    web.ann.send(**unsure, idempotency_key="old-key")
+    state = web.seat_file("ann").with_suffix(".state")
+    with closing(sqlite3.connect(state)) as db, db:
+        db.executescript("""
+          CREATE TABLE memo (name TEXT PRIMARY KEY, value TEXT);
+          CREATE TABLE seen (event_id TEXT PRIMARY KEY) WITHOUT ROWID;
+          CREATE TABLE outbox (message TEXT PRIMARY KEY, key TEXT, busy_until REAL, fate TEXT);
+          INSERT INTO outbox VALUES (zeroblob(2000000), '', 0, NULL);
+          DELETE FROM outbox;
+          INSERT INTO memo VALUES ('events', '"a-lost-log.9"'), ('driver', '{"turns": [1]}')""")
+        db.execute("INSERT INTO seen VALUES (?)", [event["event_id"]])
+        db.execute("INSERT INTO outbox VALUES (?, 'old-key', 0, NULL)", [json.dumps(unsure)])
+    with agora.Client(web.seat_file("ann")) as client:
+        reply = client.call("events")
+        assert client._recall("driver") == {"turns": [1]}
+    assert texts_of(reply["events"]) == ["unread", "unsure"] and "gap" in reply
+    assert reply["outbox"][0]["receipt"]["message_id"] == "lab#3"
+    assert state.stat().st_size < 100_000
+
+
+def test_reading_does_not_make_the_state_grow(web, ann):
+    def size_after(messages):
+        for _ in range(messages):
+            web.bob.say("x")
+        while ann.call("events")["has_more"]:
+            pass
+        return sum(map(len, ann._state.db.iterdump()))
+
+    before = size_after(1)
+    assert size_after(150) < before + 50
+
+
+def test_every_table_of_the_state_is_bounded(ann, monkeypatch):
+    monkeypatch.setattr(agora, "_MOST_COPIES", 3)
+    monkeypatch.setattr(agora, "_MOST_UNSURE_SENDS", 3)
+    state = ann._state
+    for number in range(10):
+        last = state.add_long_result("json", number, agora._Bookmark({}, []))
+        state.add_copy(agora._Copy(f"/{number}", "lab", "a.md", number, ""))
+    assert [state.long_result("json", last - back) is None for back in (7, 8)] == [False, True]
+    assert [copy.version for copy in state.copies()] == [9, 8, 7]
+    with refused("busy", "3 earlier sends"):
+        for number in range(4):
+            state.enter_outbox(str(number), "key")
+    events = [{"event_id": f"e-{seq}", "room_id": f"r{seq}"} for seq in range(1, 301)]
+    marks = agora._seen_after({"events": events}, {})
+    assert len(marks) == 256 and marks["e r300"] == 300
+
+
+# ==== The client ==================================================================================
+
+
+def in_parallel(seat_file, processes, operation, **fields):
+    """Clients share nothing but their files, so threads stand in for processes."""
+    start = threading.Barrier(processes)
+
+    def call(_):
+        with agora.Client(seat_file) as client:
+            start.wait()
+            return client.call(operation, **fields)
+
+    with ThreadPoolExecutor(processes) as pool:
+        return list(pool.map(call, range(processes)))
+
+
+def test_the_client_obeys_retry_after_within_its_patience(make, monkeypatch):
+    w, slept = make(served=True, sends_per_minute_fellow=1), []
+    with agora.Client(w.seat_file("ann")) as client:
+        monkeypatch.setattr(
+            client._cancelled, "wait", lambda s: slept.append(s) or w.clock.advance(s)
+        )
+        client.call("send", room_id="lab", text="1")
+        with refused("rate_limited"):
+            client.call("send", room_id="lab", text="2")
+        w.clock.advance(45)
+        assert client.call("send", room_id="lab", text="3")["message_id"] == "lab#2"
+    assert slept == [15]
+
+
+def test_the_client_joins_renews_keeps_its_place_and_stops_on_a_dead_lease(web):
+    web.admit("dan", join=False)
+    web.steward.room_create(room_id="den")
+    with agora.Client(web.seat_file("dan")) as client:
+        client.call("send", room_id="lab", text="same")
+        web.clock.advance(601)
+        client.call("send", room_id="lab", text="same")
+        web.restart()
+        assert [len(client.call("events")["events"]) for _ in range(2)] == [2, 0]
+        web.steward.extend(fellow_id="dan", rooms=["den"])
+        client.call("send", room_id="den", text="a room that was added later")
+        web.boss.room_open(room_id="side", invite=["dan"])
+        web.boss.say("before dan looked", room_id="side")
+        assert "before dan looked" in texts_of(client.call("events")["events"])
+        client.call("leave", room_id="lab")
+        web.clock.advance(601)
+        with refused("not_joined"):
+            client.call("send", room_id="lab", text="x")
+        web.steward.revoke(fellow_id="dan")
+        with refused("lease_invalid", "admit"):
+            client.call("owed")
+
+
+def test_a_lease_that_ran_out_points_to_extend(web, ann):
+    ann.call("owed")
+    web.clock.advance(8 * 86_400)
+    with refused("lease_invalid", "extend"):
+        ann.call("owed")
+    web.steward.extend(fellow_id="ann")
+    assert ann.call("owed")["count"] == 0
+
+
+def test_48_calls_at_once_after_a_restart_all_succeed(web, ann):
+    ann.call("owed")
+    web.restart()
+    assert [reply["count"] for reply in in_parallel(ann._path, 48, "owed")] == [0] * 48
+
+
+def test_a_room_that_cannot_be_joined_names_what_is_in_the_way(web):
+    web.admit("dan", join=False)
+    web.bob.say("the last that fits")
+    web.restart(events=1)
+    with agora.Client(web.seat_file("dan")) as client:
+        with refused("full", "events"):
+            client.call("send", room_id="lab", text="x")
+        assert texts_of(client.call("history")["events"]) == ["the last that fits"]
+
+
+def test_the_room_comes_from_an_id_or_is_the_only_one_and_is_never_guessed(web, ann):
+    assert ann.call("send", text="my only room")["message_id"] == "lab#1"
+    assert ann.call("claim", name="bug#7", next_step="x")["key"] == "claim:bug#7"
+    assert ann.call("claim", name="b", next_step="x", after=["bug#7"])["key"] == "claim:b"
+    with refused("invalid", "room_id"):
+        ann.call("leave")
+    web.boss.room_open(room_id="den", invite=["ann"])
+    ask = web.boss.ask("ann", room_id="den")
+    assert ann.call("send", text="Yes.", data={"answers": [ask]})["message_id"] == "den#2"
+    assert ann.call("send", text="More.", reply_to="LAB#1")["message_id"] == "lab#2"
+    assert len(ann.call("history", thread_id="lab#1")["events"]) == 2
+    for fields in {"text": "as in lab#1"}, {"reply_to": "lab#1", "data": {"resolves": ["den#1"]}}:
+        with refused("invalid", "room_id", "den, lab"):
+            ann.call("send", **fields)
+    web.boss.room_close(room_id="den")
+    assert ann.call("digest")["room_id"] == "lab"
 
 
 @pytest.fixture
@@ -2713,83 +3084,398 @@ def test_an_entry_that_cannot_be_resolved_is_reported_once(web, flaky):
     assert "outbox" not in client.call("owed")
 
 
-def test_the_client_joins_renews_keeps_its_place_and_stops_on_a_dead_lease(web):
-    web.admit("dan", join=False)
-    web.steward.room_create(room_id="den")
-    with agora.Client(web.seat_file("dan")) as client:
-        client.call("send", room_id="lab", text="same")
-        web.clock.advance(601)
-        client.call("send", room_id="lab", text="same")
-        web.restart()
-        assert [len(client.call("events")["events"]) for _ in range(2)] == [2, 0]
-        web.steward.extend(fellow_id="dan", rooms=["den"])
-        client.call("send", room_id="den", text="a room that was added later")
-        web.boss.room_open(room_id="side", invite=["dan"])
-        web.boss.say("before dan looked", room_id="side")
-        assert client.call("events")["events"][-1]["text"] == "before dan looked"
-        client.call("leave", room_id="lab")
-        web.clock.advance(601)
-        with refused("not_joined"):
-            client.call("send", room_id="lab", text="x")
-        web.steward.revoke(fellow_id="dan")
-        with refused("lease_invalid"):
-            client.call("owed")
+def test_sends_of_the_same_text_at_once_are_as_many_messages(web, ann):
+    receipts = [r for _ in range(5) for r in in_parallel(ann._path, 4, "send", text="same")]
+    assert len({receipt["message_id"] for receipt in receipts}) == 20 == len(web.bob.read())
 
 
-def test_processes_of_one_seat_do_not_retire_each_others_tokens(web):
-    seat_file = web.seat_file("ann")
+def test_a_sender_that_is_killed_before_its_receipt_and_run_again_posts_once(web):
+    def kill_at_the_receipt(chunk, outward):
+        if b"lab#1" in chunk and sender.poll() is None:
+            sender.kill()
+            return sender.wait() is not None
 
-    def look(_):
-        with agora.Client(seat_file) as client:
-            return client.call("owed")["count"]
-
-    with ThreadPoolExecutor(4) as pool:
-        for _ in range(10):
-            web.clock.advance(600)
-            assert list(pool.map(look, range(4))) == [0] * 4
-
-
-def test_a_send_that_surely_failed_is_not_called_unknown(web):
-    with agora.Client(web.seat_file("ann")) as client:
-        client.call("owed")
-        web.restart()  # which leaves the client a dead connection
-        with refused("out_of_scope"):
-            client.call("send", room_id="lba", text="x")
-        web.close()
-        with refused("unreachable"):
-            client.call("send", room_id="lab", text="x")
-        web.start()
-        assert "outbox" not in client.call("owed")
+    with closing(Proxy(web.port, kill_at_the_receipt)) as proxy:
+        words = ["send", "--seat", web.seat_file("ann", proxy.url), "--text", "once"]
+        with subprocess.Popen([*PROGRAM, *words]) as sender:
+            assert sender.wait(30) != 0
+        assert "lab#1" in cli(*words)
+    assert len(web.bob.read()) == 1
 
 
-def test_a_cancelled_send_and_its_repeat_give_one_message(web):
-    with agora.Client(web.seat_file("ann")) as client:
-        client._cancelled.set()
-        client._fetch("send", {"room_id": "lab", "text": "once"})
-        client._cancelled.clear()
-        assert client.call("send", room_id="lab", text="once")["message_id"] == "lab#1"
+def test_a_send_that_surely_failed_is_not_called_unknown(web, ann):
+    ann.call("owed")
+    web.restart()  # which leaves the client a dead connection
+    with refused("out_of_scope"):
+        ann.call("send", room_id="lba", text="x")
+    web.close()
+    with refused("unreachable"):
+        ann.call("send", room_id="lab", text="x")
+    web.start()
+    assert "outbox" not in ann.call("owed")
 
 
-def test_the_client_obeys_retry_after_within_its_patience(make, monkeypatch):
-    w, slept = make(served=True, sends_per_minute_fellow=1), []
+def test_a_cancelled_send_and_its_repeat_give_one_message(ann):
+    ann._cancelled.set()
+    ann._fetch("send", {"room_id": "lab", "text": "once"})
+    ann._cancelled.clear()
+    assert ann.call("send", room_id="lab", text="once")["message_id"] == "lab#1"
+
+
+def test_a_send_over_this_hubs_limit_is_refused_before_it_is_stored(make, monkeypatch):
+    w = make(served=True, message_utf8_bytes=9000)
     with agora.Client(w.seat_file("ann")) as client:
-        monkeypatch.setattr(
-            client._cancelled, "wait", lambda s: slept.append(s) or w.clock.advance(s)
-        )
-        client.call("send", room_id="lab", text="1")
-        with refused("rate_limited"):
-            client.call("send", room_id="lab", text="2")
-        w.clock.advance(45)
-        assert client.call("send", room_id="lab", text="3")["message_id"] == "lab#2"
-    assert slept == [15]
+        client.call("send", text="x" * 9000)
+        monkeypatch.delattr(agora._SeatState, "enter_outbox")
+        for fields, limit in (
+            ({"text": "x" * 12_000_000}, "message_utf8_bytes"),
+            ({"data": {"track": "x" * 9000}}, "track"),
+            ({"txet": "x" * 3_000_000}, "request_bytes"),
+        ):
+            with refused("invalid", limit):
+                client.call("send", **fields)
+
+
+def test_the_cursor_goes_back_for_a_room_that_could_not_be_joined(web, ann):
+    ann.call("events")
+    web.steward.room_create(room_id="den")
+    web.steward.extend(rooms=["den"])
+    web.bob.join(room_id="den")
+    web.bob.say("in the den", room_id="den")
+    web.bob.ask("ann", "asked in the den", room_id="den")
+    web.bob.say("in the lab")
+    web.steward.pause()
+    assert texts_of(ann.call("events")["events"]) == ["asked in the den", "in the lab"]
+    assert ann.call("events")["events"] == []
+    web.steward.resume()
+    assert texts_of(ann.call("events")["events"]) == ["in the den", "asked in the den"]
+    assert ann.call("events")["events"] == []
+
+
+@pytest.mark.parametrize("operation, listed", [("inbox", "for_you"), ("events", "events")])
+def test_what_a_failed_or_lost_turn_read_is_unread_again(web, ann, operation, listed):
+    def turn(well):
+        ann._begin_turn()
+        reads = [texts_of(ann.call(operation)[listed]) for _ in range(2)]
+        if well is not None:
+            ann._end_turn(well)
+        return reads
+
+    web.bob.say("for ann", mentions=["ann"])
+    assert [turn(well) for well in (False, None, True)] == [[["for ann"], []]] * 3
+    assert turn(True) == [[], []]
+
+
+def test_only_the_seats_own_calls_count_as_looking(ann):
+    ann._request("owed", {})
+    ann._news()
+    assert ann._looked_at() == 0
+    before = time.time()
+    ann.call("owed")
+    assert ann._looked_at() >= before
+
+
+def test_news_is_ids_told_once_and_eats_no_mail(web, ann):
+    assert ann._news() == ""
+    web.bob.ask("ann", "SECRET WORDS")
+    web.bob.claim(name="SECRET NAME", next_step="x")
+    web.bob.claim(name="SECRET NAME", next_step="x", hand_to="ann")
+    news = ann._news()
+    assert "ask lab#1.1" in news and "SECRET" not in news and ann._news() == ""
+    web.bob.say("already read", mentions=["ann"])
+    assert texts_of(ann.call("inbox")["for_you"]) == ["SECRET WORDS", "already read"]
+    assert ann._news() == ""
+    web.close()
+    assert ann._news() == ""
+
+
+def test_news_leaves_the_seat_its_polls(make):
+    w = make(served=True, polls_per_minute_fellow=30)
+    with agora.Client(w.seat_file("ann"), patience=0) as client:
+        for _ in range(40):
+            client._news()
+        assert client.call("events")["events"] == []
+
+
+# ==== Text for people and models ==================================================================
+
+
+@pytest.fixture
+def at(web, run):
+    """The command line, on the served hub's data directory."""
+    return lambda *words, **options: run(*words, "--data", web.data, **options)
+
+
+@pytest.fixture
+def as_ann(web, run):
+    seat_file = web.seat_file("ann")
+    return lambda *words, **options: run(*words, "--seat", seat_file, **options)
+
+
+def commands_in(printed, label):
+    """The words of each command to paste that stands under this label."""
+    lines = re.findall(rf"^ *{label}: agora (.*)$", printed, re.M)
+    return [shlex.split(line) for line in lines]
+
+
+def test_other_seats_text_cannot_pass_for_ours_in_a_terminal_or_an_export(web, at):
+    evil = "hi\x1b[2J\x9b\u202e\rFAKE\nFAKE\u2028FAKE\n```\n# FAKE <script>"
+    web.ann.say(evil, asks=[{"to": "bob", "text": evil, "due_seconds": 1}])
+    web.ann.say("between us", mentions=["bob"], private=True)
+    web.boss.say(evil)
+    web.ann.claim(name="x", next_step=evil)
+    web.ann.claim(name="x", status="released")
+    web.ann.plan(tasks=[{"name": "y", "next_step": evil}])
+    web.ann.claim(name="z", next_step=evil)
+    web.ann.claim(name="z", status="done", result=evil)
+    web.ann.vote_open(topic=evil, options=["a", "b"])
+    value = {evil: [evil, {evil: evil}], "events": [1], "text": [1]}
+    web.ann.store(key="k", value=value, expect_version=0)
+    web.ann.put(evil, summary=evil)
+    web.ann.seat_status(activity="failing", detail="\x1b[2J FAKE")
+    web.bob.report(message_id="lab#1", reason=evil)
+    web.wait(700)
+    seat = ["--seat", web.seat_file("bob")]
+    reads = [[name, *seat] for name in "inbox events owed digest rows files participants".split()]
+    reads += [["overview"], ["queue"], ["file", "--path", "doc.md"], ["export", "lab"]]
+    for words in reads:
+        printed = at(*words)
+        assert not re.search(r"[\x1b\x9b\u202e\u2028\r]", printed)
+        lines = [line for line in printed.splitlines() if "FAKE" in line]
+        assert lines and all(line.startswith("  ") for line in lines), words
+    assert "between us" not in printed and "between us" in at("export", "lab", "--private")
+
+
+def test_owed_leads_with_one_line_a_debt_and_its_commands_settle_them(web, as_ann, run):
+    web.bob.ask("ann", "Is part 2\nsound?" + " Really?" * 50)
+    web.boss.ask("ann", "How far along?")
+    web.cat.say("It is.", answers=[web.ann.ask("cat")])
+    web.bob.vote_open(topic="Which colour?", options=["Red", "Blue"])
+    printed = as_ann("owed")
+    count, *lines = printed.split("\n\n")[0].splitlines()
+    assert count == "count: 4" and max(map(len, lines)) < 130
+    ids = [re.search(r"lab#[\d.]+", line)[0] for line in lines]
+    assert ids == ["lab#2.1", "lab#1.1", "lab#5", "lab#4"]
+    assert "lab#5" in run(*commands_in(printed, "context")[0])
+    for words in commands_in(printed, "settle"):
+        run(*(word.replace("NUMBER", "2") for word in words))
+    assert as_ann("owed").startswith("count: 0\n")
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["--seat", "it's $(echo x) `y`; z", "a,b", '["a"]', "a  b"])
+def test_a_pasted_command_carries_any_name_through_a_shell(web, name):
+    web.bob.claim(name=name, next_step="-one\n$HOME")
+    web.bob.claim(name=name, status="released")
+    (line,) = re.findall(r"settle: (.*)", cli("owed", "--seat", web.seat_file("ann")))
+    subprocess.run(line, shell=True, check=True, capture_output=True)
+    claim = web.bob.row(f"claim:{name}")
+    assert (claim["owner"], claim["next_step"].split()) == ("ann", ["-one", "$HOME"])
+
+
+def test_inbox_takes_a_newcomer_to_its_message_in_one_call(web, as_ann):
+    for number in range(300):
+        web.bob.say(f"chatter {number}")
+    web.bob.say("Ann, look.", mentions=["ann"])
+    for_you, recent = as_ann("inbox").split("For you:")[1].split("Other recent messages:")
+    assert "  | Ann, look." in for_you and "  | chatter 299" in recent
+    assert "290 more messages" in recent
+    assert "For you:" not in as_ann("inbox")
+
+
+def test_digest_shows_the_board_one_line_a_task(web, as_ann):
+    web.boss.say("Write the story.")
+    web.bob.say("On it.", reply_to="lab#1")
+    tasks = [{"name": name, "next_step": f"Do the {name}."} for name in ("plot", "draft", "art")]
+    tasks[1] |= {"after": ["plot"], "priority": 2}
+    web.bob.plan(tasks=[*tasks, {"name": "edit", "next_step": "Cut.", "after": ["draft", "art"]}])
+    web.cat.take()
+    web.wait(180)
+    web.cat.claim(name="plot", status="done", result="Three acts.")
+    web.cat.take()
+    web.cat.put("one two\nthree\n")
+    assert as_ann("digest").splitlines()[:13] == [
+        "Room lab",
+        "Commissions (1):",
+        '  lab#1 from boss, waiting with bob: "Write the story."',
+        "Under way (1):",
+        '  draft (cat; priority 2): "Do the draft."',
+        "Ready (1):",
+        '  art: "Do the art."',
+        "Waiting (1):",
+        '  edit (after draft, art): "Cut."',
+        "Done (1):",
+        '  plot (cat; took 3 min): "Three acts."',
+        "Files (1):",
+        "  doc.md v1 by cat: 2 lines, 3 words, 14 bytes",
+    ]
+
+
+def test_rooms_marks_those_that_are_closed_or_left(web, as_ann):
+    web.boss.room_open(room_id="den", invite=["ann"])
+    web.boss.room_close(room_id="den")
+    web.ann.leave()
+    assert {"lab (left)", "den (closed, read-only)"} <= set(as_ann("rooms").splitlines())
+
+
+def test_overview_leads_with_what_needs_the_owner_and_how_to_settle_it(web, at, run):
+    (web.data / "seats").mkdir()
+    shutil.copy(web.seat_file("boss"), web.data / "seats")
+    web.ann.ask("boss", "May I cut chapter 2?")
+    web.wait(180)
+    spending = {"turns": 3, "tokens": 12_000, "cents": 150, "budget": {"cents": 500}}
+    web.bob.seat_status(activity="stopped", detail="out of budget", **spending)
+    printed = at("overview")
+    assert printed.startswith("Needs you:\n  operator ask (3 min): ")
+    assert "    | May I cut chapter 2?" in printed
+    (bob,) = re.findall(r"^  bob: .*", printed, re.M)
+    assert "stopped" in bob and "spent 3 turns, 12,000 tokens, $1.50; budget $5.00" in bob
+    run(*commands_in(printed, "settle")[0])
+    assert "operator ask" not in at("overview")
+
+
+# ==== Results that fit ============================================================================
+
+
+def read_as_json(client, name, **arguments):
+    """Each result of a tool and of the calls that continue it, read as a host would."""
+    results = []
+    while name:
+        text, bookmark = agora._use_tool(client, name, arguments)
+        assert len(text.encode()) <= 30_000 and len(results) < 100
+        agora._keep_bookmark(client._path, bookmark)
+        results.append(json.loads(text))
+        name, arguments = results[-1].get("continue", {"": None, "fields": {}}).values()
+    return results
+
+
+def read_as_lines(run, *words):
+    pages = []
+    while words:
+        pages.append(run(*words))
+        assert len(pages[-1].encode()) <= 30_000 and len(pages) < 100
+        (words,) = commands_in(pages[-1], "continue") or [None]
+    return pages
+
+
+def post_long_messages(seat, **more):
+    texts = [f"{number:02}" + "é" * 1949 for number in range(15)]
+    for text in texts:
+        seat.say(text, **more)
+    return texts
+
+
+@pytest.mark.parametrize("operation, listed", [("events", "events"), ("inbox", "for_you")])
+def test_long_messages_come_whole_and_once_over_several_calls(web, ann, run, operation, listed):
+    texts = post_long_messages(web.bob, mentions=["ann", "cat"])
+    results = read_as_json(ann, operation)
+    assert [text for result in results for text in texts_of(result[listed])] == texts
+    assert results[0]["continue"] == {"operation": operation, "fields": {}}
+    pages = read_as_lines(run, operation, "--seat", web.seat_file("cat"))
+    assert len(pages) > 1 and re.findall(r"^  \| (\d\dé{1949})$", "".join(pages), re.M)[-1:]
+    assert all(f"  | {text}\n" in "".join(pages) for text in texts)
+    assert re.findall(r"^lab#(\d+) from", "".join(pages), re.M) == [str(n) for n in range(1, 16)]
+
+
+def test_json_and_the_python_client_are_never_cut(web, ann, run):
+    texts = post_long_messages(web.bob)
+    assert texts_of(ann.call("events")["events"]) == texts
+    printed = run("events", "--json", "--seat", web.seat_file("cat"))
+    assert texts_of(json.loads(printed)["events"]) == texts
+
+
+def test_history_and_search_keep_the_newest_and_go_on_backwards(web, ann, as_ann, run):
+    texts = post_long_messages(web.bob)
+    for results in read_as_json(ann, "history"), read_as_json(ann, "search", query="É"):
+        assert [text for result in results[::-1] for text in texts_of(result["events"])] == texts
+    forwards = "".join(read_as_lines(run, "history", "--seat", ann._path))
+    assert re.findall(r"^  \| (.*)", forwards, re.M) == texts
+
+
+def test_a_full_inbox_gives_up_debts_and_chatter_before_what_is_for_the_seat(web, ann):
+    post_long_messages(web.cat)
+    for _ in range(20):
+        web.bob.ask("ann", "q" * 2000)
+    results = read_as_json(ann, "inbox")
+    owed = results[0]["owed"]
+    assert owed["count"] == 20 > len(owed["to_answer"]) > 0 and "`owed`" in owed["cut"]
+    assert sum(len(result["for_you"]) for result in results) == 20
+    assert sum(len(result["recent"]) + result["omitted"] for result in results) == 15
+    parts = read_as_json(ann, "owed")
+    assert len(parts[0]["summary"]) == 20
+    asks = [row["ask_id"] for part in parts for row in part.get("to_answer", ())]
+    assert asks == [f"lab#{number}.1" for number in range(16, 36)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["line of a chapter\r\n" * 9000, "\n" * 40_000, "a\n" + '\x01"😀' * 30_000 + "\nz\n"],
+    ids=["lines", "blank", "one-long-line"],
+)
+def test_a_large_file_comes_whole_from_one_version(web, ann, run, text):
+    web.bob.put(text)
+    first = json.loads(agora._use_tool(ann, "file", {"path": "doc.md"}).text)
+    pages = read_as_lines(run, "file", "--path", "doc.md", "--seat", ann._path)
+    printed = re.sub(r"^continue: .*\n", "", "".join(pages), flags=re.M).replace("\n  + ", "")
+    shown = text.replace("\x01", "\ufffd").splitlines()
+    assert re.findall(r"^  \| (.*)", printed, re.M) == shown
+    web.bob.put("rewritten meanwhile")
+    rest = read_as_json(ann, first["continue"]["operation"], **first["continue"]["fields"])
+    assert "".join(result.get("text", "") for result in [first, *rest]) == text
+
+
+def test_a_long_diff_comes_in_parts_cut_between_lines(web, ann):
+    web.bob.put("".join(f"line {number}\n" for number in range(9000)))
+    parts = [part["diff"] for part in read_as_json(ann, "file", path="doc.md", since_version=0)]
+    assert len(parts) > 2 and all(part.endswith("\n") for part in parts)
+    assert "".join(parts) == web.bob.file(path="doc.md", since_version=0)["diff"]
+    for part in "9.0", "1.99999", "x", None:
+        with refused("unknown_ref", "first call again"):
+            agora._use_tool(ann, "more", {"part": part})
+
+
+def test_a_message_longer_than_a_result_is_read_only_with_its_last_part(make):
+    w = make(served=True, message_utf8_bytes=100_000)
+    w.bob.say("word " * 15_000)
+    w.bob.say("next")
+    with agora.Client(w.seat_file("ann")) as client:
+        agora._keep_bookmark(client._path, agora._use_tool(client, "events", {}).bookmark)
+        events = [e for result in read_as_json(client, "events") for e in result.get("events", ())]
+        assert "".join(event.get("text", "") for event in events) == "word " * 15_000 + "next"
+        assert client.call("events")["events"] == []
+
+
+def test_any_json_value_survives_being_taken_apart(monkeypatch):
+    def any_value(depth):
+        kind = rng.randrange(4 if depth else 2)
+        if kind == 0:
+            return "".join(rng.choices('ab\n"é', k=rng.randrange(80)))
+        if kind == 1:
+            return rng.choice([None, 0, True, 1.5])
+        members = [any_value(depth - 1) for _ in range(rng.randrange(5))]
+        return members if kind == 2 else {str(n): member for n, member in enumerate(members)}
+
+    rng = random.Random(1)
+    monkeypatch.setattr(agora, "_PIECE_BYTES", 40)
+    monkeypatch.setattr(agora, "_PIECE_CHARACTERS", 6)
+    for _ in range(300):
+        value = any_value(4)
+        pieces = list(agora._pieces(value))
+        assert agora._joined(pieces) == value
+        assert all(len(agora._encode(piece)) <= 40 for _, piece in pieces)
 
 
 # ==== The MCP bridge ==============================================================================
 
+MCP_META = "io.modelcontextprotocol/"
+RELEASED_TOOLS = """ballot claim digest events file file-edit file-put files fix history invite join
+leave mute owed participants phase profile propose remove report ring room-close room-open rooms
+rows search send store tally vote-close vote-open wake watch""".split()
+
 
 class Host:
-    def __init__(self, seat_file):
-        command = [*PROGRAM, "mcp", "--seat", seat_file]
+    def __init__(self, seat_file, *words):
+        command = [*PROGRAM, "mcp", "--seat", seat_file, *words]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(
             command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, **pipes
@@ -2824,53 +3510,116 @@ def host(web):
         assert bridge.process.wait(10) == 0 and bridge.process.stdout.read() == b""
 
 
-def test_mcp_speaks_every_revision(host):
-    for revision in "2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "1999":
-        result = host.rpc("initialize", protocolVersion=revision)
-        assert result["protocolVersion"] == revision.replace("1999", "2025-11-25")
-    host.write({"jsonrpc": "2.0", "method": "notifications/initialized"})
-    host.write([{"id": "a", "method": "ping"}, {"method": "x"}, {"id": 1, "method": "x"}, 7])
-    assert [r.get("result", r.get("error", {}).get("code")) for r in host.read()] == [
-        {},
-        -32601,
-        -32600,
-    ]
-    host.process.stdin.write(b"\xff{\n")
-    host.write({"id": 2, "method": "tools/call", "params": [1]})
-    assert [host.read()["error"]["code"] for _ in range(2)] == [-32700, -32602]
-    meta = {"io.modelcontextprotocol/protocolVersion": "2026-07-28"}
-    for method in "server/discover", "tools/list":
-        assert {"resultType", "ttlMs", "cacheScope"} <= set(host.rpc(method, _meta=meta))
-    assert host.rpc("tools/call", name="owed", _meta=meta)["resultType"] == "complete"
-    error = host.rpc("tools/list", _meta=dict.fromkeys(meta, "2099"))
-    assert (error["code"], error["data"]["requested"]) == (-32022, "2099")
-    assert host.rpc("tools/call", name="connect")["code"] == -32602
-
-
 def test_mcp_tools_are_small_plain_and_free_of_plumbing(host):
-    listing = json.dumps(host.rpc("tools/list"), separators=(",", ":"))
-    assert len(listing) <= 16_000
+    tools = {tool["name"]: tool for tool in host.rpc("tools/list")["tools"]}
+    assert {*RELEASED_TOOLS, "inbox", "plan", "take"} <= set(tools)
+    listing = json.dumps({"tools": list(tools.values())}, separators=(",", ":"))
+    assert len(listing) < 20_000
     assert not re.search(r'anyOf|oneOf|"type":\[|secret|token|cursor|idempotency', listing)
     assert listing.count('"type":"array"') == listing.count('"items":')
-    tools = len(json.loads(listing)["tools"])
-    assert listing.count('"destructiveHint":false,"openWorldHint":false') == tools
+    assert listing.count('"destructiveHint":false,"openWorldHint":false') == len(tools)
+    read_only = {name for name, tool in tools.items() if tool["annotations"].get("readOnlyHint")}
+    assert {"owed", "history"} <= read_only
+    assert not read_only & {"inbox", "events", "wake", "more", "send", "take"}
+    assert "room_id" not in tools["claim"]["inputSchema"]["required"]
+
+
+def test_the_core_tools_are_a_short_list(web):
+    bridge = Host(web.seat_file("ann"), "--tools", "core")
+    with bridge.process:
+        names = [tool["name"] for tool in bridge.rpc("tools/list")["tools"]]
+    assert names[0] == "inbox" and sorted(names) == sorted(agora._CORE_TOOLS) and len(names) < 16
+
+
+def test_the_instructions_are_short_and_lead_to_the_guide(host):
+    instructions = host.rpc("initialize")["instructions"]
+    assert len(instructions) < 300 and "`guide`" in instructions
+    assert "THE PLAN" in host.rpc("tools/call", name="guide")["content"][0]["text"]
 
 
 def test_mcp_reads_what_models_really_send(web, host):
-    sloppy = {"room_id": "lab", "reply_to": "", "thread_id": None, "private": "false"}
+    sloppy = {"room_id": "", "reply_to": "", "thread_id": None, "private": "false"}
     host.tool("send", text='{"a": "é"}', mentions='["bob"]', **sloppy)
     host.tool("send", text=5, mentions="bob", asks={"to": "cat", "due_seconds": "5"}, **sloppy)
     first, second = web.bob.read()
     assert (first["text"], first["mentions"], second["text"]) == ('{"a": "é"}', ["bob"], "5")
     assert second["data"]["asks"][0]["due_seconds"] == 5
-    web.cat.say("yes", answers=["lab#2.1"])
-    settle = host.tool("owed")["to_consume"][0]["settle"]
-    assert host.tool(settle["operation"], **settle["fields"])["message_id"] == "lab#4"
-    assert (
-        host.tool("file-put", room_id="lab", path="a", text="", expect_version="0")["version"] == 1
-    )
-    assert "did you mean text" in host.tool("send", room_id="lab", txt="x")["error"]["message"]
-    assert "cursor" not in str([host.tool("events"), host.tool("history", room_id="lab")])
+    assert host.tool("file-put", path="a", text="", expect_version="0")["version"] == 1
+    assert "did you mean text" in host.tool("send", txt="x")["error"]["message"]
+    assert "cursor" not in str([host.tool(name) for name in ("inbox", "events", "history")])
+
+
+def test_mcp_owed_leads_with_a_summary_and_settles_as_the_tools_are_declared(web, host):
+    web.cat.say("Yes.", answers=[web.ann.ask("cat")])
+    owed = host.tool("owed")
+    assert list(owed)[:3] == ["untrusted", "count", "summary"]
+    assert owed["summary"] == ['consume lab#2 from cat: "Yes."']
+    settle = owed["to_consume"][0]["settle"]
+    assert settle["fields"]["consumes"] == ["lab#2"]
+    assert host.tool(settle["operation"], **settle["fields"])["message_id"] == "lab#3"
+
+
+def test_a_plan_is_made_worked_and_cancelled_over_mcp(host):
+    after = {"a": [], "b": "a", "c": '["b"]'}
+    tasks = [{"name": name, "next_step": "Go.", "after": after[name]} for name in after]
+    planned = host.tool("plan", tasks=json.dumps(tasks))["tasks"]
+    assert [task["status"] for task in planned] == ["open", "waiting", "waiting"]
+    assert host.tool("take")["key"] == "claim:a"
+    host.tool("claim", name="a", status="done", result="Found it.")
+    assert "Found it." in str(host.tool("take")["results"])
+    host.tool("claim", name="b", status="cancelled")
+    assert host.tool("take")["key"] is None and not host.tool("digest")["board"]["waiting"]
+
+
+def test_a_result_ends_with_what_newly_names_the_seat_once(web, host):
+    assert "news" not in host.tool("files")
+    web.bob.ask("ann")
+    assert host.tool("files")["news"] == "New for you in Agora: ask lab#1.1. Call `inbox`."
+    assert "news" not in host.tool("files")
+
+
+def test_mcp_speaks_every_revision(host):
+    for revision in "2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "1999":
+        result = host.rpc("initialize", protocolVersion=revision)
+        assert result["protocolVersion"] == revision.replace("1999", "2025-11-25")
+    meta = {MCP_META + "protocolVersion": "2026-07-28"}
+    assert host.rpc("tools/list", _meta=meta)["code"] == -32602
+    meta[MCP_META + "clientCapabilities"] = {}
+    for method in "server/discover", "tools/list", "tools/call":
+        result = host.rpc(method, name="owed", _meta=meta)
+        assert result["resultType"] == "complete"
+        assert result["_meta"][MCP_META + "serverInfo"]["name"] == "agora"
+        assert ({"ttlMs", "cacheScope"} <= set(result)) == (method != "tools/call")
+    error = host.rpc("tools/list", _meta={MCP_META + "protocolVersion": "2099"})
+    assert (error["code"], error["data"]["requested"]) == (-32022, "2099")
+
+
+def test_mcp_answers_each_bad_message_with_its_code_and_no_notification(host):
+    ping = {"jsonrpc": "2.0", "id": "a", "method": "ping"}
+    host.write({"jsonrpc": "2.0", "method": "notifications/initialized"})
+    host.write({"jsonrpc": "2.0", "id": 5, "result": {}})
+    host.write([ping, {"method": "x"}, 7])
+    assert [(reply["id"], "error" in reply) for reply in host.read()] == [
+        ("a", False),
+        (None, True),
+    ]
+    for message, code in (
+        (ping | {"id": None}, -32600),
+        (ping | {"id": [1]}, -32600),
+        (ping | {"jsonrpc": "1.0"}, -32600),
+        ({"jsonrpc": "2.0", "id": 1}, -32600),
+        ([], -32600),
+        (ping | {"method": "x"}, -32601),
+        (ping | {"params": [1]}, -32602),
+        (ping | {"method": "tools/call", "params": {"name": "connect"}}, -32602),
+        (ping | {"method": "tools/call", "params": {"name": "owed", "arguments": "x"}}, -32602),
+        (ping | {"params": {"padding": "x" * 17_000_000}}, -32700),
+    ):
+        host.write(message)
+        assert host.read()["error"]["code"] == code
+    host.process.stdin.write(b"\xff{\n")
+    host.write(ping)
+    assert host.read()["error"]["code"] == -32700 and host.read()["result"] == {}
 
 
 def test_mcp_recovers_when_the_hub_is_back(web, host):
@@ -2888,7 +3637,18 @@ def test_a_waiting_mcp_call_blocks_no_other_and_a_cancelled_one_eats_no_mail(web
     assert host.rpc("ping") == {}
     web.bob.say("mail")
     until(lambda: not waiting_polls(web))
-    assert [event["text"] for event in host.tool("events")["events"]] == ["mail"]
+    assert texts_of(host.tool("events")["events"]) == ["mail"]
+    assert host.tool("events")["events"] == []
+
+
+def test_a_result_that_could_not_be_written_is_unread(web, ann):
+    web.bob.say("mail")
+    bridge = Host(ann._path)
+    with bridge.process:
+        bridge.process.stdout.close()
+        bridge.write({"id": 1, "method": "tools/call", "params": {"name": "events"}})
+        until(ann._looked_at)
+    assert texts_of(ann.call("events")["events"]) == ["mail"]
 
 
 # ==== The driver ==================================================================================
@@ -3700,32 +4460,182 @@ def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path)
     for name in "agora.py", "agora.json":
         shutil.copy(ROOT / name, tmp_path)
     here = {"cwd": tmp_path, "program": [sys.executable, "agora.py"]}
-    with socket.socket() as probe:  # the hub's own port, unless something here has it
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        try:
-            port = probe.bind(("127.0.0.1", 8470)) or []
-        except OSError:
-            port = ["--port", 0]
-    with hub_process(*port, **here):
+    with hub_process("--port", 0, **here):
         lines = [shlex.split(line, comments=True) for line in blocks[1].splitlines()]
         assert all(line[:2] == ["python", "agora.py"] for line in lines)
         printed = "".join(cli(*line[2:], **here) for line in lines)
         assert "  | Is the plan sound?" in printed and "/agora#" in printed
     with hub_process("--port", 0, **here):  # and the seats follow it to its new port
-        assert "Is the plan sound?" in cli("history", "--seat", "bob", "--room-id", "lab", **here)
+        assert "Is the plan sound?" in cli("history", "--seat", "bob", **here)
     data = tmp_path / "agora-data"
     assert (data / ".gitignore").read_text() == "*\n"
     for path in data, data / "agora.db", data / "steward.key", *(data / "seats").iterdir():
         assert path.stat().st_mode & 0o077 == 0
 
 
-@pytest.fixture
-def at(web, run):
-    return lambda *words, **options: run(*words, "--data", web.data, **options)
+# ---- From flags to fields ----
+
+
+def test_flags_come_from_the_declarations(web, at, monkeypatch):
+    monkeypatch.setenv("AGORA_SEAT", str(web.seat_file("ann")))
+    at(
+        "send",
+        "--room-id",
+        "lab",
+        "--text",
+        1,
+        "--asks",
+        "bob,cat",
+        "--private",
+        "--mentions",
+        "boss",
+    )
+    at("send", "--text", '["2"]', "--asks", '[{"to": "bob", "due_seconds": 5}]')
+    cli("send", "--text", "-", stdin="from stdin é")
+    at("vote-open", "--topic", "?", "--options", "Yes, now", "No")
+    first, second, third, vote = web.bob.read("message")
+    assert first["audience"] == ["ann", "bob", "boss", "cat"] and second["text"] == '["2"]'
+    assert third["text"] == "from stdin é" and vote["data"]["poll"]["options"] == ["Yes, now", "No"]
+    at("claim", "--name", "x", "--next_step", "--dry_run=1 it", "--deputy", "bob")
+    at("claim", "--name", "x", "--deputy", "", "--paths", "[slug]/page.tsx")
+    claim = web.bob.row("claim:x")
+    assert (claim["next_step"], claim["deputy"]) == ("--dry_run=1 it", None)
+    assert claim["paths"] == ["[slug]/page.tsx"]
+    assert "invalid: limit" in at("events", "--limit", "many", ok=False)
+
+
+def test_a_shared_file_keeps_its_bytes_and_a_message_its_words(web, as_ann, tmp_path):
+    saved = "\ufeffcafé\r\nbar\r\n"
+    (notes := tmp_path / "notes.txt").write_bytes(saved.encode())
+    as_ann("file-put", "--path", "a", "--text-file", notes, "--expect-version", 0)
+    assert json.loads(as_ann("file", "--path", "a", "--json"))["text"] == saved
+    as_ann("send", "--text-file", notes)
+    assert texts_of(web.bob.read()) == ["café\nbar\n"]
+    edit = json.dumps({"old": "café\nbar", "new": "x"})
+    assert "CRLF" in as_ann("file-edit", "--path", "a", "--edits", edit, ok=False)
+    assert "not both" in as_ann("send", "--text-file", notes, "--text", "x", ok=False)
+    notes.write_bytes(saved.encode("utf-16"))
+    for words in ["send", "--text-file", notes], ["push", notes]:
+        assert "save it as UTF-8" in as_ann(*words, ok=False)
+
+
+@posix_only
+@pytest.mark.parametrize(
+    "words, limit",
+    [
+        ("send --text-file", "message_utf8_bytes"),
+        ("file-put --path a --expect-version 0 --text-file", "file_utf8_bytes"),
+        ("file-edit --path a --edits-file", "request_bytes"),
+        ("push", "file_utf8_bytes"),
+    ],
+)
+def test_a_file_is_refused_on_size_before_it_is_read(as_ann, words, limit):
+    assert limit in as_ann(*words.split(), "/dev/zero", ok=False)
+
+
+def test_a_file_may_be_as_large_as_this_hub_allows(make, run, tmp_path):
+    w = make(served=True, file_utf8_bytes=300_000)
+    push = ["push", tmp_path / "big.txt", "--seat", w.seat_file("ann")]
+    push[1].write_text("x" * 300_001)
+    assert "over 300000 bytes" in run(*push, ok=False)
+    push[1].write_text("x" * 300_000)
+    assert "big.txt version 1" in run(*push)
+
+
+def test_large_edits_come_from_a_file(web, as_ann, tmp_path):
+    web.bob.put("head " + "old " * 5000 + "tail")
+    edits = [{"old": "old " * 5000, "new": "new " * 5000}, {"old": "head ", "new": ""}]
+    (source := tmp_path / "edits.json").write_text(json.dumps(edits))
+    as_ann("file-edit", "--path", "doc.md", "--edits-file", source)
+    assert web.bob.file(path="doc.md")["text"] == "new " * 5000 + "tail"
+    source.write_text('[{"old": "a",\n "new": }]')
+    assert "line 2" in as_ann("file-edit", "--path", "doc.md", "--edits-file", source, ok=False)
+
+
+@pytest.mark.parametrize("encoding, wrapped", [("utf-8-sig", False), ("utf-16", True)])
+def test_a_plan_comes_from_a_file_and_is_worked_by_commands(as_ann, tmp_path, encoding, wrapped):
+    tasks = [{"name": f"t{n}", "next_step": "Go.", "after": [f"t{n - 1}"]} for n in range(200)]
+    del tasks[0]["after"]
+    source = tmp_path / "plan.json"
+    source.write_text(json.dumps({"tasks": tasks} if wrapped else tasks, indent=1), encoding)
+    assert len(as_ann("plan", "--tasks-file", source).splitlines()) < 10
+    assert "t0" in as_ann("take")
+    as_ann("claim", "--name", "t0", "--status", "done", "--result", "Found it.")
+    assert "| Found it." in as_ann("take")
+    assert "parked" in as_ann("claim", "--name", "x", "--next-step", "Go.", "--after", "t1,t2")
+    assert "t199" in as_ann("claim", "--name", "t1", "--status", "cancelled")
+
+
+# ---- A seat's operations ----
+
+
+@posix_only
+@pytest.mark.parametrize("command", ["events", "inbox", "events --json"])
+def test_what_a_pipe_did_not_pass_on_is_unread(web, command):
+    web.bob.say("first", mentions=["ann"])
+    web.bob.say("second", mentions=["ann"])
+    line = shlex.join(map(str, [*PROGRAM, *command.split(), "--seat", web.seat_file("ann")]))
+    printed = []
+    for reader in "true", "head -c 9", "(sleep 0.5; head -c 9)", "cat", "cat":
+        done = subprocess.run(f"{line} | {reader}", shell=True, capture_output=True, text=True)
+        assert done.stderr == ""
+        printed.append("first" in done.stdout)
+    assert printed == [False, False, False, True, False]
+
+
+def test_text_ends_with_the_news_and_json_does_not(web, as_ann):
+    web.bob.ask("ann")
+    assert json.loads(as_ann("files", "--json"))["files"] == []
+    assert as_ann("files").endswith("\nNew for you in Agora: ask lab#1.1. Call `inbox`.\n")
+    assert as_ann("files") == "Nothing to show.\n"
+
+
+# ---- Shared files on disk ----
+
+
+def test_pull_and_push_carry_bytes_and_versions_and_lose_no_change(
+    web, as_ann, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    local = tmp_path / "app/[slug]/page.tsx"
+    path = "app/[slug]/page.tsx"
+    web.bob.put("\ufeffone\r\ntwo", path)
+    as_ann("pull", f"./{path}")
+    assert local.read_bytes() == "\ufeffone\r\ntwo".encode()
+    assert "nothing to push" in as_ann("push", local)
+    for version in 2, 3:
+        local.write_bytes(b"mine %d\r\n" % version)
+        assert f"version {version}" in as_ann("push", local, "--summary", "Why.")
+    assert web.bob.file(path=path)["text"] == "mine 3\r\n"
+    web.bob.put("bob's", path)
+    assert "kept" not in as_ann("pull", path)
+    web.bob.put("bob's again", path)
+    local.write_text("unshared")
+    assert "version_conflict" in as_ann("push", path, ok=False)
+    assert "page.tsx.mine" in as_ann("pull", path)
+    assert [file.read_text() for file in sorted(local.parent.iterdir())] == [
+        "bob's again",
+        "unshared",
+    ]
+
+
+def test_push_never_overwrites_what_was_not_pulled(web, as_ann, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    web.bob.put("bob's")
+    Path("doc.md").write_text("ann's")
+    assert "pull doc.md" in as_ann("push", "doc.md", ok=False)
+    assert "other.md version 1" in as_ann("push", "doc.md", "other.md")
+    Path("doc.md").write_text("ann's second")
+    assert "other.md version 2" in as_ann("push", "doc.md")
+    assert "unknown_ref" in as_ann("pull", "none.md", ok=False) and not Path("none.md").exists()
+    assert "PATH" in as_ann("pull", "../doc.md", ok=False)
+
+
+# ---- The steward's commands ----
 
 
 def test_admit_asks_for_consent_and_extends_a_live_seat(web, at):
-    assert "mcp --seat" in at("admit", "Dan", "--rooms", "lab,den")
+    assert "seats/dan.json" in at("admit", "Dan", "--rooms", "lab,den").replace(os.sep, "/")
     first = (web.data / "seats/dan.json").read_text()
     assert "connect --consent" in at("owed", "--seat", "dan", ok=False)
     assert "token" not in at("connect", "--seat", "dan", "--consent")
@@ -3735,40 +4645,93 @@ def test_admit_asks_for_consent_and_extends_a_live_seat(web, at):
     assert "ops#1" in at("send", "--seat", "dan", "--room_id", "ops", "--text", "x")
     assert "seat file is elsewhere" in at("admit", "ann", "--rooms", "lab")
     assert "NAME[1]" in at("admit", "eve", "../x", "--rooms", "lab", ok=False)
+    assert "URL" in at("admit", "eve", "--rooms", "lab", "--url", "http://127.0.0.1 :1", ok=False)
     assert not (web.data / "seats/eve.json").exists()
 
 
-def test_flags_come_from_the_declarations(web, at, tmp_path, monkeypatch):
-    monkeypatch.setenv("AGORA_SEAT", str(web.seat_file("ann")))
-    lab = ["--room-id", "lab"]
-    at("send", *lab, "--text", "1", "--asks", "bob,cat", "--private", "--mentions", "boss")
-    at("send", *lab, "--text", '["2"]', "--asks", '[{"to": "bob", "due_seconds": 5}]')
-    (tmp_path / "notes.txt").write_bytes("\ufeffcafé\r\nbar\r\n".encode())
-    at(
-        "file-put",
-        *lab,
-        "--path",
-        "a",
-        "--text-file",
-        tmp_path / "notes.txt",
-        "--expect-version",
-        0,
-    )
-    cli("send", *lab, "--text", "-", stdin="from stdin é")
-    at("vote-open", *lab, "--topic", "?", "--options", "Yes, now", "No")
-    first, second, third, vote = web.bob.read("message")
-    assert first["audience"] == ["ann", "bob", "boss", "cat"] and second["text"] == '["2"]'
-    assert third["text"] == "from stdin é" and vote["data"]["poll"]["options"] == ["Yes, now", "No"]
-    assert json.loads(at("file", *lab, "--path", "a", "--json"))["text"] == "café\nbar\n"
-    at("claim", *lab, "--name", "x", "--next_step", "--dry_run=1 it", "--deputy", "bob")
-    at("claim", *lab, "--name", "x", "--deputy", "")
-    assert [web.bob.row("claim:x")[k] for k in ("next_step", "deputy")] == ["--dry_run=1 it", None]
-    assert "--seat" in at("pause", "--seat", "ann", ok=False)
-    assert "URL" in at("admit", "z", "--rooms", "lab", "--url", "http://127.0.0.1 :1", ok=False)
-    assert "cannot read" in at("owed", "--seat", "~nobody-here/x.json", ok=False)
-    assert "did you mean send" in at("sned", ok=False)
-    assert "--txet" in at("send", *lab, "--txet", "x", ok=False)
-    assert "invalid: limit" in at("events", "--limit", "many", ok=False)
+def test_admitting_an_operator_again_says_that_it_stays_one_and_how_to_end_that(at, run):
+    assert "stays" not in at("admit", "dan", "--rooms", "lab", "--operator")
+    (words,) = commands_in(at("admit", "dan", "--rooms", "lab"), "dan stays an operator.*that")
+    run(*words)
+    assert "an operator" not in at("admit", "dan", "--rooms", "lab")
+
+
+def test_bare_extend_names_whom_it_extended_or_says_that_it_did_nothing(web, at):
+    assert re.findall(r"Extended (\w+)", at("extend")) == ["ann", "bob", "boss", "cat"]
+    for name in web.seats:
+        web.steward.revoke(fellow_id=name)
+    assert at("extend").startswith("Nothing was extended")
+
+
+@pytest.fixture
+def own_hub(tmp_path, run):
+    """The command line, on a hub that was given no --config."""
+    with agora.serve(tmp_path, port=0):
+        yield lambda *words, **options: run(*words, "--data", tmp_path, **options)
+
+
+def test_limits_shows_use_and_raises_a_cap_with_no_restart(own_hub):
+    own_hub("admit", "ann", "--rooms", "lab", "--consent")
+    send = ["send", "--seat", "ann", "--text", "x"]
+    own_hub(*send)
+    assert re.search(r"^events +10,000 +1 +[\d,.]+$", own_hub("limits"), re.M)
+    own_hub("limits", "events=1")
+    assert "full" in own_hub(*send, ok=False)
+    changed = own_hub("limits", "events=1,000,000", "event_scan_rows=300", "vote-seconds=120")
+    assert re.search(r"^events +1,000,000", changed, re.M) and "rooms" not in changed
+    assert "lab#2" in own_hub(*send) and "after 2 minutes" in own_hub("guide", "--seat", "ann")
+
+
+@pytest.mark.parametrize(
+    "word, remedy",
+    [
+        ("evnts=5", "did you mean events"),
+        ("events", "events=NUMBER"),
+        ("events=1e6", "whole number"),
+        ("events=1,5", "whole number"),
+        ("events=0", "whole number"),
+        ("rooms=10", "twice"),
+    ],
+)
+def test_a_bad_limit_changes_nothing(own_hub, tmp_path, word, remedy):
+    assert remedy in own_hub("limits", "rooms=9", word, ok=False)
+    assert not (tmp_path / "agora.json").exists()
+
+
+def test_limits_leaves_a_hub_with_its_own_config_alone(web, at):
+    assert "limits.json" in at("limits", "events=5", ok=False)
+    assert not (web.data / "agora.json").exists()
+
+
+def test_limits_that_the_hub_could_not_reload_are_taken_back(tmp_path, run):
+    tls = private_certificate(tmp_path, "localhost")
+    with agora.serve(tmp_path, port=0, **tls):
+        tls["tls_key"].write_text("damaged")
+        run("limits", "events=5", "--data", tmp_path, ok=False)
+    assert not (tmp_path / "agora.json").exists()
+
+
+def test_steward_commands_reach_a_hub_on_every_address_without_ipv6_loopback(
+    tmp_path, run, monkeypatch
+):
+    def connect_by_ipv4(address, *rest, connect=socket.create_connection):
+        assert address[0] == "127.0.0.1"
+        return connect(address, *rest)
+
+    if not socket.has_dualstack_ipv6():
+        pytest.skip("needs IPv6")
+    monkeypatch.setattr(socket, "create_connection", connect_by_ipv4)
+    with agora.serve(tmp_path, host="::", port=0, allow_plain_http=True):
+        assert "Nothing needs you" in run("overview", "--data", tmp_path)
+
+
+def test_steward_commands_say_that_they_need_the_hub(web, at):
+    web.close()
+    for words in ["overview"], ["admit", "dan", "--rooms", "lab"], ["limits", "events=5"]:
+        assert "no hub is running" in at(*words, ok=False)
+
+
+# ---- The table of commands, and main ----
 
 
 @pytest.mark.parametrize(
@@ -3781,46 +4744,18 @@ def test_every_command_has_help(command, capsys):
         assert command in capsys.readouterr().out
 
 
-def test_steward_commands_say_that_they_need_the_hub(web, at):
-    web.close()
-    assert "no hub is running" in at("overview", ok=False)
-    assert "no hub is running" in at("admit", "dan", "--rooms", "lab", ok=False)
-
-
-def test_a_seat_file_as_people_save_it(web, at):
-    path = web.seat_file("ann")
-    clean = json.dumps(json.loads(path.read_text()), indent=2)
-    for content in clean.replace("\n", "\r\n").encode("utf-8-sig"), clean.encode("utf-16"):
-        path.write_bytes(content)
-        assert "count: 0" in at("owed", "--seat", path)
-    for content, cause in (
-        (clean[:-1], "mend its JSON"),
-        ("{}", "lacks"),
-        (clean.replace("http:", ""), "URL"),
-    ):
-        path.write_text(content)
-        assert cause in at("owed", "--seat", path, ok=False)
-
-
-def test_other_seats_text_cannot_pass_for_ours_in_a_terminal_or_an_export(web, at):
-    evil = "hi\x1b[2J\x9b\u202e\rFAKE\nFAKE\u2028FAKE\n```\n# FAKE <script>"
-    web.ann.say(evil, asks=[{"to": "bob", "text": evil, "due_seconds": 1}])
-    web.ann.say("between us", mentions=["bob"], private=True)
-    web.ann.claim(name="x", next_step=evil)
-    web.ann.store(**stored("k", {evil: [evil, {evil: evil}], "events": 1, "text": [1]}))
-    web.ann.put(evil, summary=evil)
-    web.bob.report(message_id="lab#1", reason=evil)
-    web.wait(700)
-    seat, lab = ["--seat", web.seat_file("bob")], ["--room-id", "lab"]
-    reads = [("events", *seat), ("owed", *seat), ("digest", *lab), ("rows", *seat, *lab)]
-    for words in (
-        *reads,
-        ("overview",),
-        ("queue",),
-        ("file", *lab, "--path", "doc.md"),
-        ("export", "lab"),
-    ):
-        printed = at(*words)
-        assert not re.search(r"[\x1b\x9b\u202e\u2028\r]", printed)
-        assert all(line.startswith("  ") for line in printed.splitlines() if "FAKE" in line)
-    assert "between us" not in printed and "between us" in at("export", "lab", "--private")
+@pytest.mark.parametrize(
+    "words, named",
+    [
+        ("sned", "did you mean send"),
+        ("send --txet x", "--txet"),
+        ("pause --seat ann", "--seat"),
+        ("owed", "AGORA_SEAT"),
+        ("owed --seat ~nobody-here/x.json", "cannot read"),
+        ("owed --seat a --seat b", "--seat is given twice"),
+        ("--seat a mcp --seat b", "--seat is given twice"),
+        ("send --text one --text two", "--text is given twice"),
+    ],
+)
+def test_a_mistyped_command_is_one_line_that_names_the_fault(run, words, named):
+    assert named in run(*words.split(), ok=False)
