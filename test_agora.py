@@ -3728,8 +3728,8 @@ class Told(agora._Herald):
         super().__init__([], Path(), is_fleet=True)
         self.told = []
 
-    def tell(self, kind, text, *about, **more):
-        self.told.append((kind, text))
+    def tell(self, tidings, answer=""):
+        self.told.append((tidings.kind, tidings.text))
 
 
 @pytest.fixture
@@ -4254,6 +4254,7 @@ def fleet_file(tmp_path):
         ("\n", "\r\n"),
         ("[fleet]", "\ufeff[Fleet]"),
         ("[seat writer]", "[ Seat  Writer ]  # the first"),
+        (" ", "\xa0"),
         ("turns =", "TURNS:"),
         ("turn_seconds", "Turn-Seconds"),
         ("= 5000000", "= 5,000,000  # plenty"),
@@ -4302,6 +4303,7 @@ def test_a_fleet_file_reads_the_same_however_it_is_typed(fleet_file, tmp_path, c
         ("dir = ./my tools", "host = claud", "[seat writer] host: 'claud' is unknown"),
         ('agent"', 'absent"', "[seat writer] command: cannot find the program"),
         ('agent"', "agent", "[seat writer] command: close the quotation mark"),
+        ("--fast", "\u201cso fast\u201d", "[seat writer] command: curly quotation marks"),
         ("tokens = 5000000", "notify = ./notes.txt", "make it executable"),
     ],
 )
@@ -4413,7 +4415,7 @@ def test_a_fleet_never_exceeds_its_turns_and_says_that_it_needs_a_person(fleet):
         assert process.wait(20) == 3
     assert sum(" turn 1 for " in line for line in process.lines) == 2
     assert ledger_of(fleet.data / "fleet")["turns"] == 2
-    assert Counter(news["kind"] for news in fleet.told()) == {"budget": 1, "stopped": 6}
+    assert Counter(news["kind"] for news in fleet.told()) == {"budget": 1, "stopped": 1}
 
 
 @posix_only

@@ -232,7 +232,7 @@ def test_a_stop_leaves_no_process_behind(stage):
     arguments = {
         "claude": "--allowedTools Bash",
         "codex": "--sandbox danger-full-access",
-        "gemini": "--approval-mode yolo",
+        "gemini": "--allowed-tools run_shell_command",
     }
     thinking, over = set(), threading.Event()
 
