@@ -4328,20 +4328,25 @@ class _SeatState:
                 self._upgrade()
 
     def _upgrade(self) -> None:
-        """Release 1.0.0 kept every event id that it had seen. The last of each log says as much."""
         with self.transaction():
             for statement in _STATE_SCHEMA.split(";"):
                 self.db.execute(statement)
             if self._one("SELECT 1 FROM sqlite_master WHERE name = 'seen'"):
-                seen: dict[str, int] = {}
-                for (event_id,) in self.db.execute("SELECT event_id FROM seen"):
-                    epoch, seq = _epoch_and_seq(event_id)
-                    seen[epoch] = max(seq, seen.get(epoch, 0))
-                self.remember("seen", seen)
-                self.db.execute("DROP TABLE seen")
+                self._take_over_from_first_release()
         self.db.executescript(
             f"PRAGMA auto_vacuum = FULL; VACUUM; PRAGMA user_version = {_STATE_FORMAT}"
         )
+
+    def _take_over_from_first_release(self) -> None:
+        """It kept every event id that it had seen, where the last of each log says as much. It had
+        no inbox, which so starts where its events left off."""
+        seen: dict[str, int] = {}
+        for (event_id,) in self.db.execute("SELECT event_id FROM seen"):
+            epoch, seq = _epoch_and_seq(event_id)
+            seen[epoch] = max(seq, seen.get(epoch, 0))
+        self.remember("seen", seen)
+        self.remember("inbox", self.recall("events"))
+        self.db.execute("DROP TABLE seen")
 
     def close(self) -> None:
         self.db.close()
@@ -4622,7 +4627,8 @@ class Client:
 
     def _token_after(self, stale: str | None) -> str:
         """One process connects for all: each token beyond a few retires one that is in use."""
-        with _exclusively(self._path.with_suffix(".renewing"), self._patience + _NEWS_SECONDS):
+        seconds = self._patience + self._reply_seconds
+        with _exclusively(self._path.with_suffix(".renewing"), seconds):
             if self._recall("token") == stale:
                 self._connect("connect", {})
             return str(self._recall("token"))

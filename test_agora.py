@@ -2911,12 +2911,13 @@ def test_the_state_of_release_1_0_opens_whole_and_shrinks(web):
           CREATE TABLE outbox (message TEXT PRIMARY KEY, key TEXT, busy_until REAL, fate TEXT);
           INSERT INTO outbox VALUES (zeroblob(2000000), '', 0, NULL);
           DELETE FROM outbox;
-          INSERT INTO memo VALUES ('events', '"a-lost-log.9"'), ('driver', '{"turns": [1]}')""")
+          INSERT INTO memo VALUES ('events', '"0123abcd.9"'), ('driver', '{"turns": [1]}')""")
         db.execute("INSERT INTO seen VALUES (?)", [event["event_id"]])
         db.execute("INSERT INTO outbox VALUES (?, 'old-key', 0, NULL)", [json.dumps(unsure)])
     with agora.Client(web.seat_file("ann")) as client:
         reply = client.call("events")
         assert client._recall("driver") == {"turns": [1]}
+        assert client._recall("inbox") == "0123abcd.9"
     assert texts_of(reply["events"]) == ["unread", "unsure"] and "gap" in reply
     assert reply["outbox"][0]["receipt"]["message_id"] == "lab#3"
     assert state.stat().st_size < 100_000
