@@ -4507,12 +4507,14 @@ def _seen_after(reply: _Json, seen: dict[str, int]) -> dict[str, int]:
     return {name: marks[name] for name in latest}
 
 
-def _news_line(reasons: list[_Json]) -> str:
+def _news_line(reasons: list[_Json], listed: Collection[str]) -> str:
     """Kinds and ids alone: a host hands this line to its model as trusted."""
     items = []
     for reason in reasons:
         ids = (reason.get(name) for name in ("ask_id", "vote_id", "message_id", "room_id"))
-        items.append(f"{reason['kind']} {next(filter(None, ids), '')}".strip())
+        known_ids = [each for each in ids if each] or [""]
+        if set(known_ids).isdisjoint(listed):
+            items.append(f"{reason['kind']} {known_ids[0]}".strip())
     items = list(dict.fromkeys(items))
     if len(items) > _NEWS_ITEMS:
         items[_NEWS_ITEMS:] = ["and more"]
@@ -4832,14 +4834,14 @@ class Client:
         current = [cursor for cursor in cursors if cursor.startswith(epoch)]
         return max(current, key=lambda cursor: _epoch_and_seq(cursor)[1])
 
-    def _peek_news(self) -> tuple[str, _Json]:
-        """A line on what newly names the seat, and the memo that marks it as told."""
+    def _peek_news(self, listed: Collection[str] = ()) -> tuple[str, _Json]:
+        """A line on what newly names the seat, and the memo that marks it as told. `listed` has the
+        ids that the seat is being shown anyway."""
         with self._in_passing(_NEWS_SECONDS):
             if self._may_check_news():
                 reply = self._poll("wake", {}, self._news_cursor())
-                line = _news_line(reply["reasons"])
-                if line:
-                    return line, {"news": reply["next_cursor"]}
+                if reply["reasons"]:
+                    return _news_line(reply["reasons"], listed), {"news": reply["next_cursor"]}
                 self._remember("news", reply["next_cursor"])
         return "", {}
 
@@ -5030,8 +5032,12 @@ _ROW_IDS = ("ask_id", "vote_id", "name", "track", "message_id", "thread_id")
 _ROW_PLUMBING = ("room_id", "from", "settle", "version", "progress", "ttl_seconds", "context")
 
 
+def _row_id_field(row: _Json) -> str:
+    return next((name for name in _ROW_IDS if row.get(name)), "room_id")
+
+
 def _row_title(row: _Json) -> str:
-    id_field = next((name for name in _ROW_IDS if row.get(name)), "room_id")
+    id_field = _row_id_field(row)
     title = str(row.get(id_field))
     if id_field in ("name", "track"):
         title = f"{_compact(title)} in {row.get('room_id')}"
@@ -5447,11 +5453,20 @@ def _part_of_long_result(client: Client, form: _Form, part: object) -> _Result:
     return _Result(text_of(count), bookmark if count == len(pieces) else _Bookmark({}, []))
 
 
+def _news_after(client: Client, operation: str, reply: _Json) -> tuple[str, _Json]:
+    """A poll is the news itself, and `owed` need not be followed by what it lists."""
+    if operation in (*_POLLS_WITH_A_PLACE, "disconnect"):
+        return "", {}
+    if operation != "owed":
+        return client._peek_news()
+    rows = [row for name in _DEBT_VERBS for row in reply.get(name, ())]
+    return client._peek_news([row[_row_id_field(row)] for row in rows])
+
+
 def _bounded_result(client: Client, form: _Form, operation: str, fields: _Json) -> _Result:
     """Makes a call for a model. Nothing counts as read until the caller keeps the bookmark."""
     reply = client._as_unread(operation, fields, client._fetch(operation, fields))
-    brings_news = operation in (*_POLLS_WITH_A_PLACE, "disconnect")
-    news, news_memos = ("", {}) if brings_news else client._peek_news()
+    news, news_memos = _news_after(client, operation, reply)
 
     def text_of(page: _Json) -> str:
         return form.text(form.content(operation, page), _next_call(operation, fields, page), news)

@@ -2761,15 +2761,16 @@ def amend_seat_file(path, **changes):
     return path
 
 
-def private_certificate(folder, name, *extensions):
+def private_certificate(folder, name, signer=None):
     if not shutil.which("openssl"):
         pytest.skip("needs openssl")
-    cert, key = folder / "cert.pem", folder / "key.pem"
+    cert, key = folder / f"{name}.pem", folder / f"{name}.key"
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
-    words = [*command.split(), "-subj", f"/CN={name}", "-out", cert, "-keyout", key]
-    for extension in f"subjectAltName=DNS:{name}", *extensions:
-        words += ["-addext", extension]
-    subprocess.run(words, check=True, capture_output=True)
+    words = [*command.split(), "-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
+    if signer:
+        words += ["-CA", signer["tls_cert"], "-CAkey", signer["tls_key"]]
+    if subprocess.run([*words, "-out", cert, "-keyout", key], capture_output=True).returncode:
+        pytest.skip("needs OpenSSL 3")
     return {"tls_cert": cert, "tls_key": key}
 
 
@@ -2860,7 +2861,8 @@ def test_a_tls_failure_names_its_cause_and_ca_mends_it_on_a_strict_python(
         return context
 
     monkeypatch.setattr(ssl, "create_default_context", strict_context)
-    tls = private_certificate(tmp_path, "localhost", "basicConstraints=CA:TRUE")
+    authority = private_certificate(tmp_path, "authority")  # which lacks the extension keyUsage
+    tls = private_certificate(tmp_path, "localhost", authority)
     data = ["--data", tmp_path / "data"]
     with agora.serve(data[1], port=0, **tls) as server:
         admit = ["admit", "ann", "--rooms", "lab", "--consent", *data]
@@ -2868,8 +2870,9 @@ def test_a_tls_failure_names_its_cause_and_ca_mends_it_on_a_strict_python(
         run(*admit)
         refusal = run("owed", "--seat", "ann", *data, ok=False)
         assert "CERTIFICATE_VERIFY_FAILED" in refusal and "--ca" in refusal
-        run(*admit, "--ca", tls["tls_cert"])
-        assert "count: 0" in run("owed", "--seat", "ann", *data)
+        for trusted in authority, tls:
+            run(*admit, "--ca", trusted["tls_cert"])
+            assert "count: 0" in run("owed", "--seat", "ann", *data)
 
 
 def test_a_seat_file_as_people_save_it(web, run):
@@ -4591,6 +4594,8 @@ def test_text_ends_with_the_news_and_json_does_not(web, as_ann):
     assert json.loads(as_ann("files", "--json"))["files"] == []
     assert as_ann("files").endswith("\nNew for you in Agora: ask lab#1.1. Call `inbox`.\n")
     assert as_ann("files") == "Nothing to show.\n"
+    web.bob.ask("ann")
+    assert "New for you" not in as_ann("owed") + as_ann("files")
 
 
 # ---- Shared files on disk ----
