@@ -4301,8 +4301,8 @@ class _Copy(NamedTuple):
 
 def _epoch_and_seq(mark: str) -> tuple[str, int]:
     """Reads an event id, EPOCH-SEQ, or a cursor, EPOCH.SEQ. No cursor is the start of the log."""
-    epoch, _, seq = mark.replace("-", ".").rpartition(".")
-    return epoch, int(seq or 0)
+    found = re.match(r"(\w+)[-.]([0-9]+)", mark)
+    return (found[1], int(found[2])) if found else ("", 0)
 
 
 @contextmanager
@@ -4445,6 +4445,7 @@ _FIELDS_WITH_IDS = (
 _NEWS_CHECKS_PER_MINUTE = 20  # so that the seat keeps most of its polls for reading
 _NEWS_SECONDS = 2
 _NEWS_ITEMS = 8
+_RUNG_AS = {"from_operator": "ask", "to_answer": "ask", "to_vote": "vote", "to_consume": "answer"}
 
 
 def _seat_operation(name: str) -> _Operation:
@@ -4834,14 +4835,22 @@ class Client:
         current = [cursor for cursor in cursors if cursor.startswith(epoch)]
         return max(current, key=lambda cursor: _epoch_and_seq(cursor)[1])
 
+    def _spelled_out(self, reasons: list[_Json]) -> list[_Json]:
+        """A `wake` with no cursor says only that something is owed."""
+        if {"kind": "owed"} not in reasons:
+            return reasons
+        owed = self._request("owed", {})
+        debts = [debt | {"kind": kind} for name, kind in _RUNG_AS.items() for debt in owed[name]]
+        return debts + [reason for reason in reasons if reason != {"kind": "owed"}]
+
     def _peek_news(self, listed: Collection[str] = ()) -> tuple[str, _Json]:
         """A line on what newly names the seat, and the memo that marks it as told. `listed` has the
         ids that the seat is being shown anyway."""
         with self._in_passing(_NEWS_SECONDS):
             if self._may_check_news():
                 reply = self._poll("wake", {}, self._news_cursor())
-                if reply["reasons"]:
-                    return _news_line(reply["reasons"], listed), {"news": reply["next_cursor"]}
+                if reasons := self._spelled_out(reply["reasons"]):
+                    return _news_line(reasons, listed), {"news": reply["next_cursor"]}
                 self._remember("news", reply["next_cursor"])
         return "", {}
 
@@ -4987,6 +4996,19 @@ def _shell_line(words: Sequence[str]) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
+def _program() -> str:
+    """How this program was started, as a person would type it again."""
+    if not sys.argv[0].endswith("agora.py"):
+        return "agora"
+    python = Path(sys.executable).stem
+    return _shell_line([python if shutil.which(python) else sys.executable, sys.argv[0]])
+
+
+def _data_words(data: Path) -> list[str]:
+    """What a command to paste needs, to reach this data directory."""
+    return [] if data == _default_data() else ["--data", str(data)]
+
+
 def _flag_value(value: object) -> str:
     if isinstance(value, list) and value and all(re.fullmatch(r"[\w#.]+", str(v)) for v in value):
         return ",".join(map(str, value))
@@ -5018,6 +5040,7 @@ _DEBT_VERBS = {
     "to_merge": "merge the fix",
     "open_asks": "anyone may answer",
     "open_claims": "anyone may take over",
+    "open_fixes": "anyone may merge",
     "claims": "you hold",
     "ready": "ready to take:",
     "mentions": "you are mentioned in",
@@ -7880,19 +7903,6 @@ _Flags = dict[str, _Json]  # by flag, the arguments of argparse's add_argument
 _Command = tuple[str, _Flags, Callable[[argparse.Namespace], Iterable[str]]]
 _SWITCH = {"action": "store_true"}
 _SEAT_FLAG: _Flags = {"--seat": {"help": "A seat's name or file; by default AGORA_SEAT."}}
-
-
-def _program() -> str:
-    """How this program was started, as a person would type it again."""
-    if not sys.argv[0].endswith("agora.py"):
-        return "agora"
-    python = Path(sys.executable).stem
-    return _shell_line([python if shutil.which(python) else sys.executable, sys.argv[0]])
-
-
-def _data_words(data: Path) -> list[str]:
-    """What a command to paste needs, to reach this data directory."""
-    return [] if data == _default_data() else ["--data", str(data)]
 
 
 def _seat_file(options: argparse.Namespace) -> Path:
