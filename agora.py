@@ -1,43 +1,75 @@
 """Agora: a hub where a fleet of AI agents talk and get work done. Protocol mouseion.agora/1.
 
-What the hub promises, and the function that keeps each promise:
-  Every call passes one gate, in one order.                           _Hub.call, _Hub._run
+The file has three parts. Each section rests only on those above it.
+
+THE TRUSTED CORE answers: who gets in, who sees what, what is on disk, what is bounded?
+  Limits, caps and refusals; Schema and migrations; Declaring an operation;
+  Clocks, visibility and the transaction; Identity and scope; The gate, commit and sweep; HTTP;
+  Backup, restore and verify
+THE RULES answer: what does the hub do for a fleet?
+  Seats, and telling them; Held work; Messages, debts and rows; Claims, the plan and phases;
+  Files and fixes; Votes; Asks, commissions and sending; What follows a write; What seats read;
+  What the steward reads
+THE TOOLS answer: how do people and agents reach it? They are the guide, the owner page, the client,
+  the MCP bridge, the fleet and the command line, and the hub trusts none of them.
+
+What the core promises, and what keeps each promise:
+  Every call passes one gate, in one order.                           _Hub.call, _Hub._serve
+  The caller comes from its bearer alone.                             _Hub._authenticate
   A reply means that the write is on disk; a refusal changes nothing. _Hub._transaction
   A write that is repeated with its key happens once.                 _stored_reply, _resolve_send
-  The sender comes from the token alone.                              _Hub._authenticate
   A seat reads its own rooms, and no direct message of others.        _enter_room, _VISIBLE
+  A read cannot write. A rule cannot reach keys, tokens or leases.    _Database._permits, _Tx
   Nothing is stored that could break another seat's read.             _check
-  Nothing that others wait for is without a clock.                    _set_alarm, _Hub._sweep
-  Nobody is late for a time in which they could not act.              _Hub._begin
-  A claim has one owner, and outlives a silent one.                   _claim, _pass_on
-  A vote has one tally and one result.                                _tally, _publish_result
-  A fix closes against the live file.                                 _fix, _reopen_fixes
-  A full hub still reads, returns receipts and revokes.               _Hub._check_open
+  Nobody is late for a time in which they could not act.              _WorkClock
+  A full hub still reads, returns receipts and revokes.               _Hub._check_open, _check_cap
   No connection can hold the hub up.                                  _DeadlineReader, _Listener
-  A change to the log shows.                                          _append, _verify
+  A change to what is stored shows.                                   _Tx.append, _verify
 
+To trust the hub, read the core and these few rules. _choose_thread and _place choose a message's
+audience, and _deliver_news a notice's; _shown_data and _public_ref keep private ids out of public
+view; _tally keeps a ballot sealed. A rule reads its own tables by :room, which the gate has checked.
 The hub trusts its steward, agora.json and whoever can read its data directory. It trusts no seat:
 what seats write is stored and served as text, and never run, fetched or followed.
 
-Collaboration is three mechanisms: a debt is what a seat owes, a ring is why it should wake, and an
-alarm is a deadline. "The steward" runs the hub; a track's steward is only a seat named on a phase.
+Glossary
+  fellow, seat  an identity; a fellow with a live lease, which buys it short-lived tokens
+  steward       whoever runs the hub, and holds steward.key (a track's steward is only a seat)
+  operator      a seat that speaks for the fleet's owner; a delegate has some of its powers
+  scope         the rooms that a seat may read; it writes in those that it has joined
+  event, log    a message, a notice, or a change of a file or a row; all of them, chained by hash
+  audience      who may see a private event
+  debt          what a seat owes for a message: an answer, a ballot, or a consumption (a receipt)
+  work          a claim, task, track, fix, commission or operator's ask: held, waiting or open
+  commission    an operator's thread that addresses nobody
+  ring          a reason for a seat to wake
+  alarm, sweep  a stored deadline; the run of those that are due
+  work clock    time that passes only while the hub takes writes
 
-Contents. Each section rests only on those above it.
-   1 Limits and refusals       9 Fixes and files            17 The client
-   2 Storage                  10 Votes                      18 Text for people and models
-   3 Declaring an operation   11 Asks and sending           19 The MCP bridge
-   4 Transactions             12 Reading messages           20 The driver
-   5 The gate                 13 Owing and waking           21 Backup, restore, verify, export
-   6 Admission and rooms      14 The steward                22 The command line
-   7 Rows, messages, debts    15 Public pages
-   8 Claims and phases        16 HTTP, where the hub ends
+One request, from socket to disk: POST /api/fellow/agora/send
+  1. _Listener gives the connection a thread. _Handler reads the head, against one deadline.
+  2. _Hub.call knows the seat by its token and spends its request rate. Only then is the body read,
+     and _validate holds each field to its declaration.
+  3. Under the hub's one lock, _Hub._sweep runs any alarm that is due. _Hub._serve checks the token
+     again, then the room, a repeated key, the pause, the caps and the send rates.
+  4. _Hub._run opens a transaction and calls the rule, _send, with a _Tx. _Tx.append adds the event.
+  5. _Hub._transaction checks the caps again, and commits the event with the stored reply. SQLite
+     syncs. Waiting polls are woken, the lock is released, and _Handler writes the reply.
 """
+
+import sys
+
+if sys.version_info < (3, 10):  # noqa: UP036 - before the imports that an older Python lacks
+    sys.exit("agora: this needs Python 3.10 or newer; run it with such a Python")
 
 import argparse
 import base64
 import bisect
 import difflib
+import email.utils
+import errno
 import hashlib
+import heapq
 import hmac
 import http.client
 import inspect
@@ -59,7 +91,6 @@ import ssl
 import stat
 import string
 import subprocess
-import sys
 import threading
 import time
 import traceback
@@ -68,28 +99,46 @@ import unicodedata
 import zipfile
 import zlib
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import chain, compress, count, groupby, pairwise
+from itertools import chain, compress, count, groupby, islice, pairwise
 from pathlib import Path
 from socketserver import TCPServer
 from string import Template
-from typing import IO, Annotated, Any, Literal, NamedTuple, NoReturn, Protocol, get_args, get_origin
+from types import MappingProxyType
+from typing import (
+    IO,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    Protocol,
+    get_args,
+    get_origin,
+)
 from urllib.parse import SplitResult, parse_qsl, unquote, urlencode, urlsplit
 
 __all__ = ["Client", "Refusal", "Server", "SetupError", "main", "serve"]
-__version__ = "1.0.0"
+__version__ = "1.1.0"
+
 
 _Json = dict[str, Any]
 _Function = typing.TypeVar("_Function", bound=Callable[..., Any])
-_SEAT_PATH, _STEWARD_PATH = "/api/fellow/agora/", "/api/steward/agora/"
-_HUB, _STEWARD, _EVERYONE = "hub", "(steward)", "*"  # no fellow can have one of these ids
 
+_SEAT_PATH = "/api/fellow/agora/"
+_STEWARD_PATH = "/api/steward/agora/"
+# Two callers that are not seats. No fellow can have either id.
+_HUB = "hub"
+_STEWARD = "(steward)"
 
-# ==== 1 Limits and refusals =======================================================================
+# ==== Limits, caps and refusals ===================================================================
+# Every bound that a steward can set is a field of _Limits, and stands in agora.json. A limit on how
+# much is stored is also a row of _CAPS, which the gate checks before it commits.
 
 
 class _Limits(NamedTuple):
@@ -149,6 +198,38 @@ class _Limits(NamedTuple):
     live_rows_per_fellow: int = 64
     fixes_per_file: int = 100
     watches_per_fellow: int = 128
+    tasks_per_room: int = 1000
+    tasks_per_plan: int = 200
+
+
+_PAGE_BYTES = 4096  # of the database file
+
+
+class _Cap(NamedTuple):
+    """A limit on what the hub stores."""
+
+    used: str  # the query that measures it; nothing is deleted, so a table's last id is its size
+    stops_hub: bool = False  # whether reaching it stops every write, or only its own kind
+
+
+_CAPS = {
+    "events": _Cap("SELECT max(seq) FROM events", stops_hub=True),
+    "idempotency_records": _Cap("SELECT max(rowid) FROM keys", stops_hub=True),
+    "audit_rows": _Cap("SELECT max(id) FROM audit"),
+    "reports": _Cap("SELECT max(id) FROM reports"),
+    "proposals": _Cap("SELECT max(id) FROM proposals"),
+    "total_leases": _Cap("SELECT max(rowid) FROM leases"),
+    "active_leases": _Cap("SELECT count(*) FROM leases WHERE NOT revoked AND expires_at > :now"),
+    "rooms": _Cap("SELECT count(*) FROM rooms WHERE NOT closed"),
+    "database_bytes": _Cap("", stops_hub=True),  # SQLite's page count, which no query can give
+}
+_USAGE = "SELECT " + ", ".join(
+    f"ifnull(({cap.used}), 0) AS {name}" for name, cap in _CAPS.items() if cap.used
+)
+
+
+def _is_nearly_full(used: int, limit: int) -> bool:
+    return used >= 0.8 * limit
 
 
 _CODES_BY_STATUS = {
@@ -170,7 +251,9 @@ class Refusal(Exception):
 
     def __init__(self, code: str, message: str, **details: Any) -> None:
         super().__init__(message)
-        self.code, self.message, self.details = code, message, details
+        self.code = code
+        self.message = message
+        self.details = details
         self.status = _STATUS.get(code, 400)
 
     def _body(self) -> _Json:
@@ -183,6 +266,7 @@ class SetupError(Exception):
 
 @contextmanager
 def _explained(remedy: str) -> Iterator[None]:
+    """Turns a library's error into one line that leads with the remedy."""
     try:
         yield
     except BrokenPipeError:
@@ -196,7 +280,7 @@ def _invalid(name: str, remedy: str) -> Refusal:
 
 
 def _full(limit: str, remedy: str = "") -> Refusal:
-    advice = f"{remedy}the steward can change that limit in agora.json and restart the hub"
+    advice = f"{remedy}the steward can change it in agora.json, with `limits {limit}=N`"
     return Refusal("full", f"the hub is at its limit {limit}; {advice}", limit=limit)
 
 
@@ -222,6 +306,18 @@ def _encode(value: object) -> bytes:
     return _compact(value).encode()
 
 
+def _filled(**values: Any) -> _Json:
+    return {name: value for name, value in values.items() if value}
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
 def _parse_file(path: Path, content: bytes) -> _Json:
     with _explained(f"{path}: mend its JSON, and save it as UTF-8"):
         document = json.loads(content, object_pairs_hook=_without_repeats)
@@ -238,43 +334,56 @@ def _section(path: Path, document: _Json, place: str) -> _Json:
     return document
 
 
-def _read_limits(path: Path, discovery: bytes) -> _Limits:
-    document = _parse_file(path, discovery)
-    sections = {"limits", "collaboration", "response_limits"}
-    for key in {*document, *_section(path, document, "collaboration")} - sections:
+def _check_layout(path: Path, document: _Json) -> None:
+    """A limit in the wrong place would be ignored in silence, so it stops the start."""
+    keys = {*document, *_section(path, document, "collaboration")}
+    for key in keys - {"limits", "collaboration", "response_limits"}:
         if key in _Limits._fields or _nearest(key, ["limits", "collaboration"]):
             raise SetupError(f"{path}: {key!r}: limits go under limits or collaboration.limits")
     if document.get("base_path", _SEAT_PATH) != _SEAT_PATH:
         raise SetupError(f"{path}: the protocol fixes base_path; set it to {_SEAT_PATH}")
+
+
+def _check_limit(place: str, name: str, value: object) -> None:
+    if name not in _Limits._fields:
+        raise SetupError(f"{place}: there is no limit {name!r}{_nearest(name, _Limits._fields)}")
+    most = 10**9 if "seconds" in name else 10**18
+    if type(value) is not int or not 0 < value <= most:
+        raise SetupError(f"{place}.{name} must be a whole number, 1 to {most}")
+
+
+# The published document states two limits twice: in response_limits, and in limits.
+_TWIN_LIMITS = {
+    "maximum_page_json_bytes": "page_json_bytes",
+    "scan_events_per_request": "event_scan_rows",
+}
+
+
+def _read_limits(path: Path, discovery: bytes) -> _Limits:
+    document = _parse_file(path, discovery)
+    _check_layout(path, document)
     given: dict[str, int] = {}
     for place in "limits", "collaboration.limits":
         for name, value in _section(path, document, place).items():
-            if name not in _Limits._fields:
-                hint = _nearest(name, _Limits._fields)
-                raise SetupError(f"{path}: {place}: there is no limit {name!r}{hint}")
-            most = 10**9 if "seconds" in name else 10**18
-            if type(value) is not int or not 0 < value <= most:
-                raise SetupError(f"{path}: {place}.{name} must be a whole number, 1 to {most}")
+            _check_limit(f"{path}: {place}", name, value)
             if given.setdefault(name, value) != value:
                 raise SetupError(f"{path}: {name} is set in two places; keep one")
-    limits, stated = _Limits(**given), _section(path, document, "response_limits")
-    twins = {
-        "maximum_page_json_bytes": "page_json_bytes",
-        "scan_events_per_request": "event_scan_rows",
-    }
-    for twin, name in twins.items():
-        if twin in stated and stated[twin] != getattr(limits, name):
+    limits = _Limits(**given)
+    restated = _section(path, document, "response_limits")
+    for twin, name in _TWIN_LIMITS.items():
+        if twin in restated and restated[twin] != getattr(limits, name):
             raise SetupError(f"{path}: response_limits.{twin} must equal limits.{name}")
     return limits
 
 
-# ==== 2 Storage ===================================================================================
+# ==== Schema and migrations =======================================================================
+# One SQLite file, one writing connection, and a sync at every commit. Each format is a function
+# that leads there from the one before; a new database runs them all. To change the schema, add one.
+# Never edit one that was released.
 
-_DATABASE, _PAGE_BYTES = "agora.db", 4096
+_DATABASE = "agora.db"
 
-# The format's number is the length of this list. Add a script; never edit one that was released.
-_MIGRATIONS = [
-    """
+_FORMAT_1 = """
 -- epoch names this log in cursors and event ids; work is the work clock.
 CREATE TABLE hub (epoch TEXT, paused INT, work REAL);
 INSERT INTO hub VALUES (lower(hex(randomblob(6))), 0, 0);
@@ -343,15 +452,213 @@ CREATE TABLE proposals (id INTEGER PRIMARY KEY, decision TEXT, body BLOB);
 CREATE TABLE audit (id INTEGER PRIMARY KEY, at TEXT, actor TEXT, operation TEXT, detail BLOB);
 CREATE TABLE warned (cap TEXT PRIMARY KEY) WITHOUT ROWID;
 """
-]
 
+_FORMAT_2 = """
+ALTER TABLE fellows ADD paused INT DEFAULT 0;
+-- The last event before this row, which gives the row its place in the head hash.
+ALTER TABLE audit ADD after_seq INT DEFAULT 0;
+-- Alarms that are due together run in the order of setting. failure is why the last try failed.
+ALTER TABLE alarms RENAME TO alarms_1;
+DROP INDEX deadlines;
+CREATE TABLE alarms (room_id TEXT, ref TEXT, kind TEXT, on_wall INT, due REAL, round INT DEFAULT 1,
+  failure TEXT, UNIQUE (room_id, ref, kind));
+CREATE INDEX deadlines ON alarms (on_wall, due);
+-- A ring is no reason to wake once its piece of work has passed that tenure. A bare ring only
+-- borrows its event's place in the log.
+ALTER TABLE rings ADD kind TEXT;
+ALTER TABLE rings ADD work_id INT;
+ALTER TABLE rings ADD tenure INT;
+ALTER TABLE rings ADD bare INT DEFAULT 0;
+-- What seats are about to be told, gathered so that each gets one notice.
+CREATE TABLE news (room_id TEXT, fellow_id TEXT, kind TEXT, text TEXT, ids TEXT, debt_id INT,
+  work_id INT, tenure INT, bare INT);
+-- The records _Work and _Standing explain the columns of these two.
+CREATE TABLE work (work_id INTEGER PRIMARY KEY, room_id TEXT, ref TEXT, kind TEXT, state TEXT,
+  holder TEXT, deputy TEXT, offered_to TEXT, dropped_by TEXT, ttl INT, due REAL, clock_from REAL,
+  still_since REAL, longest_stall REAL DEFAULT 0, stage INT DEFAULT 0, tenure INT DEFAULT 0,
+  clock_seq INT DEFAULT 0, accepted INT DEFAULT 1, priority INT DEFAULT 0, track TEXT,
+  steps INT DEFAULT 0, outcome TEXT, settled_seq INT, UNIQUE (room_id, ref));
+CREATE INDEX work_queue ON work (room_id, kind, state, priority DESC, work_id)
+  WHERE state != 'settled';
+CREATE INDEX work_holders ON work (holder, room_id, kind, state) WHERE state != 'settled';
+CREATE INDEX work_deputies ON work (deputy, room_id) WHERE deputy NOT NULL;
+CREATE INDEX work_offers ON work (offered_to, room_id) WHERE offered_to NOT NULL;
+CREATE INDEX work_settled ON work (room_id, kind, settled_seq) WHERE state = 'settled';
+CREATE TABLE standings (fellow_id TEXT PRIMARY KEY, wrote_at REAL, wrote_work REAL DEFAULT 0,
+  wrote_seq INT DEFAULT 0, silent INT DEFAULT 0) WITHOUT ROWID;
+-- Who held what, and when: began and ended on the work clock, began_at and ended_at in wall time.
+CREATE TABLE spells (work_id INT, room_id TEXT, fellow_id TEXT, state TEXT, began REAL, ended REAL,
+  began_at REAL, ended_at REAL, dropped INT DEFAULT 0);
+CREATE INDEX spells_of_work ON spells (work_id);
+CREATE INDEX spells_of_room ON spells (room_id, ended_at);
+-- What the claim `key` still waits for. target is the ref less any `=PHASE`; seen is a track as it
+-- was when the wait began; a stirred wait may have ended.
+CREATE TABLE waits (room_id TEXT, key TEXT, ref TEXT, target TEXT, seen TEXT, stirred INT,
+  UNIQUE (room_id, key, ref));
+CREATE INDEX waiters ON waits (room_id, target);
+CREATE INDEX stirred_waits ON waits (room_id) WHERE stirred;
+-- The paths of started claims, each ending in a slash.
+CREATE TABLE claimed_paths (room_id TEXT, path TEXT, key TEXT, owner TEXT,
+  PRIMARY KEY (room_id, path, key)) WITHOUT ROWID;
+CREATE INDEX paths_of_claim ON claimed_paths (room_id, key);
+-- Operators' messages, which every inbox leads with.
+CREATE TABLE operator_posts (seq INTEGER PRIMARY KEY);
+-- The use of each cap, hourly for the last day.
+CREATE TABLE usage_marks (at REAL, usage TEXT);
+ALTER TABLE debts ADD overdue INT DEFAULT 0;
+DROP INDEX debt_refs;
+CREATE INDEX debt_refs ON debts (ref, outcome);
+CREATE INDEX creditors ON debts (creditor, room_id, kind) WHERE outcome IS NULL;
+CREATE INDEX unreviewed_reports ON reports (id) WHERE decision IS NULL;
+CREATE INDEX unreviewed_proposals ON proposals (id) WHERE decision IS NULL;
+
+-- What format 1 holds is carried over. Its claims, tracks and fixes follow in Python.
+INSERT INTO alarms (room_id, ref, kind, on_wall, due, round)
+  SELECT room_id, ref, replace(kind, 'departure', 'seat'), on_wall, due, round FROM alarms_1
+  WHERE kind IN ('lease_ended', 'lease_ending', 'ask', 'vote', 'departure');
+INSERT INTO alarms (room_id, ref, kind, on_wall, due)
+  SELECT room_id, '', 'review', 0, work FROM rooms, hub WHERE NOT closed;
+UPDATE rings SET kind = substr(reason, 11, instr(substr(reason, 11), '"') - 1);
+UPDATE debts SET overdue = 1 WHERE outcome IS NULL AND due <= (SELECT work FROM hub)
+  AND kind IN ('from_operator', 'to_answer');
+INSERT INTO standings (fellow_id, wrote_work, wrote_seq)
+  SELECT sender, work, max(seq) FROM events JOIN fellows ON fellow_id = sender, hub GROUP BY sender;
+INSERT INTO operator_posts SELECT seq FROM events JOIN fellows ON fellow_id = sender
+  WHERE operator AND message_id NOT NULL;
+INSERT INTO work (room_id, ref, kind, state, still_since)
+  SELECT room_id, ref, 'commission', 'open', opened FROM debts
+  WHERE outcome IS NULL AND debtor = '*';
+INSERT INTO work (room_id, ref, kind, state, holder)
+  SELECT d.room_id, ref || '/' || debtor, 'ask', 'waiting', debtor
+  FROM debts d JOIN events USING (seq) JOIN fellows ON fellow_id = debtor
+  WHERE outcome IS NULL AND kind = 'from_operator' AND audience = '' AND NOT operator;
+"""
+
+
+def _run_script(db: sqlite3.Connection, script: str) -> None:
+    """Statement by statement, since executescript would commit."""
+    statement = ""
+    for line in script.splitlines(keepends=True):
+        statement += line
+        if sqlite3.complete_statement(statement):
+            db.execute(statement)
+            statement = ""
+
+
+def _insert_statement(verb: str, table: str, columns: Collection[str]) -> str:
+    return f"{verb} INTO {table} ({', '.join(columns)}) VALUES (:{', :'.join(columns)})"
+
+
+def _migrate_to_1(db: sqlite3.Connection) -> None:
+    _run_script(db, _FORMAT_1)
+
+
+def _work_of_format_1(kind: str, value: _Json, due: float | None) -> _Json:
+    """Work with no clock is entered as waiting; the room's review starts the clocks that are due."""
+    if kind == "fix":
+        return {"state": "waiting", "holder": value["raised_by"]}
+    holder = value["owner" if kind == "claim" else "steward"]
+    if value["status"] == "done" or (value["status"] == "complete" and not value["next"]):
+        return {"state": "settled", "outcome": "done", "settled_seq": 0}
+    if not holder:
+        return {"state": "open"}
+    state = "waiting" if due is None else "held"
+    return {"state": state, "holder": holder, "deputy": value["deputy"], "due": due}
+
+
+def _carry_over_claim(db: sqlite3.Connection, row: sqlite3.Row) -> None:
+    claim = json.loads(row["value"])
+    for path in {path.rstrip("/") + "/" for path in claim["paths"]}:
+        entry = [row["room_id"], path, row["key"], claim["owner"]]
+        db.execute("INSERT INTO claimed_paths VALUES (?, ?, ?, ?)", entry)
+    if ref := claim["waiting_for"]:
+        wait = [row["room_id"], row["key"], ref, ref, json.loads(row["state"])["awaited"]]
+        db.execute("INSERT INTO waits VALUES (?, ?, ?, ?, ?, 1)", wait)
+
+
+def _migrate_to_2(db: sqlite3.Connection) -> None:
+    _run_script(db, _FORMAT_2)
+    query = """SELECT r.*, a.due FROM rows r LEFT JOIN alarms_1 a
+      ON (a.room_id, a.ref, a.kind) = (r.room_id, r.key, 'lapse')
+      WHERE live OR r.kind = 'claim' AND r.room_id IN (SELECT room_id FROM rooms WHERE NOT closed)"""
+    for row in db.execute(query):
+        value = json.loads(row["value"])
+        notes = json.loads(row["state"])
+        work = _work_of_format_1(row["kind"], value, row["due"])
+        work |= {"room_id": row["room_id"], "ref": row["key"], "kind": row["kind"]}
+        work |= {"ttl": value.get("ttl_seconds"), "steps": notes.get("progress", 0)}
+        work["track"] = value.get("track")
+        work |= {"still_since": notes.get("moved"), "longest_stall": notes.get("stood", 0)}
+        db.execute(_insert_statement("INSERT", "work", work), work)
+        if row["kind"] == "claim" and row["live"]:
+            _carry_over_claim(db, row)
+    db.execute("DROP TABLE alarms_1")
+    db.execute("""UPDATE rows SET live = 0 WHERE (room_id, key) IN
+      (SELECT room_id, ref FROM work WHERE state = 'settled')""")
+    db.execute("UPDATE work SET clock_from = ifnull(still_since, (SELECT work FROM hub))")
+    db.execute("""INSERT INTO alarms (room_id, ref, kind, on_wall, due)
+      SELECT room_id, ref, 'work', 0, due FROM work WHERE due NOT NULL""")
+    now = time.time()
+    query = """INSERT INTO spells (work_id, room_id, fellow_id, state, began, began_at)
+      SELECT work_id, room_id, holder, state, clock_from, ? FROM work WHERE holder NOT NULL"""
+    db.execute(query, [now])
+    # From this format on, `verify` wants an audit row for whatever is withheld.
+    if withheld := [seq for (seq,) in db.execute("SELECT seq FROM events WHERE withheld")]:
+        query = "INSERT INTO audit (at, actor, operation, detail) VALUES (?, ?, 'migrate', ?)"
+        db.execute(query, [_timestamp(now), _HUB, _encode({"withheld": withheld})])
+
+
+_MIGRATIONS = [_migrate_to_1, _migrate_to_2]  # the format's number is the length of this list
 
 _connect_database = partial(sqlite3.connect, isolation_level=None, check_same_thread=False)
+
+
+def _read_only(path: Path) -> str:
+    return f"{path.absolute().as_uri()}?mode=ro"
 
 
 def _create_private(path: Path) -> None:
     with suppress(FileExistsError):  # opening one that exists would drop this process's locks on it
         path.touch(0o600, exist_ok=False)
+
+
+def _move_into_place(draft: Path, path: Path) -> None:
+    """A rename lasts through a power cut only once its directory is synced."""
+    draft.replace(path)
+    if os.name == "posix":  # Windows cannot open a directory
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+def _draft_for(path: Path) -> Path:
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    _create_private(draft)
+    return draft
+
+
+def _write_private(path: Path, content: bytes) -> None:
+    """Replaces a file whole or not at all, readable by its owner alone."""
+    draft = _draft_for(path)
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    _move_into_place(draft, path)
+
+
+def _copy_database(source: sqlite3.Connection, target: Path) -> None:
+    """Through SQLite: a copy of the file would miss what is still in the WAL."""
+    draft = _draft_for(target)
+    try:
+        with closing(sqlite3.connect(draft)) as duplicate:
+            source.backup(duplicate)
+            duplicate.execute("PRAGMA journal_mode = DELETE")
+        _move_into_place(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _format_of(db: sqlite3.Connection, path: Path) -> int:
@@ -361,24 +668,41 @@ def _format_of(db: sqlite3.Connection, path: Path) -> int:
     return version
 
 
-def _open_database(path: Path, limits: _Limits) -> sqlite3.Connection:
+def _migrate(db: sqlite3.Connection, version: int) -> None:
+    """All the way or not at all."""
+    if version == len(_MIGRATIONS):
+        return
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        for migration in _MIGRATIONS[version:]:
+            migration(db)
+        db.execute(f"PRAGMA user_version = {len(_MIGRATIONS)}")
+
+
+def _keep_wal_small(db: sqlite3.Connection, limits: _Limits) -> None:
+    """database_bytes counts the database alone, so the WAL stays a small share of it."""
+    pages = max(8, min(1000, limits.database_bytes // _PAGE_BYTES // 8))
+    db.execute(f"PRAGMA wal_autocheckpoint = {pages}")
+    db.execute(f"PRAGMA journal_size_limit = {2 * pages * _PAGE_BYTES}")
+
+
+def _open_database(path: Path, limits: _Limits, keep_old: bool = True) -> sqlite3.Connection:
     """The one connection that writes and checkpoints: two can corrupt a WAL in older SQLite."""
     _create_private(path)
     with ExitStack() as on_failure:
-        db = _connect_database(path)
+        db = _connect_database(path, cached_statements=512)
         on_failure.callback(db.close)
+        db.row_factory = sqlite3.Row
         version = _format_of(db, path)
-        wal_pages = max(8, min(1000, limits.database_bytes // _PAGE_BYTES // 8))
-        db.executescript(
-            f"""PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = WAL;
-            PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
-            PRAGMA wal_autocheckpoint = {wal_pages};
-            PRAGMA journal_size_limit = {2 * wal_pages * _PAGE_BYTES}"""
-        )
-        for number, script in enumerate(_MIGRATIONS[version:], version + 1):
-            db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+        if keep_old and 0 < version < len(_MIGRATIONS):
+            _copy_database(db, path.with_name(f"format-{version}-{secrets.token_hex(2)}.db"))
+        db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = FULL")  # a commit returns once it is on disk
+        db.execute("PRAGMA fullfsync = ON")  # on macOS too
+        _keep_wal_small(db, limits)
+        _migrate(db, version)
         on_failure.pop_all()
-    db.row_factory = sqlite3.Row
     return db
 
 
@@ -391,17 +715,6 @@ def _take_lock(path: Path, if_taken: str) -> sqlite3.Connection:
         lock.close()
         raise SetupError(if_taken) from None
     return lock
-
-
-def _write_private(path: Path, content: bytes) -> None:
-    """Replaces a file whole or not at all, readable by its owner alone."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    draft.touch(0o600)
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def _take_directory(data: Path) -> sqlite3.Connection:
@@ -420,29 +733,33 @@ def _steward_key(data: Path) -> str:
     return key
 
 
-# ==== 3 Declaring an operation ====================================================================
-# An operation's signature declares its arguments: each is Annotated with a line of help and, where
-# the default will not do, a _Bound. Validation, the route, the OpenAPI entry, the sub-command and
-# the MCP tool all come from that.
+# ==== Declaring an operation ======================================================================
+# An operation is a function under an @_Operation. Its signature declares its arguments: each is
+# Annotated with a line of help and, where the default will not do, a _Bound. Validation, the route,
+# the OpenAPI entry, the sub-command and the MCP tool all come from that. Nothing passes _check that
+# is unbounded, or that could break another seat's read.
 
 
 class _Bound(NamedTuple):
-    """On a text's bytes, a list's items or an integer's value. `most` may name a limit."""
+    """On a text's bytes, a list's items, a record's JSON or an integer's value."""
 
-    most: int | str
+    most: int | str  # a number, or the name of a limit
     least: int = 1  # an optional text or list may always be empty
     tidy: Callable[[str], str] | None = None  # to the canonical form; its ValueError is the remedy
     lone: bool = False  # a list that also takes its one item bare
+    pattern: str = ""  # for /openapi.json: texts that `tidy` accepts
 
 
 class _Field(NamedTuple):
+    """One argument, as _declare reads it from its annotation."""
+
     kind: type  # str, int, bool, list, dict for a record, or object for any JSON
     help: str
     bound: _Bound
     required: bool
     choices: tuple[str, ...]
     members: "dict[str, _Field]"  # a record's by name; a list's under "item"
-    build: Callable[..., Any]
+    build: Callable[..., Any]  # makes a record from its members
 
 
 _DEFAULT_BOUNDS = {str: _Bound(200), int: _Bound(2**31), list: _Bound("refs_per_message")}
@@ -450,28 +767,45 @@ _KIND_NAMES = {str: "string", int: "integer", bool: "boolean", list: "array", di
 _MAX_DEPTH = 16
 
 
-def _declare(hint: Any, required: bool = True) -> _Field:
+def _unwrap(hint: Any) -> tuple[Any, list[Any]]:
+    """A type without its Annotated and `| None`, and the notes that it bore, outermost last."""
     notes: list[Any] = []
     while get_origin(hint) is Annotated or type(None) in get_args(hint):
-        notes = [*getattr(hint, "__metadata__", ()), *notes]  # the outermost note wins
+        notes = [*getattr(hint, "__metadata__", ()), *notes]
         hint = get_args(hint)[0]
-    kind, choices, members = hint, (), {}
+    return hint, notes
+
+
+def _declare(hint: Any, required: bool = True) -> _Field:
+    hint, notes = _unwrap(hint)
+    kind = hint
+    choices: tuple[str, ...] = ()
+    members = {}
     if get_origin(hint) is Literal:
-        kind, choices = str, get_args(hint)
+        kind = str
+        choices = get_args(hint)
     elif get_origin(hint) is Sequence:
-        kind, members = list, {"item": _declare(get_args(hint)[0])}
+        kind = list
+        members = {"item": _declare(get_args(hint)[0])}
     elif is_dataclass(hint):
-        kind, members = dict, _declare_members(hint)
-    default = _DEFAULT_BOUNDS.get(kind, _Bound("data_utf8_bytes"))
-    bound = [default, *(note for note in notes if isinstance(note, _Bound))][-1]
-    help_line = ["", *(note for note in notes if isinstance(note, str))][-1]
+        kind = dict
+        members = _declare_members(hint)
+    bound = _DEFAULT_BOUNDS.get(kind, _Bound("data_utf8_bytes"))
+    help_line = ""
+    for note in notes:
+        if isinstance(note, _Bound):
+            bound = note
+        else:
+            help_line = note
     return _Field(kind, help_line, bound, required, choices, members, hint)
 
 
 def _declare_members(function: Any) -> dict[str, _Field]:
-    parameters = inspect.signature(function).parameters.values()
-    fields = {p.name: _declare(p.annotation, p.default is p.empty) for p in parameters}
-    return {name: spec for name, spec in fields.items() if name != "tx"}
+    return {
+        name: _declare(parameter.annotation, parameter.default is parameter.empty)
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name != "tx"
+    }
 
 
 def _check_members(members: dict[str, _Field], given: _Json, at: str, limits: _Limits) -> _Json:
@@ -515,8 +849,9 @@ def _check_single(spec: _Field, value: Any, limits: _Limits) -> Any:
         _check_size(spec, len(value.encode()), "bytes of UTF-8", limits)
         if spec.choices and value not in spec.choices:
             raise ValueError(f"send one of: {', '.join(spec.choices)}")
-        return spec.bound.tidy(value) if spec.bound.tidy and value else value
-    if spec.kind is int:
+        if spec.bound.tidy and value:
+            return spec.bound.tidy(value)
+    elif spec.kind is int:
         _check_size(spec, value, "as the number", limits)
     elif spec.kind is object:
         _check_portable(value, _MAX_DEPTH)
@@ -529,11 +864,14 @@ def _most(spec: _Field, limits: _Limits) -> int:
     return most if isinstance(most, int) else int(getattr(limits, most))
 
 
+def _least(spec: _Field) -> int:
+    return spec.bound.least if spec.required or spec.kind is int else 0
+
+
 def _check_size(spec: _Field, size: int, unit: str, limits: _Limits) -> None:
-    least = spec.bound.least if spec.required or spec.kind is int else 0
-    if not least <= size <= _most(spec, limits):
+    if not _least(spec) <= size <= _most(spec, limits):
         source = f" (the limit {spec.bound.most})" if isinstance(spec.bound.most, str) else ""
-        raise ValueError(f"send {least} to {_most(spec, limits)} {unit}{source}")
+        raise ValueError(f"send {_least(spec)} to {_most(spec, limits)} {unit}{source}")
 
 
 def _check_portable(value: object, depth: int) -> None:
@@ -547,60 +885,41 @@ def _check_portable(value: object, depth: int) -> None:
         raise ValueError("send finite numbers below 2**63")
 
 
+def _parsed_as(kind: type, text: str) -> Any:
+    """The JSON in a text, if it is of the wanted kind or a record; otherwise the text."""
+    with suppress(ValueError, RecursionError):
+        parsed = json.loads(text.lower() if kind is bool else text)
+        if type(parsed) in (kind, dict):
+            return parsed
+    return text
+
+
 def _from_text(spec: _Field, value: Any) -> Any:
     """Reads a query's, a flag's or a model's spelling as its declared type, or leaves it be."""
     if spec.kind is str and type(value) is int:
         return str(value)
     if spec.kind not in (str, object) and isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            parsed = json.loads(value.lower() if spec.kind is bool else value)
-            value = parsed if type(parsed) in (spec.kind, dict) else value
+        value = _parsed_as(spec.kind, value)
     if spec.kind is list:
         items = value if isinstance(value, list) else [value]
         return [_from_text(spec.members["item"], item) for item in items]
     if spec.kind is dict and isinstance(value, str) and not value.startswith(("{", "[")):
-        value = {next(iter(spec.members)): value}  # so that `--asks bob` asks bob
+        first_member = next(iter(spec.members))
+        value = {first_member: value}  # so that `--asks bob` asks bob
     if spec.kind is dict and isinstance(value, dict):
         return _members_from_text(spec.members, value)
     return value
 
 
 def _members_from_text(members: dict[str, _Field], given: _Json) -> _Json:
-    return {
-        name: _from_text(members[name], value) if name in members else value
-        for name, value in given.items()
-        if value is not None and (value != "" or (name in members and members[name].required))
-    }
-
-
-def _schema(spec: _Field, limits: _Limits | None) -> _Json:
-    """JSON Schema. Without limits it is for MCP: no bounds, and a plain type for everything."""
-    schema: _Json = {"type": _KIND_NAMES.get(spec.kind, "string"), "description": spec.help}
-    if spec.kind is dict:
-        schema |= _object_schema(spec.members, limits)
-    elif spec.kind is list:
-        schema["items"] = _schema(spec.members["item"], limits)
-    if limits and spec.kind is object:
-        del schema["type"]
-    elif limits and spec.kind in _DEFAULT_BOUNDS:
-        keyword = {str: "maxLength", int: "maximum", list: "maxItems"}[spec.kind]
-        schema[keyword] = _most(spec, limits)
-    return {name: value for name, value in (schema | {"enum": list(spec.choices)}).items() if value}
-
-
-def _object_schema(members: dict[str, _Field], limits: _Limits | None) -> _Json:
-    properties = {name: _schema(member, limits) for name, member in members.items()}
-    required = [name for name, member in members.items() if member.required]
-    return {"type": "object", "properties": properties} | _filled(required=required)
-
-
-def _filled(**values: Any) -> _Json:
-    return {name: value for name, value in values.items() if value}
-
-
-def _given(**values: Any) -> _Json:
-    """Of a row's fields, those that the caller sent. An empty text clears its field."""
-    return {name: None if v == "" else v for name, v in values.items() if v is not None}
+    """In text, an optional field that is empty counts as not given."""
+    converted = {}
+    for name, value in given.items():
+        member = members.get(name)
+        is_required = member and member.required
+        if value is not None and (value != "" or is_required):
+            converted[name] = _from_text(member, value) if member else value
+    return converted
 
 
 def _tidy_slug(text: str) -> str:
@@ -622,58 +941,28 @@ def _tidy_note(text: str) -> str:
     return text
 
 
-def _tidy_path(text: str) -> str:
-    """A file is `a/b.md`; a directory ends in a slash."""
-    path = re.sub(r"/\*\*?$", "/", _tidy_name(text).replace("\\", "/"))
-    parts = [part for part in path.split("/") if part not in ("", ".")]
-    if not parts or ".." in parts or path.startswith("/") or re.search(r"[][*?{}]", path):
-        raise ValueError("write a relative file such as a.md, or src/, src/* or src/**")
-    return "/".join(parts) + ("/" if path.endswith("/") else "")
-
-
-def _tidy_file_path(text: str) -> str:
-    if (path := _tidy_path(text)).endswith("/"):
-        raise ValueError("name one file, not a directory")
-    return path
-
-
-def _tidy_source(text: str) -> str:
-    url = r"(?i)//|^(www\.|(https?|ftp|file|data|mailto|javascript):|[\w.-]+\.[a-z]{2,}/)"
-    if re.search(url, text) or not re.fullmatch(r"\w[!-~]*", text):
-        raise ValueError("send a catalogue id, such as doi:10.1000/182 or a commit hash; no URL")
-    return text
-
-
-_Slug = Annotated[str, _Bound(64, tidy=_tidy_slug)]
-_Ref = Annotated[str, _Bound(80, tidy=lambda text: _tidy_name(text).lower())]
-_Name = Annotated[str, _Bound(128, tidy=_tidy_name)]
-_Source = Annotated[str, _Bound(128, tidy=_tidy_source)]
-_Note = Annotated[str, _Bound(1000, tidy=_tidy_note)]
-_Text = Annotated[str, _Bound("message_utf8_bytes")]
-_Path = Annotated[str, _Bound(256, tidy=_tidy_path)]
-_FilePath = Annotated[str, _Bound(256, tidy=_tidy_file_path), "The file."]
-_Paths = Annotated[Sequence[_Path] | None, _Bound(16), "Files, or directories like src/."]
-_Version = Annotated[int, _Bound(2**31, 0), "The version you read; 0 if new."]
+_SLUG_PATTERN = "^(?!hub$)[a-z0-9][a-z0-9_-]{0,47}$"
+_LINE_PATTERN = "^[!-~]([ -~]*[!-~])?$"
+_Slug = Annotated[str, _Bound(64, tidy=_tidy_slug, pattern=_SLUG_PATTERN)]
+_Name = Annotated[str, _Bound(128, tidy=_tidy_name, pattern=_LINE_PATTERN)]
+_Note = Annotated[str, _Bound(1000, tidy=_tidy_note, pattern="[!-~]")]
 _RoomId = Annotated[_Slug, "The room."]
 _FellowId = Annotated[_Slug, "The seat."]
-_Rooms = Annotated[Sequence[_Slug], _Bound("rooms"), "Rooms that it may use."]
 _Seats = Annotated[Sequence[_Slug], _Bound("active_leases")]
-_Deputy = Annotated[_Slug | None, "Inherits it on silence. Yourself: nobody."]
-_Term = Annotated[int, _Bound("lease_seconds"), "How long it lasts; by default lease_seconds."]
-_Deadline = Annotated[int, _Bound("claim_max_seconds")]
-_Cursor = Annotated[str, "The next_cursor of the last reply."]
-_Wait = Annotated[int, _Bound(86_400, 0), "Seconds to hold an empty poll (cut to 25 by default)."]
-_PageSize = Annotated[int, _Bound("page_events"), "The most to return."]
-_Before = Annotated[_Ref, "Go back from this message: the last reply's `earlier`."]
-_After = Annotated[str, _Bound(300), "Go on from the last reply's `more_after`."]
 _Key = Annotated[str, "Any text of yours, new for each write. A repeat returns the first reply."]
 
-# read: a GET. session: a POST that changes only memory. write: refused when paused or full.
-# receipt: refused only if it has to write. exit: a way out, which may use the reserves.
-# resume: runs on a paused hub, but may not use them.
-_Effect = Literal["read", "session", "write", "receipt", "exit", "resume"]
-_SENDS = ("sends_per_minute_fellow", "sends_per_minute_room", "sends_per_minute_global")
-_POLLS, _REQUESTS = ("polls_per_minute_fellow",), ("requests_per_minute_fellow",)
+_Effect = Literal[
+    "read",  # a GET
+    "session",  # a POST that changes only memory
+    "write",  # refused when the hub is paused or full
+    "receipt",  # refused then only if it has to write
+    "exit",  # a way out: it runs then too, and may use the reserves
+    "upkeep",  # the same for the steward's chores, whose replies carry advisories
+    "rescue",  # the way back, which no cap refuses
+]
+_REQUESTS = ("requests_per_minute_fellow",)
+
+_OPERATIONS: dict[str, "_Operation"] = {}  # by route
 
 
 @dataclass
@@ -682,14 +971,16 @@ class _Operation:
 
     name: str
     effect: _Effect = "read"
-    room: Literal["scope", "joined", None] = None
+    room: Literal["scope", "joined", None] = None  # what the caller needs in the room that it names
     caller: Literal["anyone", "seat", "steward"] = "seat"
-    power: str = ""
-    rates: tuple[str, ...] = ()
-    audited: bool = False
-    like: Callable[..., Any] | None = None  # takes the arguments of this other operation
+    power: str = ""  # that the caller must have
+    rates: tuple[str, ...] = ()  # that it spends, beside the request rate
+    audited: bool = False  # as all of the steward's writes are
+    heavy: bool = False  # a read that runs on a snapshot, while the hub goes on
+    like: str = ""  # takes the arguments of the seat's operation of this name
 
     def __call__(self, function: _Function) -> _Function:
+        # A function returns its reply; or None, if it is a long poll with nothing to say yet.
         self.function: Callable[..., _Json | bytes | None] = function
         self.help = " ".join((function.__doc__ or "").split())
         self.method = "GET" if self.effect == "read" else "POST"
@@ -702,26 +993,396 @@ class _Operation:
 
     @cached_property
     def fields(self) -> dict[str, _Field]:
-        fields = _declare_members(self.like or self.function)
+        if self.like:
+            return _OPERATIONS[_SEAT_PATH + self.like].fields
+        fields = _declare_members(self.function)
         if self.room and "vote_id" not in fields:  # a vote's id names its room
             fields = {"room_id": _declare(_RoomId)} | fields
         if self.writes:
-            fields["idempotency_key"] = _declare(_Key, self.name in ("send", "resolve-send"))
+            fields["idempotency_key"] = _declare(_Key, required=self.name == "send")
         return fields
 
 
-_OPERATIONS: dict[str, _Operation] = {}
-
-# ==== 4 Transactions ==============================================================================
-# What every operation is built from: SQL, the event log, rings, alarms and rates.
-
-
-def _sha256(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+# ==== Clocks, visibility and the transaction ======================================================
+# An operation acts through a _Tx and nothing else. SQLite's authorizer holds it to its privilege:
+# a read cannot write, a rule cannot touch the core's tables, and a rule's only way to the log is
+# the view `visible`.
 
 
-def _timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+class _Clock(Protocol):
+    def time(self) -> float: ...
+    def monotonic(self) -> float: ...
+
+
+class _Moment(NamedTuple):
+    """The time, read once for each call."""
+
+    now: float  # wall time, for leases, tokens and delegations
+    tick: float  # monotonic time, for rates and presence
+    work: float  # the work clock, for asks, votes and held work
+
+
+_HEARTBEAT_SECONDS = 0.5
+
+
+class _WorkClock:
+    """Stands while the hub is paused, full, down or frozen: nobody is late for a time in which
+    they could not act."""
+
+    def __init__(self, clock: _Clock, work: float) -> None:
+        self.clock = clock
+        self.last = _Moment(clock.time(), clock.monotonic(), work)
+        self.is_running = False
+        self.has_heartbeat = False  # whether the sweeper reads it every _HEARTBEAT_SECONDS
+
+    def read(self) -> _Moment:
+        tick = self.clock.monotonic()
+        passed = tick - self.last.tick
+        was_frozen = self.has_heartbeat and passed > 3 * _HEARTBEAT_SECONDS
+        if was_frozen or not self.is_running:
+            passed = 0
+        self.last = _Moment(self.clock.time(), tick, self.last.work + passed)
+        return self.last
+
+
+class _Deadline(float):
+    """A time on the work clock."""
+
+    on_wall = False
+
+    def left(self, moment: _Moment) -> float:
+        return self - (moment.now if self.on_wall else moment.work)
+
+    def shown(self, moment: _Moment) -> str:
+        """As the wall time at which it falls, if the hub runs on."""
+        return _timestamp(moment.now + self.left(moment))
+
+
+class _WallDeadline(_Deadline):
+    """A time that no pause puts off."""
+
+    on_wall = True
+
+
+_POWERS = ("ruling", "operational", "moderation")
+
+
+class _Seat(NamedTuple):
+    """A fellow whose lease is not revoked. It holds no secret."""
+
+    fellow_id: str
+    lease_id: str = ""
+    expires_at: float = math.inf  # when the lease ends
+    operator: bool = False  # speaks for the fleet's owner, and has every power
+    paused: bool = False  # by the steward, for this seat alone
+    powers: str = ""  # those delegated, between spaces
+    powers_until: float = 0
+    interests: str = "[]"  # JSON
+
+    def is_live(self, now: float) -> bool:
+        return now < self.expires_at
+
+    def powers_at(self, now: float) -> Sequence[str]:
+        if self.operator:
+            return _POWERS
+        return self.powers.split() if now < self.powers_until else []
+
+
+# The one rule for who sees an event: the steward and the hub see all. A seat sees what is in a room
+# of its scope, or in no room, and is either public or has the seat in its audience. Of a withheld
+# message it sees the ids, so that its thread can go on, but no body.
+_SEES_ALL = f"viewer() IN ('{_STEWARD}', '{_HUB}')"
+_VISIBLE = f"""CREATE TEMP VIEW visible AS
+  SELECT seq, room_id, sender, audience, message_id, thread_id, asker, acknowledges, withheld,
+    CASE WHEN NOT withheld OR {_SEES_ALL} THEN body END AS body
+  FROM events e
+  WHERE {_SEES_ALL} OR (
+    (audience = '' OR instr(audience, ' ' || viewer() || ' '))
+    AND (room_id = '' OR EXISTS
+      (SELECT 1 FROM members m WHERE m.fellow_id = viewer() AND m.room_id = e.room_id)))"""
+
+# A rule may read and write the first, and read the second. Every other table is the core's alone.
+_RULE_TABLES = frozenset(
+    """alarms ballots claimed_paths debts files mutes news operator_posts proposals reports rings
+    rows spells standings threads usage_marks votes waits watches work""".split()
+)
+_OPEN_TO_RULES = _RULE_TABLES | {"members", "rooms", "visible"}
+
+_Privilege = Literal["core", "core-read", "rule", "rule-read"]
+_ROW_CHANGES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
+
+
+class _Database:
+    """A connection under its authorizer."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.connection = connection
+        self.viewer = ""
+        self.privilege: _Privilege = "core"
+        self.statement = ""
+        connection.row_factory = sqlite3.Row
+        connection.create_function("viewer", 0, lambda: self.viewer, deterministic=True)
+        connection.execute(_VISIBLE)
+        connection.set_authorizer(self._authorize)
+
+    def run(self, privilege: _Privilege, viewer: str, sql: str, values: _Json) -> sqlite3.Cursor:
+        self.privilege = privilege
+        self.viewer = viewer
+        # SQLite does not authorize a cached statement again, so no two privileges share one.
+        self.statement = f"/*{privilege}*/{sql}"
+        try:
+            return self.connection.execute(self.statement, values)
+        finally:
+            self.privilege = "core"
+
+    def _authorize(self, action: int, table: Any, column: Any, schema: Any, view: Any) -> int:
+        return sqlite3.SQLITE_OK if self._permits(action, table, view) else sqlite3.SQLITE_DENY
+
+    def _permits(self, action: int, table: str | None, view: str | None) -> bool:
+        if self.privilege == "core" or action in (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION):
+            return True
+        if action in _ROW_CHANGES:
+            return self.privilege == "rule" and table in _RULE_TABLES
+        if action != sqlite3.SQLITE_READ:
+            return False
+        if self.privilege == "core-read" or table in _OPEN_TO_RULES:
+            return True
+        # A WITH clause could pass a query of its own off as the view.
+        return view == "visible" and not re.search(r"(?i)\bwith\b", self.statement)
+
+
+@dataclass
+class _Scratch:
+    """What the rules keep in memory, and a restart forgets. None of it grants anything."""
+
+    polled: dict[str, float] = field(default_factory=dict)  # each seat's last poll, as a tick
+    reports: dict[str, Any] = field(default_factory=dict)  # what each seat's driver says of it
+    progress: Counter[str] = field(default_factory=Counter)  # each seat's writes that moved work
+    changed: set[str] = field(default_factory=set)  # seats whose work the next sweep must look at
+    usage_marked_at: float = -math.inf
+    commits: int = 0
+
+
+@dataclass
+class _Call:
+    """What is true for the length of one call, or of one sweep."""
+
+    limits: _Limits
+    moment: _Moment
+    epoch: str  # names this log in cursors and event ids; a restore changes it
+    seats: Mapping[str, _Seat]  # by fellow id
+    scratch: _Scratch
+    stoppage: Refusal | None = None  # why the caller cannot write, if it cannot
+    is_paused: bool = False  # the whole hub
+    first_head: int = 0  # the log's last event when the call began
+    may_wait: bool = False  # whether a long poll may go on waiting
+    has_waited: bool = False  # whether it is a long poll that looks again
+    payload_sha256: str = ""
+    advisories: list[_Json] = field(default_factory=list)
+    for_audit: _Json = field(default_factory=dict)  # beside the call's own fields
+
+
+_PAGE_ENVELOPE_BYTES = 160  # of a page of events, beside the events
+
+
+def _index_of(event: _Json) -> _Json:
+    """The columns by which an event is found and judged visible. `verify` derives them again."""
+    is_message = event["kind"] == "message"
+    return {
+        "room_id": event["room_id"] or "",
+        "sender": event["sender"],
+        "audience": f" {' '.join(event['audience'])} " if "audience" in event else "",
+        "message_id": event["message_id"] if is_message else None,
+        "thread_id": event["thread_id"] if is_message else None,
+    }
+
+
+class _Tx:
+    """One caller's turn at the database, in one room. Any query may use :me, :room, :now, :work.
+    In SQL, `+column` and CROSS JOIN only steer SQLite to the index that keeps a query cheap."""
+
+    def __init__(self, db: _Database, privilege: _Privilege, call: _Call, caller: _Seat) -> None:
+        self.__db = db
+        self.__privilege = privilege
+        self.__core: _Privilege = "core-read" if privilege.endswith("read") else "core"
+        self.__viewer = caller.fellow_id
+        self.__caller = caller
+        self.call = call
+        self.limits = call.limits
+        self.moment = call.moment
+        self.room = ""
+
+    @property
+    def me(self) -> str:
+        return self.__caller.fellow_id
+
+    @property
+    def is_operator(self) -> bool:
+        return bool(self.__caller.operator)
+
+    def has_power(self, power: str) -> bool:
+        return power in self.__caller.powers_at(self.moment.now)
+
+    def __copy(self) -> "_Tx":
+        twin = object.__new__(_Tx)
+        vars(twin).update(vars(self))
+        return twin
+
+    def within(self, room_id: str) -> "_Tx":
+        """The same caller in another room."""
+        moved = self.__copy()
+        moved.room = room_id
+        return moved
+
+    def as_hub(self) -> "_Tx":
+        """Speaks as the hub, and still sees only what the caller sees."""
+        hub = self.__copy()
+        hub.__caller = _Seat(_HUB)
+        return hub
+
+    def __run(self, privilege: _Privilege, sql: str, values: _Json) -> sqlite3.Cursor:
+        now, _, work = self.moment
+        known = {"me": self.__caller.fellow_id, "room": self.room, "now": now, "work": work}
+        return self.__db.run(privilege, self.__viewer, sql, known | values)
+
+    def run(self, sql: str, /, **values: Any) -> sqlite3.Cursor:
+        return self.__run(self.__privilege, sql, values)
+
+    def one(self, sql: str, /, **values: Any) -> Any:
+        return self.__run(self.__privilege, sql, values).fetchone()
+
+    def column(self, sql: str, /, **values: Any) -> list[Any]:
+        return [row[0] for row in self.__run(self.__privilege, sql, values)]
+
+    def insert(self, table: str, verb: str = "INSERT", /, **row: Any) -> int:
+        return self.run(_insert_statement(verb, table, row), **row).lastrowid or 0
+
+    def advise(self, code: str, message: str) -> None:
+        self.call.advisories.append({"code": code, "message": message})
+
+    def after(self, seconds: float) -> _Deadline:
+        return _Deadline(self.moment.work + seconds)
+
+    # The rest is all that a rule can have the core do on its tables.
+
+    def head(self) -> int:
+        """The number of the log's last event."""
+        query = "SELECT ifnull(max(seq), 0) FROM events"
+        return int(self.__run(self.__core, query, {}).fetchone()[0])
+
+    def usage(self) -> dict[str, int]:
+        """How much is used of each cap."""
+        usage = dict(self.__run(self.__core, _USAGE, {}).fetchone())
+        (pages,) = self.__db.connection.execute("PRAGMA page_count").fetchone()
+        return usage | {"database_bytes": pages * _PAGE_BYTES}
+
+    def next_message_id(self) -> str:
+        query = """SELECT (SELECT last FROM spent_numbers WHERE room_id = :room), (SELECT message_id
+          FROM events WHERE room_id = :room AND message_id NOT NULL ORDER BY seq DESC LIMIT 1)"""
+        spent, latest = self.__run(self.__core, query, {}).fetchone()
+        number = int(latest.partition("#")[2]) if latest else 0
+        return f"{self.room}#{max(spent or 0, number) + 1}"
+
+    def scan_end(self, start: int) -> int | None:
+        """The room's first message that lies more than event_scan_rows messages after `start`."""
+        query = """SELECT seq FROM events WHERE room_id = :room AND message_id NOT NULL
+          AND seq > :start ORDER BY seq LIMIT 1 OFFSET :rows"""
+        values = {"start": start, "rows": self.limits.event_scan_rows}
+        found = self.__run(self.__core, query, values).fetchone()
+        return found[0] if found else None
+
+    def append(
+        self, kind: str, fields: _Json, audience: Collection[str] = (), **marks: Any
+    ) -> _Json:
+        """Adds an event from the caller to the log, chained to the one before it by hash."""
+        query = "SELECT seq, hash FROM events ORDER BY seq DESC LIMIT 1"
+        seq, last_hash = self.__run(self.__core, query, {}).fetchone() or (0, b"")
+        stamp = {
+            "event_id": f"{self.call.epoch}-{seq + 1}",
+            "kind": kind,
+            "room_id": self.room or None,
+            "sender": self.me,
+            "at": _timestamp(self.moment.now),
+        }
+        event = stamp | fields | stamp | _filled(audience=sorted(audience))  # the stamp wins
+        body = _encode(event)
+        if self.me != _HUB and len(body) + _PAGE_ENVELOPE_BYTES > self.limits.page_json_bytes:
+            raise _invalid("text", "shorten it, so that it fits a page (the limit page_json_bytes)")
+        row = _index_of(event)
+        row |= {"asker": marks.get("asker"), "acknowledges": marks.get("acknowledges")}
+        row |= {"hash": hashlib.sha256(last_hash + body).digest(), "body": body}
+        self.__run(self.__core, _insert_statement("INSERT", "events", row), row)
+        return event
+
+    def withhold(self, seq: int) -> None:
+        """Hides an event's body from seats. The log keeps it, and the audit row names it."""
+        if self.me != _STEWARD:
+            raise Refusal("not_permitted", "only the steward withholds a message; `report` it")
+        self.__run(self.__core, "UPDATE events SET withheld = 1 WHERE seq = :seq", {"seq": seq})
+        self.call.for_audit.setdefault("withheld", []).append(seq)
+
+
+class _Alarm(NamedTuple):
+    """A deadline that has come, or something else that a rule asked to hear of."""
+
+    ref: str = ""  # what it is about
+    round: int = 1  # of one that repeats
+
+
+# The only ways in which the core calls a rule, beside its operations: the sweep calls the handler
+# of an alarm's kind, the gate calls "write" after a seat's write, and room-close "room_closed".
+_HANDLERS: dict[str, Callable[[_Tx, _Alarm], None]] = {}
+
+
+def _on(kind: str) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        _HANDLERS[kind] = function
+        return function
+
+    return register
+
+
+def _set_alarm(tx: _Tx, kind: str, ref: str, due: _Deadline, round: int = 1) -> None:
+    """A room has one alarm of a kind for each ref, so this replaces an earlier one."""
+    timing = {"on_wall": due.on_wall, "due": due, "round": round}
+    tx.insert("alarms", "REPLACE", room_id=tx.room, ref=ref, kind=kind, **timing)
+
+
+def _clear_alarms(tx: _Tx, ref: str) -> None:
+    tx.run("DELETE FROM alarms WHERE room_id = :room AND ref = :ref", ref=ref)
+
+
+def _live_seats(tx: _Tx) -> dict[str, _Seat]:
+    now = tx.moment.now
+    return {name: seat for name, seat in tx.call.seats.items() if seat.is_live(now)}
+
+
+def _operators(tx: _Tx) -> list[str]:
+    return [name for name, seat in _live_seats(tx).items() if seat.operator]
+
+
+def _ring(tx: _Tx, seats: Iterable[str], kind: str, ids: _Json, **marks: Any) -> None:
+    """Makes the latest event a reason for these seats to wake. Nobody's own write wakes them."""
+    for seat in sorted(set(seats) - {tx.me}):
+        reason = json.dumps({"kind": kind, "room_id": tx.room or None, **ids})
+        ring = {"fellow_id": seat, "room_id": tx.room, "kind": kind, "reason": reason}
+        tx.insert("rings", seq=tx.head(), **ring, **marks)
+
+
+def _notify(tx: _Tx, seats: Iterable[str], kind: str, text: str, **ids: Any) -> None:
+    """A notice: a private event that wakes its readers."""
+    if audience := set(seats) - {tx.me}:
+        event = tx.append("notice", {"reason": kind, "text": text, **ids}, audience)
+        _ring(tx, audience, kind, {"event_id": event["event_id"], **ids})
+
+
+# ==== Identity and scope ==========================================================================
+# Who gets in, and to which rooms. Three steps admit a seat: the steward enrolls a fellow, the
+# steward approves a lease, and the fellow connects with its secret and its consent. Only hashes of
+# secrets are kept. These are the only operations that get a _CoreTx.
+
+_LEASE_WARNING_SECONDS = 2 * 86_400
+_RATE_WINDOW_SECONDS = 60
 
 
 class _Token(NamedTuple):
@@ -731,16 +1392,51 @@ class _Token(NamedTuple):
     expires_tick: float  # so that a wall clock that steps back does not lengthen it
 
 
+class _Rates:
+    """Sliding windows. A rate's name ends in whose it is: a fellow's, a room's or global."""
+
+    def __init__(self) -> None:
+        self.windows: dict[tuple[str, str], deque[float]] = defaultdict(deque)
+        self.turnstile = threading.Lock()  # the request rate is spent outside the hub's lock
+
+    def check(
+        self, rates: Sequence[str], limits: _Limits, tick: float, fellow: str, room: str = ""
+    ) -> list[deque[float]]:
+        """The windows in which the caller is to note its call; or a refusal."""
+        if fellow in (_STEWARD, _HUB):
+            return []
+        spenders = {"fellow": fellow, "room": room, "global": ""}
+        windows = []
+        waits = []
+        for rate in rates:
+            window = self.windows[rate, spenders[rate.rpartition("_")[2]]]
+            while window and window[0] <= tick - _RATE_WINDOW_SECONDS:
+                window.popleft()
+            if len(window) >= getattr(limits, rate):
+                waits.append((math.ceil(window[0] + _RATE_WINDOW_SECONDS - tick), rate))
+            windows.append(window)
+        if waits:
+            seconds, rate = max(waits)
+            message = f"over the limit {rate}; try again in {seconds} s"
+            raise Refusal("rate_limited", message, limit=rate, retry_after=seconds)
+        return windows
+
+    def spend_request(self, limits: _Limits, tick: float, fellow: str) -> None:
+        with self.turnstile:
+            for window in self.check(_REQUESTS, limits, tick, fellow):
+                window.append(tick)
+
+
 @dataclass
-class _Memory:
-    """What a restart forgets. Tokens are kept by their hash, oldest first."""
+class _Vault:
+    """What grants access, and so is kept from the rules."""
 
     steward_key: str
-    tokens: dict[str, _Token] = field(default_factory=dict)
-    windows: dict[tuple[str, str], deque[float]] = field(default_factory=lambda: defaultdict(deque))
-    turnstile: threading.Lock = field(default_factory=threading.Lock)  # for the request rate
-    polled: dict[str, float] = field(default_factory=dict)
-    activity: dict[str, str] = field(default_factory=dict)
+    tokens: dict[str, _Token] = field(default_factory=dict)  # by their hash, oldest first
+    rates: _Rates = field(default_factory=_Rates)
+    # Reads the discovery file and certificate again. Returns the limits, and what puts all in force.
+    load_settings: Callable[[], tuple[_Limits, Callable[[], None]]] | None = None
+    config: _Json = field(default_factory=dict)  # which discovery file is in force
 
     def page_pass(self, until: str) -> str:
         """What the owner page holds in place of the steward's key."""
@@ -748,200 +1444,42 @@ class _Memory:
         return f"{until}.{signature}"
 
 
-@dataclass
-class _Tx:
-    """One caller's turn at the database. Any query may use :me, :room, :now and :work.
-    In SQL, `+column` and CROSS JOIN only steer SQLite to the index that keeps a query cheap."""
+class _CoreTx(_Tx):
+    """What the core's own operations get."""
 
-    db: sqlite3.Connection
-    limits: _Limits
-    memory: _Memory
-    epoch: str
-    now: float  # wall time, for leases, tokens and delegations
-    tick: float  # monotonic time, for rates and presence
-    work: float  # the work clock, for asks, claims and votes
-    stoppage: Refusal | None  # why the hub takes no writes, if it takes none
-    me: str = _HUB
-    is_operator: bool = False
-    powers: Sequence[str] = ()
-    room: str = ""
-    bearer: str = ""
-    retiring: str = ""
-    key: str = ""
-    payload_sha256: str = ""
-    may_wait: bool = False
-    advisories: list[_Json] = field(default_factory=list)
-
-    def run(self, sql: str, **values: Any) -> sqlite3.Cursor:
-        known = {"me": self.me, "room": self.room, "now": self.now, "work": self.work}
-        return self.db.execute(sql, known | values)
-
-    def one(self, sql: str, **values: Any) -> Any:
-        return self.run(sql, **values).fetchone()
-
-    def column(self, sql: str, **values: Any) -> list[Any]:
-        return [row[0] for row in self.run(sql, **values)]
-
-    def insert(self, table: str, verb: str = "INSERT", /, **row: Any) -> int:
-        sql = f"{verb} INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-        return self.db.execute(sql, tuple(row.values())).lastrowid or 0
-
-    def advise(self, code: str, message: str) -> None:
-        self.advisories.append({"code": code, "message": message})
-
-    def within(self, room_id: str) -> "_Tx":
-        return replace(self, room=room_id)
-
-    def wall_time(self, deadline: float) -> str:
-        return _timestamp(self.now + deadline - self.work)
+    vault: _Vault
+    bearer: str
+    key: str  # the call's idempotency key
+    for_rules: _Tx  # the same call, with a rule's privilege
+    after_commit: Callable[[], None] | None = None
 
 
-def _open_windows(tx: _Tx, rates: Sequence[str]) -> list[deque[float]]:
-    """The sliding windows of these rates, for the caller to spend in; or a refusal."""
-    windows, waits = [], []
-    for rate in () if tx.me in (_STEWARD, _HUB) else rates:
-        spender = tx.me if rate.endswith("fellow") else tx.room if rate.endswith("room") else ""
-        windows.append(window := tx.memory.windows[rate, spender])
-        while window and window[0] <= tx.tick - 60:
-            window.popleft()
-        if len(window) >= getattr(tx.limits, rate):
-            waits.append((math.ceil(window[0] + 60 - tx.tick), rate))
-    if waits:
-        seconds, rate = max(waits)
-        message = f"over the limit {rate}; try again in {seconds} s"
-        raise Refusal("rate_limited", message, limit=rate, retry_after=seconds)
-    return windows
+class _CoreOperation(_Operation):
+    """Declares an operation that gets a _CoreTx. None stands below the core's end."""
 
 
-def _spend(tx: _Tx, windows: list[deque[float]]) -> None:
-    for window in windows:
-        window.append(tx.tick)
-
-
-def _spend_request(tx: _Tx) -> None:
-    with tx.memory.turnstile:
-        _spend(tx, _open_windows(tx, _REQUESTS))
-
-
-# The one rule for who may see an event `e`. Every read of a message, by any route, goes through it.
-_IN_SCOPE = "EXISTS (SELECT 1 FROM members m WHERE m.fellow_id = :me AND m.room_id = e.room_id)"
-_MEANT_FOR_ME = f"""(e.room_id = '' OR {_IN_SCOPE})
-  AND (e.audience = '' OR instr(e.audience, ' ' || :me || ' '))"""
-_VISIBLE = f"(:me = '{_STEWARD}' OR NOT e.withheld AND {_MEANT_FOR_ME})"
-_PAGE_ENVELOPE_BYTES = 160
-
-
-def _head(tx: _Tx) -> int:
-    return int(tx.one("SELECT ifnull(max(seq), 0) FROM events")[0])
-
-
-def _readers_of(event: _Json) -> list[str]:
-    """The two columns by which _VISIBLE judges an event."""
-    audience = f" {' '.join(event['audience'])} " if "audience" in event else ""
-    return [event["room_id"] or "", audience]
-
-
-def _append(
-    tx: _Tx, kind: str, fields: _Json, audience: Collection[str] = (), **index: Any
-) -> _Json:
-    """Adds an event to the log, chained to the one before it by hash."""
-    seq, last_hash = tx.one("SELECT seq, hash FROM events ORDER BY seq DESC LIMIT 1") or (0, b"")
-    event: _Json = {"event_id": f"{tx.epoch}-{seq + 1}", "kind": kind, "room_id": tx.room or None}
-    event |= {"sender": tx.me, "at": _timestamp(tx.now), **fields}
-    if audience:
-        event["audience"] = sorted(audience)
-    body = _encode(event)
-    if tx.me != _HUB and len(body) + _PAGE_ENVELOPE_BYTES > tx.limits.page_json_bytes:
-        raise _invalid("text", "shorten it, so that it fits a page (the limit page_json_bytes)")
-    index |= {"hash": hashlib.sha256(last_hash + body).digest(), "body": body}
-    room_id, readers = _readers_of(event)
-    tx.insert("events", room_id=room_id, sender=tx.me, audience=readers, **index)
-    return event
-
-
-def _ring(tx: _Tx, seats: Iterable[str], kind: str, debt_id: int = 0, **ids: Any) -> None:
-    """Makes the latest event a reason for these seats to wake. Nobody's own write wakes them."""
-    for seat in set(seats) - {tx.me}:
-        reason = json.dumps({"kind": kind, "room_id": tx.room or None, **ids})
-        row = {"fellow_id": seat, "room_id": tx.room, "debt_id": debt_id, "reason": reason}
-        tx.insert("rings", seq=_head(tx), **row)
-
-
-def _notify(tx: _Tx, seats: Iterable[str | None], kind: str, text: str, **ids: Any) -> None:
-    """A notice: a private event that wakes its readers. Doorbells and receipts are all this."""
-    if audience := {seat for seat in seats if seat and seat != tx.me}:
-        event = _append(tx, "notice", {"reason": kind, "text": text, **ids}, audience)
-        _ring(tx, audience, kind, event_id=event["event_id"], **ids)
-
-
-_ALARM_HANDLERS: dict[str, Callable[[_Tx, sqlite3.Row], None]] = {}
-
-
-def _on_alarm(kind: str) -> Callable[[_Function], _Function]:
-    """Names the function that the sweep calls, once, when an alarm of this kind is due."""
-
-    def register(function: _Function) -> _Function:
-        _ALARM_HANDLERS[kind] = function
-        return function
-
-    return register
-
-
-def _set_alarm(
-    tx: _Tx, kind: str, ref: str = "", seconds: float = 0, round: int = 1, on_wall: bool = False
-) -> None:
-    due = (tx.now if on_wall else tx.work) + seconds
-    timing = {"on_wall": on_wall, "due": due, "seconds": seconds, "round": round}
-    tx.insert("alarms", "REPLACE", room_id=tx.room, ref=ref, kind=kind, **timing)
-
-
-def _repeat_alarm(tx: _Tx, alarm: sqlite3.Row) -> None:
-    seconds = 2 * alarm["seconds"] or tx.limits.claim_accept_seconds
-    _set_alarm(tx, alarm["kind"], alarm["ref"], seconds, alarm["round"] + 1)
-
-
-def _clear_alarms(tx: _Tx, ref: str) -> None:
-    tx.run("DELETE FROM alarms WHERE room_id = :room AND ref = :ref", ref=ref)
-
-
-def _operators(tx: _Tx) -> list[str]:
-    return tx.column("SELECT fellow_id FROM seats WHERE operator AND expires_at > :now")
-
-
-# ==== 5 The gate ==================================================================================
-
-_POWERS = ("ruling", "operational", "moderation")
-_PAGE_MAY_WRITE = ("pause", "resume", "revoke", "review")
-_DEAD_LEASE = "the lease is unknown, ended or revoked; stop, and ask the steward to admit you again"
-_WRITE_BYTES = 8 * _PAGE_BYTES  # with less room than this, an ordinary write may not fit
-_USAGE = """SELECT (SELECT ifnull(max(seq), 0) FROM events) AS events,
-  (SELECT ifnull(max(rowid), 0) FROM keys) AS idempotency_records,
-  (SELECT ifnull(max(id), 0) FROM audit) AS audit_rows,
-  (SELECT ifnull(max(id), 0) FROM reports) AS reports,
-  (SELECT ifnull(max(id), 0) FROM proposals) AS proposals,
-  (SELECT ifnull(max(rowid), 0) FROM leases) AS total_leases,
-  (SELECT count(*) FROM leases WHERE NOT revoked AND expires_at > :now) AS active_leases,
-  (SELECT count(*) FROM rooms WHERE NOT closed) AS rooms"""
-_NEVER = 1e99
-_SCHEDULE = f"""SELECT paused, (SELECT ifnull(min(due), {_NEVER}) FROM alarms WHERE on_wall = 0),
-  (SELECT ifnull(min(due), {_NEVER}) FROM alarms WHERE on_wall = 1) FROM hub"""
-
-
-def _usage(tx: _Tx) -> dict[str, int]:
-    """How much is used of each cap, by the name of its limit."""
-    pages = tx.one("PRAGMA page_count")[0]
-    return dict(tx.one(_USAGE), database_bytes=pages * _PAGE_BYTES)
-
-
-def _powers_of(tx: _Tx, seat: sqlite3.Row) -> Sequence[str]:
-    delegated = seat["powers"].split() if seat["powers_until"] > tx.now else []
-    return _POWERS if seat["operator"] else delegated
+def _dead_lease(seat: _Seat | None) -> Refusal:
+    """For a caller who has shown the lease's secret or token. `seat` is None if it is revoked."""
+    if seat:
+        message = (
+            f"the lease has run out; ask the steward for `extend --fellow-id {seat.fellow_id}`"
+        )
+        return Refusal("lease_invalid", message, ended=True)
+    message = "the lease is unknown or revoked; stop, and ask the steward to admit you again"
+    return Refusal("lease_invalid", message)
 
 
 def _require_power(tx: _Tx, power: str, others: str = "") -> None:
-    if power not in tx.powers:
+    if not tx.has_power(power):
         who = f"{others}an operator or a delegate with the power `{power}`"
         raise Refusal("not_permitted", f"only {who} may do this; ask one of them")
+
+
+def _require_among(name: str, wanted: Iterable[str | None], known: Collection[str]) -> None:
+    for seat in wanted:
+        if seat and seat not in known:
+            remedy = f"{seat} is not a seat here{_nearest(seat, known)}; see `participants`"
+            raise _invalid(name, remedy)
 
 
 def _enter_room(tx: _Tx, room_id: str, must_have_joined: bool = False) -> bool:
@@ -958,176 +1496,705 @@ def _enter_room(tx: _Tx, room_id: str, must_have_joined: bool = False) -> bool:
     return bool(room["closed"])
 
 
-def _stored_reply(tx: _Tx, operation: str) -> sqlite3.Row | None:
-    query = "SELECT * FROM keys WHERE fellow_id = :me AND key = :key"
+def _scope(tx: _Tx, fellow_id: str) -> list[str]:
+    return tx.column("SELECT room_id FROM members WHERE fellow_id = :id", id=fellow_id)
+
+
+def _room_owner(tx: _Tx) -> str | None:
+    owner: str | None = tx.one("SELECT owner FROM rooms WHERE room_id = :room")[0]
+    return owner
+
+
+def _note_seat_change(tx: _Tx, fellow_id: str, rooms: Iterable[str]) -> None:
+    """The next sweep hands on a gone seat's work, so leaving needs no space in the log."""
+    for room_id in rooms:
+        _set_alarm(tx.within(room_id), "seat", fellow_id, tx.after(0))
+
+
+def _grant(tx: _CoreTx, fellow_id: str, rooms: Sequence[str]) -> None:
+    for room_id in rooms:
+        if not tx.one("SELECT 1 FROM rooms WHERE room_id = :id", id=room_id):
+            raise Refusal("unknown_ref", f"rooms: there is no room {room_id}; use room-create")
+        tx.insert("members", "INSERT OR IGNORE", fellow_id=fellow_id, room_id=room_id)
+
+
+def _take_out_of_scope(tx: _Tx, fellow_id: str) -> None:
+    for table in "members", "mutes", "watches":
+        tx.run(f"DELETE FROM {table} WHERE fellow_id = :id AND room_id = :room", id=fellow_id)
+    _note_seat_change(tx, fellow_id, [tx.room])
+
+
+def _require_fellow(tx: _CoreTx, fellow_id: str) -> None:
+    known = tx.column("SELECT fellow_id FROM fellows")
+    if fellow_id not in known:
+        message = f"fellow_id: {fellow_id} is not enrolled{_nearest(fellow_id, known)}; use admit"
+        raise Refusal("unknown_ref", message)
+
+
+def _start_term(tx: _CoreTx, fellow_id: str, seconds: int) -> _Json:
+    seconds = seconds or tx.limits.lease_seconds
+    end = _WallDeadline(tx.moment.now + seconds)
+    query = "UPDATE leases SET expires_at = :end WHERE fellow_id = :id AND NOT revoked"
+    tx.run(query, id=fellow_id, end=end)
+    _clear_alarms(tx, fellow_id)
+    _set_alarm(tx, "lease_ended", fellow_id, end)
+    if seconds > _LEASE_WARNING_SECONDS:
+        _set_alarm(tx, "lease_ending", fellow_id, _WallDeadline(end - _LEASE_WARNING_SECONDS))
+    rooms = _scope(tx, fellow_id)
+    _note_seat_change(tx, fellow_id, rooms)
+    (lease_id,) = tx.one("SELECT lease_id FROM seats WHERE fellow_id = :id", id=fellow_id)
+    term = {"rooms": rooms, "lease_expires_at": _timestamp(end)}
+    return {"fellow_id": fellow_id, "lease_id": lease_id} | term
+
+
+_Rooms = Annotated[Sequence[_Slug], _Bound("rooms"), "Rooms that it may use."]
+_Term = Annotated[int, _Bound("lease_seconds"), "How long it lasts; by default lease_seconds."]
+
+
+@_CoreOperation("enroll", "write", caller="steward")
+def _enroll(
+    tx: _CoreTx,
+    fellow_id: _FellowId,
+    operator: Annotated[bool | None, "Whether it speaks for the fleet's owner."] = None,
+) -> _Json:
+    """Record an identity, or change whether it is an operator."""
+    tx.insert("fellows", "INSERT OR IGNORE", fellow_id=fellow_id)
+    if operator is not None:
+        query = "UPDATE fellows SET operator = :new WHERE fellow_id = :id AND operator != :new"
+        tx.run(query, id=fellow_id, new=operator)
+    (stored,) = tx.one("SELECT operator FROM fellows WHERE fellow_id = :id", id=fellow_id)
+    return {"fellow_id": fellow_id, "operator": bool(stored)}
+
+
+@_CoreOperation("lease", "write", caller="steward")
+def _lease(tx: _CoreTx, fellow_id: _FellowId, rooms: _Rooms, seconds: _Term = 0) -> _Json:
+    """Approve a new lease, which replaces the old one. Its secret is shown only this once."""
+    _require_fellow(tx, fellow_id)
+    tx.run("UPDATE leases SET revoked = 1 WHERE fellow_id = :id AND NOT revoked", id=fellow_id)
+    secret = secrets.token_urlsafe(32)
+    lease = {"lease_id": secrets.token_hex(12), "secret_hash": _sha256(secret)}
+    tx.insert("leases", fellow_id=fellow_id, **lease)
+    for room_id in set(_scope(tx, fellow_id)) - set(rooms):
+        _take_out_of_scope(tx.within(room_id), fellow_id)
+    _grant(tx, fellow_id, rooms)
+    return _start_term(tx, fellow_id, seconds) | {"renewal_secret": secret}
+
+
+def _current_fellows(tx: _CoreTx) -> list[str]:
+    """Those whose lease is live, ran out lately, or ran out while the hub stood still."""
+    unswept = tx.column("SELECT ref FROM alarms WHERE room_id = '' AND kind = 'lease_ended'")
+    lately = tx.moment.now - _LEASE_WARNING_SECONDS
+    return [name for name, seat in tx.call.seats.items() if seat.is_live(lately) or name in unswept]
+
+
+@_CoreOperation("extend", "upkeep", caller="steward")
+def _extend(
+    tx: _CoreTx, fellow_id: _FellowId = "", rooms: _Rooms = (), seconds: _Term = 0
+) -> _Json:
+    """Approve a lease for another term and add rooms; with no fellow, every lease that is live
+    or has just run out."""
+    if fellow_id and fellow_id not in tx.call.seats:
+        raise Refusal("unknown_ref", f"fellow_id: {fellow_id} has no lease to extend; use admit")
+    fellows = [fellow_id] if fellow_id else _current_fellows(tx)
+    for each in fellows:
+        _grant(tx, each, rooms)
+    return {"leases": [_start_term(tx, each, seconds) for each in fellows]}
+
+
+@_CoreOperation("revoke", "exit", caller="steward")
+def _revoke(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
+    """End a seat's lease, tokens and powers at once. Its asks go back and its claims pass on."""
+    _require_fellow(tx, fellow_id)
+    query = "UPDATE leases SET revoked = 1 WHERE fellow_id = :id AND NOT revoked"
+    if tx.run(query, id=fellow_id).rowcount:
+        tx.run("UPDATE fellows SET powers = '' WHERE fellow_id = :id", id=fellow_id)
+        _clear_alarms(tx, fellow_id)
+        _note_seat_change(tx, fellow_id, _scope(tx, fellow_id))
+    return {"fellow_id": fellow_id, "revoked": True}
+
+
+@_CoreOperation("delegate", "write", caller="steward")
+def _delegate(
+    tx: _CoreTx,
+    fellow_id: _FellowId,
+    powers: Annotated[
+        Sequence[Literal["ruling", "operational", "moderation"]], _Bound(3, 0), "[] ends them."
+    ],
+    seconds: _Term = 0,
+) -> _Json:
+    """Grant a seat expiring powers, which hold in its own rooms."""
+    _require_fellow(tx, fellow_id)
+    granted = sorted(set(powers))
+    until = tx.moment.now + (seconds or tx.limits.lease_seconds)
+    query = "UPDATE fellows SET powers = :powers, powers_until = :until WHERE fellow_id = :id"
+    tx.run(query, id=fellow_id, powers=" ".join(granted), until=until)
+    return {"fellow_id": fellow_id, "powers": granted, "expires_at": _timestamp(until)}
+
+
+def _set_paused(tx: _CoreTx, fellow_id: str, paused: bool) -> _Json:
+    if not fellow_id:
+        tx.run("UPDATE hub SET paused = :paused WHERE paused != :paused", paused=paused)
+        return {"paused": paused}
+    _require_fellow(tx, fellow_id)
+    query = "UPDATE fellows SET paused = :paused WHERE fellow_id = :id AND paused != :paused"
+    if tx.run(query, id=fellow_id, paused=paused).rowcount:
+        _note_seat_change(tx, fellow_id, _scope(tx, fellow_id))
+    return {"fellow_id": fellow_id, "paused": paused}
+
+
+_OneSeat = Annotated[_Slug, "One seat; without it, the whole hub."]
+
+
+@_CoreOperation("pause", "exit", caller="steward")
+def _pause(tx: _CoreTx, fellow_id: _OneSeat = "") -> _Json:
+    """Refuse one seat's writes; or refuse all writes and stop every deadline. Reading goes on."""
+    return _set_paused(tx, fellow_id, True)
+
+
+@_CoreOperation("resume", "rescue", caller="steward")
+def _resume(tx: _CoreTx, fellow_id: _OneSeat = "") -> _Json:
+    """End a pause. Deadlines go on with the time that they had left."""
+    return _set_paused(tx, fellow_id, False)
+
+
+@_CoreOperation("reload", "rescue", caller="steward")
+def _reload(tx: _CoreTx) -> _Json:
+    """Read the discovery file and the TLS certificate again. A bad file changes nothing."""
+    if not tx.vault.load_settings:
+        return {"changed": {}}
+    try:
+        limits, tx.after_commit = tx.vault.load_settings()
+    except SetupError as error:
+        raise Refusal("invalid", str(error)) from None
+    changed = dict(limits._asdict().items() - tx.limits._asdict().items())
+    tx.call.for_audit |= changed
+    return {"changed": changed}
+
+
+@_CoreOperation("owner-link", "session", caller="steward")
+def _owner_link(tx: _CoreTx) -> _Json:
+    """Make a link to the owner page. It expires, and cannot admit anyone."""
+    until = int(tx.moment.now) + tx.limits.owner_link_seconds
+    return {"path": f"/agora#{tx.vault.page_pass(str(until))}", "expires_at": _timestamp(until)}
+
+
+@_CoreOperation("audit", caller="steward")
+def _audit(tx: _CoreTx, before: Annotated[int, "Go back from this row's id."] = 2**62) -> _Json:
+    """Read the audit log, latest first."""
+    query = """SELECT id, at, actor, operation, detail FROM audit WHERE id < :before
+      ORDER BY id DESC LIMIT :most"""
+    rows = tx.run(query, before=before, most=tx.limits.list_rows)
+    return {"audit": [dict(row, detail=json.loads(row["detail"])) for row in rows]}
+
+
+def _seat_with_lease(tx: _CoreTx, lease_id: str, secret: str) -> _Seat:
+    query = "SELECT fellow_id, secret_hash FROM seats WHERE lease_id = :id"
+    fellow_id, secret_hash = tx.one(query, id=lease_id) or ("", "")
+    if not hmac.compare_digest(_sha256(secret), secret_hash):
+        raise _dead_lease(None)
+    seat = tx.call.seats[fellow_id]
+    if not seat.is_live(tx.moment.now):
+        raise _dead_lease(seat)
+    return seat
+
+
+def _issue_token(
+    tx: _CoreTx, retiring: str, lease_id: str, renewal_secret: str, consent: bool = False
+) -> _Json:
+    now, tick, _ = tx.moment
+    seat = _seat_with_lease(tx, lease_id, renewal_secret)
+    tx.vault.rates.spend_request(tx.limits, tick, seat.fellow_id)
+    if not consent:
+        raise Refusal("consent_required", "send consent: true, or run `connect --consent` once")
+    seconds = min(tx.limits.token_seconds, seat.expires_at - now)
+    token = secrets.token_hex(32)
+    tokens = tx.vault.tokens
+    tokens[_sha256(token)] = _Token(seat.fellow_id, lease_id, now + seconds, tick + seconds)
+    mine = [key for key, held in tokens.items() if held.fellow_id == seat.fellow_id]
+    kept = [key for key in mine if key != retiring][-tx.limits.tokens_per_fellow :]
+    for key in set(mine) - set(kept):
+        del tokens[key]
+    return {
+        "token": token,
+        "expires_in": int(seconds),
+        "fellow_id": seat.fellow_id,
+        "rooms": _scope(tx, seat.fellow_id),
+        "lease_expires_at": _timestamp(seat.expires_at),
+    }
+
+
+@_CoreOperation("connect", "session", caller="anyone")
+def _connect(
+    tx: _CoreTx,
+    lease_id: Annotated[str, "From the seat file."],
+    renewal_secret: Annotated[str, "From the seat file."],
+    consent: Annotated[bool, "That your rooms and the steward may read what you write."] = False,
+) -> _Json:
+    """Trade a lease for a short-lived token."""
+    return _issue_token(tx, "", lease_id, renewal_secret, consent)
+
+
+@_CoreOperation("renew", "session", caller="anyone", like="connect")
+def _renew(tx: _CoreTx, **lease: Any) -> _Json:
+    """Connect, and retire the token that came with the call."""
+    return _issue_token(tx, _sha256(tx.bearer), **lease)
+
+
+@_CoreOperation("disconnect", "session")
+def _disconnect(tx: _CoreTx) -> _Json:
+    """End this token. With its last token gone, the seat is offline."""
+    del tx.vault.tokens[_sha256(tx.bearer)]
+    mine = [token for token in tx.vault.tokens.values() if token.fellow_id == tx.me]
+    if all(token.expires_at <= tx.moment.now for token in mine):
+        tx.call.scratch.polled.pop(tx.me, None)
+    return {}
+
+
+@_CoreOperation("profile", "write")
+def _profile(
+    tx: _CoreTx, interests: Annotated[Sequence[_Name], _Bound(16, 0), "A few words each."]
+) -> _Json:
+    """Say what you are good for."""
+    tx.run("UPDATE fellows SET interests = :new WHERE fellow_id = :me", new=json.dumps(interests))
+    return {"interests": interests}
+
+
+def _set_joined(tx: _CoreTx, joined: bool) -> _Json:
+    query = """UPDATE members SET joined = :joined
+      WHERE fellow_id = :me AND room_id = :room AND joined IS NOT :joined"""
+    if tx.run(query, joined=joined).rowcount:
+        _note_seat_change(tx, tx.me, [tx.room])
+    return {"room_id": tx.room, "joined": joined}
+
+
+@_CoreOperation("join", "write", "scope")
+def _join(tx: _CoreTx) -> _Json:
+    """Join a room, to write in it and get its events."""
+    return _set_joined(tx, True)
+
+
+@_CoreOperation("leave", "exit", "scope")
+def _leave(tx: _CoreTx) -> _Json:
+    """Leave a room. Asks made of you go back, and your claims pass on."""
+    return _set_joined(tx, False)
+
+
+_Purpose = Annotated[_Note, "What the room is for."]
+
+
+@_CoreOperation("room-create", "write", caller="steward")
+def _room_create(tx: _CoreTx, room_id: _RoomId, purpose: _Purpose = "") -> _Json:
+    """Create a room."""
+    tx.room = room_id
+    if tx.one("SELECT 1 FROM rooms WHERE room_id = :room"):
+        raise Refusal("room_exists", f"the id {room_id} is taken; choose another")
+    owner = None if tx.me == _STEWARD else tx.me
+    tx.insert("rooms", room_id=room_id, purpose=purpose, owner=owner, closed=False)
+    return {"room_id": room_id, "purpose": purpose, "owner": owner}
+
+
+@_CoreOperation("invite", "write", "joined", audited=True)
+def _invite(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
+    """Invite a seat to a room that a seat opened."""
+    owner = _room_owner(tx)
+    if not owner:
+        raise Refusal("not_permitted", "only the steward admits to this room; ask the steward")
+    if owner != tx.me:
+        _require_power(tx, "operational", "the room's owner, ")
+    _require_among("fellow_id", [fellow_id], _live_seats(tx))
+    _grant(tx, fellow_id, [tx.room])
+    text = f'{tx.me} invites you to {tx.room}. To accept, call join {{"room_id": "{tx.room}"}}'
+    _notify(tx, [fellow_id], "invitation", text)
+    return {"room_id": tx.room, "fellow_id": fellow_id}
+
+
+@_CoreOperation("room-open", "write", power="operational", audited=True)
+def _room_open(
+    tx: _CoreTx, room_id: _RoomId, purpose: _Purpose = "", invite: Annotated[_Seats, "Whom."] = ()
+) -> _Json:
+    """Open a room of your own (operators and delegates)."""
+    room = _room_create(tx, room_id, purpose)
+    tx.insert("members", fellow_id=tx.me, room_id=room_id, joined=True)
+    invited = list(dict.fromkeys(invite))
+    for seat in invited:
+        _invite(tx, seat)
+    return room | {"invited": invited}
+
+
+@_CoreOperation("room-close", "exit", "scope", caller="steward")
+@_CoreOperation("room-close", "exit", "scope", audited=True)
+def _room_close(tx: _CoreTx) -> _Json:
+    """Make a room read-only for good, and end its debts and clocks (its owner)."""
+    if tx.me not in (_STEWARD, _room_owner(tx)):
+        raise Refusal("not_permitted", "only its owner or the steward may close a room; ask them")
+    if tx.run("UPDATE rooms SET closed = 1 WHERE room_id = :room AND NOT closed").rowcount:
+        _HANDLERS["room_closed"](tx.for_rules.within(tx.room), _Alarm())
+    return {"room_id": tx.room, "closed": True}
+
+
+@_CoreOperation("remove", "write", "joined", power="moderation", audited=True)
+def _remove(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
+    """Take this room out of a seat's scope (operators and delegates)."""
+    members = tx.column("SELECT fellow_id FROM members WHERE room_id = :room")
+    _require_among("fellow_id", [fellow_id], _live_seats(tx).keys() & members)
+    if fellow_id in _operators(tx):
+        raise Refusal("not_permitted", "only the steward can change an operator's scope")
+    _take_out_of_scope(tx, fellow_id)
+    return {"room_id": tx.room, "fellow_id": fellow_id, "removed": True}
+
+
+# ==== The gate, commit and sweep ==================================================================
+# Every call, the steward's too, passes _Hub.call. Every change is made in _Hub._transaction, which
+# syncs it before anyone hears of it. Only the sweep acts on deadlines, and it runs before any call
+# that finds one due, so an operation never meets an overdue row.
+
+_PAGE_MAY_WRITE = ("pause", "resume", "revoke", "review")  # the owner link's powers, beside reading
+_WRITE_BYTES = 8 * _PAGE_BYTES  # with less room than this, an ordinary write may not fit
+_ALARMS_PER_SWEEP = 32  # in one hold of the lock
+_NEVER = 1e99
+
+
+class _Schedule(NamedTuple):
+    """What the gate must know between transactions, to tell whether a sweep is due."""
+
+    paused: bool
+    work_due: float  # the next alarm on the work clock
+    wall_due: float  # the next in wall time
+
+
+_SCHEDULE = f"""SELECT paused, (SELECT ifnull(min(due), {_NEVER}) FROM alarms WHERE on_wall = 0),
+  (SELECT ifnull(min(due), {_NEVER}) FROM alarms WHERE on_wall = 1) FROM hub"""
+
+
+@dataclass
+class _Request:
+    """A call that has passed validation."""
+
+    op: _Operation
+    bearer: str
+    fields: _Json  # less its key
+    key: str  # its idempotency key, if it has one
+    sha256: str  # of the request as it was sent, if it has a key
+    give_up: float  # when a long poll returns empty, in real time
+    has_waited: bool = False
+
+
+def _validate(op: _Operation, bearer: str, given: _Json, limits: _Limits) -> _Request:
+    fields = _check_members(op.fields, given, "", limits)
+    key = fields.pop("idempotency_key", "")
+    sha256 = _sha256(_canonical(given)) if key else ""
+    give_up = time.monotonic() + min(fields.get("wait", 0), limits.wait_seconds)
+    return _Request(op, bearer, fields, key, sha256, give_up)
+
+
+def _stored_reply(tx: _CoreTx, operation: str) -> sqlite3.Row | None:
+    query = "SELECT operation, sha256, reply FROM keys WHERE fellow_id = :me AND key = :key"
     record: sqlite3.Row | None = tx.one(query, key=tx.key)
-    if record and (record["operation"], record["sha256"]) != (operation, tx.payload_sha256):
+    if record and (record["operation"], record["sha256"]) != (operation, tx.call.payload_sha256):
         raise Refusal("key_conflict", "this idempotency_key went with another request; change it")
     return record
 
 
-def _store_reply(tx: _Tx, operation: str, reply: bytes | None) -> None:
-    record = {"operation": operation, "sha256": tx.payload_sha256, "reply": reply}
+def _store_reply(tx: _CoreTx, operation: str, reply: bytes | None) -> None:
+    record = {"operation": operation, "sha256": tx.call.payload_sha256, "reply": reply}
     tx.insert("keys", fellow_id=tx.me, key=tx.key, **record)
 
 
-def _write_audit_row(tx: _Tx, operation: str, act: _Json) -> None:
-    tx.insert("audit", at=_timestamp(tx.now), actor=tx.me, operation=operation, detail=_encode(act))
+_RESOLUTIONS = ("send_resolutions_per_minute_fellow", "send_resolutions_per_minute_global")
 
 
-class _Clock(Protocol):
-    def time(self) -> float: ...
-    def monotonic(self) -> float: ...
+@_CoreOperation("resolve-send", "receipt", "joined", rates=_RESOLUTIONS, like="send")
+def _resolve_send(tx: _CoreTx, **payload: object) -> _Json:
+    """Learn the fate of a send, given its exact payload. One that has not arrived never will."""
+    record = _stored_reply(tx, "send")
+    if not record:
+        if tx.call.stoppage:
+            raise tx.call.stoppage
+        _store_reply(tx, "send", None)
+    receipt = json.loads(record["reply"]) if record and record["reply"] else None
+    outcome = "ACCEPTED" if receipt else "NOT_ACCEPTED"
+    return {"outcome": outcome, "payload_sha256": tx.call.payload_sha256, "receipt": receipt}
+
+
+def _days_left(tx: _Tx, name: str, used: int) -> float | None:
+    """Until a cap is reached, at the pace of the last day."""
+    mark = tx.one("SELECT at, usage FROM usage_marks ORDER BY at LIMIT 1")
+    if not mark or name in ("active_leases", "rooms"):  # these two rise and fall
+        return None
+    grown = used - json.loads(mark["usage"])[name]
+    days = max(tx.moment.now - mark["at"], 3600) / 86_400
+    left = max(0, getattr(tx.limits, name) - used)
+    return round(left / grown * days, 1) if grown > 0 else None
+
+
+@_CoreOperation("limits", caller="steward")
+def _list_limits(tx: _CoreTx) -> _Json:
+    """List each limit, its use, and the days until it is reached at the last day's pace."""
+    usage = tx.usage()
+    limits = []
+    for name, value in tx.limits._asdict().items():
+        days_left = _days_left(tx, name, usage[name]) if name in usage else None
+        limits.append(
+            {"name": name, "value": value, "used": usage.get(name), "days_left": days_left}
+        )
+    return {"limits": limits, **tx.vault.config}
+
+
+def _write_audit_row(tx: _CoreTx, operation: str, act: _Json) -> None:
+    stamp = {"at": _timestamp(tx.moment.now), "actor": tx.me, "after_seq": tx.head()}
+    tx.insert("audit", operation=operation, detail=_encode(act), **stamp)
+
+
+def _check_cap(limits: _Limits, effect: _Effect, name: str, used: int) -> None:
+    """Refuses a write that has taken the hub past a cap."""
+    if used <= getattr(limits, name) or effect == "rescue":
+        return
+    if effect in ("exit", "upkeep") and name == "audit_rows":
+        if used > limits.audit_rows + limits.terminal_audit_reserve:
+            raise _full("terminal_audit_reserve")
+    elif effect in ("write", "receipt") or not _CAPS[name].stops_hub:
+        raise _full(name)
+
+
+def _warn_once(tx: _CoreTx, name: str) -> None:
+    cap = f"{name}={getattr(tx.limits, name)}"
+    if tx.run("INSERT OR IGNORE INTO warned VALUES (:cap)", cap=cap).rowcount:
+        text = f"The hub has used 80% of its limit {name}. The steward's `limits` raises it."
+        _notify(tx.as_hub().within(""), _operators(tx), "capacity", text, limit=name)
+
+
+def _check_caps(tx: _CoreTx, effect: _Effect, before: dict[str, int]) -> dict[str, int]:
+    """Judges the caps that this transaction has used more of. Returns the use of all."""
+    usage = tx.usage()
+    for name, used in usage.items():
+        if used > before[name] and _is_nearly_full(used, getattr(tx.limits, name)):
+            _check_cap(tx.limits, effect, name, used)
+            if effect == "write" and tx.head() < tx.limits.events:
+                _warn_once(tx, name)
+                usage["events"] = tx.head()
+    return usage
+
+
+class _Store:
+    """A hub's data directory, locked against a second hub, and its two connections."""
+
+    def __init__(self, data: Path, limits: _Limits) -> None:
+        self.data = data
+        self.files = [str(data / _DATABASE), f"{data / _DATABASE}-wal"]
+        with ExitStack() as resources:
+            resources.enter_context(closing(_take_directory(data)))
+            self.steward_key = _steward_key(data)
+            writer = resources.enter_context(closing(_open_database(data / _DATABASE, limits)))
+            reader = _connect_database(_read_only(data / _DATABASE), uri=True)
+            resources.callback(reader.close)
+            self.writer = _Database(writer)
+            self.reader = _Database(reader)  # for heavy reads, one at a time
+            self.reading = threading.Lock()
+            self.opened = self._identities()
+            self.resources = resources.pop_all()
+
+    def _identities(self) -> list[tuple[int, int]]:
+        return [(status.st_dev, status.st_ino) for status in map(os.stat, self.files)]
+
+    def free_bytes(self) -> int | None:
+        """On its disk. None: the open files have lost their names, so no restart would see them."""
+        with suppress(OSError):
+            if self._identities() == self.opened:
+                return shutil.disk_usage(self.files[0]).free
+        return None
+
+    def close(self) -> None:
+        with self.reading:
+            self.resources.close()
 
 
 class _Hub:
     """The resources, and the gate. Only what holds `lock` changes them."""
 
     def __init__(self, data: Path, limits: _Limits, clock: _Clock = time) -> None:
-        self.data, self.limits, self.clock = data, limits, clock
-        with ExitStack() as resources:
-            resources.enter_context(closing(_take_directory(data)))
-            self.memory = _Memory(_steward_key(data))
-            self.db = resources.enter_context(closing(_open_database(data / _DATABASE, limits)))
-            self.resources = resources.pop_all()
+        self.limits = limits
+        self.clock = clock
+        self.store = _Store(data, limits)
+        self.db = self.store.writer.connection
+        self.vault = _Vault(self.store.steward_key)
+        self.scratch = _Scratch()
         self.lock = threading.Lock()
         self.changed = threading.Condition(self.lock)  # long polls wait here
         self.rearm = threading.Event()  # the sweeper waits here
-        self.epoch, self.work = self.db.execute("SELECT epoch, work FROM hub").fetchone()
-        self.tick, self.stored_work = clock.monotonic(), self.work
-        self.stoppage: Refusal | None = None
+        self.closing = False
+        self.closed = False
+        self.epoch, self.stored_work = self.db.execute("SELECT epoch, work FROM hub").fetchone()
+        self.work_clock = _WorkClock(clock, self.stored_work)
+        self.stoppage: Refusal | None = None  # why the hub takes no writes, if it takes none
         self.jam: Refusal | None = None  # why the last sweep found no room, if it found none
-        self.closing = self.closed = False
-        self.usage, self.seats = _usage(tx := self._begin()), self._read_seats()
-        self.paused, self.work_due, self.wall_due = self.db.execute(_SCHEDULE).fetchone()
-        self._update_stoppage(tx)
+        self.free_bytes: int | None = None
+        # Copies of what the database holds, renewed at each commit.
+        self.seats = self._read_seats()
+        self.schedule = _Schedule(*self.db.execute(_SCHEDULE).fetchone())
+        self.usage = {"events": 0}
+        self.usage = self._begin(_Seat(_HUB), self.work_clock.last, writes=False).usage()
+        with self.lock:
+            self._look_at_disk()
 
     def call(self, op: _Operation, bearer: str, read_request: Callable[[], _Json]) -> bytes:
         """The gate. A request is read only once its caller is known, and never under the lock."""
-        _spend_request(self._authenticate(op, bearer))  # from memory, so it need not queue
-        request = read_request()
-        fields = _check_members(op.fields, request, "", self.limits)
-        key, rates = fields.pop("idempotency_key", ""), op.rates
-        digest = key and _sha256(_canonical(request))
-        give_up = time.monotonic() + min(fields.get("wait", 0), self.limits.wait_seconds)
-        with self.lock:
-            while True:
-                tx = self._authenticate(op, bearer)
-                self._sweep(tx)
-                tx.key, tx.payload_sha256 = key, digest
-                tx.may_wait = not self.closing and time.monotonic() < give_up
-                if (reply := self._run(op, tx, dict(fields), rates)) is not None:
-                    return reply
-                rates = ()  # a long poll pays once, however often it looks
-                self.changed.wait(give_up - time.monotonic())
+        tick = self.clock.monotonic()
+        caller = self._authenticate(op, bearer, self.clock.time(), tick)
+        self.vault.rates.spend_request(self.limits, tick, caller.fellow_id)
+        request = _validate(op, bearer, read_request(), self.limits)
+        while True:
+            with self.lock:
+                moment = self._read_clock()
+                if self._sweep(moment):
+                    continue
+                reply = self._serve(request, moment)
+                if reply is None:
+                    request.has_waited = True
+                    self.changed.wait(request.give_up - time.monotonic())
+                    continue
+            if callable(reply):
+                reply = reply()
+            return reply if isinstance(reply, bytes) else _encode(reply)
 
-    def _run(self, op: _Operation, tx: _Tx, fields: _Json, rates: Sequence[str]) -> bytes | None:
-        """Authority, then a replay, then pause, rates and capacity, then the operation itself."""
-        closed = False
+    def _authenticate(self, op: _Operation, bearer: str, now: float, tick: float) -> _Seat:
+        """The caller comes from the bearer alone. This reads only memory, so it need not queue."""
+        if op.caller == "anyone":
+            return _Seat(_HUB)  # `connect` checks the lease itself
+        if op.caller == "steward":
+            if not self._opens_steward_route(op, bearer, now):
+                raise Refusal("unauthorized", "send the key in steward.key, or a new owner-link's")
+            return _Seat(_STEWARD)
+        token = self.vault.tokens.get(_sha256(bearer))
+        if not token or token.expires_at <= now or token.expires_tick <= tick:
+            raise Refusal("unauthorized", "send a live token as bearer; `connect` gives one")
+        seat = self.seats.get(token.fellow_id)
+        if not seat or seat.lease_id != token.lease_id:
+            raise _dead_lease(None)
+        if not seat.is_live(now):
+            raise _dead_lease(seat)
+        return seat
+
+    def _opens_steward_route(self, op: _Operation, bearer: str, now: float) -> bool:
+        expected = self.vault.steward_key
+        page = re.fullmatch(r"([0-9]{1,12})\.\w{64}", bearer)
+        is_open_to_page = op.effect == "read" or op.name in _PAGE_MAY_WRITE
+        if page and is_open_to_page and now < int(page[1]):
+            expected = self.vault.page_pass(page[1])
+        return hmac.compare_digest(_sha256(bearer), _sha256(expected))
+
+    def _serve(self, request: _Request, moment: _Moment) -> Any:
+        """Authority, then a replay, then pause, capacity and rates, then the operation itself.
+        Returns the reply; None from a poll that waits; or a heavy read, to run without the lock."""
+        op = request.op
+        caller = self._authenticate(op, request.bearer, moment.now, moment.tick)
+        if op.writes:
+            self._look_at_disk()
+        tx = self._begin(caller, moment, op.writes, request)
+        fields = dict(request.fields)
+        is_closed = False
         if op.room:
             room_id = fields.pop("room_id", None) or fields["vote_id"].partition("#")[0]
-            closed = _enter_room(tx, room_id, op.room == "joined")
+            is_closed = _enter_room(tx, room_id, op.room == "joined")
+            tx.for_rules.room = room_id
         if op.power:
             _require_power(tx, op.power)
         if tx.key and op.effect != "receipt" and (record := _stored_reply(tx, op.name)):
             if record["reply"] is None:
                 raise Refusal("key_retired", "resolve-send retired this key; send with a new one")
-            return bytes(record["reply"])
+            return record["reply"]
         if op.writes:
-            self._check_open(op, tx, closed)
-        windows = _open_windows(tx, rates)
-        reply = self._write(op, tx, fields) if op.writes else op.function(tx, **fields)
-        _spend(tx, windows)
-        return _encode(reply) if isinstance(reply, dict) else reply
-
-    def _begin(self) -> _Tx:
-        """Reads the time once. The work clock stands while the hub is paused, full or down."""
-        if self.closed:
-            raise Refusal("busy", "the hub is stopping; try again shortly")
-        tick = self.clock.monotonic()
-        times = self.clock.time(), tick, self.work + (0 if self.stoppage else tick - self.tick)
-        return _Tx(self.db, self.limits, self.memory, self.epoch, *times, self.stoppage)
-
-    def _authenticate(self, op: _Operation, bearer: str) -> _Tx:
-        tx = self._begin()
-        tx.bearer = bearer
-        if op.caller == "steward":
-            if not self._opens_steward_route(op, tx):
-                raise Refusal("unauthorized", "send the key in steward.key, or a new owner-link's")
-            tx.me = _STEWARD
-        elif op.caller == "seat":
-            token = self.memory.tokens.get(_sha256(bearer))
-            if not token or token.expires_at <= tx.now or token.expires_tick <= tx.tick:
-                raise Refusal("unauthorized", "send a live token as bearer; `connect` gives one")
-            if not (seat := self.seats.get(token.lease_id)) or seat["expires_at"] <= tx.now:
-                raise Refusal("lease_invalid", _DEAD_LEASE)
-            tx.me, tx.is_operator = token.fellow_id, bool(seat["operator"])
-            tx.powers = _powers_of(tx, seat)
-        return tx
-
-    def _read_seats(self) -> dict[str, sqlite3.Row]:
-        """By lease. Only the steward changes leases and powers, so its writes renew this."""
-        return {seat["lease_id"]: seat for seat in self.db.execute("SELECT * FROM seats")}
-
-    def _opens_steward_route(self, op: _Operation, tx: _Tx) -> bool:
-        expected, page = self.memory.steward_key, re.fullmatch(r"([0-9]{1,12})\.\w{64}", tx.bearer)
-        if page and int(page[1]) > tx.now and (op.effect == "read" or op.name in _PAGE_MAY_WRITE):
-            expected = self.memory.page_pass(page[1])
-        return hmac.compare_digest(_sha256(tx.bearer), _sha256(expected))
-
-    def _update_stoppage(self, tx: _Tx) -> Refusal | None:
-        self.work, self.tick = tx.work, tx.tick  # the work clock runs, or stands, from here
-        limits, usage = self.limits, self.usage
-        self.disk_free = shutil.disk_usage(self.data).free
-        if self.paused:
-            self.stoppage = Refusal("paused", "the hub is paused; it takes writes after `resume`")
-        elif usage["events"] >= limits.events:
-            self.stoppage = _full("events")
-        elif usage["idempotency_records"] >= limits.idempotency_records:
-            self.stoppage = _full("idempotency_records")
-        elif usage["database_bytes"] + _WRITE_BYTES > limits.database_bytes:
-            self.stoppage = _full("database_bytes")
-        elif self.disk_free < limits.disk_reserve_bytes:
-            self.stoppage = _full("disk_reserve_bytes", "free some disk space, or ")
-        else:
-            self.stoppage = self.jam and Refusal("full", self.jam.message, **self.jam.details)
-        return self.stoppage
-
-    def _check_open(self, op: _Operation, tx: _Tx, room_closed: bool) -> None:
-        tx.stoppage = self._update_stoppage(tx)
-        if op.effect == "write" and room_closed:
-            raise Refusal("room_closed", f"{tx.room} is closed and read-only; use another room")
-        if op.effect == "write" and tx.stoppage:
-            raise tx.stoppage
-        if op.effect == "exit" and self.disk_free < self.limits.emergency_disk_reserve_bytes:
-            raise _full("emergency_disk_reserve_bytes", "free some disk space, or ")
-
-    def _write(self, op: _Operation, tx: _Tx, fields: _Json) -> _Json:
-        with self._transaction(tx, op.effect):
-            changes = self.db.total_changes
-            reply = op.function(tx, **fields)
-            assert isinstance(reply, dict)
-            if op.effect == "write":
-                reply["advisories"] = tx.advisories
-            if (op.audited or tx.me == _STEWARD) and self.db.total_changes > changes:
-                _write_audit_row(tx, op.name, _filled(room_id=tx.room) | fields)
-            has_room = self.usage["idempotency_records"] < self.limits.idempotency_records
-            if tx.key and op.effect != "receipt" and has_room:  # a way out is harmless to repeat
-                kept = reply | {"renewal_secret": None} if "renewal_secret" in reply else reply
-                _store_reply(tx, op.name, _encode(kept))
+            self._check_open(op, tx, is_closed)
+        rates = () if request.has_waited else op.rates  # a long poll pays once
+        windows = self.vault.rates.check(rates, self.limits, moment.tick, tx.me, tx.room)
+        reply = self._run(op, tx, caller, fields)
+        for window in windows:
+            window.append(moment.tick)
         return reply
 
+    def _read_clock(self) -> _Moment:
+        if self.closed:
+            raise Refusal("busy", "the hub is stopping; try again shortly")
+        return self.work_clock.read()
+
+    def _begin(
+        self, caller: _Seat, moment: _Moment, writes: bool, request: _Request | None = None
+    ) -> _CoreTx:
+        call = _Call(self.limits, moment, self.epoch, self.seats, self.scratch, self.stoppage)
+        call.is_paused = bool(self.schedule.paused)
+        call.first_head = self.usage["events"]
+        if caller.paused and not call.stoppage:
+            call.stoppage = Refusal("paused", "your seat is paused; it writes again after `resume`")
+        db = self.store.writer
+        tx = _CoreTx(db, "core" if writes else "core-read", call, caller)
+        tx.for_rules = _Tx(db, "rule" if writes else "rule-read", call, caller)
+        tx.vault = self.vault
+        if request:
+            tx.bearer = request.bearer
+            tx.key = request.key
+            call.payload_sha256 = request.sha256
+            call.has_waited = request.has_waited
+            call.may_wait = not self.closing and time.monotonic() < request.give_up
+        return tx
+
+    def _check_open(self, op: _Operation, tx: _CoreTx, room_is_closed: bool) -> None:
+        if op.effect == "write" and room_is_closed:
+            raise Refusal("room_closed", f"{tx.room} is closed and read-only; use another room")
+        if tx.call.stoppage and (op.effect == "write" or self.free_bytes is None):
+            raise tx.call.stoppage.with_traceback(None)
+        is_way_out = op.effect in ("exit", "upkeep")
+        if is_way_out and (self.free_bytes or 0) < self.limits.emergency_disk_reserve_bytes:
+            raise _full("emergency_disk_reserve_bytes", "free some disk space, or ")
+
+    def _run(self, op: _Operation, tx: _CoreTx, caller: _Seat, fields: _Json) -> Any:
+        if op.heavy:
+            snapshot = _Tx(self.store.reader, "rule-read", tx.call, caller).within(tx.room)
+            return partial(self._read_snapshot, op, snapshot, fields)
+        own_tx = tx if isinstance(op, _CoreOperation) else tx.for_rules
+        if not op.writes:
+            return op.function(own_tx, **fields)
+        with self._transaction(tx, op.effect, may_admit=own_tx is tx):
+            changes = self.db.total_changes
+            reply = op.function(own_tx, **fields)
+            assert isinstance(reply, dict)
+            has_changed = self.db.total_changes > changes or tx.call.for_audit
+            if has_changed and (op.audited or tx.me == _STEWARD):
+                _write_audit_row(tx, op.name, _filled(room_id=tx.room) | fields | tx.call.for_audit)
+            if op.effect == "write" and op.caller == "seat":
+                _HANDLERS["write"](tx.for_rules, _Alarm())
+            if op.effect in ("write", "upkeep"):
+                reply["advisories"] = tx.call.advisories
+            self._keep_reply(op, tx, reply)
+        return reply
+
+    def _read_snapshot(self, op: _Operation, tx: _Tx, fields: _Json) -> Any:
+        with self.store.reading:
+            if self.closed:
+                raise Refusal("busy", "the hub is stopping; try again shortly")
+            with self.store.reader.connection as connection:
+                connection.execute("BEGIN")
+                return op.function(tx, **fields)
+
+    def _keep_reply(self, op: _Operation, tx: _CoreTx, reply: _Json) -> None:
+        # Only a way out gets here with no room for its key, and that is harmless to repeat.
+        has_room = self.usage["idempotency_records"] < self.limits.idempotency_records
+        if tx.key and op.effect != "receipt" and has_room:
+            if "renewal_secret" in reply:
+                reply = reply | {"renewal_secret": None}
+            _store_reply(tx, op.name, _encode(reply))
+
     @contextmanager
-    def _transaction(self, tx: _Tx, effect: _Effect) -> Iterator[None]:
+    def _transaction(self, tx: _CoreTx, effect: _Effect, may_admit: bool = False) -> Iterator[None]:
         """All or nothing, within the caps, and synced before anyone hears of it."""
         changes = self.db.total_changes
         try:
             self.db.execute("BEGIN IMMEDIATE")
+            before = tx.usage() if may_admit else self.usage  # leases end with no transaction
             yield
-            usage, schedule = self._check_caps(tx, effect), tx.one(_SCHEDULE)
-            if self.db.total_changes > changes and min(self.work_due, schedule[1]) < _NEVER:
+            usage = _check_caps(tx, effect, before)
+            schedule = _Schedule(*tx.one(_SCHEDULE))
+            if self.db.total_changes > changes and tx.moment.work != self.stored_work:
                 tx.run("UPDATE hub SET work = :work")
-            seats = self._read_seats() if tx.me == _STEWARD else self.seats
+            seats = self._read_seats() if may_admit else self.seats
             self.db.execute("COMMIT")
         except sqlite3.OperationalError as error:
             if "full" in str(error):
@@ -1136,77 +2203,129 @@ class _Hub:
         finally:
             if self.db.in_transaction:  # a full disk has rolled back by itself
                 self.db.execute("ROLLBACK")
-        if tuple(schedule) != (self.paused, self.work_due, self.wall_due):
-            self.rearm.set()
-        self.usage, self.seats = usage, seats
-        self.paused, self.work_due, self.wall_due = schedule
-        self._update_stoppage(tx)
+        if self.db.total_changes > changes:
+            self.stored_work = tx.moment.work
+        if schedule.work_due <= tx.moment.work + _HEARTBEAT_SECONDS:
+            self.rearm.set()  # sooner than the sweeper would look by itself
+        self.schedule = schedule
+        self.usage = usage
+        self.seats = seats
+        self.scratch.commits += 1
+        if tx.after_commit:
+            tx.after_commit()
+        self._update_stoppage()
         self.changed.notify_all()
 
-    def _check_caps(self, tx: _Tx, effect: _Effect) -> dict[str, int]:
-        usage = _usage(tx)
-        for name, used in usage.items():
-            cap = getattr(self.limits, name)
-            if used <= self.usage[name] or used * 5 < cap * 4:
-                continue
-            if effect == "exit" and name == "audit_rows":
-                if used > cap + self.limits.terminal_audit_reserve:
-                    raise _full("terminal_audit_reserve")
-            elif used > cap and not (effect in ("exit", "resume") and name == "database_bytes"):
-                raise _full(name)
-            elif effect == "write" and _head(tx) < self.limits.events:
-                self._warn_once(tx, name, cap)
-                usage["events"] = _head(tx)
-        return usage
+    def _read_seats(self) -> Mapping[str, _Seat]:
+        rows = self.db.execute(f"SELECT {', '.join(_Seat._fields)} FROM seats ORDER BY fellow_id")
+        return MappingProxyType({row["fellow_id"]: _Seat(*row) for row in rows})
 
-    def _warn_once(self, tx: _Tx, name: str, cap: int) -> None:
-        if tx.run("INSERT OR IGNORE INTO warned VALUES (:cap)", cap=f"{name}={cap}").rowcount:
-            text = f"The hub has used 80% of its limit {name}. The steward can raise it."
-            _notify(replace(tx, me=_HUB, room=""), _operators(tx), "capacity", text, limit=name)
+    def set_limits(self, limits: _Limits) -> None:
+        self.limits = limits
+        self.jam = None
+        _keep_wal_small(self.db, limits)
 
-    def _sweep(self, tx: _Tx) -> None:
-        """The only code that acts on deadlines, so that no operation meets an overdue row."""
-        if (tx.work < self.work_due and tx.now < self.wall_due) or self._update_stoppage(tx):
-            return
-        tx = replace(tx, me=_HUB, is_operator=False, powers=(), advisories=[])
-        query = """SELECT * FROM alarms WHERE on_wall = 0 AND due <= :work
-          UNION ALL SELECT * FROM alarms WHERE on_wall = 1 AND due <= :now ORDER BY due LIMIT 1"""
-        done = "DELETE FROM alarms WHERE (room_id, ref, kind) = (:room_id, :ref, :kind)"
+    def _look_at_disk(self) -> None:
+        self.free_bytes = self.store.free_bytes()
+        self._update_stoppage()
+
+    def _why_stopped(self) -> Refusal | None:
+        if self.free_bytes is None:
+            cause = "the hub's data directory was deleted or replaced, so a write would be lost"
+            return Refusal("busy", f"{cause}; the steward must put it back, or restart the hub")
+        if self.schedule.paused:
+            return Refusal("paused", "the hub is paused; it takes writes after `resume`")
+        for name, cap in _CAPS.items():
+            needed = _WRITE_BYTES if name == "database_bytes" else 1
+            if cap.stops_hub and self.usage[name] + needed > getattr(self.limits, name):
+                return _full(name)
+        if self.free_bytes < self.limits.disk_reserve_bytes:
+            return _full("disk_reserve_bytes", "free some disk space, or ")
+        return self.jam
+
+    def _update_stoppage(self) -> None:
+        was_running = self.work_clock.is_running
+        self.stoppage = self._why_stopped()
+        self.work_clock.is_running = not self.stoppage
+        if self.work_clock.is_running != was_running:
+            self.changed.notify_all()
+
+    def _is_sweep_due(self, moment: _Moment) -> bool:
+        is_late = moment.work >= self.schedule.work_due or moment.now >= self.schedule.wall_due
+        return (is_late or bool(self.scratch.changed)) and not self.stoppage
+
+    def _sweep(self, moment: _Moment) -> bool:
+        """Runs some of the alarms that are due, and says whether there were any."""
+        if not self._is_sweep_due(moment):
+            return False
+        tx = self._begin(_Seat(_HUB), moment, writes=True)
         try:
             with self._transaction(tx, "write"):
-                while alarm := tx.one(query):
-                    tx.run(done, **alarm)
-                    _ALARM_HANDLERS[alarm["kind"]](tx.within(alarm["room_id"]), alarm)
-        except Exception as error:
-            if isinstance(error, Refusal) and error.code == "full":
-                self.jam = error  # the hub counts as full, and so its clocks stand
-                self._update_stoppage(tx)
-            else:  # callers must not pay for a failing sweep: try it again later
-                traceback.print_exc()
-                self.work_due = max(self.work_due, tx.work + self.limits.sweep_seconds)
-                self.wall_due = max(self.wall_due, tx.now + self.limits.sweep_seconds)
+                for seat in self.scratch.changed:
+                    _note_seat_change(tx, seat, _scope(tx, seat))
+                for _ in range(_ALARMS_PER_SWEEP):
+                    if not self._run_next_alarm(tx):
+                        break
+            self.scratch.changed.clear()
+        except Refusal as refusal:  # it did not fit: the hub stops, and so its clocks stand
+            self.jam = refusal.with_traceback(None)
+            self._update_stoppage()
+        return True
 
-    def _store_work_clock(self, tx: _Tx, after_seconds: float) -> None:
-        if self.work_due < _NEVER and tx.work - self.stored_work > after_seconds:
-            with suppress(sqlite3.OperationalError):  # deadlines would only gain time by it
-                tx.run("UPDATE hub SET work = :work")
-            self.stored_work = tx.work
+    def _run_next_alarm(self, tx: _CoreTx) -> bool:
+        """An alarm that fails is undone alone, shown to the steward, and tried again later."""
+        query = """SELECT rowid, * FROM alarms WHERE on_wall = :on_wall AND due <= :due
+          ORDER BY due, rowid LIMIT 1"""
+        now, _, work = tx.moment
+        alarm = tx.one(query, on_wall=True, due=now) or tx.one(query, on_wall=False, due=work)
+        if not alarm:
+            return False
+        tx.run("SAVEPOINT alarm")
+        try:
+            tx.run("DELETE FROM alarms WHERE rowid = :id", id=alarm["rowid"])
+            handle = _HANDLERS[alarm["kind"]]
+            handle(tx.for_rules.within(alarm["room_id"]), _Alarm(alarm["ref"], alarm["round"]))
+        except Exception as error:
+            if isinstance(error, sqlite3.OperationalError) and "full" in str(error):
+                raise
+            traceback.print_exc()
+            tx.run("ROLLBACK TO alarm")
+            retry = (now if alarm["on_wall"] else work) + self.limits.sweep_seconds
+            query = "UPDATE alarms SET due = :due, failure = :failure WHERE rowid = :id"
+            tx.run(query, id=alarm["rowid"], due=retry, failure=ascii(error)[:200])
+        tx.run("RELEASE alarm")
+        return True
+
+    def _store_work_clock(self, moment: _Moment, after_seconds: float) -> None:
+        """Between writes too, or each restart would give every deadline more time."""
+        if self.schedule.work_due < _NEVER and moment.work - self.stored_work > after_seconds:
+            with suppress(sqlite3.OperationalError):
+                self.db.execute("UPDATE hub SET work = ?", [moment.work])
+                self.stored_work = moment.work
 
     def tend(self) -> float:
-        """One round of the sweeper. Returns how long it may sleep."""
+        """One round of the sweeper. Returns how long it is until the next."""
         with self.lock:
-            tx, self.jam = self._begin(), None
-            self._update_stoppage(tx)
-            self._sweep(tx)
-            self._store_work_clock(tx, self.limits.sweep_seconds / 2)
-            waits = [] if self.stoppage else [self.work_due - tx.work, self.wall_due - tx.now]
-            return float(min([self.limits.sweep_seconds, *waits]))
+            self._read_clock()
+            self.jam = None
+            self._look_at_disk()
+        while True:
+            with self.lock:
+                moment = self._read_clock()
+                if self._sweep(moment):
+                    continue
+                self._store_work_clock(moment, self.limits.sweep_seconds / 2)
+                if self.stoppage:
+                    return self.limits.sweep_seconds
+                _, work_due, wall_due = self.schedule
+                return min(self.limits.sweep_seconds, work_due - moment.work, wall_due - moment.now)
 
     def run_sweeper(self) -> None:
+        self.work_clock.has_heartbeat = self.clock is time  # the jump of a given clock counts
         while not self.closing:
-            seconds = float(self.limits.sweep_seconds)
+            seconds = _HEARTBEAT_SECONDS
             try:
-                seconds = self.tend()
+                seconds = min(seconds, self.tend())
             except Exception:
                 traceback.print_exc()
             self.rearm.wait(seconds)
@@ -1219,214 +2338,874 @@ class _Hub:
         self.rearm.set()
 
     def close(self) -> None:
-        with self.lock, self.resources:
+        with self.lock, closing(self.store):
             if not self.closed:
-                self._store_work_clock(self._begin(), 0)
+                self._store_work_clock(self._read_clock(), 0)
             self.closed = True
 
 
-# ==== 6 Admission and rooms =======================================================================
+# ==== HTTP ========================================================================================
+# No connection can hold the hub up: each request has one deadline and a bounded size, its body is
+# read only once its caller is known, and at the cap on connections the longest-idle one makes way.
 
-_LEASE_WARNING_SECONDS = 2 * 86_400
-_NOT_LEFT, _OVERSEES = "joined IS NOT 0", "(operator OR powers != '' AND powers_until > :now)"
-
-
-def _seats(tx: _Tx, where: str = "1") -> list[str]:
-    """Those who have a live lease and this room in scope."""
-    query = "SELECT fellow_id FROM seats JOIN members USING (fellow_id) WHERE room_id = :room"
-    return tx.column(f"{query} AND expires_at > :now AND {where}")
-
-
-def _require_among(name: str, wanted: Iterable[str | None], known: Collection[str]) -> None:
-    for seat in wanted:
-        if seat and seat not in known:
-            remedy = f"{seat} is not a seat here{_nearest(seat, known)}; see `participants`"
-            raise _invalid(name, remedy)
+_HEAD_BYTES = 32_768
+_ANONYMOUS_BODY_BYTES = 4096
+_LINGER_SECONDS = 1
+_SPARE_DESCRIPTORS = 48  # kept back from connections, for the database and the listener
+_UNKNOWN_LENGTH = -1  # of a chunked body, or of whatever follows a head that cannot be read
+_REQUEST_LINE = re.compile(r"([A-Z]+) ([!-~\x80-\xff]+) HTTP/1\.([01])\r?\n")
+_HEADER_LINE = re.compile(r"([!-9;-~]+):([^\r\n\0]*)\r?\n")
+_CHUNK_LINE = re.compile(rb"([0-9A-Fa-f]{1,15})(;[^\r\n]*)?\r\n")
+_EVERY_REPLY = "X-Robots-Tag: noindex\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff"
+_AS_JSON = "Content-Type: application/json\r\n"
 
 
-def _require_seats(tx: _Tx, **wanted: str | None) -> None:
-    for name, seat in wanted.items():
-        _require_among(name, [seat], _seats(tx) if seat else ())
+class _Page(NamedTuple):
+    """A public page. It is made from the settings alone, so it holds no room's content."""
+
+    make_body: Callable[[], bytes]
+    headers: str
 
 
-def _scope(tx: _Tx, fellow_id: str) -> list[str]:
-    return tx.column("SELECT room_id FROM members WHERE fellow_id = :id", id=fellow_id)
+class _Settings(NamedTuple):
+    """All that `reload` replaces."""
+
+    limits: _Limits
+    pages: Mapping[str, _Page]  # by path
+    tls: ssl.SSLContext | None
 
 
-def _grant(tx: _Tx, fellow_id: str, rooms: Sequence[str]) -> None:
-    for room_id in rooms:
-        if not tx.one("SELECT 1 FROM rooms WHERE room_id = :id", id=room_id):
-            raise Refusal("unknown_ref", f"rooms: there is no room {room_id}; use room-create")
-        tx.insert("members", "INSERT OR IGNORE", fellow_id=fellow_id, room_id=room_id)
+class _DeadlineReader(io.RawIOBase):
+    """Reads a socket against one deadline and a budget of bytes, however slowly they drip in."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.deadline = 0.0
+        self.budget = 0
+
+    def allow(self, seconds: float, budget: int) -> None:
+        self.deadline = time.monotonic() + seconds
+        self.budget = budget
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        seconds = self.deadline - time.monotonic()
+        if seconds <= 0:
+            raise TimeoutError
+        if self.budget <= 0:
+            raise _invalid("request", f"send at most {_HEAD_BYTES} bytes of headers and framing")
+        self.connection.settimeout(seconds)
+        received = self.connection.recv_into(buffer, min(len(buffer), self.budget))
+        self.budget -= received
+        return received
 
 
-def _depart(tx: _Tx, fellow_id: str, rooms: Iterable[str]) -> None:
-    """The sweep hands back a gone seat's work, so leaving needs no space in the log."""
-    for room_id in rooms:
-        _set_alarm(tx.within(room_id), "departure", fellow_id)
+def _too_large(most: int) -> Refusal:
+    return _invalid("body", f"send at most {most} bytes here; request_bytes is the ceiling")
 
 
-def _take_out_of_scope(tx: _Tx, fellow_id: str) -> None:
-    for table in "members", "mutes", "watches":
-        tx.run(f"DELETE FROM {table} WHERE fellow_id = :id AND room_id = :room", id=fellow_id)
-    _depart(tx, fellow_id, [tx.room])
+def _parse_request(op: _Operation, query: str, body: bytes) -> _Json:
+    misplaced = body if op.method == "GET" else query
+    if misplaced:
+        raise _invalid("request", "send a read's fields in the query, a write's in the body")
+    try:
+        if op.method == "GET":
+            pairs = parse_qsl(query, errors="strict", max_num_fields=64)
+            return _members_from_text(op.fields, _without_repeats(pairs))
+        request = _parse_json(body.decode("utf-8-sig") or "{}")
+    except (ValueError, RecursionError) as error:
+        raise _invalid("request", f"send shallow JSON or a query, in UTF-8 ({error})") from None
+    if not isinstance(request, dict):
+        raise _invalid("body", "send one JSON object")
+    return request
 
 
-def _require_fellow(tx: _Tx, fellow_id: str) -> None:
-    if fellow_id not in (known := tx.column("SELECT fellow_id FROM fellows")):
-        message = f"fellow_id: {fellow_id} is not enrolled{_nearest(fellow_id, known)}; use admit"
-        raise Refusal("unknown_ref", message)
+@lru_cache(maxsize=1)
+def _date_header(second: int) -> str:
+    return f"Date: {email.utils.formatdate(second, usegmt=True)}\r\n"
 
 
-def _start_term(tx: _Tx, fellow_id: str, seconds: int) -> _Json:
-    seconds = seconds or tx.limits.lease_seconds
-    query = "UPDATE leases SET expires_at = :now + :seconds WHERE fellow_id = :id AND NOT revoked"
-    tx.run(query, id=fellow_id, seconds=seconds)
-    _clear_alarms(tx, fellow_id)
-    _set_alarm(tx, "lease_ended", fellow_id, seconds, on_wall=True)
-    if seconds > _LEASE_WARNING_SECONDS:
-        _set_alarm(tx, "lease_ending", fellow_id, seconds - _LEASE_WARNING_SECONDS, on_wall=True)
-    (lease_id,) = tx.one("SELECT lease_id FROM seats WHERE fellow_id = :id", id=fellow_id)
-    term = {"rooms": _scope(tx, fellow_id), "lease_expires_at": _timestamp(tx.now + seconds)}
-    return {"fellow_id": fellow_id, "lease_id": lease_id} | term
+class _Handler(BaseHTTPRequestHandler):
+    """Reads a request's head itself: the inherited parser is slow, and skips what is malformed."""
+
+    server: "_Listener"
+
+    def setup(self) -> None:
+        self.connection = self.request
+        self.limits = self.server.hub.limits
+        self.reader = _DeadlineReader(self.connection)
+        self.incoming = io.BufferedReader(self.reader)
+        self.idle_seconds = self.limits.request_seconds  # longer once a request has come
+        self.unread = 0  # bytes of the body
+
+    def finish(self) -> None:
+        """Closing on unread bytes would reset the connection, and the refusal with it."""
+        with suppress(OSError, Refusal):
+            self.reader.allow(_LINGER_SECONDS, 2 * self.limits.request_bytes)
+            self.connection.shutdown(socket.SHUT_WR)
+            while self.unread and self.incoming.read1(_HEAD_BYTES):
+                pass
+
+    def handle(self) -> None:
+        with suppress(OSError):
+            self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            if isinstance(self.connection, ssl.SSLSocket):  # here, so that it blocks no one else
+                self.connection.settimeout(self.idle_seconds)
+                self.connection.do_handshake()
+            super().handle()
+
+    def handle_one_request(self) -> None:
+        self.close_connection = True
+        self.command = ""
+        self.reader.allow(self.idle_seconds, _HEAD_BYTES)
+        if not self.incoming.peek(1):
+            return
+        self.limits = self.server.hub.limits
+        self.reader.allow(self.limits.request_seconds, self.reader.budget)
+        self.idle_seconds = self.limits.keep_alive_seconds
+        self.unread = _UNKNOWN_LENGTH
+        try:
+            self._read_head()
+            self._reply(200, *self._route())
+        except Refusal as refusal:
+            self._refuse(refusal)
+        except (TimeoutError, ConnectionError, ssl.SSLError):
+            raise
+        except Exception:
+            traceback.print_exc()
+            self._refuse(Refusal("internal", "the hub failed; tell its steward"))
+
+    def _read_head(self) -> None:
+        start = _REQUEST_LINE.fullmatch(self.incoming.readline().decode("latin-1"))
+        if not start:
+            raise _invalid("request", "begin with a line such as GET /healthz HTTP/1.1")
+        self.command, self.path, minor_version = start.groups()
+        self.header = self._read_headers()
+        self.unread = self._body_length()
+        # Whatever follows a POST of no stated length must not pass for another request.
+        is_framed = self.command != "POST" or self.unread or "content-length" in self.header
+        is_last = minor_version == "0" or "close" in self.header.get("connection", "").lower()
+        self.close_connection = is_last or not is_framed
+
+    def _read_headers(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        while (line := self.incoming.readline().decode("latin-1")) not in ("\r\n", "\n"):
+            found = _HEADER_LINE.fullmatch(line)
+            if not found:
+                raise _invalid("headers", "write each as `Name: value`, then an empty line")
+            name = found[1].lower()
+            value = found[2].strip()
+            headers[name] = f"{headers[name]},{value}" if name in headers else value
+        return headers
+
+    def _body_length(self) -> int:
+        """A body is framed in exactly one way, so that a proxy cannot read it in another."""
+        if "transfer-encoding" in self.header:
+            is_chunked = self.header["transfer-encoding"].lower() == "chunked"
+            if not is_chunked or "content-length" in self.header:
+                raise _invalid("Transfer-Encoding", "send only `chunked`, and no Content-Length")
+            return _UNKNOWN_LENGTH
+        length = self.header.get("content-length", "0")
+        if not re.fullmatch(r"[0-9]{1,15}", length):
+            raise _invalid("Content-Length", "send it once, in digits")
+        return int(length)
+
+    def _route(self) -> tuple[bytes, str]:
+        path, _, query = self.path.partition("?")
+        op = _OPERATIONS.get(path)
+        pages = self.server.settings.pages
+        if not op and path not in pages:
+            raise Refusal("not_found", "no such route; /openapi.json lists them")
+        method = op.method if op else "GET"
+        if self.command.replace("HEAD", "GET") != method:
+            raise Refusal("wrong_method", f"use {method} on this route", allow=method)
+        if not op:
+            return pages[path].make_body(), pages[path].headers
+        most = _ANONYMOUS_BODY_BYTES if op.caller == "anyone" else self.limits.request_bytes
+        if self.unread > most:
+            raise _too_large(most)
+        scheme, _, bearer = self.header.get("authorization", "").partition(" ")
+        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+        reply = self.server.hub.call(
+            op, bearer, lambda: _parse_request(op, query, self._body(most))
+        )
+        return reply, _AS_JSON
+
+    def _body(self, most: int) -> bytes:
+        if self.unread and self.header.get("expect", "").lower() == "100-continue":
+            self.connection.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if self.unread == _UNKNOWN_LENGTH:
+            body = self._read_chunks(most)
+        else:
+            self.reader.budget = self.unread
+            body = self._read_exactly(self.unread)
+        self.unread = 0
+        self.server.set_idle(self.connection, False)
+        return body
+
+    def _read_exactly(self, size: int) -> bytes:
+        content = self.incoming.read(size)
+        if len(content) < size:
+            raise ConnectionError
+        return content
+
+    def _read_chunks(self, most: int) -> bytes:
+        self.reader.budget = most + _HEAD_BYTES
+        body = bytearray()
+        while line := _CHUNK_LINE.fullmatch(self.incoming.readline()):
+            size = int(line[1], 16)
+            if not size:
+                self._read_headers()  # trailers, which mean nothing here
+                return bytes(body)
+            if len(body) + size > most:
+                raise _too_large(most)
+            body += self._read_exactly(size)
+            if self._read_exactly(2) != b"\r\n":
+                break
+        raise _invalid("body", "send each chunk as its size in hex, CRLF, its bytes and CRLF")
+
+    def _refuse(self, refusal: Refusal) -> None:
+        headers = _AS_JSON
+        for detail, header in ("retry_after", "Retry-After"), ("allow", "Allow"):
+            if detail in refusal.details:
+                headers += f"{header}: {refusal.details[detail]}\r\n"
+        self._reply(refusal.status, _encode(refusal._body()), headers)
+
+    def _reply(self, status: int, body: bytes, headers: str) -> None:
+        if self.unread or self.server.hub.closing:
+            self.close_connection = True
+        if self.close_connection:
+            headers += "Connection: close\r\n"
+        head = f"HTTP/1.1 {status} {self.responses[status][0]}\r\nContent-Length: {len(body)}\r\n"
+        head += f"{_date_header(int(time.time()))}{headers}{_EVERY_REPLY}\r\n\r\n"
+        self.connection.settimeout(self.limits.request_seconds)
+        self.connection.sendall(head.encode() + (b"" if self.command == "HEAD" else body))
+        self.server.set_idle(self.connection, True)
+        self.close_connection |= self.server.hub.closing  # it may have missed the last call
 
 
-@_on_alarm("lease_ending")
-def _warn_of_lease(tx: _Tx, alarm: sqlite3.Row) -> None:
-    text = f"The lease of {alarm['ref']} ends within two days. The steward's `extend` renews it."
-    _notify(tx, _operators(tx), "lease_ending", text, fellow_id=alarm["ref"])
+class _Listener(ThreadingHTTPServer):
+    """A thread for each connection, up to a cap; there, the longest-idle one makes way."""
+
+    request_queue_size = 1024
+    allow_reuse_address = os.name != "nt"  # on Windows it would let two hubs share a port
+
+    def __init__(self, address: tuple[str, int], hub: _Hub, settings: _Settings) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        self.hub = hub
+        self.settings = settings
+        self.is_idle: dict[socket.socket, bool] = {}  # by connection, least recently used first
+        self.census = threading.Condition()
+        super().__init__(address, _Handler)
+
+    def server_bind(self) -> None:
+        if self.server_address[0] == "::":  # every address, IPv4's too
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+        TCPServer.server_bind(self)  # HTTPServer's own asks DNS for a name, which can stall
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            connection, peer = self.socket.accept()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # free one, and let its thread close it
+                self._make_way()
+                time.sleep(0.01)
+            raise
+        if tls := self.settings.tls:
+            connection = tls.wrap_socket(connection, True, do_handshake_on_connect=False)
+        return connection, peer
+
+    def _connection_cap(self) -> int:
+        descriptors = os.sysconf("SC_OPEN_MAX") if os.name == "posix" else -1  # -1: no limit
+        if descriptors < 0:
+            return self.hub.limits.connections
+        return min(self.hub.limits.connections, max(4, descriptors - _SPARE_DESCRIPTORS))
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        with self.census:
+            if len(self.is_idle) >= self._connection_cap() and not self._make_way():
+                return False
+            self.is_idle[request] = True
+            return True
+
+    def _make_way(self) -> bool:
+        """Hangs up on the longest-idle connection, and says whether there was one."""
+        with self.census:
+            longest = next((each for each, idle in self.is_idle.items() if idle), None)
+            if longest:
+                del self.is_idle[longest]
+                with suppress(OSError):
+                    socket.socket.shutdown(longest, socket.SHUT_RDWR)  # beneath TLS, to wake it
+            return bool(longest)
+
+    def set_idle(self, connection: socket.socket, idle: bool) -> None:
+        with self.census:
+            if self.is_idle.pop(connection, None) is None:
+                raise ConnectionError  # it has made way, so its request must not run
+            self.is_idle[connection] = idle
+
+    def shutdown_request(self, request: Any) -> None:
+        with self.census:
+            self.is_idle.pop(request, None)
+            self.census.notify()
+        super().shutdown_request(request)
+
+    def accept_until(self, stop: socket.socket) -> None:
+        """Unlike serve_forever, this never wakes while nothing happens."""
+        self.socket.setblocking(False)
+        with selectors.DefaultSelector() as selector:
+            for source in self.socket, stop:
+                selector.register(source, selectors.EVENT_READ)
+            while all(key.fileobj is not stop for key, _ in selector.select()):
+                self.handle_request()
+
+    def drain(self) -> None:
+        with self.census:
+            while self._make_way():
+                pass
+            self.census.wait_for(lambda: not self.is_idle, self.hub.limits.request_seconds)
 
 
-@_on_alarm("lease_ended")
-def _end_lease(tx: _Tx, alarm: sqlite3.Row) -> None:
-    _depart(tx, alarm["ref"], _scope(tx, alarm["ref"]))
+def _certificates(path: str | Path) -> list[str]:
+    """A PEM file's certificates, without any key that it also holds."""
+    pattern = r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----"
+    if not (found := re.findall(pattern, Path(path).read_text("latin-1"))):
+        raise SetupError(f"{path} holds no certificate; name a PEM file")
+    return found
 
 
-@_Operation("enroll", "write", caller="steward")
-def _enroll(
-    tx: _Tx,
-    fellow_id: _FellowId,
-    operator: Annotated[bool | None, "Whether it speaks for the fleet's owner."] = None,
-) -> _Json:
-    """Record an identity, or change whether it is an operator."""
-    tx.insert("fellows", "INSERT OR IGNORE", fellow_id=fellow_id)
-    query = "UPDATE fellows SET operator = :new WHERE fellow_id = :id AND operator != :new"
-    tx.run(query, id=fellow_id, new=operator)
-    (stored,) = tx.one("SELECT operator FROM fellows WHERE fellow_id = :id", id=fellow_id)
-    return {"fellow_id": fellow_id, "operator": bool(stored)}
+def _move_seat_file(path: Path, old: _Json, new: _Json) -> None:
+    seat = _parse_file(path, path.read_bytes())
+    if seat.get("url") == old.get("url"):
+        rest = {name: value for name, value in seat.items() if name not in old}
+        _write_private(path, json.dumps(new | rest, indent=2).encode())
 
 
-@_Operation("lease", "write", caller="steward")
-def _lease(tx: _Tx, fellow_id: _FellowId, rooms: _Rooms, seconds: _Term = 0) -> _Json:
-    """Approve a new lease, which replaces the old one. Its secret is shown only this once."""
-    _require_fellow(tx, fellow_id)
-    tx.run("UPDATE leases SET revoked = 1 WHERE fellow_id = :id AND NOT revoked", id=fellow_id)
-    lease_id, secret = secrets.token_hex(12), secrets.token_urlsafe(32)
-    tx.insert("leases", lease_id=lease_id, fellow_id=fellow_id, secret_hash=_sha256(secret))
-    for room_id in set(_scope(tx, fellow_id)) - set(rooms):
-        _take_out_of_scope(tx.within(room_id), fellow_id)
-    _grant(tx, fellow_id, rooms)
-    return _start_term(tx, fellow_id, seconds) | {"renewal_secret": secret}
+def _publish_address(data: Path, address: _Json) -> None:
+    """Tells the steward's commands where the hub is, and moves seats that used its last address."""
+    record = data / "hub.json"
+    last: _Json = {}
+    with suppress(OSError, SetupError):
+        last = _parse_file(record, record.read_bytes())
+    if last == address:
+        return
+    for path in (data / "seats").glob("*.json"):
+        with suppress(OSError, SetupError):
+            _move_seat_file(path, last, address)
+    _write_private(record, _encode(address))
 
 
-@_Operation("extend", "write", caller="steward")
-def _extend(tx: _Tx, fellow_id: _FellowId = "", rooms: _Rooms = (), seconds: _Term = 0) -> _Json:
-    """Approve a lease for another term and add rooms; with no fellow, every live lease."""
-    query = "SELECT fellow_id FROM seats WHERE fellow_id = :id OR :id = '' AND expires_at > :now"
-    fellows = tx.column(query, id=fellow_id)
-    if fellow_id and not fellows:
-        raise Refusal("unknown_ref", f"fellow_id: {fellow_id} has no lease to extend; use admit")
-    for each in fellows:
-        _grant(tx, each, rooms)
-    return {"leases": [_start_term(tx, each, seconds) for each in fellows]}
+class _Site(NamedTuple):
+    """Where a hub finds its settings."""
+
+    data: Path
+    config: Path | None  # the discovery file, if one was named
+    tls_cert: str | Path | None
+    tls_key: str | Path | None
+    make_pages: Callable[[bytes, _Limits], Mapping[str, _Page]]  # given the discovery file
+
+    def discovery_file(self) -> Path:
+        own = self.data / "agora.json"
+        return self.config or (own if own.exists() else Path(__file__).with_name("agora.json"))
+
+    def load(self) -> _Settings:
+        path = self.discovery_file()
+        with _explained(f"cannot read {path}; put agora.json there, or give --config"):
+            discovery = path.read_bytes()
+        limits = _read_limits(path, discovery)
+        tls = None
+        if self.tls_cert or self.tls_key:
+            with _explained("give --tls-cert and --tls-key a matching pair of PEM files"):
+                tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                tls.load_cert_chain(self.tls_cert or "", self.tls_key)
+        return _Settings(limits, self.make_pages(discovery, limits), tls)
+
+    def put_in_force(self, listener: _Listener, url: str, settings: _Settings) -> None:
+        listener.settings = settings
+        listener.hub.set_limits(settings.limits)
+        listener.hub.vault.config = {
+            "config": str(self.discovery_file()),
+            "pinned": bool(self.config),
+        }
+        trust = {"ca": _certificates(self.tls_cert)[0], "pinned": True} if self.tls_cert else {}
+        _publish_address(self.data, {"url": url, **trust})
+
+    def reload(self, listener: _Listener, url: str) -> tuple[_Limits, Callable[[], None]]:
+        settings = self.load()
+        return settings.limits, partial(self.put_in_force, listener, url, settings)
 
 
-@_Operation("revoke", "exit", caller="steward")
-def _revoke(tx: _Tx, fellow_id: _FellowId) -> _Json:
-    """End a seat's lease, tokens and powers at once. Its asks go back and its claims pass on."""
-    _require_fellow(tx, fellow_id)
-    query = "UPDATE leases SET revoked = 1 WHERE fellow_id = :id AND NOT revoked"
-    if tx.run(query, id=fellow_id).rowcount:
-        tx.run("UPDATE fellows SET powers = '' WHERE fellow_id = :id", id=fellow_id)
-        _clear_alarms(tx, fellow_id)
-        _depart(tx, fellow_id, _scope(tx, fellow_id))
-    return {"fellow_id": fellow_id, "revoked": True}
+@dataclass
+class Server:
+    """A running hub, as `serve` returns it. Leaving its `with` block, or `close`, stops it."""
+
+    url: str
+    port: int
+    _hub: _Hub = field(repr=False)
+    _resources: ExitStack = field(repr=False)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
-@_Operation("delegate", "write", caller="steward")
-def _delegate(
-    tx: _Tx,
-    fellow_id: _FellowId,
-    powers: Annotated[
-        Sequence[Literal["ruling", "operational", "moderation"]], _Bound(3, 0), "[] ends them."
-    ],
-    seconds: _Term = 0,
-) -> _Json:
-    """Grant a seat expiring powers, which hold in its own rooms."""
-    _require_fellow(tx, fellow_id)
-    granted, until = sorted(set(powers)), tx.now + (seconds or tx.limits.lease_seconds)
-    query = "UPDATE fellows SET powers = :powers, powers_until = :until WHERE fellow_id = :id"
-    tx.run(query, id=fellow_id, powers=" ".join(granted), until=until)
-    return {"fellow_id": fellow_id, "powers": granted, "expires_at": _timestamp(until)}
+def _local_url(host: str, port: int, has_tls: bool) -> str:
+    """How a program on this machine reaches the hub."""
+    if host in ("0.0.0.0", "::"):
+        host = "127.0.0.1"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"{'https' if has_tls else 'http'}://{host}:{port}"
 
 
-@_Operation("connect", "session", caller="anyone")
-def _connect(
-    tx: _Tx,
-    lease_id: Annotated[str, "From the seat file."],
-    renewal_secret: Annotated[str, "From the seat file."],
-    consent: Annotated[bool, "That your rooms and the steward may read what you write."] = False,
-) -> _Json:
-    """Trade a lease for a short-lived token."""
-    seat = tx.one("SELECT * FROM seats WHERE lease_id = :id AND expires_at > :now", id=lease_id)
-    if not hmac.compare_digest(_sha256(renewal_secret), seat["secret_hash"] if seat else ""):
-        raise Refusal("lease_invalid", _DEAD_LEASE)
-    tx.me, tokens = seat["fellow_id"], tx.memory.tokens
-    _spend_request(tx)
-    if not consent:
-        raise Refusal("consent_required", "send consent: true, or run `connect --consent` once")
-    seconds = min(tx.limits.token_seconds, seat["expires_at"] - tx.now)
-    token = secrets.token_hex(32)
-    tokens[_sha256(token)] = _Token(tx.me, lease_id, tx.now + seconds, tx.tick + seconds)
-    mine = [key for key, held in tokens.items() if held.fellow_id == tx.me]
-    kept = [key for key in mine if key != tx.retiring][-tx.limits.tokens_per_fellow :]
-    for key in set(mine) - set(kept):
-        del tokens[key]
-    reply = {"token": token, "expires_in": int(seconds), "fellow_id": tx.me}
-    return reply | {"rooms": _scope(tx, tx.me), "lease_expires_at": _timestamp(seat["expires_at"])}
+def _start_hub(site: _Site, host: str, port: int, allow_plain_http: bool, clock: _Clock) -> Server:
+    is_loopback = re.fullmatch(r"localhost|::1|127(\.\d+){3}", host)
+    if not (is_loopback or site.tls_cert or allow_plain_http):
+        raise SetupError("beyond loopback, give --tls-cert and --tls-key, or --allow-plain-http")
+    settings = site.load()
+    with ExitStack() as resources:  # closed in reverse order
+        with _explained(f"cannot use {site.data}; give another directory with --data"):
+            hub = resources.enter_context(closing(_Hub(site.data, settings.limits, clock)))
+        with _explained(f"cannot listen on {host} port {port}; give another --host or --port"):
+            listener = _Listener((host, port), hub, settings)
+        resources.callback(listener.drain)
+        resources.callback(listener.server_close)
+        port = listener.server_address[1]
+        url = _local_url(host, port, bool(settings.tls))
+        site.put_in_force(listener, url, settings)
+        hub.vault.load_settings = partial(site.reload, listener, url)
+        stop, stopper = map(resources.enter_context, socket.socketpair())
+        for job in hub.run_sweeper, partial(listener.accept_until, stop):
+            thread = threading.Thread(target=job, daemon=True)
+            thread.start()
+            resources.callback(thread.join)
+        resources.callback(stopper.close)
+        resources.callback(hub.release_waiters)
+        return Server(url, port, hub, resources.pop_all())
 
 
-@_Operation("renew", "session", caller="anyone", like=_connect)
-def _renew(tx: _Tx, **lease: Any) -> _Json:
-    """Connect, and retire the token that came with the call."""
-    tx.retiring = _sha256(tx.bearer)
-    return _connect(tx, **lease)
+# ==== Backup, restore and verify ==================================================================
+# These read every released format, and stream: none holds the log in memory. The head hash runs
+# over the events and the audit rows together. Events name each file's content by its hash and audit
+# rows name what is withheld, so a head hash kept elsewhere proves those too.
+
+_READMISSION_SECONDS = 900  # a seat admitted again so soon after a restore keeps its work
 
 
-@_Operation("disconnect", "session")
-def _disconnect(tx: _Tx) -> _Json:
-    """End this token. With its last token gone, the seat is offline."""
-    tokens = tx.memory.tokens
-    del tokens[_sha256(tx.bearer)]
-    if not any(held.fellow_id == tx.me and held.expires_at > tx.now for held in tokens.values()):
-        tx.memory.polled.pop(tx.me, None)
-    return {}
+@contextmanager
+def _reading(path: Path) -> Iterator[sqlite3.Connection]:
+    """A read-only connection, safe beside a running hub."""
+    with _explained(f"cannot read {path} as a hub's database; check the path or --data"):
+        with closing(_connect_database(_read_only(path), uri=True)) as db:
+            db.row_factory = sqlite3.Row
+            if not _format_of(db, path):
+                raise ValueError("no hub wrote it")
+            yield db
 
 
-def _presence(tx: _Tx, fellow_id: str) -> _Json:
-    silence = tx.tick - tx.memory.polled.get(fellow_id, -math.inf)
-    if silence > tx.limits.presence_offline_seconds:
-        return {"presence": "offline", "activity": None}
-    presence = "connected" if silence <= tx.limits.presence_idle_seconds else "idle"
-    return {"presence": presence, "activity": tx.memory.activity.get(fellow_id)}
+class _Tampering(Exception):
+    """Its text says what does not agree with the log."""
 
 
-def _describe_seat(tx: _Tx, seat: sqlite3.Row) -> _Json:
-    about = {"fellow_id": seat["fellow_id"], **_presence(tx, seat["fellow_id"])}
-    about |= {"interests": json.loads(seat["interests"]), "operator": bool(seat["operator"])}
-    powers = _powers_of(tx, seat)
-    until = _timestamp(seat["powers_until"]) if powers and not seat["operator"] else None
-    return about | {"powers": powers, "powers_expire_at": until}
+class _Link(NamedTuple):
+    """One step of the head hash. An audit row follows the event that it came after."""
+
+    seq: int
+    audit_id: int  # 0 for an event
+    digest: bytes
+
+
+def _verify_file(db: sqlite3.Connection, event: _Json) -> None:
+    place = [event["room_id"], event["path"], event["version"]]
+    query = "SELECT about, packed, live FROM files WHERE (room_id, path, version) = (?, ?, ?)"
+    stored = db.execute(query, place).fetchone()
+    has_later = db.execute(query, [*place[:2], event["version"] + 1]).fetchone()
+    with suppress(TypeError, ValueError, zlib.error):
+        is_whole = hashlib.sha256(zlib.decompress(stored["packed"])).hexdigest() == event["sha256"]
+        is_as_logged = json.loads(stored["about"]).items() <= event.items()
+        if is_whole and is_as_logged and bool(stored["live"]) != bool(has_later):
+            return
+    raise _Tampering(f"version {event['version']} of the file {event['path']!r}")
+
+
+def _verify_row(db: sqlite3.Connection, event: _Json) -> None:
+    query = "SELECT version, value FROM rows WHERE room_id = ? AND key = ?"
+    version, value = db.execute(query, [event["room_id"], event["key"]]).fetchone() or (0, b"")
+    is_superseded = version > event["version"]
+    if not is_superseded and (version, value) != (event["version"], _encode(event["value"])):
+        raise _Tampering(f"the row {event['key']!r}")
+
+
+def _event_links(db: sqlite3.Connection) -> Iterator[_Link]:
+    """Each event's hash, once the event and what it names are found whole."""
+    digest = b""
+    versions: Counter[str] = Counter()  # of files and of rows, by the log
+    query = "SELECT *, CAST(ifnull(body, '') AS BLOB) AS content FROM events ORDER BY seq"
+    for number, row in enumerate(db.execute(query), 1):
+        digest = hashlib.sha256(digest + row["content"]).digest()
+        if (row["seq"], row["hash"]) != (number, digest):
+            raise _Tampering(f"event {number}")
+        event = json.loads(row["content"])
+        if any(row[name] != value for name, value in _index_of(event).items()):
+            raise _Tampering(f"event {number}")
+        if event["kind"] == "file":
+            _verify_file(db, event)
+        elif event["kind"] == "row":
+            _verify_row(db, event)
+        versions[event["kind"]] += 1
+        yield _Link(number, 0, digest)
+    query = "SELECT (SELECT count(*) FROM files), (SELECT total(version) FROM rows)"
+    if tuple(db.execute(query).fetchone()) != (versions["file"], versions["row"]):
+        raise _Tampering("a file or a row")
+
+
+def _audit_links(db: sqlite3.Connection) -> Iterator[_Link]:
+    """Each audit row's hash. Together the rows must name exactly what is withheld."""
+    withheld: set[int] = set()
+    query = (
+        "SELECT id, after_seq, at, actor, operation, CAST(detail AS TEXT) FROM audit ORDER BY id"
+    )
+    for number, row in enumerate(db.execute(query), 1):
+        if row["id"] != number:
+            raise _Tampering(f"audit row {number}")
+        withheld.update(json.loads(row[-1]).get("withheld", ()))
+        yield _Link(row["after_seq"], number, hashlib.sha256(_encode(list(row))).digest())
+    marked = {seq for (seq,) in db.execute("SELECT seq FROM events WHERE withheld")}
+    if marked != withheld:
+        raise _Tampering(f"the withheld mark of event {min(marked ^ withheld)}")
+    if not db.execute("SELECT 1 FROM audit").fetchone():
+        if db.execute("SELECT 1 FROM rooms").fetchone():  # which only an audited act creates
+            raise _Tampering("the audit log")
+
+
+def _verify(path: Path, earlier_head: str = "") -> str:
+    with _reading(path) as db:
+        db.execute("BEGIN")
+        (fault,) = db.execute("PRAGMA integrity_check(1)").fetchone()
+        if fault != "ok":
+            raise SetupError(f"{path} is damaged ({' '.join(fault.split())}); restore a backup")
+        # In format 1 the head hash is that of the last event alone. Such a head stays good.
+        covers_audit = _format_of(db, path) > 1
+        head = b""
+        events = 0
+        has_seen_head = not earlier_head
+        try:
+            for link in heapq.merge(_event_links(db), _audit_links(db) if covers_audit else ()):
+                head = hashlib.sha256(head + link.digest).digest() if covers_audit else link.digest
+                has_seen_head |= earlier_head in (head.hex(), link.digest.hex())
+                events += not link.audit_id
+        except _Tampering as what:
+            raise SetupError(f"{path}: {what} was changed or removed; restore a backup") from None
+    if not has_seen_head:
+        raise SetupError(f"{path} never had that head: --head is mistyped, or the log was changed")
+    return f"ok: {events} events, head hash {head.hex() or 'none yet'}"
+
+
+def _backup(data: Path, target: Path) -> str:
+    if target.exists() or not target.parent.is_dir():
+        raise SetupError(f"cannot create {target}; name a new file in a folder that exists")
+    with _reading(data / _DATABASE) as db:
+        _copy_database(db, target)
+    return _verify(target)
+
+
+def _end_authority(db: sqlite3.Connection, source: str) -> None:
+    """Whatever was revoked after a backup must not come back with it, so all is revoked."""
+    (work,) = db.execute("SELECT work FROM hub").fetchone()
+    call = _Call(_Limits(), _Moment(time.time(), 0, work), "", {}, _Scratch())
+    tx = _CoreTx(_Database(db), "core", call, _Seat(_STEWARD))
+    for fellow_id in tx.column("SELECT fellow_id FROM seats"):
+        _revoke(tx, fellow_id)
+    tx.run("UPDATE fellows SET powers = ''")
+    tx.run(f"UPDATE alarms SET due = due + {_READMISSION_SECONDS} WHERE kind = 'seat'")
+    tx.run("UPDATE hub SET epoch = :epoch", epoch=secrets.token_hex(6))
+    _write_audit_row(tx, "restore", {"file": source})
+
+
+def _message_numbers(path: Path) -> list[tuple[str, int]]:
+    """Each room's last message number, if the database can be read."""
+    query = """SELECT room_id, max(last) FROM (SELECT * FROM spent_numbers UNION ALL
+      SELECT room_id, substr(message_id, length(room_id) + 2) + 0 FROM events
+      WHERE message_id NOT NULL) GROUP BY room_id"""
+    with suppress(SetupError), _reading(path) as db:
+        return [(room_id, last) for room_id, last in db.execute(query)]
+    return []
+
+
+def _restore(data: Path, backup: Path) -> Path | None:
+    """Returns where the database that it replaced is kept, if there was one."""
+    live = data / _DATABASE
+    staged = data / "restoring.db"
+    kept = data / f"replaced-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.db"
+    _verify(backup)
+    with closing(_take_directory(data)):
+        with _reading(backup) as db:
+            _copy_database(db, staged)
+        with closing(_open_database(staged, _Limits(), keep_old=False)) as db, db:
+            db.execute("BEGIN")
+            _end_authority(db, backup.name)
+            query = """INSERT INTO spent_numbers VALUES (?, ?)
+              ON CONFLICT (room_id) DO UPDATE SET last = max(last, excluded.last)"""
+            db.executemany(query, _message_numbers(live))  # so an old id never names a new message
+        for suffix in "", "-wal", "-shm":
+            with suppress(FileNotFoundError):
+                os.rename(f"{live}{suffix}", f"{kept}{suffix}")
+        _move_into_place(staged, live)
+    return kept if kept.exists() else None
+
+
+# ==== The trusted core ends here ==================================================================
+# The rules follow. Each gets a _Tx, and so cannot do what the core forbids.
+
+
+# ==== Seats, and telling them =====================================================================
+# Whether a seat can act is judged from facts: a pause, a driver's report, a clock that ran out.
+# Presence never takes work from a seat, since a driver keeps polling while its model is dead.
+# Rules do not post notices. They _tell, and each seat then gets all its news in one notice.
+
+_NOTICE_LINES = 20
+
+
+@dataclass(frozen=True)
+class _Budget:
+    turns: Annotated[int | None, _Bound(2**53, 0)] = None
+    tokens: Annotated[int | None, _Bound(2**53, 0)] = None
+    cents: Annotated[int | None, _Bound(2**53, 0)] = None
+
+
+@dataclass(frozen=True)
+class _Report:
+    """What a driver last said of its seat. The hub keeps it in memory, and cannot check it."""
+
+    activity: str | None = None  # waiting, working, failing or stopped
+    detail: str | None = None  # why
+    spent: _Budget | None = None
+    budget: _Budget | None = None
+    fleet_budget: _Budget | None = None
+
+
+@dataclass
+class _Standing:
+    """What a seat's own writes show of it."""
+
+    fellow_id: str
+    wrote_at: float | None = None  # its last write, in wall time
+    wrote_work: float = 0  # the same, on the work clock
+    wrote_seq: int = 0  # the first event of its last write that logged any
+    silent: bool = False  # a clock ran out on it, and it has written nothing since that began
+
+    def has_written_since(self, work: float, seq: int) -> bool:
+        return self.wrote_work > work or self.wrote_seq > seq
+
+
+class _Member(NamedTuple):
+    """A live seat that has the room in its scope."""
+
+    name: str
+    is_operator: bool
+    has_joined: bool
+    has_left: bool
+    is_polling: bool
+    is_paused: bool
+    is_stopped: bool  # by its driver, as when its budget is spent
+    standing: _Standing
+
+    @property
+    def can_write(self) -> bool:
+        return not (self.has_left or self.is_paused or self.is_stopped)
+
+    @property
+    def can_inherit(self) -> bool:
+        return self.can_write and not self.standing.silent
+
+    @property
+    def can_be_offered_work(self) -> bool:
+        return self.can_write and self.has_joined and not self.is_operator
+
+    @property
+    def is_gone(self) -> bool:
+        """Its work passes on at once. A paused seat keeps its work until its clocks run out."""
+        return self.has_left or (self.is_stopped and not self.is_paused)
+
+
+def _report_of(tx: _Tx, seat: str) -> _Report:
+    report: _Report = tx.call.scratch.reports.get(seat) or _Report()
+    return report
+
+
+def _standing(tx: _Tx, seat: str) -> _Standing:
+    row = tx.one("SELECT * FROM standings WHERE fellow_id = :seat", seat=seat)
+    return _Standing(*row) if row else _Standing(seat)
+
+
+def _presence(tx: _Tx, seat: str) -> _Json:
+    unheard = tx.moment.tick - tx.call.scratch.polled.get(seat, -math.inf)
+    activity = _report_of(tx, seat).activity
+    if unheard > tx.limits.presence_offline_seconds:
+        return {"presence": "offline", "activity": activity if activity == "stopped" else None}
+    presence = "connected" if unheard <= tx.limits.presence_idle_seconds else "idle"
+    return {"presence": presence, "activity": activity}
+
+
+def _members(tx: _Tx) -> dict[str, _Member]:
+    query = """SELECT fellow_id, joined, wrote_at, ifnull(wrote_work, 0), ifnull(wrote_seq, 0),
+      ifnull(silent, 0) FROM members LEFT JOIN standings USING (fellow_id) WHERE room_id = :room"""
+    live = _live_seats(tx)
+    return {
+        name: _Member(
+            name=name,
+            is_operator=bool(live[name].operator),
+            has_joined=joined == 1,
+            has_left=joined == 0,
+            is_polling=_presence(tx, name)["presence"] != "offline",
+            is_paused=bool(live[name].paused),
+            is_stopped=_report_of(tx, name).activity == "stopped",
+            standing=_Standing(name, *standing),
+        )
+        for name, joined, *standing in tx.run(query)
+        if name in live
+    }
+
+
+def _require_members(tx: _Tx, **wanted: str | None) -> None:
+    if any(wanted.values()):
+        members = _members(tx)
+        for name, seat in wanted.items():
+            _require_among(name, [seat], members)
+
+
+def _why_unavailable(member: _Member) -> str | None:
+    if member.is_paused:
+        return "paused"
+    if member.is_stopped:
+        return "stopped or out of budget"
+    if member.is_operator:  # a person, who is not expected to poll
+        return None
+    if member.standing.silent:
+        return "silent: it has let a deadline pass, and written nothing since"
+    return None if member.is_polling else "offline"
+
+
+def _warn_if_unavailable(tx: _Tx, seats: Iterable[str]) -> None:
+    members = _members(tx)
+    for seat in sorted(set(seats) - {tx.me}):
+        if members[seat].has_left:
+            tx.advise("addressee_left", f"{seat} has left this room, and must join it to answer")
+        elif why := _why_unavailable(members[seat]):
+            tx.advise("addressee_unavailable", f"{seat} is {why}; consider another seat")
+
+
+def _mark_if_silent(tx: _Tx, seat: str, clock_from: float, clock_seq: int) -> bool:
+    """Called when a clock that began then has run out on the seat."""
+    standing = _standing(tx, seat)
+    if standing.has_written_since(clock_from, clock_seq):
+        return False
+    tx.insert("standings", "REPLACE", **vars(standing) | {"silent": True})
+    return True
+
+
+def _note_progress(tx: _Tx) -> None:
+    """A file, a task or a debt has changed: a driver tells work from chatter by this count."""
+    tx.call.scratch.progress[tx.me] += 1
+
+
+def _stir(tx: _Tx) -> None:
+    """Has the room reviewed: at the end of this write, or after the alarms that are due."""
+    _set_alarm(tx, "review", "", tx.after(0))
+
+
+def _has_logged(tx: _Tx) -> bool:
+    return tx.head() > tx.call.first_head
+
+
+class _News(NamedTuple):
+    """One thing that a seat is told."""
+
+    kind: str  # of the reason to wake
+    text: str
+    ids: _Json
+    debt_id: int | None = None  # it is stale once this debt is settled
+    work_id: int | None = None  # or once this work has moved on from `tenure`
+    tenure: int | None = None
+    bare: bool = False  # `owed` says it all, so a ring with no notice will do
+
+    def ring(self, tx: _Tx, seats: Iterable[str], **ids: str) -> None:
+        marks = {"debt_id": self.debt_id, "work_id": self.work_id, "tenure": self.tenure}
+        _ring(tx, seats, self.kind, ids | self.ids, bare=not ids, **marks)
+
+
+def _tell(tx: _Tx, seats: Iterable[str | None], news: _News) -> None:
+    row = news._asdict() | {"ids": json.dumps(news.ids)}
+    for seat in {seat for seat in seats if seat and seat != tx.me}:
+        tx.insert("news", room_id=tx.room, fellow_id=seat, **row)
+        _stir(tx)
+
+
+def _post_notice(tx: _Tx, seats: list[str], items: list[_News]) -> None:
+    lines = [item.text for item in items[:_NOTICE_LINES]]
+    if len(items) > _NOTICE_LINES:
+        lines.append(f"And {len(items) - _NOTICE_LINES} more; see `owed`.")
+    notice = {"reason": items[0].kind, "text": "\n".join(lines), **items[0].ids}
+    if len(items) > 1:
+        notice["items"] = [{"reason": item.kind, **item.ids} for item in items[:_NOTICE_LINES]]
+    event = tx.append("notice", notice, seats)
+    for item in items:
+        item.ring(tx, seats, event_id=event["event_id"])
+
+
+def _stored_news(row: Sequence[Any]) -> _News:
+    kind, text, ids, *marks = row
+    return _News(kind, text, json.loads(ids), *marks)
+
+
+def _deliver_news(tx: _Tx) -> None:
+    """One notice for each seat; seats with the same news share it."""
+    query = f"SELECT fellow_id, {', '.join(_News._fields)} FROM news WHERE room_id = :room"
+    rows = tx.run(f"{query} ORDER BY rowid").fetchall()
+    if not rows:
+        return
+    tx.run("DELETE FROM news WHERE room_id = :room")
+    # A ring needs an event that no cursor has passed. A bare one borrows any that is new.
+    may_borrow = _has_logged(tx)
+    rows_by_seat = defaultdict(list)
+    for seat, *row in dict.fromkeys(map(tuple, rows)):
+        news = _stored_news(row)
+        if news.bare and may_borrow:
+            news.ring(tx, [seat])
+        else:
+            rows_by_seat[seat].append(tuple(row))
+    seats_by_rows = defaultdict(list)
+    for seat, own_rows in rows_by_seat.items():
+        seats_by_rows[tuple(own_rows)].append(seat)
+    for shared_rows, seats in seats_by_rows.items():
+        _post_notice(tx, seats, [_stored_news(row) for row in shared_rows])
+
+
+def _describe_seat(tx: _Tx, seat: _Seat) -> _Json:
+    standing = _standing(tx, seat.fellow_id)
+    report = _report_of(tx, seat.fellow_id)
+    powers = seat.powers_at(tx.moment.now)
+    return {
+        "fellow_id": seat.fellow_id,
+        **_presence(tx, seat.fellow_id),
+        "detail": report.detail,
+        "interests": json.loads(seat.interests),
+        "operator": bool(seat.operator),
+        "powers": powers,
+        "powers_expire_at": _timestamp(seat.powers_until) if powers and not seat.operator else None,
+        "silent": bool(standing.silent),
+        "paused": bool(seat.paused),
+        "last_write_at": standing.wrote_at and _timestamp(standing.wrote_at),
+        "spent": report.spent,
+        "budget": report.budget,
+    }
 
 
 @_Operation("participants")
@@ -1434,201 +3213,660 @@ def _participants(tx: _Tx, room_id: _RoomId = "") -> _Json:
     """List the seats that share a room with you, with presence and powers."""
     if room_id:
         _enter_room(tx, room_id)
-    query = f"""SELECT * FROM seats WHERE expires_at > :now AND fellow_id IN
-      (SELECT fellow_id FROM members e WHERE {_IN_SCOPE} AND :room IN ('', room_id))"""
-    return {"participants": [_describe_seat(tx, seat) for seat in tx.run(query)]}
+    query = """SELECT theirs.fellow_id FROM members mine JOIN members theirs USING (room_id)
+      WHERE mine.fellow_id = :me AND :room IN ('', room_id)"""
+    neighbours = set(tx.column(query))
+    seats = [seat for name, seat in _live_seats(tx).items() if name in neighbours]
+    return {"participants": [_describe_seat(tx, seat) for seat in seats]}
 
 
-@_Operation("profile", "write")
-def _profile(
-    tx: _Tx, interests: Annotated[Sequence[_Name], _Bound(16, 0), "A few words each."]
+_Activity = Annotated[Literal["waiting", "working", "failing", "stopped"] | None, "For drivers."]
+_Amount = Annotated[int | None, _Bound(2**53, 0), "Spent so far."]
+
+
+def _file_report(tx: _Tx, report: _Report) -> None:
+    was_stopped = _report_of(tx, tx.me).activity == "stopped"
+    tx.call.scratch.reports[tx.me] = report
+    if was_stopped != (report.activity == "stopped"):
+        tx.call.scratch.changed.add(tx.me)
+
+
+@_Operation("seat-status", "session")
+def _seat_status(
+    tx: _Tx,
+    activity: _Activity = None,
+    detail: Annotated[str, _Bound(1000), "Why it is failing or stopped."] = "",
+    turns: _Amount = None,
+    tokens: _Amount = None,
+    cents: _Amount = None,
+    budget: Annotated[_Budget | None, "The seat's."] = None,
+    fleet_budget: Annotated[_Budget | None, "Of all seats together."] = None,
 ) -> _Json:
-    """Say what you are good for."""
-    tx.run("UPDATE fellows SET interests = :new WHERE fellow_id = :me", new=json.dumps(interests))
-    return {"interests": interests}
-
-
-@_Operation("join", "write", "scope")
-def _join(tx: _Tx) -> _Json:
-    """Join a room, to write in it and get its events."""
-    tx.run("UPDATE members SET joined = 1 WHERE fellow_id = :me AND room_id = :room")
-    return {"room_id": tx.room, "joined": True}
-
-
-@_Operation("leave", "exit", "scope")
-def _leave(tx: _Tx) -> _Json:
-    """Leave a room. Asks made of you go back, and your claims pass on."""
-    query = "UPDATE members SET joined = 0 WHERE fellow_id = :me AND room_id = :room"
-    if tx.run(f"{query} AND {_NOT_LEFT}").rowcount:
-        _depart(tx, tx.me, [tx.room])
-    return {"room_id": tx.room, "joined": False}
-
-
-def _room_owner(tx: _Tx) -> str | None:
-    owner: str | None = tx.one("SELECT owner FROM rooms WHERE room_id = :room")[0]
-    return owner
-
-
-_Purpose = Annotated[_Note, "What the room is for."]
-
-
-@_Operation("room-create", "write", caller="steward")
-def _room_create(tx: _Tx, room_id: _RoomId, purpose: _Purpose = "") -> _Json:
-    """Create a room."""
-    tx.room = room_id
-    if tx.one("SELECT 1 FROM rooms WHERE room_id = :room"):
-        raise Refusal("room_exists", f"the id {room_id} is taken; choose another")
-    owner = None if tx.me == _STEWARD else tx.me
-    tx.insert("rooms", room_id=room_id, purpose=purpose, owner=owner, closed=False)
-    return {"room_id": room_id, "purpose": purpose, "owner": owner}
-
-
-@_Operation("invite", "write", "joined", audited=True)
-def _invite(tx: _Tx, fellow_id: _FellowId) -> _Json:
-    """Invite a seat to a room that a seat opened."""
-    if not (owner := _room_owner(tx)):
-        raise Refusal("not_permitted", "only the steward admits to this room; ask the steward")
-    if owner != tx.me:
-        _require_power(tx, "operational", "the room's owner, ")
-    admitted = tx.column("SELECT fellow_id FROM seats WHERE expires_at > :now")
-    _require_among("fellow_id", [fellow_id], admitted)
-    _grant(tx, fellow_id, [tx.room])
-    text = f'{tx.me} invites you to {tx.room}. To accept, call join {{"room_id": "{tx.room}"}}'
-    _notify(tx, [fellow_id], "invitation", text)
-    return {"room_id": tx.room, "fellow_id": fellow_id}
-
-
-@_Operation("room-open", "write", power="operational", audited=True)
-def _room_open(
-    tx: _Tx, room_id: _RoomId, purpose: _Purpose = "", invite: Annotated[_Seats, "Whom."] = ()
-) -> _Json:
-    """Open a room of your own (operators and delegates)."""
-    room = _room_create(tx, room_id, purpose)
-    tx.insert("members", fellow_id=tx.me, room_id=room_id, joined=True)
-    return room | {"invited": [_invite(tx, seat)["fellow_id"] for seat in dict.fromkeys(invite)]}
-
-
-@_Operation("room-close", "exit", "scope", caller="steward")
-@_Operation("room-close", "exit", "scope", audited=True)
-def _room_close(tx: _Tx) -> _Json:
-    """Make a room read-only for good, and end its debts and clocks (its owner)."""
-    if tx.me not in (_STEWARD, _room_owner(tx)):
-        raise Refusal("not_permitted", "only its owner or the steward may close a room; ask them")
-    if tx.run("UPDATE rooms SET closed = 1 WHERE room_id = :room AND NOT closed").rowcount:
-        tx.run("UPDATE debts SET outcome = 'room_closed' WHERE room_id = :room AND outcome IS NULL")
-        tx.run("UPDATE threads SET resolved = 1 WHERE room_id = :room")
-        tx.run("UPDATE votes SET closed = 1, early = 1 WHERE room_id = :room AND NOT closed")
-        tx.run("UPDATE rows SET live = 0 WHERE room_id = :room")
-        tx.run("DELETE FROM alarms WHERE room_id = :room")
-    return {"room_id": tx.room, "closed": True}
-
-
-@_Operation("remove", "write", "joined", power="moderation", audited=True)
-def _remove(tx: _Tx, fellow_id: _FellowId) -> _Json:
-    """Take this room out of a seat's scope (operators and delegates)."""
-    _require_seats(tx, fellow_id=fellow_id)
-    if fellow_id in _operators(tx):
-        raise Refusal("not_permitted", "only the steward can change an operator's scope")
-    _take_out_of_scope(tx, fellow_id)
-    return {"room_id": tx.room, "fellow_id": fellow_id, "removed": True}
+    """For a driver: say what its seat is doing, and has spent. This is no write."""
+    last = _report_of(tx, tx.me)
+    spent = _Budget(turns, tokens, cents)
+    report = _Report(
+        activity=activity or last.activity,
+        detail=detail or None,
+        spent=last.spent if spent == _Budget() else spent,
+        budget=budget or last.budget,
+        fleet_budget=fleet_budget or last.fleet_budget,
+    )
+    _file_report(tx, report)
+    return {"fellow_id": tx.me, "activity": report.activity}
 
 
 @_Operation("ring", "write", "joined", power="operational", rates=("rings_per_minute_fellow",))
 def _ring_seat(tx: _Tx, fellow_id: _FellowId, note: Annotated[_Note, "Why."] = "") -> _Json:
     """Wake a seat now, even out of a back-off (operators and delegates)."""
-    _require_seats(tx, fellow_id=fellow_id)
+    _require_members(tx, fellow_id=fellow_id)
     _notify(tx, [fellow_id], "ring", note or "Check `owed`.", by=tx.me)
     return {"fellow_id": fellow_id, **_presence(tx, fellow_id)}
 
 
-# ==== 7 Rows, messages, debts =====================================================================
+@_on("lease_ending")
+def _warn_of_lease(tx: _Tx, alarm: _Alarm) -> None:
+    text = f"The lease of {alarm.ref} ends within two days. The steward's `extend` renews it."
+    _tell(tx, _operators(tx), _News("lease_ending", text, {"fellow_id": alarm.ref}))
 
 
-_ROW_KINDS = ("claim", "phase", "fix")
+@_on("lease_ended")
+def _end_lease(tx: _Tx, alarm: _Alarm) -> None:
+    _note_seat_change(tx, alarm.ref, _scope(tx, alarm.ref))
+
+
+# ==== Held work ===================================================================================
+# Why nothing stalls. A claim, a task, a track, a fix, a commission and an operator's ask are each a
+# _Work, in one of these states:
+#
+#   held     one seat has it, on a clock   until it is settled, or the clock runs out and it passes on
+#   waiting  for something that is moving  until that is done or fails; then it is held again
+#   open     any seat may take it          while the hub rings: first one seat, then the room
+#   settled
+#
+# So after its holder's last write, work reaches the whole room within its TTL and one
+# claim_accept_seconds, whoever else is dead. To add a kind of work, subclass _Work.
+
+_ONE_SEAT = 1  # the stage at which work is with its deputy, or offered to one seat
+_THE_ROOM = 2  # the first stage at which the whole room is rung
+_WORK_KINDS: dict[str, type["_Work"]] = {}
 
 
 @dataclass
-class _Row:
-    key: str
-    value: Any
-    version: int = 0
-    state: _Json = field(default_factory=dict)
-    updated_by: str = ""
-    updated_at: str = ""
-    deadline: float | None = None
+class _Work:
+    """A row of the table `work`. A method that changes it saves it."""
+
+    ref: str  # a row's key, a commission's thread, or ASK/ADDRESSEE
+    kind: str
+    room_id: str = ""
+    work_id: int | None = None
+    state: str = "settled"
+    holder: str | None = None
+    deputy: str | None = None  # inherits it from the holder
+    offered_to: str | None = None  # the one seat that is named for it while it is open
+    dropped_by: str | None = None  # its last holder, if that lost it or gave it up
+    accepted: bool = True  # whether its holder has written on it since getting it
+    ttl: int | None = None  # the silence after which it passes on; by default claim_ttl_seconds
+    due: _Deadline | None = None  # when it passes on; or, while it is open, when the hub next rings
+    clock_from: float = 0  # when that clock began, on the work clock
+    clock_seq: int = 0  # and in the log
+    stage: int = 0  # steps of passing on since a seat last wrote on it
+    tenure: int = 0  # rises with each move, which makes earlier rings stale
+    still_since: float | None = None  # when its stall began; passing on does not reset this
+    longest_stall: float = 0
+    steps: int = 0  # writes that moved it forward
+    priority: int = 0  # of a task
+    track: str | None = None  # of a claim or a task
+    outcome: str | None = None  # how it was settled; of a delivered commission, the message
+    settled_seq: int | None = None
+
+    NOUN: ClassVar[str] = ""
+    HOW_TO_TAKE: ClassVar[str] = ""
+    OFFER_REASON: ClassVar[str] = "claim_open"
+    IS_REMINDED: ClassVar[bool] = True  # whether its holder is rung half way to its deadline
+    WAITS_UNHELD: ClassVar[bool] = False  # whether it goes on waiting when it passes on
+
+    def __init_subclass__(cls, kind: str) -> None:
+        _WORK_KINDS[kind] = cls
 
     def __post_init__(self) -> None:
-        kind, colon, self.name = self.key.partition(":")
-        self.kind = kind if colon and kind in _ROW_KINDS else ""
+        if self.due is not None:
+            self.due = _Deadline(self.due)
+
+    # What each kind says for itself.
+
+    def ids(self) -> _Json:
+        return {"name": self.ref.partition(":")[2]}
+
+    def label(self) -> str:
+        return f"{self.NOUN} {next(iter(self.ids().values()))!r}"
+
+    def choose_heir(self, tx: _Tx) -> str | None:
+        return self.deputy
+
+    def is_blocked(self, tx: _Tx) -> bool:
+        """Whether it is open, but no seat could take it yet."""
+        return False
+
+    def record_holder(self, tx: _Tx) -> None:
+        """Writes a change of hands into the row that seats read."""
+
+    def reconsider(self, tx: _Tx) -> None:
+        """Starts or ends its wait, by the facts of the room."""
+
+    # The moves, which are the same for every kind.
+
+    def save(self, tx: _Tx) -> None:
+        self.room_id = tx.room
+        self.work_id = tx.insert("work", "REPLACE", **vars(self))
+
+    def stall(self, tx: _Tx) -> float:
+        return 0 if self.still_since is None else tx.moment.work - self.still_since
+
+    def end_stall(self, tx: _Tx) -> None:
+        self.longest_stall = max(self.longest_stall, self.stall(tx))
+        self.still_since = None
+
+    def set_clock(self, tx: _Tx, seconds: float | None) -> None:
+        """Starts its one alarm, or with None stops it."""
+        if seconds is None:
+            if self.due is not None:
+                _clear_alarms(tx, self.ref)
+            self.due = None
+            return
+        self.due = tx.after(seconds)
+        self.clock_from = tx.moment.work
+        self.clock_seq = tx.call.first_head + 1
+        if self.still_since is None:
+            self.still_since = tx.moment.work
+        half = self.whole_ttl(tx) / 2
+        is_reminded = (
+            self.IS_REMINDED and self.state == "held" and not self.stage and seconds > half
+        )
+        _set_alarm(tx, "work", self.ref, tx.after(seconds - half) if is_reminded else self.due)
+
+    def whole_ttl(self, tx: _Tx) -> int:
+        return self.ttl or tx.limits.claim_ttl_seconds
+
+    def _move(self, tx: _Tx, state: str, holder: str | None, seconds: float | None = None) -> None:
+        has_moved = (state, holder) != (self.state, self.holder)
+        self.state = state
+        self.holder = holder
+        self.offered_to = None
+        self.tenure += 1
+        if holder == self.deputy:
+            self.deputy = None
+        self.set_clock(tx, seconds)
+        self.save(tx)
+        if has_moved:
+            self._start_spell(tx)
+            _stir(tx)
+
+    def _start_spell(self, tx: _Tx) -> None:
+        query = """UPDATE spells SET ended = :work, ended_at = :now
+          WHERE work_id = :id AND ended IS NULL"""
+        tx.run(query, id=self.work_id)
+        if self.state != "settled" and self.kind != "task":
+            spell = {"work_id": self.work_id, "fellow_id": self.holder, "state": self.state}
+            tx.insert(
+                "spells", room_id=tx.room, began=tx.moment.work, began_at=tx.moment.now, **spell
+            )
+
+    def give(self, tx: _Tx, seat: str) -> None:
+        """On purpose, so with its whole TTL. Given to the caller, it is taken or renewed."""
+        self.end_stall(tx)
+        self.stage = 0
+        self.accepted = seat == tx.me
+        self._move(tx, "held", seat, self.whole_ttl(tx))
+
+    def wait(self, tx: _Tx, holder: str | None) -> None:
+        self.end_stall(tx)
+        self.stage = 0
+        self._move(tx, "waiting", holder)
+
+    def resume(self, tx: _Tx, holder: str) -> None:
+        """Clocks do not add up: a busy seat is not robbed, and a dead one gets no fresh TTL."""
+        until = _standing(tx, holder).wrote_work + self.whole_ttl(tx)
+        self._move(tx, "held", holder, max(until - tx.moment.work, tx.limits.claim_accept_seconds))
+
+    def open(self, tx: _Tx) -> None:
+        """The room's review offers it."""
+        self._move(tx, "open", None)
+
+    def settle(self, tx: _Tx, outcome: str) -> None:
+        self.end_stall(tx)
+        self.outcome = outcome
+        self.settled_seq = tx.head()
+        self.deputy = None
+        self._move(tx, "settled", None)
+
+    def pass_on(self, tx: _Tx) -> None:
+        """From a holder that has let its clock run out, or has gone."""
+        former = self.holder
+        query = "UPDATE spells SET dropped = 1 WHERE work_id = :id AND ended IS NULL"
+        tx.run(query, id=self.work_id)
+        heir = None if self.stage else self.choose_heir(tx)
+        if heir and not ((member := _members(tx).get(heir)) and member.can_inherit):
+            heir = None
+        self.dropped_by = former
+        self.deputy = self.deputy if heir else None
+        self.accepted = False
+        if self.state == "waiting" and self.WAITS_UNHELD:
+            self.wait(tx, heir)
+        elif heir:
+            self.stage = _ONE_SEAT
+            self._move(tx, "held", heir, tx.limits.claim_accept_seconds)
+        else:
+            self.open(tx)
+        self.record_holder(tx)
+        self.tell_of_loss(tx, former)
+        keep = f"{self.HOW_TO_TAKE} within {tx.limits.claim_accept_seconds} s to keep it."
+        self.tell(tx, [heir], "claim_handed", f"is yours now. {keep if self.due else ''}".strip())
+
+    def tell(
+        self, tx: _Tx, seats: Iterable[str | None], kind: str, news: str, bare: bool = False
+    ) -> None:
+        """News that is stale once the work moves again."""
+        text = f"The {self.label()} {news}"
+        _tell(tx, seats, _News(kind, text, self.ids(), None, self.work_id, self.tenure, bare))
+
+    def tell_of_loss(self, tx: _Tx, seat: str | None, why: str = "is no longer yours") -> None:
+        text = f"The {self.label()} {why}. Stop work on it."
+        _tell(tx, [seat], _News("claim_lost", text, self.ids()))
+
+    def follow_wait(self, tx: _Tx, should_wait: bool) -> None:
+        """For a kind that waits by itself. An heir that has not accepted it stays on the clock."""
+        if not self.holder or self.stage or should_wait == (self.state == "waiting"):
+            return
+        if should_wait:
+            self.wait(tx, self.holder)
+        else:
+            self.resume(tx, self.holder)
+            self.tell(tx, [self.holder], "claim_unparked", "waits for nothing more.", bare=True)
 
 
-def _find_rows(tx: _Tx, where: str, **values: Any) -> list[_Row]:
-    query = """SELECT key, value, version, state, updated_by, updated_at, (SELECT due FROM alarms a
-      WHERE (a.room_id, a.ref, a.kind) = (:room, key, 'lapse')) FROM rows WHERE room_id = :room"""
-    found = tx.run(f"{query} AND {where}", **values)
-    return [_Row(r[0], json.loads(r[1]), r[2], json.loads(r[3]), *r[4:]) for r in found]
+def _find_work(tx: _Tx, where: str, **values: Any) -> list[_Work]:
+    rows = tx.run(f"SELECT * FROM work WHERE room_id = :room AND {where}", **values)
+    return [_WORK_KINDS[row["kind"]](**row) for row in rows]
 
 
-def _row(tx: _Tx, key: str, **blank: Any) -> _Row:
+def _unsettled_work(tx: _Tx, where: str, **values: Any) -> list[_Work]:
+    return _find_work(tx, f"state != 'settled' AND {where}", **values)
+
+
+def _work_of(tx: _Tx, ref: str, kind: str) -> _Work:
+    """The stored work; or a blank of this kind, which counts as settled."""
+    found = _find_work(tx, "ref = :ref", ref=ref)
+    return found[0] if found else _WORK_KINDS[kind](ref, kind)
+
+
+@_on("work")
+def _run_clock_out(tx: _Tx, alarm: _Alarm) -> None:
+    (work,) = _find_work(tx, "ref = :ref", ref=alarm.ref)
+    assert work.due is not None
+    if (left := math.ceil(work.due.left(tx.moment))) > 0:
+        _set_alarm(tx, "work", work.ref, work.due)
+        work.tell(tx, [work.holder], "claim_halfway", f"passes on in {left} s. {work.HOW_TO_TAKE}.")
+    elif work.holder:
+        _mark_if_silent(tx, work.holder, work.clock_from, work.clock_seq)
+        work.pass_on(tx)
+    else:
+        _withdraw_offer(tx, work)
+
+
+def _withdraw_offer(tx: _Tx, work: _Work) -> None:
+    work.offered_to = None
+    work.set_clock(tx, None)
+    work.save(tx)
+    _stir(tx)
+
+
+def _candidates(tx: _Tx, members: Mapping[str, _Member]) -> list[_Member]:
+    """Those who may be offered work, best first: polling, and holding least."""
+    query = """SELECT count(*) FROM work WHERE holder = :seat AND room_id = :room
+      AND kind = 'claim' AND state != 'settled'"""
+    able = [member for member in members.values() if member.can_be_offered_work]
+    return sorted(able, key=lambda m: (not m.is_polling, tx.one(query, seat=m.name)[0], m.name))
+
+
+def _seat_to_name(work: _Work, candidates: Sequence[_Member]) -> str | None:
+    """Each stage names the next seat. So all that one seat dropped together goes to one seat."""
+    others = [member for member in candidates if member.name != work.dropped_by]
+    pool = [member for member in others if not member.standing.silent] or others
+    if work.stage >= _THE_ROOM:
+        pool = pool or list(candidates)
+    return pool[(work.stage - 1) % len(pool)].name if pool else None
+
+
+def _offer(tx: _Tx, work: _Work, candidates: Sequence[_Member]) -> None:
+    """Takes open work one stage on. Work that everyone owes nobody does, so one seat is named."""
+    work.stage += 1
+    work.offered_to = _seat_to_name(work, candidates)
+    work.set_clock(tx, tx.limits.claim_accept_seconds * 2 ** min(work.stage - 1, 20))
+    work.save(tx)
+    rung = [work.offered_to]
+    if work.stage >= _THE_ROOM:
+        rung += [member.name for member in candidates if not member.standing.silent]
+    if work.stage > _THE_ROOM:  # a silent seat that still polls may only have been slow
+        rung += [member.name for member in candidates if member.is_polling]
+    news = f"has nobody on it. {work.HOW_TO_TAKE}: {work.offered_to or 'any seat'} is asked first."
+    work.tell(tx, rung, work.OFFER_REASON, news)
+    if work.stage == _THE_ROOM:
+        operators = [member.name for member in _members(tx).values() if member.is_operator]
+        work.tell(tx, operators, "work_unheld", "has nobody on it. The room has been rung.")
+
+
+def _offer_open_work(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
+    """Of every kind but tasks, which go to free seats alone. Yields after each offer."""
+    kinds = "kind IN ('claim', 'phase', 'fix', 'commission', 'ask')"
+    for work in _unsettled_work(tx, f"{kinds} AND state = 'open' AND due IS NULL"):
+        if not work.is_blocked(tx):
+            _offer(tx, work, candidates)
+            yield
+
+
+def _held_by(tx: _Tx, work: _Work) -> list[_Json]:
+    """Its latest holders, each with its own time on the clock, so no heir is blamed for another."""
+    query = """SELECT fellow_id, state, ifnull(ended, :work) - began AS seconds, dropped FROM spells
+      WHERE work_id = :id AND fellow_id NOT NULL ORDER BY rowid DESC LIMIT :most"""
+    holders: list[_Json] = []
+    for spell in reversed(tx.run(query, id=work.work_id, most=tx.limits.page_events).fetchall()):
+        if not holders or holders[-1]["fellow_id"] != spell["fellow_id"]:
+            holders.append({"fellow_id": spell["fellow_id"], "seconds": 0})
+        holders[-1]["seconds"] += round(spell["seconds"]) if spell["state"] == "held" else 0
+        holders[-1]["dropped"] = bool(spell["dropped"])
+    return holders
+
+
+def _show_holding(tx: _Tx, work: _Work) -> _Json:
+    """What every list says of a piece of work, beside its own fields."""
+    return {
+        "state": work.state,
+        "offered_to": work.offered_to,
+        "waited_seconds": round(work.stall(tx)),
+        "held_by": [] if work.kind == "task" else _held_by(tx, work),
+    }
+
+
+# ==== Messages, debts and rows ====================================================================
+# What the later rules are built from. A debt is what a seat owes for a message; it is stored when it
+# arises and never derived again, so `owed` costs the same however long the log is. A row is a
+# versioned record that a room shares; each version is logged.
+
+_Ref = Annotated[str, _Bound(80, tidy=lambda text: _tidy_name(text).lower(), pattern=_LINE_PATTERN)]
+_Text = Annotated[str, _Bound("message_utf8_bytes")]
+_Seconds = Annotated[int, _Bound("claim_max_seconds")]
+_Version = Annotated[int, _Bound(2**31, 0), "The version you read; 0 if new."]
+_After = Annotated[str, _Bound(300), "Go on from the last reply's `more_after`."]
+_SENDS = ("sends_per_minute_fellow", "sends_per_minute_room", "sends_per_minute_global")
+_EVERYONE = "*"  # the debtor of a commission that has had no reply
+
+
+def _message(tx: _Tx, name: str, message_id: str, starts_thread: bool = False) -> sqlite3.Row:
+    """A message of this room that the caller may see. Missing and hidden read alike."""
+    # A thread outlives a withheld first message: its id still names it, and gives no text away.
+    rule = "thread_id = :id" if starts_thread else "body NOT NULL"
+    query = f"SELECT * FROM visible WHERE message_id = :id AND :room IN ('', room_id) AND {rule}"
+    message: sqlite3.Row | None = tx.one(query, id=message_id)
+    if not message:
+        what = "thread (its id is its first message's)" if starts_thread else "message"
+        raise Refusal("unknown_ref", f"{name}: {message_id} is no {what} here; see `history`")
+    return message
+
+
+def _message_id_of(ref: str) -> str:
+    """Of an ask's id, or of a message's own."""
+    return ref.partition(".")[0]
+
+
+def _is_public(tx: _Tx, ref: str) -> bool:
+    query = "SELECT 1 FROM visible WHERE message_id = :id AND audience = ''"
+    return bool(tx.one(query, id=_message_id_of(ref)))
+
+
+def _post(
+    tx: _Tx, message_id: str, given: _Json, audience: Collection[str] = (), **marks: Any
+) -> _Json:
+    blank: _Json = {"message_id": message_id, "thread_id": message_id, "reply_to": None}
+    blank |= {"text": "", "mentions": (), "source_refs": (), "data": {}}
+    message = tx.append("message", blank | given, audience, **marks)
+    if tx.is_operator:
+        tx.insert("operator_posts", seq=tx.head())
+    return message
+
+
+def _mark_thread(tx: _Tx, thread_id: str, **marks: Any) -> None:
+    query = """INSERT OR IGNORE INTO threads (thread_id, room_id, author)
+      SELECT thread_id, room_id, sender FROM visible WHERE message_id = :id"""
+    tx.run(query, id=thread_id)
+    changes = ", ".join(f"{name} = :{name}" for name in marks)
+    tx.run(f"UPDATE threads SET {changes} WHERE thread_id = :id", id=thread_id, **marks)
+
+
+# A debt is open until it has an outcome. Its kind is the list of `owed` that shows it.
+#
+#   kind           is owed for                          and ends as
+#   from_operator  an operator's ask, or a commission   answered, declined, defaulted or withdrawn
+#   to_answer      a seat's ask                         the same; or returned, if its debtor goes
+#   to_vote        a vote                               voted, missed or returned
+#   to_consume     an answer, a delivery or a result    consumed, or withdrawn with its thread
+#
+# Any of them also ends as withheld or room_closed.
+_IS_ASK = "kind IN ('from_operator', 'to_answer')"
+
+
+@dataclass
+class _Debt:
+    debt_id: int
+    kind: str
+    room_id: str
+    thread_id: str
+    ref: str  # the id of the ask, the vote or the message
+    debtor: str
+    creditor: str
+    seq: int  # the event that made it
+    opened: float  # on the work clock, as are the next two
+    due: _Deadline
+    closed: float | None
+    outcome: str | None
+    overdue: bool  # it has gone back to its asker, though its debtor may still answer
+
+    def __post_init__(self) -> None:
+        self.due = _Deadline(self.due)
+
+    @property
+    def work_ref(self) -> str:
+        """Of the held work that an operator's ask or commission is."""
+        return self.ref if self.debtor == _EVERYONE else f"{self.ref}/{self.debtor}"
+
+
+def _debts(tx: _Tx, where: str, **values: Any) -> list[_Debt]:
+    rows = tx.run(f"SELECT * FROM debts WHERE outcome IS NULL AND {where}", **values)
+    return [_Debt(*row) for row in rows]
+
+
+def _visible_debts(tx: _Tx, where: str, **values: Any) -> list[tuple[_Debt, _Json]]:
+    """The oldest open debts whose message the caller may see, each with that message."""
+    query = f"""SELECT d.*, body FROM debts d CROSS JOIN visible USING (seq)
+      WHERE outcome IS NULL AND {where} AND body NOT NULL LIMIT :most"""
+    rows = tx.run(query, most=tx.limits.list_rows, **values)
+    return [(_Debt(*debt), json.loads(body)) for *debt, body in rows]
+
+
+def _owe(tx: _Tx, kind: str, debtor: str, ref: str, thread_id: str, seconds: int = 0) -> int:
+    """Records that the latest event, the caller's, leaves `debtor` with something to do."""
+    seq = tx.head()
+    _mark_thread(tx, thread_id, asked=seq, resolved=False)
+    _note_progress(tx)
+    debt = {"kind": kind, "debtor": debtor, "creditor": tx.me, "ref": ref, "thread_id": thread_id}
+    timing = {"seq": seq, "opened": tx.moment.work, "due": tx.after(seconds)}
+    return tx.insert("debts", room_id=tx.room, **debt, **timing)
+
+
+def _stir_waiters(tx: _Tx, target: str) -> None:
+    """Whatever waits for this ask, vote, claim or track is looked at in the room's review."""
+    tx.run("UPDATE waits SET stirred = 1 WHERE room_id = :room AND target = :ref", ref=target)
+    _stir(tx)
+
+
+def _settle(tx: _Tx, debts: Sequence[_Debt], outcome: str) -> None:
+    for debt in debts:
+        query = "UPDATE debts SET outcome = :outcome, closed = :work WHERE debt_id = :debt_id"
+        tx.run(query, outcome=outcome, debt_id=debt.debt_id)
+        _note_progress(tx)
+        is_taken_up = debt.debtor == _EVERYONE and outcome == "answered"  # which delivers nothing
+        if debt.kind == "from_operator" and not is_taken_up:
+            for work in _unsettled_work(tx, "ref = :ref", ref=debt.work_ref):
+                work.settle(tx, outcome)
+    for ref in {debt.ref for debt in debts if debt.kind != "to_consume"}:
+        _stir_waiters(tx, ref)
+        if not _debts(tx, "ref = :ref AND kind != 'to_consume'", ref=ref):
+            # With nobody left to wait for, the deadline is now: that closes a vote that all have cast.
+            query = "UPDATE alarms SET due = :work WHERE room_id = :room AND ref = :ref AND kind = 'vote'"
+            tx.run(query, ref=ref)
+            tx.run(
+                "DELETE FROM alarms WHERE room_id = :room AND ref = :ref AND kind = 'ask'", ref=ref
+            )
+
+
+def _is_waiting_for_replies(tx: _Tx, seat: str | None) -> bool:
+    """Whether it has a vote open in this room, or an ask that has not come back to it."""
+    query = f"""SELECT 1 FROM debts WHERE creditor = :seat AND room_id = :room AND {_IS_ASK}
+        AND outcome IS NULL AND NOT overdue AND debtor != '{_EVERYONE}'
+      UNION ALL SELECT 1 FROM votes WHERE room_id = :room AND closed = 0 AND chair = :seat"""
+    return bool(tx.one(query, seat=seat))
+
+
+_ROW_STAMP = ("key", "version", "updated_by", "updated_at")
+_ROW_KINDS: dict[str, type["_Row"]] = {}
+
+
+@dataclass(kw_only=True)
+class _Row:
+    """A subclass adds the fields of its value. Only its own operation writes its keys."""
+
+    key: str  # KIND:NAME
+    version: int = 0  # 0: not stored yet
+    updated_by: str = ""
+    updated_at: str = ""
+
+    KIND: ClassVar[str] = ""
+    NOTES: ClassVar[tuple[str, ...]] = ()  # fields that the hub keeps for itself
+
+    def __init_subclass__(cls, kind: str) -> None:
+        cls.KIND = kind
+        _ROW_KINDS[kind] = cls
+
+    @property
+    def name(self) -> str:
+        return self.key.partition(":")[2]
+
+    def value(self) -> Any:
+        hidden = _ROW_STAMP + self.NOTES
+        return {name: value for name, value in vars(self).items() if name not in hidden}
+
+    def is_live(self) -> bool:
+        return False
+
+    def watched_path(self) -> str | None:
+        """The file whose writes it is checked against."""
+        return None
+
+    def notes(self) -> str:
+        return json.dumps({name: getattr(self, name) for name in self.NOTES})
+
+    def save(self, tx: _Tx) -> None:
+        """Writes the next version, and logs it, so that no earlier value is lost."""
+        self.version += 1
+        self.updated_by = tx.me
+        self.updated_at = _timestamp(tx.moment.now)
+        value = self.value()
+        columns = {name: getattr(self, name) for name in _ROW_STAMP}
+        columns |= {"kind": self.KIND, "live": self.is_live(), "path": self.watched_path()}
+        tx.insert(
+            "rows", "REPLACE", room_id=tx.room, value=_encode(value), state=self.notes(), **columns
+        )
+        tx.append("row", {"key": self.key, "version": self.version, "value": value})
+
+    def shown(self, tx: _Tx) -> _Json:
+        value = self.value()
+        if self.KIND in ("claim", "phase"):
+            query = "SELECT due FROM work WHERE room_id = :room AND ref = :key AND state = 'held'"
+            held = tx.one(query, key=self.key)
+            value["expires_at"] = _Deadline(held["due"]).shown(tx.moment) if held else None
+        return {name: getattr(self, name) for name in _ROW_STAMP} | {"value": value}
+
+
+@dataclass(kw_only=True)
+class _Fact(_Row, kind=""):
+    """A row under any other key, which `store` writes."""
+
+    content: Any = None
+
+    def value(self) -> Any:
+        return self.content
+
+
+_AnyRow = typing.TypeVar("_AnyRow", bound=_Row)
+
+
+def _stored_row(row: sqlite3.Row) -> Any:
+    kind = _ROW_KINDS[row["kind"]]
+    value = json.loads(row["value"])
+    fields = {"content": value} if kind is _Fact else value
+    if kind.NOTES:
+        fields |= {
+            name: note for name, note in json.loads(row["state"]).items() if name in kind.NOTES
+        }
+    return kind(**{name: row[name] for name in _ROW_STAMP}, **fields)
+
+
+def _find_rows(tx: _Tx, where: str, **values: Any) -> list[Any]:
+    rows = tx.run(f"SELECT * FROM rows WHERE room_id = :room AND {where}", **values)
+    return [_stored_row(row) for row in rows]
+
+
+def _row(tx: _Tx, kind: type[_AnyRow], key: str) -> _AnyRow:
     """The stored row, or a blank one at version 0."""
-    return next(iter(_find_rows(tx, "key = :key", key=key)), None) or _Row(key, blank)
+    found: list[_AnyRow] = _find_rows(tx, "key = :key", key=key)
+    return found[0] if found else kind(key=key)
 
 
-def _live_rows(tx: _Tx, kind: str) -> list[_Row]:
-    """Unfinished claims, queued fixes, or all phases."""
-    return _find_rows(tx, "kind = :kind AND live = 1", kind=kind)
+def _live_rows(tx: _Tx, kind: type[_AnyRow]) -> list[_AnyRow]:
+    return _find_rows(tx, "kind = :kind AND live = 1", kind=kind.KIND)
 
 
-def _show_row(tx: _Tx, row: _Row) -> _Json:
-    value = row.value
-    if row.kind in ("claim", "phase"):
-        value = value | {"expires_at": None if row.deadline is None else tx.wall_time(row.deadline)}
-    stamp = {"updated_by": row.updated_by, "updated_at": row.updated_at}
-    return {"key": row.key, "version": row.version, "value": value} | stamp
-
-
-def _summarise_row(tx: _Tx, row: _Row) -> _Json:
+def _summarise(tx: _Tx, row: _Row, work: _Work) -> _Json:
     """A claim, phase or fix as lists show it: flat, under its own name."""
-    head = {"room_id": tx.room, "track" if row.kind == "phase" else "name": row.name}
-    return {**head, **_show_row(tx, row)["value"], "version": row.version}
+    head = {"room_id": tx.room, "track" if row.KIND == "phase" else "name": row.name}
+    return {**head, **row.shown(tx)["value"], "version": row.version, **_show_holding(tx, work)}
 
 
-def _save_row(tx: _Tx, row: _Row) -> None:
-    """Writes the next version, and logs it, so that no earlier value is lost."""
-    status = row.value["status"] if row.kind else None
-    live = status not in (None, "done", "merged", "dropped")
-    path = row.value["path"] if status in ("queued", "merged") else None
-    row.version, row.updated_by, row.updated_at = row.version + 1, tx.me, _timestamp(tx.now)
-    columns = {"key": row.key, "kind": row.kind, "live": live, "path": path, "version": row.version}
-    columns |= {"updated_by": tx.me, "updated_at": row.updated_at, "state": json.dumps(row.state)}
-    tx.insert("rows", "REPLACE", room_id=tx.room, value=_encode(row.value), **columns)
-    _append(tx, "row", {"key": row.key, "version": row.version, "value": row.value})
-
-
-def _save_state(tx: _Tx, row: _Row) -> None:
-    query = "UPDATE rows SET state = :state WHERE room_id = :room AND key = :key"
-    tx.run(query, key=row.key, state=json.dumps(row.state))
-
-
-def _write_row(tx: _Tx, row: _Row) -> _Json:
-    """Saves a row for a caller, within its own bound and the room's, and returns the reply."""
-    query = f"""SELECT total(updated_by = :me) AS live_rows_per_fellow,
-      count(*) AS live_rows_per_room FROM rows
-      WHERE room_id = :room AND kind IN {_ROW_KINDS} AND live = 1"""
-    before = tx.one(query)["live_rows_per_room"]
-    _save_row(tx, row)
-    after = tx.one(query)
-    for limit in after.keys() if after["live_rows_per_room"] > before else ():
-        if after[limit] > getattr(tx.limits, limit):
-            raise _full(limit, "finish some claims or fixes, or ")
-    return _show_row(tx, _row(tx, row.key))
+def _require_room_for_row(tx: _Tx, kind: str) -> None:
+    """Before a seat adds a live claim, track or fix. Each kind is counted apart, so that fixes
+    which a rewrite has reopened stop nobody from claiming."""
+    query = """SELECT count(*), total(holder = :me) FROM work
+      WHERE room_id = :room AND kind = :kind AND state != 'settled'"""
+    in_room, mine = tx.one(query, kind=kind)
+    if kind == "fix":  # a fix is held by whoever claims its file, who did not ask for it
+        mine = sum(fix.raised_by == tx.me for fix in _find_rows(tx, "kind = 'fix' AND live = 1"))
+    if mine >= tx.limits.live_rows_per_fellow:
+        raise _full("live_rows_per_fellow", f"finish one {kind} of yours first, or ")
+    if in_room >= tx.limits.live_rows_per_room:
+        raise _full("live_rows_per_room", f"finish one {kind} here first, or ")
 
 
 def _expect_version(tx: _Tx, row: _Row, expected: int | None) -> None:
     if expected not in (None, row.version):
         message = f"the row is at version {row.version}; read it, and send that as expect_version"
-        current = _show_row(tx, row) if row.version else None
-        raise Refusal("version_conflict", message, current=current)
+        raise Refusal("version_conflict", message, current=row.shown(tx) if row.version else None)
+
+
+def _update(row: _Row, **given: Any) -> None:
+    """Sets the fields that the caller sent. An empty text clears its field."""
+    for name, value in given.items():
+        if value is not None:
+            setattr(row, name, None if value == "" else value)
 
 
 def _listing(tx: _Tx, name: str, items: list[_Json], position: str) -> _Json:
@@ -1646,345 +3884,1054 @@ def _store(
     expect_version: _Version,
 ) -> _Json:
     """Write a versioned row: a fact that the room shares."""
-    row = _row(tx, key)
-    if row.kind:
-        raise _invalid("key", f"only the operation `{row.kind}` writes this row; use that")
-    _expect_version(tx, row, expect_version)
-    row.value = value
-    return _write_row(tx, row)
+    kind, colon, _ = key.partition(":")
+    if colon and kind and kind in _ROW_KINDS:
+        raise _invalid("key", f"only the operation `{kind}` writes this row; use that")
+    fact = _row(tx, _Fact, key)
+    _expect_version(tx, fact, expect_version)
+    fact.content = value
+    fact.save(tx)
+    return fact.shown(tx)
 
 
+@_Operation("rows", room="scope", caller="steward")
 @_Operation("rows", room="scope")
 def _rows(tx: _Tx, prefix: Annotated[_Name, "Such as claim:."] = "", after: _After = "") -> _Json:
     """Read rows: claims, phases, fixes and stored facts."""
-    where = (
-        "key BETWEEN :prefix AND :prefix || char(1114111) AND key > :after ORDER BY key LIMIT :n"
+    where = "key BETWEEN max(:prefix, :after) AND :prefix || char(1114111) AND key != :after"
+    most = tx.limits.list_rows + 1
+    rows = _find_rows(
+        tx, f"{where} ORDER BY key LIMIT :most", prefix=prefix, after=after, most=most
     )
-    rows = _find_rows(tx, where, prefix=prefix, after=after, n=tx.limits.list_rows + 1)
-    return _listing(tx, "rows", [_show_row(tx, row) for row in rows], "key")
+    return _listing(tx, "rows", [row.shown(tx) for row in rows], "key")
 
 
-def _message(tx: _Tx, name: str, message_id: str, starts_thread: bool = False) -> sqlite3.Row:
-    """A message of this room that the caller may see. Missing and hidden read alike."""
-    # A thread outlives a withheld first message: its id still names it, and gives no text away.
-    rule = f"thread_id = :id AND ({_VISIBLE} OR {_MEANT_FOR_ME})" if starts_thread else _VISIBLE
-    query = f"SELECT * FROM events e WHERE message_id = :id AND :room IN ('', room_id) AND {rule}"
-    message: sqlite3.Row | None = tx.one(query, id=message_id)
-    if not message:
-        what = "thread (its id is its first message's)" if starts_thread else "message"
-        raise Refusal("unknown_ref", f"{name}: {message_id} is no {what} here; see `history`")
-    return message
+def _toggle(tx: _Tx, table: str, limit: str, wanted: bool, **entry: str) -> None:
+    """Adds or removes one of the caller's watches or mutes."""
+    entry |= {"fellow_id": tx.me, "room_id": tx.room}
+    where = " AND ".join(f"{name} = :{name}" for name in entry)
+    existed = tx.run(f"DELETE FROM {table} WHERE {where}", **entry).rowcount
+    if wanted:
+        (held,) = tx.one(f"SELECT count(*) FROM {table} WHERE fellow_id = :me")
+        if not existed and held >= getattr(tx.limits, limit):
+            raise _full(limit, f"end one of your {table}, or ")
+        tx.insert(table, **entry)
 
 
-def _next_message_id(tx: _Tx) -> str:
-    query = """SELECT (SELECT last FROM spent_numbers WHERE room_id = :room), (SELECT message_id
-      FROM events WHERE room_id = :room AND message_id NOT NULL ORDER BY seq DESC LIMIT 1)"""
-    spent, latest = tx.one(query)
-    return f"{tx.room}#{max(spent or 0, int(latest.partition('#')[2]) if latest else 0) + 1}"
+# ==== Claims, the plan and phases =================================================================
+# A task is a claim that nobody has started. A path never has two owners, and nothing waits in a
+# circle. A track is a line of phases; its steward is an ordinary seat, not the hub's steward.
 
 
-def _post(
-    tx: _Tx, message_id: str, given: _Json, audience: Collection[str] = (), **index: Any
-) -> _Json:
-    ids = {"message_id": message_id, "thread_id": given.get("thread_id", message_id)}
-    blank: _Json = {"reply_to": None, "text": "", "mentions": (), "source_refs": (), "data": {}}
-    return _append(tx, "message", ids | blank | given, audience, **ids, **index)
+def _tidy_path(text: str) -> str:
+    """A file is `a/b.md`; a directory ends in a slash."""
+    path = re.sub(r"/\*\*?$", "/", _tidy_name(text).replace("\\", "/"))
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    leaves_room = ".." in parts or path.startswith("/")
+    if not parts or leaves_room or re.search(r"[*?{}]", path):
+        raise ValueError("write a relative file such as a.md, or src/, src/* or src/**")
+    return "/".join(parts) + ("/" if path.endswith("/") else "")
 
 
-def _mark_thread(tx: _Tx, thread_id: str, **marks: Any) -> None:
-    query = """INSERT OR IGNORE INTO threads (thread_id, room_id, author)
-      SELECT thread_id, room_id, sender FROM events WHERE message_id = :id"""
-    tx.run(query, id=thread_id)
-    changes = ", ".join(f"{name} = :{name}" for name in marks)
-    tx.run(f"UPDATE threads SET {changes} WHERE thread_id = :id", id=thread_id, **marks)
+_PATH_PATTERN = r"^[A-Za-z0-9_\[-][A-Za-z0-9_.\[\]-]*(/[A-Za-z0-9_\[-][A-Za-z0-9_.\[\]-]*)*"
+_Path = Annotated[str, _Bound(256, tidy=_tidy_path, pattern=_PATH_PATTERN + r"(/\*{0,2})?$")]
+_Paths = Annotated[Sequence[_Path] | None, _Bound(16), "Files, or directories like src/."]
+_Deputy = Annotated[_Slug | None, "Inherits it on silence. Yourself: nobody."]
+_Awaited = Annotated[str, _Bound(300, tidy=_tidy_name, pattern=_LINE_PATTERN)]
+_Prerequisites = Annotated[
+    Sequence[_Awaited] | None,
+    _Bound("tasks_per_plan", lone=True),
+    "Task names, ask or vote ids, phase:TRACK or phase:TRACK=v2.",
+]
+_Priority = Annotated[int | None, _Bound(10**6, -(10**6)), "Highest first; by default 0."]
+_Ttl = Annotated[_Seconds | None, "Silence after which it passes on."]
+_PRIVATE_ASK = "(a private ask)"  # what a public row says in place of its id
+_PHASES_REMEMBERED = 64
+_FINISHED_TRACKS_SHOWN = 8
 
 
-_IS_ASK = "kind IN ('from_operator', 'to_answer')"
-_IS_AWAITED = "kind IN ('from_operator', 'to_answer', 'to_vote')"  # somebody waits for it
+def _as_directory(path: str) -> str:
+    """With one ending for all, a path covers another exactly when it is the other's start."""
+    return path.rstrip("/") + "/"
 
 
-def _debts(tx: _Tx, where: str, **values: Any) -> list[sqlite3.Row]:
-    return tx.run(f"SELECT * FROM debts WHERE outcome IS NULL AND {where}", **values).fetchall()
+def _covers(paths: Iterable[str], path: str) -> bool:
+    return _as_directory(path).startswith(tuple(map(_as_directory, paths)))
 
 
-def _visible_debts(tx: _Tx, where: str, **values: Any) -> list[sqlite3.Row]:
-    query = f"""SELECT d.*, body FROM debts d CROSS JOIN events e USING (seq)
-      WHERE outcome IS NULL AND {where} AND {_VISIBLE} LIMIT :most"""
-    return tx.run(query, most=tx.limits.list_rows, **values).fetchall()
+# A claim's statuses, each with the state of its work and the statuses that `claim` may give it.
+# The hub alone makes it `waiting` (a task that is not ready, or is assigned) and `open`.
+_CLAIM_STATUSES = {
+    "waiting": ("waiting", "active parked released done cancelled"),
+    "open": ("open", "active parked released done cancelled"),
+    "released": ("open", "active parked released done cancelled"),
+    "active": ("held", "active parked released done cancelled"),
+    "parked": ("waiting", "active parked released done cancelled"),
+    "done": ("settled", "active parked done"),
+    "cancelled": ("settled", "active parked cancelled"),
+}
 
 
-def _owe(tx: _Tx, kind: str, debtor: str, ref: str, thread_id: str, seconds: int = 0) -> int:
-    """Records that the latest event, the caller's, leaves `debtor` with something to do."""
-    debt = {"kind": kind, "debtor": debtor, "creditor": tx.me, "ref": ref, "thread_id": thread_id}
-    _mark_thread(tx, thread_id, asked=(seq := _head(tx)), resolved=False)
-    return tx.insert(
-        "debts", room_id=tx.room, seq=seq, opened=tx.work, due=tx.work + seconds, **debt
+@dataclass(kw_only=True)
+class _Claim(_Row, kind="claim"):
+    status: str = "cancelled"  # a key of _CLAIM_STATUSES
+    owner: str | None = None  # of a task, the seat that it is assigned to
+    next_step: str | None = None  # what whoever takes it should do
+    deputy: str | None = None
+    ttl_seconds: int = 0
+    paths: Sequence[str] = ()  # that its owner alone may claim, once it is started
+    track: str | None = None
+    phase: str | None = None  # of that track, which it is for
+    after: Sequence[str] = ()  # its prerequisites, met or not
+    waiting_for: str | None = None  # the first that it had to wait for, while it waits
+    priority: int = 0
+    planner: str | None = None  # who laid it out, and so may revise or cancel it
+    result: str | None = None  # what it leaves for those after it
+    took_seconds: int | None = None  # from its start until it was done
+
+    def is_live(self) -> bool:
+        return _CLAIM_STATUSES[self.status][0] != "settled"
+
+
+@dataclass(kw_only=True)
+class _Phase(_Row, kind="phase"):
+    """A track.
+
+    open                    its steward holds it
+    complete, with a next   its steward holds it, until it opens the next: that never opens itself
+    complete, with no next  settled
+    """
+
+    current: str | None = None
+    status: str | None = None
+    next: str | None = None
+    steward: str | None = None
+    deputy: str | None = None
+    paths: Sequence[str] = ()  # a write to one of these is work on the open phase
+    note: str | None = None
+    declared_by: str | None = None
+    declared_at: str | None = None
+    since: int = 0  # the log's head when the current phase opened
+    past: Sequence[str] = ()  # the latest phases before the current one
+
+    NOTES = ("since", "past")
+
+    def is_live(self) -> bool:
+        return self.status == "open" or bool(self.next)
+
+    def position(self) -> str:
+        return f"{self.current} {self.status}"
+
+    def has_completed(self, phase: str) -> bool:
+        return self.status == "complete" if phase == self.current else phase in self.past
+
+
+def _tracks(tx: _Tx) -> list[_Phase]:
+    """Those with work left, and the last few that were finished."""
+    where = "kind = 'phase' AND live = 0 ORDER BY rowid DESC LIMIT :most"
+    finished: list[_Phase] = _find_rows(tx, where, most=_FINISHED_TRACKS_SHOWN)
+    return _live_rows(tx, _Phase) + finished
+
+
+# What a claim waits for.
+
+
+class _Wait(NamedTuple):
+    """A row of the table `waits`."""
+
+    ref: str  # claim:NAME, phase:TRACK, phase:TRACK=PHASE, or the id of an ask or a vote
+    target: str  # the ref less its =PHASE
+    seen: str | None = None  # a track's position when the wait began
+
+
+def _wait_for(tx: _Tx, ref: str) -> _Wait:
+    """Reads a ref as a seat wrote it."""
+    if ref.startswith("phase:"):
+        track = _row(tx, _Phase, ref)
+        if not track.version:
+            track = _row(tx, _Phase, ref.rpartition("=")[0] or ref)
+        return _Wait(ref, track.key, track.position())
+    if not ref.startswith("claim:"):
+        is_id = re.fullmatch(r"[\w-]+#[0-9]+(\.[0-9]+)?", ref)
+        ref = (
+            ref.lower()
+            if is_id and not _row(tx, _Claim, f"claim:{ref}").version
+            else f"claim:{ref}"
+        )
+    return _Wait(ref, ref)
+
+
+_Progress = Literal["unknown", "open", "done", "failed"]
+
+
+def _progress_of_claim(tx: _Tx, wait: _Wait) -> _Progress:
+    found = tx.one(
+        "SELECT outcome, state FROM work WHERE room_id = :room AND ref = :ref", ref=wait.ref
+    )
+    if not found:
+        return "unknown"
+    if found["state"] != "settled":
+        return "open"
+    return "done" if found["outcome"] == "done" else "failed"
+
+
+def _progress_of_phase(tx: _Tx, wait: _Wait) -> _Progress:
+    track = _row(tx, _Phase, wait.target)
+    if not track.version:
+        return "unknown"
+    if wait.ref == wait.target:
+        return "open" if track.is_live() and track.position() == wait.seen else "done"
+    if track.has_completed(wait.ref[len(wait.target) + 1 :]):
+        return "done"
+    return "open" if track.is_live() else "failed"
+
+
+def _progress_of_question(tx: _Tx, wait: _Wait) -> _Progress:
+    vote = tx.one("SELECT closed FROM votes WHERE vote_id = :id AND room_id = :room", id=wait.ref)
+    if vote:
+        return "done" if vote["closed"] else "open"
+    query = f"SELECT outcome, overdue FROM debts WHERE ref = :id AND +room_id = :room AND {_IS_ASK}"
+    debts = tx.run(query, id=wait.ref).fetchall()
+    if not debts:
+        return "unknown"
+    if any(not (debt["outcome"] or debt["overdue"]) for debt in debts):
+        return "open"
+    return (
+        "done" if any(debt["outcome"] in ("answered", "defaulted") for debt in debts) else "failed"
     )
 
 
-def _settle(tx: _Tx, debts: Sequence[sqlite3.Row], outcome: str) -> None:
-    for debt in debts:
-        query = "UPDATE debts SET outcome = :outcome, closed = :work WHERE debt_id = :debt_id"
-        tx.run(query, outcome=outcome, debt_id=debt["debt_id"])
-    for ref in {debt["ref"] for debt in debts if debt["kind"] != "to_consume"}:
-        _set_alarm(tx, "recheck")
-        # With nobody left to wait for, the deadline is now: that closes a vote that all have cast.
-        if not _debts(tx, f"ref = :ref AND {_IS_AWAITED}", ref=ref):
-            tx.run("UPDATE alarms SET due = :work WHERE room_id = :room AND ref = :ref", ref=ref)
+def _progress_of(tx: _Tx, wait: _Wait) -> _Progress:
+    if wait.ref.startswith("claim:"):
+        return _progress_of_claim(tx, wait)
+    if wait.ref.startswith("phase:"):
+        return _progress_of_phase(tx, wait)
+    return _progress_of_question(tx, wait)
 
 
-# ==== 8 Claims and phases =========================================================================
-# A claim's owner and a track's steward hold their row in the same way: on a clock, with a deputy.
-
-_HOLDER = {"claim": "owner", "phase": "steward"}
-
-
-def _covering(path: str) -> set[str]:
-    """A path, and each directory that holds it."""
-    return {path, *(path[: slash.end()] for slash in re.finditer("/", path))}
+def _waits_of(tx: _Tx, key: str) -> list[_Wait]:
+    query = (
+        "SELECT ref, target, seen FROM waits WHERE room_id = :room AND key = :key ORDER BY rowid"
+    )
+    return [_Wait(*row) for row in tx.run(query, key=key)]
 
 
-def _covered_by(path: str, rows: Iterable[_Row]) -> list[_Row]:
-    covering = _covering(path)
-    return [row for row in rows if not covering.isdisjoint(row.value["paths"])]
+def _drop_waits(tx: _Tx, key: str) -> None:
+    tx.run("DELETE FROM waits WHERE room_id = :room AND key = :key", key=key)
 
 
-def _rivals(tx: _Tx, claim: _Row, owner: str | None) -> list[_Row]:
-    """The claims of seats other than `owner` whose paths overlap this one's."""
-    held = [row for row in _live_rows(tx, "claim") if row.value["owner"] not in (None, owner)]
-    held = [row for row in held if row.key != claim.key]
-    folders = tuple(path for path in claim.value["paths"] if path.endswith("/"))
-    inside = [row for row in held if any(path.startswith(folders) for path in row.value["paths"])]
-    return inside + [row for path in claim.value["paths"] for row in _covered_by(path, held)]
+def _is_question(wait: _Wait) -> bool:
+    return not wait.ref.startswith(("claim:", "phase:"))
 
 
-def _has_work_left(row: _Row) -> bool:
-    if row.kind == "phase":
-        return bool(row.value["status"] == "open" or row.value["next"])
-    return bool(row.value["status"] != "done")
+def _public_ref(tx: _Tx, wait: _Wait, as_written: str = "") -> str:
+    if not _is_question(wait):
+        return as_written or wait.ref
+    return wait.ref if _is_public(tx, wait.ref) else _PRIVATE_ASK
 
 
-def _is_unheld(row: _Row) -> bool:
-    return _has_work_left(row) and not row.value[_HOLDER[row.kind]]
+def _unknown_prerequisite(tx: _Tx, claim: _Claim, name: str, ref: str) -> Refusal:
+    keys = tx.column("SELECT key FROM rows WHERE room_id = :room AND kind = 'claim' AND live = 1")
+    hint = _nearest(ref, (key.removeprefix("claim:") for key in keys))
+    problem = f"{claim.name!r} cannot wait for {ref!r}{hint}"
+    return _invalid(name, f"{problem}; name a task, an ask or a vote of this room, or phase:TRACK")
 
 
-def _notify_of_row(tx: _Tx, seats: Iterable[str | None], row: _Row, kind: str, news: str) -> None:
-    label = "track" if row.kind == "phase" else "name"
-    _notify(tx, seats, kind, f"The {row.kind} {row.name!r} {news}", **{label: row.name})
+def _set_waits(tx: _Tx, claim: _Claim, name: str, refs: Sequence[str]) -> None:
+    """Replaces its prerequisites. One that is over already is no error, and draws an advisory."""
+    _drop_waits(tx, claim.key)
+    shown = []
+    for ref in dict.fromkeys(refs):
+        wait = _wait_for(tx, ref)
+        progress = _progress_of(tx, wait)
+        query = "SELECT 1 FROM visible WHERE message_id = :id"
+        if _is_question(wait) and not tx.one(query, id=_message_id_of(wait.ref)):
+            progress = "unknown"
+        if progress == "unknown":
+            raise _unknown_prerequisite(tx, claim, name, ref)
+        if progress == "failed" and wait.ref.startswith("claim:"):
+            remedy = "bring that back with `plan`, or leave it out"
+            raise _invalid(
+                name, f"{claim.name!r} cannot wait for {ref!r}, which is cancelled; {remedy}"
+            )
+        if progress == "open":
+            tx.insert("waits", "REPLACE", room_id=tx.room, key=claim.key, **wait._asdict())
+        elif (
+            name == "waiting_for" or not wait.ref.startswith("claim:") or claim.status != "waiting"
+        ):
+            how = "is already done or answered" if progress == "done" else "has ended unanswered"
+            tx.advise("wait_over", f"{ref} {how}, so {claim.name!r} does not wait for it")
+        shown.append(_public_ref(tx, wait, ref))
+    claim.after = shown
 
 
-def _start_clock(tx: _Tx, row: _Row, seconds: int) -> None:
-    _clear_alarms(tx, row.key)
-    _set_alarm(tx, "halfway", row.key, seconds / 2)
-    _set_alarm(tx, "lapse", row.key, seconds)
+def _awaited_claims(tx: _Tx, key: str) -> list[str]:
+    return [wait.ref for wait in _waits_of(tx, key) if wait.ref.startswith("claim:")]
 
 
-def _hand_over(tx: _Tx, row: _Row, heir: str | None) -> None:
-    """Gives a row to an heir, who must soon accept it; or, with no heir, to whoever takes it."""
-    former = row.value[_HOLDER[row.kind]]
-    row.value[_HOLDER[row.kind]] = heir
-    if row.value["deputy"] == heir or not heir:
-        row.value["deputy"] = None
-    if row.kind == "claim":
-        row.value |= {"status": "active" if heir else "open", "waiting_for": None}
-        row.state.setdefault("moved", tx.work)
-    _clear_alarms(tx, row.key)
-    if former != heir:
-        _notify_of_row(tx, [former], row, "claim_lost", "is no longer yours. Stop work on it.")
-    if heir:
-        _start_clock(tx, row, seconds := tx.limits.claim_accept_seconds)
-        news = f"is yours now. Call `{row.kind}` within {seconds} s to keep it."
-        _notify_of_row(tx, [heir], row, "claim_handed", news)
+def _find_circle(starts: Iterable[str], edges: Callable[[str], Iterable[str]]) -> list[str]:
+    """A circle that can be reached from these keys, or []. It follows each edge once."""
+    cleared: set[str] = set()
+    trail = {"": iter(starts)}  # the keys on the way here, each with its edges still to follow
+    while trail:
+        key = next(reversed(trail))
+        following = next(trail[key], None)
+        if following is None:
+            cleared.add(key)
+            del trail[key]
+        elif following in trail:
+            way = list(trail)
+            return [*way[way.index(following) :], following]
+        elif following not in cleared:
+            trail[following] = iter(edges(following))
+    return []
+
+
+def _refuse_circle(tx: _Tx, name: str, keys: Iterable[str]) -> None:
+    if circle := _find_circle(keys, partial(_awaited_claims, tx)):
+        way = " after ".join(repr(key.removeprefix("claim:")) for key in circle[:12])
+        raise _invalid(name, f"that would wait in a circle: {way}; take one of those waits out")
+
+
+# Paths, and claims as held work.
+
+
+def _claims_on(tx: _Tx, path: str, within_it: bool = False) -> Iterator[sqlite3.Row]:
+    """The key and owner of each started claim that covers a path, or also that lies within it."""
+    path = _as_directory(path)
+    query = "SELECT key, owner FROM claimed_paths WHERE room_id = :room AND path BETWEEN :a AND :z"
+    yield from tx.run(query, a=path, z=path + chr(sys.maxunicode) * within_it).fetchall()
+    while path := path[: path.rfind("/", 0, -1) + 1]:
+        yield from tx.run(query, a=path, z=path).fetchall()
+
+
+def _rivals(tx: _Tx, claim: _Claim, seat: str | None) -> Iterator[sqlite3.Row]:
+    """The claims of seats other than `seat` whose paths overlap this one's."""
+    for path in claim.paths:
+        for other in _claims_on(tx, path, within_it=True):
+            if other["key"] != claim.key and other["owner"] not in (None, seat):
+                yield other
+
+
+def _held(tx: _Tx, key: str, lead: str = "") -> Refusal:
+    work = _work_of(tx, key, "claim")
+    left = None if work.due is None else math.ceil(work.due.left(tx.moment))
+    state = "waiting" if left is None else f"{left} s left"
+    message = f"{lead}{work.holder} holds the {work.label()} ({state}); ask, or work elsewhere"
+    return Refusal("claim_held", message, **work.ids(), owner=work.holder, seconds_left=left)
+
+
+def _refuse_rivals(tx: _Tx, claim: _Claim, seat: str | None) -> None:
+    if rival := next(_rivals(tx, claim, seat), None):
+        raise _held(tx, rival["key"], f"the paths of {claim.name!r}: paths overlap: ")
+
+
+def _store_claim(tx: _Tx, claim: _Claim, work: _Work) -> None:
+    """Brings a claim's row and its paths in line with its work."""
+    if claim.is_live():
+        claim.owner = work.holder
+        claim.deputy = work.deputy
+    first_wait = _waits_of(tx, claim.key)[:1] if work.state == "waiting" else []
+    claim.waiting_for = _public_ref(tx, first_wait[0]) if first_wait else None
+    claim.save(tx)
+    tx.run("DELETE FROM claimed_paths WHERE room_id = :room AND key = :key", key=claim.key)
+    if work.kind == "claim" and claim.is_live():
+        for path in set(map(_as_directory, claim.paths)):
+            tx.insert("claimed_paths", room_id=tx.room, path=path, key=claim.key, owner=claim.owner)
+    _stir(tx)
+
+
+class _ClaimWork(_Work, kind="claim"):
+    """A claim that was started; or, with the kind `task`, one that was not."""
+
+    NOUN = "claim"
+    HOW_TO_TAKE = "Call `claim`"
+    WAITS_UNHELD = True
+
+    def choose_heir(self, tx: _Tx) -> str | None:
+        """A path has one owner, so a seat that holds some of its paths comes before its deputy."""
+        if self.kind == "task":
+            return self.deputy
+        rivals = _rivals(tx, _row(tx, _Claim, self.ref), None)
+        owners = {rival["owner"] for rival in rivals if not self._lapses_too(tx, rival["key"])}
+        if not owners:
+            return self.deputy
+        return owners.pop() if len(owners) == 1 and self.holder not in owners else None
+
+    def _lapses_too(self, tx: _Tx, key: str) -> bool:
+        other = _work_of(tx, key, "claim")
+        is_due = other.due is not None and other.due.left(tx.moment) <= 0
+        return other.holder == self.holder and is_due
+
+    def record_holder(self, tx: _Tx) -> None:
+        if self.state == "waiting" and not self.holder:  # so it is a task again, and holds no paths
+            self.kind = "task"
+            self.save(tx)
+        waiting = "waiting" if self.kind == "task" else "parked"
+        claim = _row(tx, _Claim, self.ref)
+        claim.status = {"held": "active", "open": "open", "waiting": waiting}[self.state]
+        _store_claim(tx, claim, self)
+
+    def is_blocked(self, tx: _Tx) -> bool:
+        """By paths that a seat other than its own holds."""
+        claim = _row(tx, _Claim, self.ref)
+        for rival in _rivals(tx, claim, self.holder):
+            if not self._made_way(tx, rival["key"]):
+                return True
+        return False
+
+    def _made_way(self, tx: _Tx, rival_key: str) -> bool:
+        """A parked claim gives up its paths to the very work that it waits for."""
+
+        def holds_up(key: str) -> list[str]:
+            if key == self.ref:
+                return [rival_key]
+            if waits := _awaited_claims(tx, key):
+                return waits
+            work = _work_of(tx, key, "claim")
+            return [rival["key"] for rival in _rivals(tx, _row(tx, _Claim, key), work.holder)]
+
+        query = "SELECT 1 FROM waits WHERE room_id = :room AND target = :ref"
+        if not (tx.one(query, ref=self.ref) and _awaited_claims(tx, rival_key)):
+            return False
+        if rival_key not in _find_circle([rival_key], holds_up):
+            return False
+        rival = _work_of(tx, rival_key, "claim")
+        rival.kind = "task"
+        rival.wait(tx, rival.holder)
+        rival.record_holder(tx.as_hub())
+        _set_alarm(tx, "review", "again", tx.after(0))
+        return True
+
+
+_WORK_KINDS["task"] = _ClaimWork
+
+
+def _claim_and_work(tx: _Tx, name: str) -> tuple[_Claim, _Work]:
+    claim = _row(tx, _Claim, f"claim:{name}")
+    claim.ttl_seconds = claim.ttl_seconds or tx.limits.claim_ttl_seconds
+    return claim, _work_of(tx, claim.key, "claim")
+
+
+def _copy_terms(claim: _Claim, work: _Work) -> None:
+    work.ttl = claim.ttl_seconds
+    work.deputy = claim.deputy
+    work.priority = claim.priority
+    work.track = claim.track
+
+
+def _lay_out(tx: _Tx, claim: _Claim, work: _Work, owner: str | None) -> None:
+    """Makes it a task: open if it is ready and nobody's. The review hands an assigned one over."""
+    is_open = not (owner or _waits_of(tx, claim.key))
+    claim.status = "open" if is_open else "waiting"
+    work.kind = "task"
+    if not is_open:
+        work.wait(tx, owner)
+    elif work.state == "open":
+        work.save(tx)
     else:
-        _set_alarm(tx, "unheld", row.key)
-    _set_alarm(tx, "recheck")
+        work.open(tx)
 
 
-def _pass_on(tx: _Tx, row: _Row) -> None:
-    """To the deputy; but a path has one owner, so first to a seat that has since got its paths."""
-    rivals = _rivals(tx, row, row.value["owner"]) if row.kind == "claim" else []
-    heir = rivals[0].value["owner"] if rivals else row.value["deputy"]
-    _hand_over(tx, row, heir if heir in _seats(tx, _NOT_LEFT) else None)
-    _save_row(tx, row)
-
-
-@_on_alarm("halfway")
-def _remind_holder(tx: _Tx, alarm: sqlite3.Row) -> None:
-    row = _row(tx, alarm["ref"])
-    if (left := math.ceil((row.deadline or 0) - tx.work)) > 0:
-        news = f"passes on in {left} s unless you call `{row.kind}`."
-        _notify_of_row(tx, [row.value[_HOLDER[row.kind]]], row, "claim_halfway", news)
-
-
-@_on_alarm("lapse")
-def _lapse(tx: _Tx, alarm: sqlite3.Row) -> None:
-    _pass_on(tx, _row(tx, alarm["ref"]))
-
-
-@_on_alarm("unheld")
-def _offer_to_room(tx: _Tx, alarm: sqlite3.Row) -> None:
-    if _is_unheld(row := _row(tx, alarm["ref"])):
-        seats = [seat for seat in _seats(tx, "joined") if seat != row.updated_by]
-        news = f"has nobody on it. Take it with `{row.kind}`."
-        _notify_of_row(tx, seats, row, "claim_open", news)
-        _repeat_alarm(tx, alarm)
-
-
-def _awaited_state(tx: _Tx, ref: str) -> str | None:
-    """What a parked claim watches for a change. None: there is nothing to wait for."""
-    if not ref.startswith(("claim:", "phase:")):
-        where = f"ref = :ref AND room_id = :room AND {_IS_AWAITED}"
-        return "open" if _debts(tx, where, ref=ref) else None
-    row = _row(tx, ref)
-    if not row.version or not _has_work_left(row) or row.value["status"] == "released":
-        return None
-    return f"{row.value['current']} {row.value['status']}" if row.kind == "phase" else "open"
-
-
-@_on_alarm("recheck")
-def _recheck_room(tx: _Tx, alarm: sqlite3.Row) -> None:
-    """Unparks claims whose wait is over, then runs stewards' clocks if the room is in a lull."""
-    claims = _live_rows(tx, "claim")
-    for row in claims:
-        awaited = row.value["waiting_for"]
-        if awaited and _awaited_state(tx, awaited) != row.state["awaited"]:
-            row.value |= {"status": "active", "waiting_for": None}
-            row.state["moved"] = tx.work
-            _start_clock(tx, row, row.value["ttl_seconds"])
-            _save_row(tx, row)
-            news = "is active again: what it waited for has moved on."
-            _notify_of_row(tx, [row.value["owner"]], row, "claim_unparked", news)
-    on_operator = f"{_IS_ASK} AND debtor IN (SELECT fellow_id FROM fellows WHERE operator)"
-    busy = any(row.value["status"] == "active" for row in claims)
-    busy |= bool(_debts(tx, f"room_id = :room AND (kind = 'to_vote' OR {on_operator}) LIMIT 1"))
-    for row in _live_rows(tx, "phase"):
-        if row.value["steward"] and (busy or not _has_work_left(row)):
-            _clear_alarms(tx, row.key)
-        elif row.value["steward"] and row.deadline is None:
-            _start_clock(tx, row, tx.limits.claim_ttl_seconds)
-
-
-def _note_movement(tx: _Tx, row: _Row, advanced: bool) -> None:
-    """Keeps what the scorecard and the driver need: the longest standstill, and steps taken."""
-    row.state["stood"] = max(row.state.get("stood", 0), tx.work - row.state.get("moved", tx.work))
-    row.state |= {"moved": tx.work, "progress": row.state.get("progress", 0) + advanced}
-    if row.value["status"] in ("parked", "done"):
-        del row.state["moved"]
-
-
-def _held(tx: _Tx, row: _Row, lead: str) -> Refusal:
-    owner = row.value["owner"]
-    left = None if row.deadline is None else math.ceil(row.deadline - tx.work)
-    state = "parked" if left is None else f"{left} s left"
-    message = f"{lead}{owner} holds the claim {row.name!r} ({state}); ask, or work elsewhere"
-    return Refusal("claim_held", message, name=row.name, owner=owner, seconds_left=left)
-
-
-def _park(tx: _Tx, row: _Row) -> None:
-    awaited = (row.value["waiting_for"] or "").strip()
-    row.value["waiting_for"] = awaited = awaited if ":" in awaited else awaited.lower()
-    row.state["awaited"] = _awaited_state(tx, awaited)
-    in_sight = ":" in awaited or _visible_debts(tx, "ref = :ref", ref=awaited)
-    if not (row.state["awaited"] and in_sight):
-        remedy = "name an open ask or vote of this room by its id, or claim:NAME or phase:TRACK"
-        raise _invalid("waiting_for", remedy)
-    while awaited.startswith("claim:"):
-        if awaited == row.key:
-            raise _invalid("waiting_for", "that would wait in a circle; wait for something else")
-        awaited = _row(tx, awaited).value["waiting_for"] or ""
-
-
-def _check_phase_of(tx: _Tx, row: _Row) -> None:
-    phase = row.value["phase"]
-    tracks = [t for t in _live_rows(tx, "phase") if row.value["track"] in (None, t.name)]
-    if phase and phase not in [t.value["current"] for t in tracks if t.value["status"] == "open"]:
-        tx.advise("phase_mismatch", f"{phase!r} is not the open phase; see `phases` in `owed`")
-        news = f"is for {phase!r}, which is not the open phase. {tx.me} wrote it."
-        _notify_of_row(tx, [t.value["steward"] for t in tracks], row, "phase_mismatch", news)
-
-
-def _apply_claim_status(tx: _Tx, row: _Row) -> None:
-    status = row.value["status"]
-    _clear_alarms(tx, row.key)
-    if status == "parked":
-        _park(tx, row)
+def _start(tx: _Tx, claim: _Claim, work: _Work, seat: str) -> None:
+    """Makes it a seat's started claim: parked if it has something to wait for, or else active."""
+    _refuse_rivals(tx, claim, seat)
+    is_new = work.kind == "task" or work.state == "settled"
+    if is_new and tx.me != _HUB:
+        _require_room_for_row(tx, "claim")
+    former = work.holder
+    work.kind = "claim"
+    if _waits_of(tx, claim.key):
+        claim.status = "parked"
+        work.wait(tx, seat)
     else:
-        row.value["waiting_for"] = None
-    if status == "active":
-        _start_clock(tx, row, row.value["ttl_seconds"])
-    elif status == "released":
-        row.value |= {"owner": None, "deputy": None}
-        _set_alarm(tx, "unheld", row.key)
-    _set_alarm(tx, "recheck")
+        claim.status = "active"
+        work.give(tx, seat)
+    if former != seat:
+        work.tell_of_loss(tx, None if is_new else former)
+        work.tell(tx, [seat], "claim_handed", f"is yours now, from {tx.me}.")
 
 
-def _check_claimant(tx: _Tx, row: _Row, given: _Json, hand_to: str) -> bool:
-    """Refuses a caller who may not write this claim so. Says whether the caller is taking it."""
-    owner, status = row.value["owner"] if _has_work_left(row) else None, given.get("status")
-    if owner not in (None, tx.me) and not (hand_to and "operational" in tx.powers):
-        raise _held(tx, row, "")
-    ending = status in ("done", "released")
-    if ending and not _has_work_left(row) and (status, row.value["owner"]) != ("done", tx.me):
-        raise Refusal("unknown_ref", "name: no such claim is unfinished; see `digest`")
-    if (hand_to or not (owner or ending)) and not given.get("next_step"):
+def _end_claim(tx: _Tx, claim: _Claim, work: _Work, status: str) -> None:
+    if status == "done":
+        (began,) = tx.one("SELECT min(began) FROM spells WHERE work_id = :id", id=work.work_id)
+        claim.took_seconds = 0 if began is None else round(tx.moment.work - began)
+        claim.owner = tx.me
+    if work.kind == "claim":
+        work.tell_of_loss(tx, work.holder, f"was marked {status} by {tx.me}")
+    claim.status = status
+    work.kind = "claim"
+    work.settle(tx, status)
+    _drop_waits(tx, claim.key)
+    _stir_waiters(tx, claim.key)
+
+
+def _cancel_after(tx: _Tx, key: str) -> list[str]:
+    """Cancels the unstarted tasks that come after a cancelled one, and returns their names."""
+    query = """SELECT key FROM waits w CROSS JOIN work ON (work.room_id, work.ref) = (:room, key)
+      WHERE w.room_id = :room AND target = :key AND kind = 'task'"""
+    names = []
+    pending = deque([key])
+    while pending:
+        for waiter in tx.column(query, key=pending.popleft()):
+            task, work = _claim_and_work(tx, waiter.removeprefix("claim:"))
+            _end_claim(tx, task, work, "cancelled")
+            _store_claim(tx, task, work)
+            names.append(task.name)
+            pending.append(waiter)
+    return names
+
+
+def _release(tx: _Tx, claim: _Claim, work: _Work) -> None:
+    """What it waits for stays with it, so that nobody takes it too early."""
+    work.dropped_by = work.holder
+    work.deputy = None
+    work.end_stall(tx)
+    work.stage = 0
+    if work.kind == "task" or _waits_of(tx, claim.key):
+        _lay_out(tx, claim, work, None)
+    else:
+        claim.status = "released"
+        work.open(tx)
+
+
+def _may_revise(tx: _Tx, claim: _Claim) -> bool:
+    return tx.me in (claim.planner, claim.owner) or tx.has_power("operational")
+
+
+def _require_reviser(tx: _Tx, claim: _Claim) -> None:
+    if not _may_revise(tx, claim):
+        _require_power(tx, "operational", f"the planner or the owner of {claim.name!r}, ")
+
+
+def _check_phase_of(tx: _Tx, claim: _Claim) -> None:
+    if not claim.phase:
+        return
+    tracks = [track for track in _tracks(tx) if claim.track in (None, track.name)]
+    if claim.phase not in [track.current for track in tracks if track.status == "open"]:
+        tx.advise(
+            "phase_mismatch", f"{claim.phase!r} is not the open phase; see `phases` in `owed`"
+        )
+        text = f"The claim {claim.name!r} of {tx.me} is for {claim.phase!r}, not the open phase."
+        stewards = [track.steward for track in tracks]
+        _tell(tx, stewards, _News("phase_mismatch", text, {"name": claim.name}))
+
+
+class _ClaimCall(NamedTuple):
+    """What a call of `claim` asks for, beside new values for the row's own fields."""
+
+    status: str | None
+    hand_to: str
+    after: Sequence[str] | None  # None: keep what it waits for
+    after_field: str  # the name under which the caller sent that
+    has_next_step: bool
+    has_priority: bool
+
+    @property
+    def ends_it(self) -> bool:
+        return self.status in ("done", "cancelled", "released")
+
+
+def _check_claim_call(claim: _Claim, work: _Work, call: _ClaimCall) -> None:
+    """Refuses a call that makes no sense, whoever makes it."""
+    allowed = _CLAIM_STATUSES[claim.status][1].split()
+    if call.ends_it and (not claim.version or call.status not in allowed):
+        raise Refusal("unknown_ref", f"name: no claim {claim.name!r} is unfinished; see `digest`")
+    if call.hand_to and call.ends_it:
+        raise _invalid("hand_to", "a claim is handed over unfinished; leave status out")
+    if call.after and call.status not in (None, "parked"):
+        raise _invalid(call.after_field, "a claim that waits is parked; leave status out")
+    is_planned = work.kind == "task" and claim.next_step
+    changes_hands = call.hand_to or not (work.holder or call.ends_it)
+    if changes_hands and not (call.has_next_step or is_planned):
         raise _invalid("next_step", "say what comes next, so that whoever inherits it can go on")
-    if hand_to and status not in (None, "active"):
-        raise _invalid("hand_to", "a claim is handed over active; leave status out")
-    if given.get("waiting_for") and (status or row.value["status"]) != "parked":
-        raise _invalid("waiting_for", "send status parked with it")
-    return not owner
+
+
+def _only_revises(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> bool:
+    """Whether the call leaves a task unstarted. Any other call on a task takes it."""
+    if work.kind != "task" or call.ends_it:
+        return False
+    if _waits_of(tx, claim.key):
+        return True
+    return call.status is None and bool(call.after or call.has_priority or call.hand_to)
+
+
+def _check_claimant(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> None:
+    """Refuses a caller who may not write this claim so."""
+    if not claim.is_live():
+        if call.ends_it and not _may_revise(tx, claim):  # it would only change the result
+            raise Refusal("unknown_ref", f"name: {claim.name!r} is {claim.status}; see `digest`")
+    elif call.status == "cancelled":
+        if claim.planner or work.holder:
+            _require_reviser(tx, claim)
+    elif _only_revises(tx, claim, work, call):
+        if call.status == "active":
+            refs = ", ".join(_public_ref(tx, wait) for wait in _waits_of(tx, claim.key))
+            raise _invalid("name", f"{claim.name!r} waits for {refs}; call `take` for a ready task")
+        _require_reviser(tx, claim)
+    elif work.holder not in (None, tx.me):
+        if not (call.hand_to and tx.has_power("operational")):
+            raise _held(tx, claim.key)
+    elif work.kind == "task" and work.state == "waiting" and call.ends_it:
+        _require_reviser(tx, claim)
+
+
+def _apply_waits(tx: _Tx, claim: _Claim, call: _ClaimCall) -> None:
+    if call.after is not None:
+        _set_waits(tx, claim, call.after_field, call.after)
+        _refuse_circle(tx, call.after_field, [claim.key])
+    elif call.status == "active":
+        _drop_waits(tx, claim.key)
+    if call.status == "parked" and not (call.after or _waits_of(tx, claim.key)):
+        raise _invalid("waiting_for", "to park a claim, name an ask, a vote, a task or phase:TRACK")
+
+
+def _move_claim(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall, only_revises: bool) -> None:
+    if call.status == "released":
+        _release(tx, claim, work)
+    elif call.status in ("done", "cancelled"):
+        if claim.is_live():
+            _end_claim(tx, claim, work, call.status)
+    elif only_revises:
+        _lay_out(tx, claim, work, call.hand_to or work.holder)
+    else:
+        _start(tx, claim, work, call.hand_to or tx.me)
 
 
 @_Operation("claim", "write", "joined")
 def _claim(
     tx: _Tx,
     name: Annotated[_Name, "The piece of work."],
-    status: Annotated[Literal["active", "parked", "done", "released"] | None, ""] = None,
+    status: Literal["active", "parked", "done", "released", "cancelled"] | None = None,
     next_step: Annotated[_Note | None, "What an heir should do. Needed to take or hand."] = None,
     deputy: _Deputy = None,
-    ttl_seconds: Annotated[_Deadline | None, "Silence after which it passes on."] = None,
+    ttl_seconds: _Ttl = None,
     paths: _Paths = None,
     track: Annotated[_Name | None, "Its phase track."] = None,
     phase: Annotated[_Name | None, "The phase that it is for."] = None,
-    waiting_for: Annotated[str | None, "To park: an ask or vote id, claim:X or phase:X."] = None,
+    waiting_for: Annotated[_Awaited, "The same as `after`, with one."] = "",
     hand_to: Annotated[_Slug, "The new owner."] = "",
+    after: _Prerequisites = None,
+    priority: _Priority = None,
+    result: Annotated[_Note | None, "With done: what the tasks after it should know."] = None,
 ) -> _Json:
-    """Take, renew, park, hand over or finish a claim. Fields left out keep their value."""
-    given = _given(status=status, next_step=next_step or None, deputy=deputy, paths=paths)
-    given |= _given(ttl_seconds=ttl_seconds, track=track, phase=phase, waiting_for=waiting_for)
-    blank = dict.fromkeys(["owner", "next_step", "deputy", "track", "phase", "waiting_for"])
-    ttl = tx.limits.claim_ttl_seconds
-    row = _row(tx, f"claim:{name}", status="done", ttl_seconds=ttl, paths=[], **blank)
-    taking = _check_claimant(tx, row, given, hand_to)
-    _require_seats(tx, deputy=deputy, hand_to=hand_to)
-    advanced = taking or next_step not in (None, row.value["next_step"])
-    if taking:
-        row.value |= {"owner": tx.me, "status": "active", "deputy": None}
-    row.value |= given
-    if (taking or paths or hand_to) and status not in ("done", "released"):
-        if rivals := _rivals(tx, row, hand_to or tx.me):
-            raise _held(tx, rivals[0], "paths overlap: ")
-    if row.value["deputy"] == (hand_to or tx.me):
-        row.value["deputy"] = None
+    """Take, renew, park, hand over, finish or cancel a claim. Fields left out keep their value."""
+    if waiting_for:
+        after = [waiting_for, *(after or ())]
+    after_field = "waiting_for" if waiting_for else "after"
+    call = _ClaimCall(status, hand_to, after, after_field, bool(next_step), priority is not None)
+    claim, work = _claim_and_work(tx, name)
+    _check_claimant(tx, claim, work, call)
+    _check_claim_call(claim, work, call)
+    _require_members(tx, deputy=deputy, hand_to=hand_to)
+    only_revises = _only_revises(tx, claim, work, call)
+    is_taken = not (work.holder or only_revises or call.ends_it)
+    if is_taken and not claim.is_live():
+        claim = replace(claim, deputy=None, after=(), result=None, took_seconds=None)
+    if is_taken or call.ends_it or next_step not in (None, claim.next_step):
+        work.steps += 1
+        _note_progress(tx)
+
+    _update(claim, next_step=next_step or None, deputy=deputy, ttl_seconds=ttl_seconds, paths=paths)
+    _update(claim, track=track, phase=phase, priority=priority, result=result)
+    _copy_terms(claim, work)
+    _apply_waits(tx, claim, call)
+    _move_claim(tx, claim, work, call, only_revises)
+    _store_claim(tx, claim, work)
+
     if hand_to:
-        _hand_over(tx, row, hand_to)
+        _warn_if_unavailable(tx, [hand_to])
+    if (is_taken or phase or track) and not call.ends_it:
+        _check_phase_of(tx, claim)
+    if status == "cancelled":
+        return claim.shown(tx) | {"cancelled": _cancel_after(tx, claim.key)}
+    return claim.shown(tx)
+
+
+# The plan.
+
+
+@dataclass(frozen=True)
+class _Task:
+    name: _Name
+    next_step: Annotated[_Note, "What to do. Needed for a new task."] = ""
+    after: _Prerequisites = None
+    priority: _Priority = None
+    owner: Annotated[_Slug | None, "Assigns it."] = None
+    deputy: Annotated[_Slug | None, "Inherits it on silence."] = None
+    paths: _Paths = None
+    track: _Name | None = None
+    ttl_seconds: _Ttl = None
+
+
+class _Draft(NamedTuple):
+    """A task of a plan, on its way into the database."""
+
+    task: _Task
+    claim: _Claim
+    work: _Work
+    was: Any  # the row's value before
+
+
+def _draft_task(tx: _Tx, task: _Task, at: str, members: Collection[str]) -> _Draft:
+    """Checks a task, and enters its work, so that the others of its plan can wait for it."""
+    claim, work = _claim_and_work(tx, task.name)
+    draft = _Draft(task, claim, work, claim.value())
+    if claim.status == "done":
+        return draft
+    if claim.is_live():
+        _require_reviser(tx, claim)
+    elif not (task.next_step or claim.next_step):
+        raise _invalid(f"{at}.next_step", f"say what is to be done for {task.name!r}")
+    _require_among(f"{at}.owner of {task.name!r}", [task.owner], members)
+    _require_among(f"{at}.deputy of {task.name!r}", [task.deputy], members)
+    _update(claim, next_step=task.next_step or None, priority=task.priority, deputy=task.deputy)
+    _update(claim, paths=task.paths, track=task.track, ttl_seconds=task.ttl_seconds)
+    _copy_terms(claim, work)
+    if not claim.is_live():
+        claim.planner = tx.me
+        claim.status = "waiting"
+        work.kind = "task"
+        work.wait(tx, claim.owner if claim.owner in members else None)
+    return draft
+
+
+def _enter_waits(tx: _Tx, draft: _Draft, at: str) -> None:
+    refs = draft.task.after
+    if refs is None and draft.was["status"] == "cancelled":  # it comes back as it was planned
+        refs = [ref for ref in draft.claim.after if ref != _PRIVATE_ASK]
+    if refs is not None:
+        _set_waits(tx, draft.claim, f"{at}.after", refs)
+
+
+def _revise_started(tx: _Tx, draft: _Draft) -> None:
+    """A planner may change what a started claim says, but not take it from its owner."""
+    task, claim, work, _ = draft
+    owner = task.owner or work.holder
+    if work.holder not in (None, tx.me, owner) and not tx.has_power("operational"):
+        raise _held(tx, claim.key)
+    is_waiting = bool(_waits_of(tx, claim.key))
+    if owner and (owner != work.holder or is_waiting != (work.state == "waiting")):
+        _start(tx, claim, work, owner)
+    elif is_waiting and not owner:
+        _lay_out(tx, claim, work, None)
     else:
-        _apply_claim_status(tx, row)
-    if (taking or phase or track) and status not in ("done", "released"):
-        _check_phase_of(tx, row)
-    _note_movement(tx, row, advanced)
-    return _write_row(tx, row)
+        if owner:
+            _refuse_rivals(tx, claim, owner)
+        work.save(tx)
+    if claim.value() != draft.was:
+        work.tell(tx, [work.holder], "claim_revised", f"was revised by {tx.me}. Read it again.")
 
 
-def _list_loose_ends(tx: _Tx, row: _Row) -> None:
+def _enter_task(tx: _Tx, draft: _Draft) -> None:
+    task, claim, work, was = draft
+    if work.kind == "task":
+        _lay_out(tx, claim, work, work.holder if task.owner is None else task.owner or None)
+        claim.owner = work.holder
+    else:
+        _revise_started(tx, draft)
+    if _encode(claim.value()) != _encode(was):  # so that sending a plan again logs nothing
+        _store_claim(tx, claim, work)
+        _note_progress(tx)
+
+
+def _count_tasks(tx: _Tx) -> int:
+    query = (
+        "SELECT count(*) FROM work WHERE room_id = :room AND kind = 'task' AND state != 'settled'"
+    )
+    return int(tx.one(query)[0])
+
+
+@_Operation("plan", "write", "joined")
+def _plan(tx: _Tx, tasks: Annotated[Sequence[_Task], _Bound("tasks_per_plan")]) -> _Json:
+    """Add or revise tasks for seats to `take`, all or none."""
+    name, times = Counter(task.name for task in tasks).most_common(1)[0]
+    if times > 1:
+        raise _invalid("tasks", f"{name!r} is given {times} times; give each task once")
+    members = _members(tx)
+    before = _count_tasks(tx)
+    drafts = {f"tasks[{n}]": task for n, task in enumerate(tasks)}
+    drafted = {at: _draft_task(tx, task, at, members) for at, task in drafts.items()}
+    if _count_tasks(tx) > max(before, tx.limits.tasks_per_room):
+        raise _full("tasks_per_room", "finish or cancel some tasks first, or ")
+    unfinished = {at: draft for at, draft in drafted.items() if draft.claim.is_live()}
+    for at, draft in unfinished.items():
+        _enter_waits(tx, draft, at)
+    _refuse_circle(tx, "tasks", [draft.claim.key for draft in unfinished.values()])
+    for draft in unfinished.values():
+        _enter_task(tx, draft)
+    if len(unfinished) < len(tasks):
+        tx.advise("task_done", "a task that is done stays so; to do it again, give it a new name")
+    _warn_if_unavailable(tx, [task.owner for task in tasks if task.owner])
+    claims = [draft.claim for draft in drafted.values()]
+    return {"tasks": [{"name": claim.name, "status": claim.status} for claim in claims]}
+
+
+_BEST_FIRST = "ORDER BY priority DESC, work_id"
+_IS_READY = "NOT EXISTS (SELECT 1 FROM waits WHERE waits.room_id = :room AND key = work.ref)"
+
+
+def _takeable(tx: _Tx, where: str, **values: Any) -> Iterator[_Work]:
+    """Tasks whose paths are free, best first."""
+    query = f"""SELECT ref FROM work WHERE room_id = :room AND kind = 'task' AND state != 'settled'
+      AND {where} {_BEST_FIRST}"""
+    for ref in tx.column(query, **values):
+        task = _work_of(tx, ref, "task")
+        if not task.is_blocked(tx):
+            yield task
+
+
+def _assigned_tasks(tx: _Tx, seat: str) -> Iterator[_Work]:
+    return _takeable(tx, f"holder = :seat AND {_IS_READY}", seat=seat)
+
+
+def _best_for_caller(tx: _Tx) -> _Work | None:
+    """What it was handed, then what it was assigned, then the best that is anyone's."""
+    handed = _unsettled_work(
+        tx, "holder = :me AND kind = 'claim' AND state = 'held' AND NOT accepted"
+    )
+    if own := next(chain(handed, _assigned_tasks(tx, tx.me)), None):
+        return own
+    dropped = _unsettled_work(tx, f"kind = 'claim' AND state = 'open' {_BEST_FIRST}")
+    # Not what the caller has just released, while there is anything else to do.
+    dropped.sort(key=lambda work: work.dropped_by == tx.me)
+    best = [*islice((work for work in dropped if not work.is_blocked(tx)), 1)]
+    best += islice(_takeable(tx, "state = 'open'"), 1)
+    return min(best, key=lambda w: (w.dropped_by == tx.me, -w.priority, w.work_id), default=None)
+
+
+def _why_not_takeable(tx: _Tx, task: _Work) -> _Json:
+    claim = _row(tx, _Claim, task.ref)
+    reasons = [_public_ref(tx, wait) for wait in _waits_of(tx, task.ref)]
+    if task.holder not in (None, tx.me):
+        reasons.append(f"its owner {task.holder}")
+    if rival := next(_rivals(tx, claim, tx.me), None):
+        reasons.append(f"paths that {rival['owner']} holds")
+    return {"name": claim.name, "waits_for": reasons}
+
+
+def _results_before(tx: _Tx, claim: _Claim) -> list[_Json]:
+    keys = [_wait_for(tx, ref).ref for ref in claim.after]
+    earlier = [_row(tx, _Claim, key) for key in keys if key.startswith("claim:")]
+    return [{"name": each.name, "result": each.result} for each in earlier if each.version]
+
+
+def _offer_task(tx: _Tx, task: _Work, seat: str) -> None:
+    task.offered_to = seat
+    task.stage = max(task.stage, _ONE_SEAT)
+    task.set_clock(tx, tx.limits.claim_accept_seconds)
+    task.save(tx)
+
+
+def _shelve(tx: _Tx, task: _Work) -> None:
+    """A task that waits only because every seat is busy is no stall, and has no clock."""
+    task.stage = 0
+    task.end_stall(tx)
+    _withdraw_offer(tx, task)
+
+
+def _pass_offer_along(tx: _Tx, seat: str | None) -> None:
+    """The caller took the task that this seat was rung for. The next one serves that ring."""
+    for mine in _find_work(tx, "offered_to = :me AND kind = 'task'"):
+        _shelve(tx, mine)
+    if seat not in (None, tx.me):
+        for task in islice(_takeable(tx, "state = 'open' AND due IS NULL"), 1):
+            _offer_task(tx, task, str(seat))
+
+
+@_Operation("take", "write", "joined")
+def _take(tx: _Tx) -> _Json:
+    """Claim the best ready task in one step, with the results of those before it."""
+    work = _best_for_caller(tx)
+    if not work:
+        rest = _unsettled_work(tx, f"kind = 'task' {_BEST_FIRST} LIMIT {_NOTICE_LINES}")
+        advice = "No task is ready for you. End your turn; the hub rings you when one is."
+        return {
+            "key": None,
+            "waiting_for": [_why_not_takeable(tx, t) for t in rest],
+            "advice": advice,
+        }
+    rung = work.offered_to if work.kind == "task" else None
+    claim = _row(tx, _Claim, work.ref)
+    work.steps += 1
+    _start(tx, claim, work, tx.me)
+    _store_claim(tx, claim, work)
+    _pass_offer_along(tx, rung)
+    _note_progress(tx)
+    return claim.shown(tx) | {"results": _results_before(tx, claim)}
+
+
+# What the room's review does for claims. Each step yields after each change that it makes.
+
+
+def _end_waits(tx: _Tx) -> Iterator[None]:
+    """A parked claim is back with its owner when all that it waits for is done, or any fails."""
+    query = (
+        "SELECT rowid, key, ref, target, seen FROM waits WHERE room_id = :room AND stirred LIMIT 1"
+    )
+    while found := tx.one(query):
+        rowid, key, *wait = found
+        progress = _progress_of(tx, _Wait(*wait))
+        if progress == "open":
+            tx.run("UPDATE waits SET stirred = 0 WHERE rowid = :id", id=rowid)
+            continue
+        tx.run("DELETE FROM waits WHERE rowid = :id", id=rowid)
+        work = _work_of(tx, key, "claim")
+        if progress != "done" and work.kind == "claim":
+            _drop_waits(tx, key)
+        if not _waits_of(tx, key):
+            _free_from_waiting(tx, work, has_failed=progress != "done")
+        yield
+
+
+def _free_from_waiting(tx: _Tx, work: _Work, has_failed: bool) -> None:
+    if not work.holder:
+        work.open(tx)
+        work.record_holder(tx)
+    elif work.kind == "claim":
+        work.resume(tx, work.holder)
+        work.record_holder(tx)
+        why = "will not come in time" if has_failed else "is done"
+        work.tell(
+            tx, [work.holder], "claim_unparked", f"is active again: what it waited for {why}."
+        )
+
+
+def _is_free(tx: _Tx, seat: str) -> bool:
+    query = """SELECT 1 FROM work WHERE holder = :seat AND room_id = :room AND kind = 'claim'
+      AND state = 'held' AND state != 'settled'"""
+    return not tx.one(query, seat=seat)
+
+
+def _hand_out_assigned(tx: _Tx, members: Mapping[str, _Member]) -> Iterator[None]:
+    """A ready task goes to its owner once that seat is free. A silent seat's are open."""
+    query = """SELECT DISTINCT holder FROM work WHERE room_id = :room AND kind = 'task'
+      AND state = 'waiting' AND state != 'settled' AND holder NOT NULL"""
+    for seat in tx.column(query):
+        if seat not in members or not members[seat].can_inherit:
+            where = f"holder = :seat AND kind = 'task' AND {_IS_READY}"
+            for task in _unsettled_work(tx, where, seat=seat):
+                task.open(tx)
+                task.record_holder(tx)
+                yield
+        elif _is_free(tx, seat):
+            for task in islice(_assigned_tasks(tx, seat), 1):
+                claim = _row(tx, _Claim, task.ref)
+                _start(tx, claim, task, seat)
+                _store_claim(tx, claim, task)
+                task.tell(tx, [seat], "claim_handed", "is ready, and yours.", bare=True)
+                yield
+
+
+def _offer_tasks(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
+    """A ready task rings one free seat. If that seat lets the offer pass, it rings them all."""
+    if not _unsettled_work(tx, "kind = 'task' AND state = 'open' LIMIT 1"):
+        return
+    responsive = [member for member in candidates if not member.standing.silent] or candidates
+    free = [member for member in responsive if _is_free(tx, member.name)]
+    free_names = {member.name for member in free}
+    offered: set[str | None] = set()
+    for task in _unsettled_work(tx, "kind = 'task' AND state = 'open' AND stage > 0"):
+        if task.offered_to in free_names:
+            offered.add(task.offered_to)
+        elif task.offered_to or not free or task.is_blocked(tx):
+            _shelve(tx, task)
+        else:
+            _offer(tx, task, free)
+            offered.add(task.offered_to)
+            yield
+    for member in free:
+        if member.name not in offered:
+            # A seat that has written since the room was rung is better than the one then named.
+            where = (
+                "state = 'open' AND (due IS NULL OR stage >= :room_stage AND clock_seq < :wrote)"
+            )
+            tasks = _takeable(tx, where, room_stage=_THE_ROOM, wrote=member.standing.wrote_seq)
+            if task_for_it := next(tasks, None):
+                _offer_task(tx, task_for_it, member.name)
+                _tell(
+                    tx,
+                    [member.name],
+                    _News("work_offered", "A task is ready: call `take`.", {}, bare=True),
+                )
+                yield
+
+
+# Tracks.
+
+
+def _has_unfinished_tasks(tx: _Tx, where: str = "1", **values: Any) -> bool:
+    query = f"""SELECT 1 FROM work WHERE room_id = :room AND kind IN ('claim', 'task')
+      AND state != 'settled' AND {where}"""
+    return bool(tx.one(query, **values))
+
+
+class _TrackWork(_Work, kind="phase"):
+    NOUN = "track"
+    HOW_TO_TAKE = "Call `phase`"
+
+    def ids(self) -> _Json:
+        return {"track": self.ref.removeprefix("phase:")}
+
+    def record_holder(self, tx: _Tx) -> None:
+        track = _row(tx, _Phase, self.ref)
+        track.steward = self.holder
+        track.deputy = self.deputy
+        track.save(tx)
+
+    def reconsider(self, tx: _Tx) -> None:
+        # While any task waits for a phase, tasks that only wait are no reason for a track to wait:
+        # the two could be waiting for each other.
+        query = "SELECT 1 FROM waits WHERE room_id = :room AND target BETWEEN 'phase:' AND 'phase;'"
+        where = "ifnull(track, :track) = :track AND (state != 'waiting' OR NOT :may_circle)"
+        has_tasks = _has_unfinished_tasks(tx, where, may_circle=bool(tx.one(query)), **self.ids())
+        self.follow_wait(tx, has_tasks or _is_waiting_for_replies(tx, self.holder))
+
+
+def _list_loose_ends(tx: _Tx, track: _Phase) -> None:
     """Puts what a completed phase leaves open on the to_close of whoever runs the track."""
     query = """UPDATE threads SET left_by = :track WHERE room_id = :room AND NOT resolved
       AND (track = :track OR track IS NULL AND asked > :since)"""
-    tx.run(query, track=row.name, since=row.state["since"])
-    for fix in _live_rows(tx, "fix"):
-        if not row.value["paths"] or _covered_by(fix.value["path"], [row]):
-            fix.state["left_by"] = row.name
-            _save_state(tx, fix)
+    tx.run(query, track=track.name, since=track.since)
+    for fix in _find_rows(tx, "kind = 'fix' AND live = 1"):
+        if not track.paths or _covers(track.paths, fix.path):
+            fix.left_by = track.name
+            query = "UPDATE rows SET state = :notes WHERE room_id = :room AND key = :key"
+            tx.run(query, key=fix.key, notes=fix.notes())
+
+
+def _may_declare(tx: _Tx, track: _Phase) -> bool:
+    is_unheld = track.is_live() and not track.steward
+    return is_unheld or tx.me in (track.steward, _room_owner(tx)) or tx.has_power("ruling")
+
+
+def _open_phase(tx: _Tx, track: _Phase, phase: str) -> None:
+    if track.status == "open":
+        tx.advise("phase_not_complete", f"{track.current!r} was still open; it counts as over")
+    if track.current:
+        track.past = [*track.past, track.current][-_PHASES_REMEMBERED:]
+    track.current = phase
+    track.status = "open"
+    track.since = tx.head()
+
+
+def _hold_track(tx: _Tx, track: _Phase, is_appointed: bool) -> None:
+    """A declaration restarts the track's clock, unless it comes from another seat in passing."""
+    work = _work_of(tx, track.key, "phase")
+    work.deputy = track.deputy
+    former = work.holder
+    if not track.is_live():
+        work.settle(tx, "done")
+        return
+    if work.state == "settled":
+        _require_room_for_row(tx, "phase")
+    if is_appointed or track.steward == tx.me or not former:
+        work.give(tx, str(track.steward))
+    else:
+        work.save(tx)
+    work.reconsider(tx)
+    if track.steward != former:
+        work.tell(tx, [track.steward], "claim_handed", "is yours to run now.")
 
 
 @_Operation("phase", "write", "joined")
@@ -1992,7 +4939,7 @@ def _phase(
     tx: _Tx,
     track: Annotated[_Name, "The line of work."],
     current: Annotated[_Name, "Its phase now, such as v3."] = "",
-    status: Annotated[Literal["open", "complete"] | None, ""] = None,
+    status: Literal["open", "complete"] | None = None,
     next: Annotated[_Name | None, "The phase to come; cleared once it is current."] = None,
     steward: Annotated[_Slug, "Who runs the track."] = "",
     deputy: _Deputy = None,
@@ -2001,38 +4948,155 @@ def _phase(
     expect_version: _Version | None = None,
 ) -> _Json:
     """Declare a track's phase (its steward, operators, delegates), or take one that has none."""
-    blank = dict.fromkeys(["current", "status", "next", "steward", "deputy", "note"])
-    row = _row(tx, f"phase:{track}", paths=[], **blank)
-    was = dict(row.value)
-    if not (tx.me in (was["steward"], _room_owner(tx)) or _is_unheld(row) or "ruling" in tx.powers):
+    row = _row(tx, _Phase, f"phase:{track}")
+    if not _may_declare(tx, row):
         _require_power(tx, "operational", "the track's steward, the room's owner, ")
     _expect_version(tx, row, expect_version)
-    _require_seats(tx, steward=steward, deputy=deputy)
+    _require_members(tx, steward=steward, deputy=deputy)
     if not (current or row.version):
         raise _invalid("current", "name the track's first phase")
-    if current and current != was["current"]:
-        row.value |= {"current": current, "status": "open"}
-        row.state["since"] = _head(tx)
-    row.value |= _given(status=status, next=next, deputy=deputy, paths=paths, note=note)
-    kept = was["steward"] if was["steward"] in _seats(tx, _NOT_LEFT) else None
-    row.value["steward"] = steward or kept or tx.me
-    row.value |= {"declared_by": tx.me, "declared_at": _timestamp(tx.now)}
-    for later, present in ("next", "current"), ("deputy", "steward"):
-        if row.value[later] == row.value[present]:
-            row.value[later] = None
-    if row.value["steward"] != was["steward"]:
-        _notify_of_row(tx, [row.value["steward"]], row, "claim_handed", "is yours to run now.")
-    if row.value["status"] == "complete" and (was["status"] != "complete" or current):
-        _list_loose_ends(tx, row)
-    _clear_alarms(tx, row.key)
-    _set_alarm(tx, "recheck")
-    return _write_row(tx, row)
+
+    was = row.position()
+    if current and current != row.current:
+        _open_phase(tx, row, current)
+    _update(row, status=status, next=next, deputy=deputy, paths=paths, note=note)
+    members = _members(tx)
+    is_still_here = row.steward in members and not members[row.steward].has_left
+    row.steward = steward or (row.steward if is_still_here else tx.me)
+    if row.next == row.current:
+        row.next = None
+    if row.deputy == row.steward:
+        row.deputy = None
+    row.declared_by = tx.me
+    row.declared_at = _timestamp(tx.moment.now)
+    row.save(tx)
+
+    _hold_track(tx, row, is_appointed=bool(steward) or not is_still_here)
+    if steward:
+        _warn_if_unavailable(tx, [steward])
+    if row.position() != was:
+        _stir_waiters(tx, row.key)
+        _note_progress(tx)
+        if row.status == "complete":
+            _list_loose_ends(tx, row)
+    return row.shown(tx)
 
 
-# ==== 9 Fixes and files ===========================================================================
+# ==== Files and fixes =============================================================================
+# A file is versioned text, kept byte for byte. No claim blocks a write to it. A fix closes against
+# the live file, never against agreement, and a write that undoes it queues it again.
 
-_MAX_ANCHORED_LINES, _CONTEXT_LINES = 10_000, 3
-_Change = tuple[int, int, int, int]  # old[a:b] became new[c:d]
+
+def _tidy_file_path(text: str) -> str:
+    if (path := _tidy_path(text)).endswith("/"):
+        raise ValueError("name one file, not a directory")
+    return path
+
+
+_FilePath = Annotated[
+    str, _Bound(256, tidy=_tidy_file_path, pattern=_PATH_PATTERN + "$"), "The file."
+]
+_FileText = Annotated[str, _Bound("file_utf8_bytes", 0)]
+_Summary = Annotated[_Note, "What changed, for its owner and watchers."]
+_MAX_ANCHORED_LINES = 10_000  # beyond it a diff is still right, but coarse
+_CONTEXT_LINES = 3
+
+
+class _Change(NamedTuple):
+    """old[old_start:old_end] became new[new_start:new_end]."""
+
+    old_start: int
+    old_end: int
+    new_start: int
+    new_end: int
+
+
+def _lines(text: str) -> list[str]:
+    return io.StringIO(text, newline="\n").readlines()  # splitlines would split at \f and \r too
+
+
+def _longest_rising_run(numbers: Iterable[int]) -> list[int]:
+    """Not always adjacent. This is patience sorting."""
+    ends: list[int] = []  # the lowest number at which a run of each length can end
+    before: dict[int, int | None] = {}  # of each number, in the best run that ends with it
+    for number in numbers:
+        length = bisect.bisect(ends, number)
+        before[number] = ends[length - 1] if length else None
+        ends[length : length + 1] = [number]
+    run = []
+    last = ends[-1] if ends else None
+    while last is not None:
+        run.append(last)
+        last = before[last]
+    return run[::-1]
+
+
+def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The places in each text of lines that stand once in both, and in the same order."""
+    if len(old) + len(new) > 2 * _MAX_ANCHORED_LINES:
+        return []
+    times_in_old = Counter(old)
+    times_in_new = Counter(new)
+    new_place = {
+        line: n for n, line in enumerate(new) if times_in_new[line] == 1 == times_in_old[line]
+    }
+    old_by_new = {new_place[line]: n for n, line in enumerate(old) if line in new_place}
+    return [(old_by_new[place], place) for place in _longest_rising_run(old_by_new)]
+
+
+def _shared_start(first: list[str], second: list[str]) -> int:
+    """How many lines are the same at the start of both."""
+    differences = compress(count(), map(operator.ne, first, second))
+    return next(differences, min(len(first), len(second)))
+
+
+def _changes(old: list[str], new: list[str]) -> list[_Change]:
+    """Always right, not always the shortest, and n log n where difflib can take minutes."""
+    changes = []
+    anchors = [(-1, -1), *_anchors(old, new), (len(old), len(new))]
+    for (old_above, new_above), (old_below, new_below) in pairwise(anchors):
+        gone = old[old_above + 1 : old_below]
+        come = new[new_above + 1 : new_below]
+        if gone != come:
+            head = _shared_start(gone, come)
+            tail = _shared_start(gone[head:][::-1], come[head:][::-1])
+            old_span = old_above + 1 + head, old_below - tail
+            new_span = new_above + 1 + head, new_below - tail
+            changes.append(_Change(*old_span, *new_span))
+    return changes
+
+
+def _marked(mark: str, lines: list[str]) -> str:
+    text = mark + mark.join(lines) if lines else ""
+    return text if text[-1:] in ("", "\n") else text + "\n\\ No newline at end of file\n"
+
+
+def _hunk_range(start: int, end: int) -> str:
+    return f"{start + 1 if end > start else start},{end - start}"
+
+
+def _hunk_text(old: list[str], new: list[str], hunk: list[_Change]) -> Iterator[str]:
+    lead = min(_CONTEXT_LINES, hunk[0].old_start)
+    trail = min(_CONTEXT_LINES, len(old) - hunk[-1].old_end)
+    old_range = _hunk_range(hunk[0].old_start - lead, hunk[-1].old_end + trail)
+    new_range = _hunk_range(hunk[0].new_start - lead, hunk[-1].new_end + trail)
+    yield f"@@ -{old_range} +{new_range} @@\n"
+    position = hunk[0].old_start - lead
+    for change in hunk:
+        yield _marked(" ", old[position : change.old_start])
+        yield _marked("-", old[change.old_start : change.old_end])
+        yield _marked("+", new[change.new_start : change.new_end])
+        position = change.old_end
+    yield _marked(" ", old[position : position + trail])
+
+
+def _unified_diff(old: list[str], new: list[str]) -> str:
+    hunks: list[list[_Change]] = []
+    for change in _changes(old, new):
+        if not hunks or change.old_start - hunks[-1][-1].old_end > 2 * _CONTEXT_LINES:
+            hunks.append([])
+        hunks[-1].append(change)
+    return "".join(text for hunk in hunks for text in _hunk_text(old, new, hunk))
 
 
 def _read_file(tx: _Tx, path: str, version: int = 0) -> tuple[_Json, str]:
@@ -2052,63 +5116,138 @@ def _require_file(tx: _Tx, path: str, version: int = 0) -> tuple[_Json, str]:
     return about, text
 
 
-def _mergers(tx: _Tx, fix: _Row, claims: list[_Row]) -> list[str]:
-    """Whose to_merge holds a fix. Once overdue, a fix that nobody is working on is everyone's."""
-    held = [row.value for row in _covered_by(fix.value["path"], claims) if row.value["owner"]]
-    if fix.state.get("overdue") and not any(claim["status"] == "active" for claim in held):
-        return _seats(tx, "joined")
-    return [claim["owner"] for claim in held] or [fix.value["raised_by"]]
+@dataclass(kw_only=True)
+class _Fix(_Row, kind="fix"):
+    """A change that a file needs.
+
+    queued   to merged, if the live file passes its test; or to dropped, with a reason
+    merged   to queued, when a write undoes it or a seat says so; or to dropped
+    dropped  to queued or merged
+    """
+
+    raised_by: str = ""
+    status: str | None = None
+    path: str = ""
+    what: str | None = None
+    present: str | None = None  # text that the fixed file holds
+    absent: str | None = None  # text that it lacks
+    reason: str | None = None  # why it was dropped
+    merged_version: int | None = None  # of the file
+    left_by: str | None = None  # the track whose completed phase left it queued
+
+    NOTES = ("left_by",)
+
+    def is_live(self) -> bool:
+        return self.status == "queued"
+
+    def has_test(self) -> bool:
+        return bool(self.present or self.absent)
+
+    def watched_path(self) -> str | None:
+        return None if self.status == "dropped" else self.path
+
+    def fault_in(self, text: str) -> str | None:
+        if self.present and self.present not in text:
+            return "lacks the text `present`"
+        if self.absent and self.absent in text:
+            return "still holds the text `absent`"
+        return None
 
 
-def _queue_fix(tx: _Tx, row: _Row, claims: list[_Row]) -> None:
-    row.value |= {"status": "queued", "merged_version": None}
-    row.state["overdue"] = False
-    _set_alarm(tx, "fix", row.key, tx.limits.ask_due_seconds)
-    _notify_of_row(tx, _mergers(tx, row, claims), row, "fix_to_merge", "is yours to merge.")
+class _FixWork(_Work, kind="fix"):
+    """It goes with the claim on its path, and waits for that; with none, its raiser holds it."""
+
+    NOUN = "fix"
+    HOW_TO_TAKE = "Put it in the file and call `fix`"
+    OFFER_REASON = "fix_to_merge"
+    WAITS_UNHELD = True
+
+    def tell_of_loss(self, tx: _Tx, seat: str | None, why: str = "") -> None:
+        """Nothing is lost if a fix is merged twice, so this is not worth a turn."""
+
+    def reconsider(self, tx: _Tx) -> None:
+        (path,) = tx.one("SELECT path FROM rows WHERE room_id = :room AND key = :key", key=self.ref)
+        owners = [claim["owner"] for claim in _claims_on(tx, path)]
+        if owners:
+            owner = next(filter(None, owners), None)
+            if (self.state, self.holder) != ("waiting", owner):
+                self.wait(tx, owner)
+                self.tell(tx, [owner], "fix_to_merge", "is yours to merge.")
+        elif self.state in ("waiting", "settled"):
+            self._return_to_raiser(tx)
+
+    def _return_to_raiser(self, tx: _Tx) -> None:
+        raiser = _members(tx).get(_row(tx, _Fix, self.ref).raised_by)
+        if raiser and raiser.name == tx.me:
+            self.give(tx, raiser.name)
+        elif raiser and raiser.can_inherit:
+            self.resume(tx, raiser.name)
+            self.tell(tx, [raiser.name], "fix_to_merge", "is yours to merge.")
+        else:
+            self.open(tx)
 
 
-@_on_alarm("fix")
-def _escalate_fix(tx: _Tx, alarm: sqlite3.Row) -> None:
-    row = _row(tx, alarm["ref"])
-    row.state["overdue"] = True
-    _save_state(tx, row)
-    mergers = _mergers(tx, row, _live_rows(tx, "claim"))
-    _notify_of_row(tx, mergers, row, "fix_to_merge", "is overdue. Merge it, or drop it.")
-    _repeat_alarm(tx, alarm)
+def _renew_fixes(tx: _Tx) -> None:
+    """A seat's fixes share one clock, so that they pass on together."""
+    mine = _unsettled_work(tx, "holder = :me AND kind = 'fix' AND state = 'held'")
+    for work in mine + _find_work(tx, "offered_to = :me AND kind = 'fix'"):
+        work.give(tx, tx.me)
 
 
-def _what_is_unfixed(fix: _Json, text: str) -> str:
-    if fix["present"] and fix["present"] not in text:
-        return "lacks the text `present`"
-    return "still holds the text `absent`" if fix["absent"] and fix["absent"] in text else ""
+def _queue_fix(tx: _Tx, fix: _Fix) -> None:
+    fix.status = "queued"
+    fix.merged_version = None
+    fix.save(tx)
+    work = _work_of(tx, fix.key, "fix")
+    if work.state == "open":  # queueing it again takes it
+        work.give(tx, tx.me)
+    elif work.state == "settled":
+        work.stage = 0
+    work.reconsider(tx)
 
 
-def _merge_fix(tx: _Tx, row: _Row, checked_version: int) -> None:
-    about, text = _read_file(tx, row.value["path"])
-    fault = _what_is_unfixed(row.value, text) if about["version"] else "does not exist"
-    if not (fault or row.value["present"] or row.value["absent"]):
-        fault = "" if checked_version == about["version"] else "is not at checked_version"
+def _close_fix(tx: _Tx, fix: _Fix, status: str) -> None:
+    fix.status = status
+    fix.save(tx)
+    _work_of(tx, fix.key, "fix").settle(tx, status)
+
+
+def _merge_fix(tx: _Tx, fix: _Fix, checked_version: int) -> None:
+    about, text = _read_file(tx, fix.path)
+    fault = fix.fault_in(text) if about["version"] else "does not exist"
+    if not (fault or fix.has_test()) and checked_version != about["version"]:
+        fault = "is not at checked_version"
     if fault:
         message = f"the live file {fault}; read it, put the fix in, then close the fix"
         raise Refusal("fix_not_in_file", message, version=about["version"])
-    row.value |= {"status": "merged", "merged_version": about["version"]}
+    fix.merged_version = about["version"]
+    _close_fix(tx, fix, "merged")
+    # Each write is checked against the file's latest merged fixes. Older ones are let go.
+    query = """UPDATE rows SET path = NULL WHERE rowid IN (SELECT rowid FROM rows
+      WHERE room_id = :room AND path = :path AND live = 0 ORDER BY rowid DESC LIMIT -1 OFFSET :most)"""
+    tx.run(query, path=fix.path, most=tx.limits.fixes_per_file)
 
 
-def _reopen_fixes(tx: _Tx, path: str, text: str, claims: list[_Row]) -> None:
-    for row in _find_rows(tx, "path = :path AND live = 0", path=path):
-        if fault := _what_is_unfixed(row.value, text):
-            _queue_fix(tx, row, claims)
-            _save_row(tx, row)
-            tx.advise("fix_reopened", f"this write undid the fix {row.name!r}: the file {fault}")
-            news = f"was undone by a write of {tx.me}, and is queued again."
-            _notify_of_row(tx, [row.value["raised_by"]], row, "fix_reopened", news)
+def _drop_fix(tx: _Tx, fix: _Fix, reason: str) -> None:
+    if not reason:
+        raise _invalid("reason", "say why the fix is dropped")
+    _close_fix(tx, fix, "dropped")
+    text = f"Your fix {fix.name!r} was dropped by {tx.me}. Its row says why."
+    _tell(tx, [fix.raised_by], _News("fix_dropped", text, {"name": fix.name}))
+
+
+def _require_room_for_fix(tx: _Tx, fix: _Fix) -> None:
+    query = "SELECT count(*) FROM rows WHERE room_id = :room AND path = :path AND +live = 1"
+    if tx.one(query, path=fix.path)[0] >= tx.limits.fixes_per_file:
+        raise _full("fixes_per_file", "merge or drop some fixes of this file first, or ")
+    _require_room_for_row(tx, "fix")
 
 
 @_Operation("fix", "write", "joined")
 def _fix(
     tx: _Tx,
     name: Annotated[_Name, "The fix."],
-    status: Annotated[Literal["queued", "merged", "dropped"] | None, ""] = None,
+    status: Literal["queued", "merged", "dropped"] | None = None,
     path: _FilePath = "",
     what: Annotated[_Note, "What must change."] = "",
     present: Annotated[_Text, "Text that the fixed file holds."] = "",
@@ -2117,133 +5256,100 @@ def _fix(
     reason: Annotated[_Note, "Why it is dropped."] = "",
 ) -> _Json:
     """Queue a fix to a file, or close it. `merged` is checked against the live file."""
-    blank = dict.fromkeys(["status", "path", "what", "present", "absent", "reason"])
-    row = _row(tx, f"fix:{name}", raised_by=tx.me, **blank)
-    test, was = _filled(path=path, present=present, absent=absent), row.value["status"]
-    if row.value["raised_by"] != tx.me and any(row.value[k] not in (None, test[k]) for k in test):
+    fix = _row(tx, _Fix, f"fix:{name}")
+    fix.raised_by = fix.raised_by or tx.me
+    test = _filled(path=path, present=present, absent=absent)
+    changes_test = any(getattr(fix, part) not in (None, "", test[part]) for part in test)
+    if changes_test and fix.raised_by != tx.me:
         _require_power(tx, "ruling", "to change a fix's test, the seat that raised it, ")
-    row.value |= test | _filled(what=what, reason=reason)
-    if not row.value["path"]:
+    _update(fix, **test, **_filled(what=what, reason=reason))
+    if not fix.path:
         raise _invalid("path", "there is no such fix yet; to raise it, name its file")
-    status = status or was or "queued"
-    if status != "queued":
-        _clear_alarms(tx, row.key)
-    if status == "merged":
-        _merge_fix(tx, row, checked_version)
-    elif status == "dropped":
-        if not reason:
-            raise _invalid("reason", "say why the fix is dropped")
-        row.value["status"] = status
-    elif was != "queued":
-        _queue_fix(tx, row, _live_rows(tx, "claim"))
-    reply, watched = _write_row(tx, row), _find_rows(tx, "path = :p", p=row.value["path"])
-    if status != "dropped" and len(watched) > tx.limits.fixes_per_file:
-        raise _full("fixes_per_file", "drop some old fixes of this file, or ")
-    return reply
+    wanted = status or fix.status or "queued"
+    if wanted == "merged":
+        _merge_fix(tx, fix, checked_version)
+    elif wanted == "dropped":
+        _drop_fix(tx, fix, reason)
+    else:
+        if not fix.is_live():
+            _require_room_for_fix(tx, fix)
+        _queue_fix(tx, fix)
+    _renew_fixes(tx)
+    _note_progress(tx)
+    return fix.shown(tx)
 
 
-def _lines(text: str) -> list[str]:
-    return io.StringIO(text, newline="\n").readlines()  # splitlines would split at \f and \r too
+def _reopen_fixes(tx: _Tx, path: str, text: str) -> None:
+    merged: list[_Fix] = _find_rows(tx, "path = :path AND +live = 0", path=path)
+    undone = [fix for fix in merged if fix.fault_in(text)]
+    for fix in undone:
+        _queue_fix(tx, fix)
+        news = f"The fix {fix.name!r} was undone by a write of {tx.me}, and is queued again."
+        _tell(tx, [fix.raised_by], _News("fix_reopened", news, {"name": fix.name}))
+    if undone:
+        faults = [f"{fix.name!r} (the file {fix.fault_in(text)})" for fix in undone[:_NOTICE_LINES]]
+        tx.advise("fix_reopened", f"this write undid {len(undone)} fix(es): {', '.join(faults)}")
 
 
-def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """The longest ordered run of lines that stand once in each text, as in a patience diff."""
-    if len(old) + len(new) > 2 * _MAX_ANCHORED_LINES:
-        return []
-    in_old, in_new = Counter(old), Counter(new)
-    place = {line: j for j, line in enumerate(new) if in_new[line] == 1 == in_old.get(line)}
-    ends: list[int] = []  # the lowest place in `new` at which a run of each length can end
-    before: dict[int, int] = {}
-    origin = {place[line]: i for i, line in enumerate(old) if line in place}
-    for j in origin:
-        length = bisect.bisect(ends, j)
-        before[j] = ends[length - 1] if length else -1
-        ends[length : length + 1] = [j]
-    run, j = [], ends[-1] if ends else -1
-    while j >= 0:
-        run.append((origin[j], j))
-        j = before[j]
-    return run[::-1]
+def _renew_by_writing(tx: _Tx, path: str) -> None:
+    """A write to a file is a write on the caller's claims and fixes there."""
+    for key in {claim["key"] for claim in _claims_on(tx, path) if claim["owner"] == tx.me}:
+        work = _work_of(tx, key, "claim")
+        if work.state == "held":
+            work.steps += 1
+            work.give(tx, tx.me)
+    query = """SELECT 1 FROM rows r CROSS JOIN work w ON (w.room_id, w.ref) = (:room, key)
+      WHERE r.room_id = :room AND path = :path AND :me IN (holder, offered_to)"""
+    if tx.one(query, path=path):
+        _renew_fixes(tx)
 
 
-def _shared_start(first: list[str], second: list[str]) -> int:
-    return next(compress(count(), map(operator.ne, first, second)), min(len(first), len(second)))
-
-
-def _changes(old: list[str], new: list[str]) -> list[_Change]:
-    """Always right, not always the shortest, and n log n where difflib can take minutes."""
-    changes = []
-    for (i, j), (b, d) in pairwise([(-1, -1), *_anchors(old, new), (len(old), len(new))]):
-        gone, come = old[i + 1 : b], new[j + 1 : d]
-        if gone != come:
-            head = _shared_start(gone, come)
-            tail = _shared_start(gone[head:][::-1], come[head:][::-1])
-            changes.append((i + 1 + head, b - tail, j + 1 + head, d - tail))
-    return changes
-
-
-def _marked(mark: str, lines: list[str]) -> str:
-    text = mark + mark.join(lines) if lines else ""
-    return text if text[-1:] in ("", "\n") else text + "\n\\ No newline at end of file\n"
-
-
-def _unified_hunks(old: list[str], new: list[str]) -> Iterator[str]:
-    hunks: list[list[_Change]] = []
-    for change in _changes(old, new):
-        if not hunks or change[0] - hunks[-1][-1][1] > 2 * _CONTEXT_LINES:
-            hunks.append([])
-        hunks[-1].append(change)
-    for hunk in hunks:
-        (old_start, _, new_start, _), (_, old_end, _, new_end) = hunk[0], hunk[-1]
-        lead, trail = min(_CONTEXT_LINES, old_start), min(_CONTEXT_LINES, len(old) - old_end)
-        spans = (old_start - lead, old_end + trail), (new_start - lead, new_end + trail)
-        yield "@@ -{} +{} @@\n".format(*(f"{a + (b > a)},{b - a}" for a, b in spans))
-        position = old_start - lead
-        for a, b, c, d in hunk:
-            yield _marked(" ", old[position:a]) + _marked("-", old[a:b]) + _marked("+", new[c:d])
-            position = b
-        yield _marked(" ", old[position : position + trail])
-
-
-def _ring_about_file(tx: _Tx, about: _Json, claims: list[_Row]) -> None:
+def _ring_about_file(tx: _Tx, about: _Json) -> None:
     """Tells watchers, claim owners and tracks' stewards of a write. None of them can block it."""
-    covering = _covering(about["path"])
+    path = about["path"]
     watches = tx.run("SELECT fellow_id, path FROM watches WHERE room_id = :room")
-    watchers = {seat for seat, watched in watches if watched in covering}
-    for row in claims:
-        if (owner := row.value["owner"]) == tx.me and row.value["status"] == "active":
-            _start_clock(tx, row, row.value["ttl_seconds"])
-            _note_movement(tx, row, advanced=True)
-            _save_state(tx, row)
-        elif owner not in (None, tx.me):
-            watchers.add(owner)
-            tx.advise("claimed_by_other", f"{owner} claims this path, and is told of your write")
-    _ring(tx, watchers, "file_changed", **about)
-    for row in _covered_by(about["path"], _live_rows(tx, "phase")):
-        if row.value["status"] == "open":
-            phase = f"{row.value['current']!r} of the track {row.name!r}"
+    watchers = {seat for seat, watched in watches if _covers([watched], path)}
+    owners = {claim["owner"] for claim in _claims_on(tx, path)} - {None, tx.me}
+    for owner in owners:
+        tx.advise("claimed_by_other", f"{owner} claims this path, and is told of your write")
+    _ring(tx, watchers | owners, "file_changed", about)
+    for track in _live_rows(tx, _Phase):
+        if track.status == "open" and _covers(track.paths, path):
+            phase = f"{track.current!r} of the track {track.name!r}"
             tx.advise("phase_open", f"this write counts as work on the open phase {phase}")
-            _ring(tx, filter(None, [row.value["steward"]]), "phase_open", track=row.name, **about)
+            _ring(tx, filter(None, [track.steward]), "phase_open", {"track": track.name, **about})
+            if track.steward == tx.me:
+                _hold_track(tx, track, is_appointed=False)
+
+
+def _size_of(text: str) -> _Json:
+    return {"words": len(text.split()), "lines": len(_lines(text))}
 
 
 def _write_file(tx: _Tx, path: str, version: int, old: str, text: str, summary: str) -> _Json:
-    content, changes = text.encode(), _changes(_lines(old), _lines(text))
-    about = {"path": path, "version": version, "sha256": hashlib.sha256(content).hexdigest()}
-    about |= {"lines_added": sum(d - c for _, _, c, d in changes)}
-    about |= {"lines_removed": sum(b - a for a, b, _, _ in changes), "summary": summary}
-    about |= {"bytes": len(content), "updated_by": tx.me, "updated_at": _timestamp(tx.now)}
+    content = text.encode()
+    changes = _changes(_lines(old), _lines(text))
+    about = {
+        "path": path,
+        "version": version,
+        "sha256": hashlib.sha256(content).hexdigest(),
+        "lines_added": sum(change.new_end - change.new_start for change in changes),
+        "lines_removed": sum(change.old_end - change.old_start for change in changes),
+        "summary": summary,
+        "bytes": len(content),
+        **_size_of(text),
+        "updated_by": tx.me,
+        "updated_at": _timestamp(tx.moment.now),
+    }
     tx.run("UPDATE files SET live = 0 WHERE room_id = :room AND path = :path AND live", path=path)
     stored = {"about": _encode(about), "packed": zlib.compress(content, 3)}
     tx.insert("files", room_id=tx.room, path=path, version=version, live=True, **stored)
-    _append(tx, "file", about)
-    claims = _covered_by(path, _live_rows(tx, "claim"))
-    _ring_about_file(tx, about, claims)
-    _reopen_fixes(tx, path, text, claims)
+    tx.append("file", about)
+    _ring_about_file(tx, about)
+    _renew_by_writing(tx, path)
+    _reopen_fixes(tx, path, text)
+    _note_progress(tx)
     return about
-
-
-_FileText = Annotated[str, _Bound("file_utf8_bytes", 0)]
-_Summary = Annotated[_Note, "What changed, for its owner and watchers."]
 
 
 @_Operation("file-put", "write", "joined")
@@ -2268,26 +5374,37 @@ class _Edit:
     new: _FileText
 
 
+def _why_absent(old: str, text: str) -> str:
+    if old.replace("\r\n", "\n") not in text.replace("\r\n", "\n"):
+        return "not in the live file; read it"
+    ends = "CRLF (\\r\\n)" if "\r\n" in text else "LF (\\n)"
+    return f"in the live file with other line ends: the file has {ends}, so write `old` with those"
+
+
 @_Operation("file-edit", "write", "joined")
 def _file_edit(
-    tx: _Tx, path: _FilePath, edits: Annotated[Sequence[_Edit], "In order."], summary: _Summary = ""
+    tx: _Tx,
+    path: _FilePath,
+    edits: Annotated[Sequence[Annotated[_Edit, _Bound("request_bytes")]], "In order."],
+    summary: _Summary = "",
 ) -> _Json:
     """Replace passages of the live file, all or nothing."""
     live, old = _require_file(tx, path)
     text = old
     for number, edit in enumerate(edits):
         start = text.find(edit.old)
-        if start < 0 or text.find(edit.old, start + 1) >= 0:
-            fault = "not in the live file; read it" if start < 0 else "there twice; quote more"
-            raise Refusal("edit_conflict", f"edits[{number}].old is {fault}")
+        if start < 0:
+            raise Refusal("edit_conflict", f"edits[{number}].old is {_why_absent(edit.old, text)}")
+        if text.find(edit.old, start + 1) >= 0:
+            raise Refusal("edit_conflict", f"edits[{number}].old is there twice; quote more")
         text = text[:start] + edit.new + text[start + len(edit.old) :]
         if len(text.encode()) > tx.limits.file_utf8_bytes:
             raise _invalid("edits", "the file would pass the limit file_utf8_bytes; split it")
     return _write_file(tx, path, live["version"] + 1, old, text, summary)
 
 
-@_Operation("file", room="scope", caller="steward")
-@_Operation("file", room="scope")
+@_Operation("file", room="scope", caller="steward", heavy=True)
+@_Operation("file", room="scope", heavy=True)
 def _file(
     tx: _Tx,
     path: _FilePath,
@@ -2302,37 +5419,34 @@ def _file(
     if since_version is None:
         return about | {"lines": len(lines), "text": "".join(lines[from_line - 1 : to_line])}
     old = _require_file(tx, path, since_version)[1] if since_version else ""
-    hunks = "".join(_unified_hunks(_lines(old), lines))
+    hunks = _unified_diff(_lines(old), lines)
     header = f"--- {path}\tversion {since_version}\n+++ {path}\tversion {about['version']}\n"
     return about | {"diff": hunks and header + hunks}
 
 
-@_Operation("files", room="scope")
+def _list_files(tx: _Tx, where: str, **values: Any) -> list[_Json]:
+    query = f"SELECT about FROM files WHERE room_id = :room AND {where} LIMIT :most"
+    listed = [
+        json.loads(about) for about in tx.column(query, most=tx.limits.list_rows + 1, **values)
+    ]
+    for about in listed:
+        if "words" not in about:  # format 1 kept no counts
+            about |= _size_of(_read_file(tx, about["path"], about["version"])[1])
+    return listed
+
+
+@_Operation("files", room="scope", caller="steward", heavy=True)
+@_Operation("files", room="scope", heavy=True)
 def _files(
     tx: _Tx, path: Annotated[_Path, "A file, or a directory."] = "", after: _After = ""
 ) -> _Json:
     """List a room's files, or one file's versions."""
-    name, position = "files", "path"
-    where = "live AND path > :after AND path >= :path AND path < :path || char(1114111)"
     if path and not path.endswith("/"):
         _require_file(tx, path)
-        name, position, where = "versions", "version", "path = :path AND version > :after + 0"
-    query = f"SELECT about FROM files WHERE room_id = :room AND {where} ORDER BY {position}"
-    query += " LIMIT :n"
-    found = tx.column(query, path=path, after=after, n=tx.limits.list_rows + 1)
-    return _listing(tx, name, [json.loads(about) for about in found], position)
-
-
-def _toggle(tx: _Tx, table: str, limit: str, wanted: bool, **entry: str) -> None:
-    """Adds or removes one of the caller's watches or mutes."""
-    entry |= {"fellow_id": tx.me, "room_id": tx.room}
-    where = " AND ".join(f"{name} = :{name}" for name in entry)
-    existed = tx.run(f"DELETE FROM {table} WHERE {where}", **entry).rowcount
-    if wanted:
-        (held,) = tx.one(f"SELECT count(*) FROM {table} WHERE fellow_id = :me")
-        if not existed and held >= getattr(tx.limits, limit):
-            raise _full(limit, f"end one of your {table}, or ")
-        tx.insert(table, **entry)
+        where = "path = :path AND version > :after + 0 ORDER BY version"
+        return _listing(tx, "versions", _list_files(tx, where, path=path, after=after), "version")
+    where = "live AND path > :after AND path BETWEEN :path AND :path || char(1114111) ORDER BY path"
+    return _listing(tx, "files", _list_files(tx, where, path=path, after=after), "path")
 
 
 @_Operation("watch", "write", "joined")
@@ -2346,7 +5460,11 @@ def _watch(
     return {"path": path, "watching": watching}
 
 
-# ==== 10 Votes ====================================================================================
+# ==== Votes =======================================================================================
+# A vote has one tally and one result, which the hub publishes on time. A ballot is sealed until
+# then: only _tally reads its choice. A ballot that could mean two options is never
+# guessed, and a voter whose ballot was not counted is told at once.
+
 
 _VoteId = Annotated[_Ref, "The id of the vote's message."]
 _Choice = Annotated[object, _Bound("message_utf8_bytes"), "An option's number or label."]
@@ -2359,68 +5477,182 @@ def _plain(text: str) -> str:
     return re.sub(r"[^\S\n]+", " ", unicodedata.normalize("NFKC", text).casefold()).strip(" \n.!")
 
 
+@dataclass
+class _Vote:
+    """A row of the table `votes`.
+
+    open    to closed: at its deadline, or when all have voted; or early, by its chair
+    closed  for good
+    """
+
+    vote_id: str  # that of its message
+    room_id: str
+    chair: str
+    topic: str
+    options: list[str]
+    closes: _Deadline
+    closed: bool
+    early: bool
+
+    def __post_init__(self) -> None:
+        self.closes = _Deadline(self.closes)
+
+
+class _StoredBallot(NamedTuple):
+    """A row of the table `ballots`. Every voter has one from the start."""
+
+    voter: str
+    tries: int
+    choice: int | None  # the option of its last readable try, counted from 0
+    unmatched: str | None  # its last try, if that was unreadable
+    in_message: bool  # whether that try came in a message
+
+
+def _votes(tx: _Tx, where: str, **values: Any) -> list[_Vote]:
+    rows = tx.run(f"SELECT * FROM votes WHERE room_id = :room AND {where}", **values)
+    return [_Vote(**dict(row) | {"options": json.loads(row["options"])}) for row in rows]
+
+
+def _find_vote(tx: _Tx, vote_id: str) -> _Vote:
+    found = _votes(tx, "vote_id = :id", id=vote_id)
+    if not found:
+        raise Refusal("unknown_ref", f"vote_id: {vote_id} is no vote here; `digest` lists them")
+    return found[0]
+
+
 def _options_meant(text: str, labels: list[str]) -> set[int]:
     """Every option that these words could name, as a number, a line, a label or its start."""
-    exact = {n for n, label in enumerate(labels) if label == text}
+    exact = {option for option, label in enumerate(labels) if label == text}
     numbered = re.fullmatch(r"(?:option |#|\()?([0-9]{1,2})(?:[.):]|(?=$| )) ?(.*)", text)
-    if numbered and 0 <= (n := int(numbered[1]) - 1) < len(labels):
-        if not numbered[2]:  # a label such as "2 days" has as good a right to a bare "2"
-            return {n} | {k for k, label in enumerate(labels) if re.match(rf"{n + 1}\b", label)}
-        if labels[n].startswith(numbered[2]):
-            return {n} | exact
-    return exact or {n for n, label in enumerate(labels) if text and label.startswith(text)}
+    if numbered and 1 <= int(numbered[1]) <= len(labels):
+        number = int(numbered[1])
+        words = numbered[2]
+        if not words:  # a label such as "2 days" has as good a right to a bare "2"
+            alike = {
+                option for option, label in enumerate(labels) if re.match(rf"{number}\b", label)
+            }
+            return {number - 1} | alike
+        if labels[number - 1].startswith(words):
+            return {number - 1} | exact
+    if exact or not text:
+        return exact
+    return {option for option, label in enumerate(labels) if label.startswith(text)}
+
+
+def _second_thoughts(reason: str, labels: list[str]) -> set[int]:
+    """The options in a reason that is really another choice, as in "1, or maybe 2"."""
+    first_clause = re.split(_BEFORE_REASON, reason)[0]
+    options: set[int] = set()
+    for words in re.split(r"\b(?:or|and|else|maybe)\b", first_clause):
+        options |= _options_meant(words.strip(" ?)"), labels)
+    return options
 
 
 def _match_choice(choice: str, options: list[str]) -> int | None:
     """The one option that a ballot names, with or without a reason after it. Never a guess."""
-    text, labels = _plain(choice), [_plain(option) for option in options]
-    cuts = [found.span() for found in re.finditer(_BEFORE_REASON, text)]
-    for end, reason_start in [(len(text), len(text)), *reversed(cuts)]:
-        if meant := _options_meant(text[:end].rstrip(".!"), labels):
-            aside = re.split(_BEFORE_REASON, text[reason_start:])[0]
-            for other in re.split(r"\b(?:or|and|else|maybe)\b", aside):
-                meant |= _options_meant(other.strip(" ?)"), labels)
+    text = _plain(choice)
+    labels = [_plain(option) for option in options]
+    # A label may itself hold a comma, so the longest start of the text that names any option counts.
+    splits = [
+        (text[: mark.start()], text[mark.end() :]) for mark in re.finditer(_BEFORE_REASON, text)
+    ]
+    for named, reason in [(text, ""), *reversed(splits)]:
+        meant = _options_meant(named.rstrip(".!"), labels)
+        if meant:
+            meant |= _second_thoughts(reason, labels)
             return meant.pop() if len(meant) == 1 else None
     return None
+
+
+_I_VOTE = r"(?:i |my )?(?:vote|ballot)(?: is| for)? ?:? "
+
+
+def _choice_in_reply(text: str, options: list[str]) -> str | None:
+    """A reply to a vote is a ballot only if it is plainly one: "No, I have a question" is not."""
+    first, _, rest = _plain(text).partition("\n")
+    if re.search(r"(?m)^ ?[0-9]+[.)]", rest):  # a numbered list of remarks
+        return None
+    if announced := re.match(_I_VOTE, first):
+        return first[announced.end() :]
+    named = re.split(r",? (?:because|since) | -+ | ?[\u2013\u2014(]", first)[0].rstrip(" .!")
+    is_number = re.match(r"(?:option |#)?[0-9]", named)
+    labels = [_plain(option) for option in options]
+    return first if named in labels or (is_number and _options_meant(named, labels)) else None
 
 
 def _numbered(options: Sequence[str]) -> list[str]:
     return [f"{number}. {label}" for number, label in enumerate(options, 1)]
 
 
-_VOTE = "SELECT * FROM votes WHERE vote_id = :id AND room_id = :room"
+def _outcome(vote: _Vote, standing: Mapping[str, str], unread: list[_StoredBallot]) -> _Json:
+    counts = {label: list(standing.values()).count(label) for label in vote.options}
+    leaders = [label for label in vote.options if counts[label] == max(counts.values())]
+    # A message may be private, or be withheld later, so the result never quotes one.
+    rejected = [
+        {
+            "fellow_id": each.voter,
+            "unmatched": "(in a message)" if each.in_message else each.unmatched,
+        }
+        for each in unread
+    ]
+    return {
+        "rejected_ballots": rejected,
+        "counts": counts,
+        "roll_call": standing,
+        "closed_early": bool(vote.early),
+        "winner": leaders[0] if len(leaders) == 1 else None,
+    }
 
 
-def _find_vote(tx: _Tx, vote_id: str) -> sqlite3.Row:
-    vote: sqlite3.Row | None = tx.one(_VOTE, id=vote_id)
-    if not vote:
-        raise Refusal("unknown_ref", f"vote_id: {vote_id} is no vote here; `digest` lists them")
-    return vote
-
-
+@_Operation("tally", room="scope", caller="steward")
 @_Operation("tally", room="scope")
 def _tally(tx: _Tx, vote_id: _VoteId) -> _Json:
     """Show a vote's turnout and, once it is closed, its result."""
     vote = _find_vote(tx, vote_id)
-    ballots = tx.run("SELECT * FROM ballots WHERE vote_id = :id", id=vote_id).fetchall()
-    options, seen = json.loads(vote["options"]), sum(ballot["tries"] > 0 for ballot in ballots)
-    standing = {b["voter"]: options[b["choice"]] for b in ballots if b["choice"] is not None}
-    unread = [ballot for ballot in ballots if ballot["unmatched"] is not None]
-    # A message may be private, or be withheld later, so the result never quotes one.
-    rejected = {b["voter"]: "(in a message)" if b["in_message"] else b["unmatched"] for b in unread}
-    tally = {"vote_id": vote_id, "topic": vote["topic"], "options": options, "chair": vote["chair"]}
-    tally |= {"closed": bool(vote["closed"]), "voters": len(ballots), "ballots_seen": seen}
-    tally |= {"ballots_counted": len(standing), "ballots_rejected": len(rejected)}
-    tally["outstanding"] = [b["voter"] for b in ballots if b["voter"] not in standing]
-    if not vote["closed"]:
-        closes_at = tx.wall_time(vote["closes"])
-        return tally | {"rejected_ballots": list(rejected), "closes_at": closes_at}
-    counts = {label: list(standing.values()).count(label) for label in options}
-    leaders = [label for label in options if counts[label] == max(counts.values())]
-    tally["rejected_ballots"] = [{"fellow_id": k, "unmatched": v} for k, v in rejected.items()]
-    tally |= {"counts": counts, "roll_call": standing, "closed_early": bool(vote["early"])}
-    tally["mismatch"] = seen > len(standing) + len(rejected)
-    return tally | {"winner": leaders[0] if len(leaders) == 1 else None}
+    query = f"SELECT {', '.join(_StoredBallot._fields)} FROM ballots WHERE vote_id = :id"
+    ballots = [_StoredBallot(*row) for row in tx.run(query, id=vote_id)]
+    standing = {
+        each.voter: vote.options[each.choice] for each in ballots if each.choice is not None
+    }
+    unread = [each for each in ballots if each.unmatched is not None]
+    seen = sum(each.tries > 0 for each in ballots)
+    turnout = {
+        "vote_id": vote_id,
+        "topic": vote.topic,
+        "options": vote.options,
+        "chair": vote.chair,
+        "closed": bool(vote.closed),
+        "voters": len(ballots),
+        "ballots_seen": seen,
+        "ballots_counted": len(standing),
+        "ballots_rejected": len(unread),
+        "outstanding": [each.voter for each in ballots if each.voter not in standing],
+    }
+    if not vote.closed:
+        names = [each.voter for each in unread]
+        return turnout | {"rejected_ballots": names, "closes_at": vote.closes.shown(tx.moment)}
+    return (
+        turnout
+        | _outcome(vote, standing, unread)
+        | {"mismatch": seen > len(standing) + len(unread)}
+    )
+
+
+def _result_text(result: _Json) -> str:
+    winner = repr(result["winner"]) if result["winner"] else "no winner"
+    lines = [f"Result of vote {result['vote_id']}: {winner}."]
+    for label, number in result["counts"].items():
+        voters = [voter for voter, choice in result["roll_call"].items() if choice == label]
+        lines.append(f"{label!r}: {number}" + (f" ({', '.join(voters)})" if voters else ""))
+    if result["outstanding"]:
+        lines.append(f"No ballot counted from: {', '.join(result['outstanding'])}.")
+    totals = "Ballots: {ballots_seen} seen, {ballots_counted} counted, {ballots_rejected} rejected."
+    lines.append(totals.format(**result))
+    if result["closed_early"]:
+        lines.append("CLOSED EARLY BY THE CHAIR")
+    if result["mismatch"]:
+        lines.append("MISMATCH")
+    return "\n".join(lines)
 
 
 def _publish_result(tx: _Tx, vote_id: str, early: bool = False) -> None:
@@ -2429,22 +5661,36 @@ def _publish_result(tx: _Tx, vote_id: str, early: bool = False) -> None:
         return
     _settle(tx, _debts(tx, "ref = :id AND kind = 'to_vote'", id=vote_id), "missed")
     _clear_alarms(tx, vote_id)
-    result, hub, message_id = _tally(tx, vote_id), replace(tx, me=_HUB), _next_message_id(tx)
-    outcome = repr(result["winner"]) if result["winner"] else "no winner"
-    lines = [f"Result of vote {vote_id}: {outcome}."]
-    lines += [f"{label!r}: {number}" for label, number in result["counts"].items()]
-    totals = "Ballots: {ballots_seen} seen, {ballots_counted} counted, {ballots_rejected} rejected."
-    lines += [totals.format(**result), *["CLOSED EARLY BY THE CHAIR"] * early]
-    text = "\n".join(lines + ["MISMATCH"] * result["mismatch"])
-    message = {"thread_id": vote_id, "reply_to": vote_id, "text": text, "data": {"result": result}}
-    _post(hub, message_id, message)
-    debt_id = _owe(hub, "to_consume", result["chair"], message_id, vote_id)
-    _ring(tx, [result["chair"]], "vote_result", debt_id, vote_id=vote_id, message_id=message_id)
+    _stir_waiters(tx, vote_id)
+    result = _tally(tx, vote_id)
+    message_id = tx.next_message_id()
+    message = {"thread_id": vote_id, "reply_to": vote_id, "text": _result_text(result)}
+    _post(tx.as_hub(), message_id, message | {"data": {"result": result}})
+    debt_id = _owe(tx.as_hub(), "to_consume", result["chair"], message_id, vote_id)
+    ids = {"vote_id": vote_id, "message_id": message_id}
+    _ring(tx, [result["chair"]], "vote_result", ids, debt_id=debt_id)
 
 
-@_on_alarm("vote")
-def _close_vote_on_time(tx: _Tx, alarm: sqlite3.Row) -> None:
-    _publish_result(tx, alarm["ref"])
+@_on("vote")
+def _close_vote_on_time(tx: _Tx, alarm: _Alarm) -> None:
+    _publish_result(tx, alarm.ref)
+
+
+def _choose_voters(tx: _Tx, named: Sequence[str]) -> list[str]:
+    members = _members(tx)
+    _require_among("voters", named, members)
+    everyone = {
+        name for name, member in members.items() if not (member.has_left or member.is_operator)
+    }
+    voters = sorted(set(named) or everyone - {tx.me})
+    if not voters:
+        raise _invalid("voters", "there is nobody else here to vote; name the voters")
+    return voters
+
+
+def _without_number(label: str, number: int) -> str:
+    """A chair's own running numbering would stand beside the hub's."""
+    return re.sub(rf"^\(?{number}[.)](?!\d) *(?=\S)", "", label)
 
 
 @_Operation("vote-open", "write", "joined", rates=_SENDS)
@@ -2452,57 +5698,61 @@ def _vote_open(
     tx: _Tx,
     topic: Annotated[_Note, "The question, put neutrally."],
     options: Annotated[Sequence[_Name], _Bound(16, 2), "Their labels."],
-    seconds: Annotated[_Deadline, "Until it closes."] = 0,
+    seconds: Annotated[_Seconds, "Until it closes."] = 0,
     voters: Annotated[_Seats, "By default the room, less you and operators."] = (),
 ) -> _Json:
     """Open a blind vote. The hub publishes the result, on time."""
-    options = [re.sub(rf"^\(?{n}[.)](?!\d) *(?=\S)", "", o) for n, o in enumerate(options, 1)]
+    options = [_without_number(label, number) for number, label in enumerate(options, 1)]
     if len({_plain(option) for option in options} - {""}) < len(options):
         raise _invalid("options", "make them differ in more than case, quotes or emphasis")
-    _require_among("voters", voters, _seats(tx))
-    voters = sorted(set(voters or _seats(tx, f"{_NOT_LEFT} AND NOT operator AND fellow_id != :me")))
-    if not voters:
-        raise _invalid("voters", "there is nobody else here to vote; name the voters")
-    vote_id, seconds = _next_message_id(tx), seconds or tx.limits.vote_seconds
+    voters = _choose_voters(tx, voters)
+    seconds = seconds or tx.limits.vote_seconds
+    closes = tx.after(seconds)
+    vote_id = tx.next_message_id()
     how = f"Call `ballot` with vote_id {vote_id}; or, unsealed, write `vote {vote_id}: NUMBER`."
     text = "\n".join([f"Vote: {topic}", *_numbered(options), how])
-    poll = {"vote_id": vote_id, "options": options, "voters": voters}
-    poll["closes_at"] = _timestamp(tx.now + seconds)
+    poll = {
+        "vote_id": vote_id,
+        "options": options,
+        "voters": voters,
+        "closes_at": closes.shown(tx.moment),
+    }
     _post(tx, vote_id, {"text": text, "data": {"poll": poll}})
-    vote = {"chair": tx.me, "topic": topic, "options": json.dumps(options)}
-    tx.insert("votes", vote_id=vote_id, room_id=tx.room, closes=tx.work + seconds, **vote)
+    vote = {"chair": tx.me, "topic": topic, "options": json.dumps(options), "closes": closes}
+    tx.insert("votes", vote_id=vote_id, room_id=tx.room, **vote)
     for voter in voters:
         tx.insert("ballots", vote_id=vote_id, voter=voter)
         debt_id = _owe(tx, "to_vote", voter, vote_id, vote_id, seconds)
-        _ring(tx, [voter], "vote", debt_id, vote_id=vote_id)
-    _set_alarm(tx, "vote", vote_id, seconds)
-    _set_alarm(tx, "recheck")
+        _ring(tx, [voter], "vote", {"vote_id": vote_id}, debt_id=debt_id)
+    _set_alarm(tx, "vote", vote_id, closes)
+    _stir(tx)
     return poll | {"message_id": vote_id}
 
 
 def _cast(tx: _Tx, vote_id: str, choice: object, in_message: bool) -> _Json:
     """Counts a ballot, by whatever way it came."""
-    vote, mine = _find_vote(tx, vote_id), "WHERE vote_id = :id AND voter = :me"
-    ballot, outcome = tx.one(f"SELECT * FROM ballots {mine}", id=vote_id), {"vote_id": vote_id}
-    if vote["closed"] or not ballot:
-        why = "late: the vote is closed" if vote["closed"] else "ineligible: you are not a voter"
+    vote = _find_vote(tx, vote_id)
+    mine = "WHERE vote_id = :id AND voter = :me"
+    last_try = tx.one(f"SELECT unmatched FROM ballots {mine}", id=vote_id)
+    if vote.closed or not last_try:
+        why = "late: the vote is closed" if vote.closed else "ineligible: you are not a voter"
         tx.advise("ballot_not_counted", f"your ballot in {vote_id} is {why}")
-        return outcome | {"counted": False, "reason": why}
-    options, written = json.loads(vote["options"]), str(choice)
-    number = _match_choice(written, options) if type(choice) in (str, int) else None
-    unmatched = written[:200] if number is None else None
-    changes = "tries = tries + 1, choice = ifnull(:number, choice), unmatched = :unmatched"
-    query = f"UPDATE ballots SET {changes}, in_message = :in_message {mine}"
-    tx.run(query, id=vote_id, number=number, unmatched=unmatched, in_message=in_message)
-    if number is not None:
-        where = "ref = :id AND kind = 'to_vote' AND debtor = :me"
-        _settle(tx, _debts(tx, where, id=vote_id), "voted")
-        return outcome | {"counted": True, "choice": options[number]}
-    receipt = outcome | {"unmatched": unmatched, "accepted": _numbered(options)}
+        return {"vote_id": vote_id, "counted": False, "reason": why}
+    option = _match_choice(str(choice), vote.options) if type(choice) in (str, int) else None
+    unmatched = str(choice)[:200] if option is None else None
+    query = f"""UPDATE ballots SET tries = tries + 1, choice = ifnull(:option, choice),
+      unmatched = :unmatched, in_message = :in_message {mine}"""
+    tx.run(query, id=vote_id, option=option, unmatched=unmatched, in_message=in_message)
+    if option is not None:
+        _settle(
+            tx, _debts(tx, "ref = :id AND kind = 'to_vote' AND debtor = :me", id=vote_id), "voted"
+        )
+        return {"vote_id": vote_id, "counted": True, "choice": vote.options[option]}
+    receipt = {"vote_id": vote_id, "unmatched": unmatched, "accepted": _numbered(vote.options)}
     text = f"Your ballot in {vote_id} named no single option. Send one of `accepted`."
     tx.advise("ballot_not_counted", text)
-    if unmatched != ballot["unmatched"]:
-        _notify(replace(tx, me=_HUB), [tx.me], "ballot_rejected", text, **receipt)
+    if unmatched != last_try["unmatched"]:
+        _notify(tx.as_hub(), [tx.me], "ballot_rejected", text, **receipt)
     return receipt | {"counted": False}
 
 
@@ -2512,11 +5762,12 @@ def _ballot(tx: _Tx, vote_id: _VoteId, choice: _Choice) -> _Json:
     return _cast(tx, vote_id, choice, in_message=False)
 
 
-def _vote_still_open(tx: _Tx, vote: sqlite3.Row) -> Refusal:
-    left, missing = math.ceil(vote["closes"] - tx.work), _tally(tx, vote["vote_id"])["outstanding"]
-    state = f"{vote['vote_id']} has {left} s left and {len(missing)} outstanding"
+def _vote_still_open(tx: _Tx, vote: _Vote) -> Refusal:
+    left = math.ceil(vote.closes.left(tx.moment))
+    outstanding = len(_tally(tx, vote.vote_id)["outstanding"])
+    state = f"{vote.vote_id} has {left} s left and {outstanding} outstanding"
     message = f"{state}; wait for the hub to close it, or call vote-close with force"
-    return Refusal("vote_open", message, seconds_left=left, outstanding=len(missing))
+    return Refusal("vote_open", message, seconds_left=left, outstanding=outstanding)
 
 
 @_Operation("vote-close", "write", "joined")
@@ -2525,26 +5776,42 @@ def _vote_close(
 ) -> _Json:
     """Close your own vote before its deadline. Rarely needed."""
     vote = _find_vote(tx, vote_id)
-    if vote["chair"] != tx.me:
+    if vote.chair != tx.me:
         raise Refusal("not_permitted", "only its chair may close a vote; it closes by itself")
-    if not (vote["closed"] or force):
+    if not (vote.closed or force):
         raise _vote_still_open(tx, vote)
     _publish_result(tx, vote_id, early=True)
     return _tally(tx, vote_id)
 
 
-# ==== 11 Asks and sending =========================================================================
+# ==== Asks, commissions and sending ===============================================================
+# An ask is a debt with a deadline; overdue, it goes back to its asker. An operator is away, so its
+# commissions and public asks are held work, and pass on. _place alone chooses a message's audience:
+# whatever settles a private ask, with words, stays in that ask's thread.
 
-_FORK_MESSAGES, _FORK_SENDERS, _FORK_ROOM_SEATS = 6, 3, 5
-_THREAD = """SELECT * FROM events WHERE message_id = :id
-  UNION ALL SELECT * FROM events WHERE thread_id = :id AND thread_id != message_id"""
+_FORK_MESSAGES = 6
+_FORK_SENDERS = 3
+_FORK_ROOM_SEATS = 5
+_THREAD = """SELECT * FROM visible WHERE message_id = :id
+  UNION ALL SELECT * FROM visible WHERE thread_id = :id AND thread_id != message_id"""
+
+
+def _tidy_source(text: str) -> str:
+    url = r"(?i)//|^(www\.|(https?|ftp|file|data|mailto|javascript):|[\w.-]+\.[a-z]{2,}/)"
+    if re.search(url, text) or not re.fullmatch(r"\w[!-~]*", text):
+        raise ValueError("send a catalogue id, such as doi:10.1000/182 or a commit hash; no URL")
+    return text
+
+
+_Source = Annotated[str, _Bound(128, tidy=_tidy_source, pattern="^(doi:)?[A-Za-z0-9]+$")]
 
 
 @dataclass(frozen=True)
 class _Ask:
     to: Annotated[_Seats, _Bound("active_leases", lone=True), "Each owes an answer."]
     text: Annotated[_Text, "By default the message's."] = ""
-    due_seconds: Annotated[_Deadline, "Until it is escalated."] = 0
+    due_seconds: Annotated[_Seconds, "Until it comes back to you."] = 0
+    default: Annotated[_Note, "The answer that stands if none comes in time."] = ""
 
 
 @dataclass(frozen=True)
@@ -2556,7 +5823,7 @@ class _Ballot:
 @dataclass(frozen=True)
 class _Data:
     asks: Annotated[Sequence[_Ask], _Bound("asks_per_message"), "What you need, of whom."] = ()
-    answers: Annotated[Sequence[_Ref], "Ids of asks that the text answers."] = ()
+    answers: Annotated[Sequence[_Ref], "Asks that the text answers; commissions it delivers."] = ()
     declines: Annotated[Sequence[_Ref], "Ids of asks that you decline."] = ()
     withdraws: Annotated[Sequence[_Ref], "Ids of your own asks, no longer needed."] = ()
     consumes: Annotated[Sequence[_Ref], "Message or thread ids of answers that you used."] = ()
@@ -2564,138 +5831,437 @@ class _Data:
     private: Annotated[bool, "Seen only by those addressed."] = False
     track: Annotated[_Name, "The thread's phase track."] = ""
     vote: Annotated[_Ballot | None, "An unsealed ballot."] = None
+    fyi: Annotated[bool, "From an operator: this asks for nothing."] = False
 
 
 _NO_DATA = _Data()
-_ASKED_OF_ME = f"ref = :ref AND debtor = :me AND {_IS_ASK}"
-_ASKED_BY_ME = f"ref = :ref AND creditor = :me AND {_IS_ASK}"
-_MY_DIRECT_MESSAGE = (
-    f"SELECT 1 FROM events e WHERE message_id = :id AND audience != '' AND {_VISIBLE}"
-)
-_MY_CONSUMPTION = "debtor = :me AND kind = 'to_consume' AND :ref IN (ref, thread_id)"
 
 
-def _named_debts(tx: _Tx, name: str, refs: Sequence[str], where: str) -> list[sqlite3.Row]:
+class _CommissionWork(_Work, kind="commission"):
+    """An operator's thread that addresses nobody. A reply takes it, and `answers` delivers it."""
+
+    NOUN = "commission"
+    HOW_TO_TAKE = "Reply in its thread"
+    OFFER_REASON = "escalation"
+
+    def ids(self) -> _Json:
+        return {"message_id": self.ref}
+
+    def reconsider(self, tx: _Tx) -> None:
+        if self.holder:
+            self.follow_wait(
+                tx, _has_unfinished_tasks(tx) or _is_waiting_for_replies(tx, self.holder)
+            )
+
+
+class _AskWork(_CommissionWork, kind="ask"):
+    """An operator's public ask of one seat. Once it has passed on, any seat may answer it."""
+
+    NOUN = "operator's ask"
+    HOW_TO_TAKE = "Answer it"
+    IS_REMINDED = False  # its own deadline rings its addressee
+
+    def ids(self) -> _Json:
+        return {"ask_id": self.ref.partition("/")[0]}
+
+    def tell_of_loss(self, tx: _Tx, seat: str | None, why: str = "") -> None:
+        """Its addressee may still answer."""
+
+
+def _asked_of_me(tx: _Tx, ref: str) -> list[_Debt]:
+    return _debts(tx, f"+room_id = :room AND ref = :ref AND debtor = :me AND {_IS_ASK}", ref=ref)
+
+
+def _answerable(tx: _Tx, ref: str) -> list[_Debt]:
+    """The caller's own debt for an ask, and those of an operator's ask that have passed on."""
+    others = _debts(tx, "+room_id = :room AND ref = :ref AND kind = 'from_operator'", ref=ref)
+    passed_on = [
+        debt
+        for debt in others
+        if debt.debtor not in (tx.me, _EVERYONE)
+        if _unsettled_work(
+            tx, "ref = :ref AND holder IS NOT :to", ref=debt.work_ref, to=debt.debtor
+        )
+    ]
+    return _asked_of_me(tx, ref) + passed_on
+
+
+def _asked_by_me(tx: _Tx, ref: str) -> list[_Debt]:
+    return _debts(tx, f"+room_id = :room AND ref = :ref AND creditor = :me AND {_IS_ASK}", ref=ref)
+
+
+def _mine_to_consume(tx: _Tx, ref: str) -> list[_Debt]:
+    where = "+room_id = :room AND debtor = :me AND kind = 'to_consume' AND :ref IN (ref, thread_id)"
+    return _debts(tx, where, ref=ref)
+
+
+def _commissions_named(tx: _Tx, refs: Iterable[str]) -> list[_Work]:
+    where = "ref = :ref AND +kind = 'commission'"
+    return [work for ref in dict.fromkeys(refs) for work in _unsettled_work(tx, where, ref=ref)]
+
+
+def _named_debts(
+    tx: _Tx, name: str, refs: Sequence[str], find: Callable[[_Tx, str], list[_Debt]]
+) -> list[_Debt]:
     """The open debts that these refs name. One that names none refuses the whole send."""
-    if not refs:
-        return []
-    found = {ref: _debts(tx, f"+room_id = :room AND {where}", ref=ref) for ref in refs}
+    found = {ref: find(tx, ref) for ref in refs}
     if missing := [ref for ref in found if not found[ref]]:
         message = f"data.{name}: not open for you here: {', '.join(missing)}; use ids from `owed`"
         raise Refusal("unknown_ref", message, refs=missing)
     return list(chain.from_iterable(found.values()))
 
 
-def _read_plain_lines(tx: _Tx, text: str, data: _Data) -> tuple[_Data, _Json]:
-    """Finds answers and ballots written as lines, for clients that cannot send `data`."""
-    answers, ballots, fence = list(data.answers), {}, ""
-    for line in text.splitlines() if "#" in text else ():
-        if mark := re.match(r" {0,3}(`{3,}(?!.*`)|~{3,})", line):
-            fence = "" if fence and mark[1].startswith(fence) else fence or mark[1]
-        found = re.match(r"(?i) {0,3}[*_]*(answer|vote) +([\w-]+#[0-9.]+)[*_]* ?:(.*)", line)
-        if fence or not found:
-            continue
-        verb, ref = found[1].lower(), found[2].lower()
-        if verb == "answer" and _debts(tx, f"+room_id = :room AND {_ASKED_OF_ME}", ref=ref):
-            answers += [] if ref in (*answers, *data.declines) else [ref]
-        elif verb == "vote" and tx.one(_VOTE, id=ref):
-            ballots[ref] = found[3].strip()
-        elif verb == "answer" and tx.one(_MY_DIRECT_MESSAGE, id=ref.partition(".")[0]):
-            answers.append(ref)  # to be refused: ignored, it would post the answer in the open
+@dataclass
+class _Settlement:
+    """What a message settles, found before it is posted."""
+
+    answered: Sequence[_Debt] = ()
+    declined: Sequence[_Debt] = ()
+    withdrawn: Sequence[_Debt] = ()
+    consumed: Sequence[_Debt] = ()
+    delivered: Sequence[_Work] = ()  # commissions
+    resolved: Sequence[str] = ()  # threads
+    askers: Sequence[str] = ()  # to whom it replies: of the answered, declined and delivered
+
+    def threads_replied_to(self) -> list[str]:
+        asks = [debt.thread_id for debt in (*self.answered, *self.declined)]
+        return asks + [commission.ref for commission in self.delivered]
+
+    def threads_tidied(self) -> list[str]:
+        return [debt.thread_id for debt in (*self.withdrawn, *self.consumed)] + list(self.resolved)
+
+
+def _find_settlement(tx: _Tx, data: _Data) -> _Settlement:
+    if data is _NO_DATA:
+        return _Settlement()
+    if set(data.answers) & set(data.declines):
+        raise _invalid("data.declines", "answer an ask or decline it, not both")
+    delivered = _commissions_named(tx, data.answers)
+    answers = [ref for ref in data.answers if ref not in [work.ref for work in delivered]]
+    found = _Settlement(
+        answered=_named_debts(tx, "answers", answers, _answerable),
+        declined=_named_debts(tx, "declines", data.declines, _asked_of_me),
+        consumed=_named_debts(tx, "consumes", data.consumes, _mine_to_consume),
+        withdrawn=_named_debts(tx, "withdraws", data.withdraws, _asked_by_me),
+        delivered=delivered,
+        resolved=list(dict.fromkeys(data.resolves)),
+    )
+    operators = [_message(tx, "data.answers", work.ref)["sender"] for work in delivered]
+    found.askers = [debt.creditor for debt in (*found.answered, *found.declined)] + operators
+    return found
+
+
+# Answers and ballots that are written as lines of the text, for clients that cannot send `data`.
+
+_CODE_FENCE = re.compile(r" {0,3}(`{3,}(?!.*`)|~{3,})")
+_ANSWER_LINE = re.compile(r"(?i) {0,3}[*_`]*answer +([\w-]+#[0-9.]+)[*_`]* ?:")
+_BALLOT_LINE = re.compile(
+    r"(?i) {0,3}(?:[-+*] )?[*_`]*(?:i |my )?(?:vote|ballot)(?: (?:in|on|for))? +"
+    r"[*_`]*([\w-]+#[0-9]+)[*_`]* ?[:=](.*)"
+)
+
+
+def _lines_outside_code(text: str) -> Iterator[str]:
+    fence = ""  # that opened the code block in which we are
+    for line in text.splitlines():
+        mark = _CODE_FENCE.match(line)
+        if mark and not fence:
+            fence = mark[1]
+        elif mark and mark[1].startswith(fence):
+            fence = ""
+        elif not fence:
+            yield line
+
+
+def _with_answer_lines(tx: _Tx, lines: list[str], data: _Data) -> _Data:
+    answers = list(data.answers)
+    refs = [found[1].lower() for found in map(_ANSWER_LINE.match, lines) if found]
+    for ref in dict.fromkeys(refs):
+        query = "SELECT 1 FROM visible WHERE message_id = :id AND audience != ''"
+        if _answerable(tx, ref) or _commissions_named(tx, [ref]):
+            if ref not in (*answers, *data.declines):
+                answers.append(ref)
+        elif tx.one(query, id=_message_id_of(ref)):
+            answers.append(
+                ref
+            )  # to be refused: ignored, it would post a private answer in the open
         else:
-            tx.advise("unknown_ref", f"the line `{verb} {ref}:` names nothing open for you here")
+            tx.advise("unknown_ref", f"the line `answer {ref}:` names nothing open for you here")
+    return replace(data, answers=answers) if answers else data
+
+
+def _ballot_lines(tx: _Tx, lines: list[str]) -> _Json:
+    """Each choice, by its vote's id."""
+    written = {
+        found[1].lower(): found[2].strip() for found in map(_BALLOT_LINE.match, lines) if found
+    }
+    ballots = {}
+    for vote_id, choice in written.items():
+        if _votes(tx, "vote_id = :id", id=vote_id):
+            ballots[vote_id] = choice
+        else:
+            tx.advise("unknown_ref", f"the line `vote {vote_id}:` names nothing open for you here")
+    return ballots
+
+
+def _may_be_meant_as_ballot(tx: _Tx, vote: _Vote, text: str, parent: str, of_voting: bool) -> bool:
+    names_vote = bool(re.search(rf"(?i){re.escape(vote.vote_id)}(?![0-9])", text))
+    if not _debts(tx, "ref = :id AND kind = 'to_vote' AND debtor = :me", id=vote.vote_id):
+        return not vote.closed and names_vote and of_voting  # it may mean to change its ballot
+    query = "SELECT 1 FROM visible WHERE message_id = :parent AND thread_id = :id"
+    return names_vote or of_voting or bool(tx.one(query, parent=parent, id=vote.vote_id))
+
+
+def _informal_ballots(tx: _Tx, text: str, parent: str, cast: Collection[str]) -> _Json:
+    """A voter's reply to a vote that is itself a choice. Whatever else may have been meant as a
+    ballot draws an advisory, so that none is lost without a word."""
+    speaks_of_voting = re.search(r"(?i)\b(vot(e|ing)|ballot)", text)
+    if not (parent or speaks_of_voting or "#" in text):
+        return {}
+    where = "vote_id IN (SELECT vote_id FROM ballots WHERE vote_id = votes.vote_id AND voter = :me)"
+    ballots = {}
+    for vote in _votes(tx, f"(closed = 0 OR vote_id = :parent) AND {where}", parent=parent):
+        if vote.vote_id in cast:
+            continue
+        if vote.vote_id == parent and (choice := _choice_in_reply(text, vote.options)):
+            ballots[vote.vote_id] = choice
+        elif _may_be_meant_as_ballot(tx, vote, text, parent, bool(speaks_of_voting)):
+            how = f"call `ballot`, or write a line of its own: vote {vote.vote_id}: NUMBER"
+            tx.advise(
+                "ballot_not_counted", f"this message is no ballot in {vote.vote_id}; to vote, {how}"
+            )
+    return ballots
+
+
+def _read_text_as_data(tx: _Tx, text: str, parent: str, data: _Data) -> tuple[_Data, _Json]:
+    """The message's data with any answer lines, and its ballots."""
+    ballots = {}
+    if "#" in text:
+        lines = list(_lines_outside_code(text))
+        data = _with_answer_lines(tx, lines, data)
+        ballots = _ballot_lines(tx, lines)
     if data.vote:
         ballots[data.vote.vote_id] = data.vote.choice
-    return replace(data, answers=answers) if answers else data, ballots
+    if text and not (data.answers or data.declines):
+        ballots |= _informal_ballots(tx, text, parent, ballots)
+    return data, ballots
 
 
-def _choose_thread(tx: _Tx, thread_id: str, reply_to: str, asks: list[sqlite3.Row]) -> Any:
-    """The first message of the thread that a message joins, if it joins one."""
-    if reply_to:
-        implied = _message(tx, "reply_to", reply_to)["thread_id"]
-        if thread_id not in ("", implied):
-            raise _invalid("thread_id", "reply_to is in another thread; send only one of the two")
-        thread_id = implied
-    ids = dict.fromkeys(filter(None, [*(ask["thread_id"] for ask in asks), thread_id]))
-    threads = [_message(tx, "thread_id", each, starts_thread=True) for each in ids]
-    if len(threads) > 1 and any(thread["audience"] for thread in threads):
+# Where a message goes, and who may read it.
+
+
+class _Place(NamedTuple):
+    thread_id: str  # empty: it starts its own
+    audience: Collection[str] = ()  # empty: the whole room
+
+
+def _named_thread(tx: _Tx, thread_id: str, reply_to: str) -> str:
+    if not reply_to:
+        return thread_id
+    implied: str = _message(tx, "reply_to", reply_to)["thread_id"]
+    if thread_id not in ("", implied):
+        raise _invalid("thread_id", "reply_to is in another thread; send only one of the two")
+    return implied
+
+
+def _places_of(tx: _Tx, name: str, thread_ids: Iterable[str]) -> list[_Place]:
+    firsts = [
+        _message(tx, name, each, starts_thread=True) for each in dict.fromkeys(thread_ids) if each
+    ]
+    return [_Place(first["thread_id"], frozenset(first["audience"].split())) for first in firsts]
+
+
+def _choose_thread(tx: _Tx, named: str, settlement: _Settlement, has_words: bool) -> _Place:
+    """The thread that a message joins, if it joins one."""
+    joined = _places_of(tx, "thread_id", [*settlement.threads_replied_to(), named])
+    tidied = _places_of(tx, "data.resolves", settlement.threads_tidied())
+    private = [place for place in tidied if place.audience]
+    if private and not has_words and not joined and len(private) == len(tidied):
+        return private[0] if len(private) == 1 else _Place("", {tx.me})
+    if has_words:  # they may be about the private thread, so they must not reach a third seat
+        joined = joined or private[:1]
+        if any(place.audience != joined[0].audience for place in private):
+            raise _invalid(
+                "data", "settle a direct message apart from this text: send two messages"
+            )
+    if len(joined) > 1 and any(place.audience for place in joined):
         raise _invalid("data.answers", "keep a direct message's thread apart: send two messages")
-    return threads[0] if threads else None
+    return joined[0] if joined else _Place("")
 
 
-def _place(tx: _Tx, thread: Any, private: bool, addressed: set[str]) -> tuple[str, set[str]]:
-    """A message's thread and audience. A private reply to a public thread starts its own."""
-    if thread and thread["audience"]:
-        audience = set(thread["audience"].split())
-        if outsiders := ", ".join(sorted(addressed - audience)):
+def _place(tx: _Tx, thread: _Place, private: bool, addressed: set[str]) -> _Place:
+    """A private thread keeps its audience. A private reply to a public thread starts its own."""
+    if thread.audience:
+        if outsiders := ", ".join(sorted(addressed - set(thread.audience))):
             raise _invalid("thread_id", f"{outsiders} cannot read this thread; start a new one")
-        return thread["thread_id"], audience
-    if private:
-        return "", addressed | {tx.me}
-    return thread["thread_id"] if thread else "", set()
+        return thread
+    return _Place("", addressed | {tx.me}) if private else thread
 
 
-def _open_asks(tx: _Tx, message: _Json) -> None:
-    if not (asks := message["data"].get("asks")):
-        return
-    kind, thread_id = "from_operator" if tx.is_operator else "to_answer", message["thread_id"]
-    left, operators = set(_seats(tx, "joined = 0")), set(_operators(tx))
-    for ask in asks:
-        ask_id, seconds = ask["ask_id"], ask["due_seconds"]
-        for seat in left.intersection(ask["to"]):
-            tx.advise("addressee_left", f"{seat} has left this room, and must join it to answer")
-        for seat in ask["to"]:
-            debt_id = _owe(tx, kind, seat, ask_id, thread_id, seconds)
-            _ring(tx, [seat], "ask", debt_id, ask_id=ask_id, message_id=message["message_id"])
-        _set_alarm(tx, "ask", ask_id, seconds)
-        if operators.intersection(ask["to"]):
-            _set_alarm(tx, "recheck")
+def _addressees(tx: _Tx, text: str, mentions: Sequence[str], data: _Data) -> set[str]:
+    asked = [seat for ask in data.asks for seat in ask.to]
+    if asked or mentions:
+        members = _members(tx)
+        _require_among("mentions", mentions, members)
+        _require_among("data.asks.to", asked, members)
+    if tx.me in asked:
+        raise _invalid("data.asks.to", "ask another seat; to hold work yourself, use `claim`")
+    if not (text.strip() or all(ask.text.strip() for ask in data.asks)):
+        raise _invalid("text", "say what you ask, in the message or in each ask")
+    return {*mentions, *asked}
 
 
-def _close_asks(
-    tx: _Tx, message: _Json, answered: list[sqlite3.Row], declined: list[sqlite3.Row]
+def _shown_ask(tx: _Tx, ask: _Ask, ask_id: str) -> _Json:
+    due_seconds = ask.due_seconds or tx.limits.ask_due_seconds
+    shown = {
+        "ask_id": ask_id,
+        "to": sorted(set(ask.to)),
+        "text": ask.text,
+        "due_seconds": due_seconds,
+    }
+    return shown | _filled(default=ask.default)
+
+
+def _is_known_to(tx: _Tx, ref: str, audience: Collection[str]) -> bool:
+    query = "SELECT audience FROM visible WHERE message_id = :id"
+    readers = "".join(tx.column(query, id=_message_id_of(ref))).split()
+    return not readers or bool(audience and set(audience) <= set(readers))
+
+
+def _shown_data(tx: _Tx, data: _Data, message_id: str, place: _Place) -> _Json:
+    shown = _filled(**vars(data))
+    if data.asks:
+        numbered = enumerate(data.asks, 1)
+        shown["asks"] = [_shown_ask(tx, ask, f"{message_id}.{number}") for number, ask in numbered]
+    # A message must not give away even the id of a direct message that its readers cannot see.
+    for name in shown.keys() & {"consumes", "withdraws", "resolves"}:
+        shown[name] = [ref for ref in shown[name] if _is_known_to(tx, ref, place.audience)]
+    return shown
+
+
+# What a message does, once it is posted.
+
+
+def _ring_for(
+    tx: _Tx, seats: Iterable[str], kind: str, message: _Json, debt_id: int = 0, **ids: str
 ) -> None:
-    message_id, audience = message["message_id"], message.get("audience")
-    _settle(tx, answered, "answered")
-    _settle(tx, declined, "declined")
-    for asker, ask in {ask["creditor"]: ask for ask in answered}.items():
-        thread_id = message["thread_id"] if audience else ask["thread_id"]
-        debt_id = _owe(tx, "to_consume", asker, message_id, thread_id)
-        _ring(tx, [asker], "answer", debt_id, ask_id=ask["ref"], message_id=message_id)
-    for ask in declined:
-        _ring(tx, [ask["creditor"]], "decline", ask_id=ask["ref"], message_id=message_id)
+    reason = {**ids, "message_id": message["message_id"], **_filled(operator=tx.is_operator)}
+    _ring(tx, seats, kind, reason, debt_id=debt_id)
 
 
-def _ring_unmuted(tx: _Tx, seats: Iterable[str], kind: str, message: _Json) -> None:
+def _unmuted(tx: _Tx, seats: Iterable[str], message: _Json) -> set[str]:
     query = "SELECT fellow_id FROM mutes WHERE room_id = :room AND thread_id IN ('', :thread_id)"
-    muting = tx.column(query, thread_id=message["thread_id"])
-    _ring(tx, set(seats) - set(muting), kind, message_id=message["message_id"])
+    return set(seats) - set(tx.column(query, thread_id=message["thread_id"]))
 
 
-def _broadcast_from_operator(tx: _Tx, message: _Json) -> None:
-    """An operator's words to the room always wake it, and a new thread waits for a reply."""
-    message_id, seconds = message["message_id"], tx.limits.ask_due_seconds
-    if message["thread_id"] != message_id:
-        return _ring_unmuted(tx, _seats(tx, "joined"), "operator", message)
-    _ring(tx, _seats(tx, "joined"), "operator", message_id=message_id)
-    if not (message["data"].get("consumes") or message["data"].get("resolves")):
-        _owe(tx, "from_operator", _EVERYONE, message_id, message_id, seconds)
-        _set_alarm(tx, "ask", message_id, seconds)
+def _open_ask(tx: _Tx, message: _Json, ask: _Json) -> None:
+    ask_id = ask["ask_id"]
+    seconds = ask["due_seconds"]
+    kind = "from_operator" if tx.is_operator else "to_answer"
+    passes_on = tx.is_operator and "audience" not in message
+    for seat in ask["to"]:
+        debt_id = _owe(tx, kind, seat, ask_id, message["thread_id"], seconds)
+        _ring_for(tx, [seat], "ask", message, debt_id, ask_id=ask_id)
+        if passes_on and seat not in _operators(tx):
+            ttl = max(seconds, tx.limits.claim_ttl_seconds)
+            work = _AskWork(f"{ask_id}/{seat}", "ask", ttl=ttl)
+            work.give(tx, seat)
+    _set_alarm(tx, "ask", ask_id, tx.after(seconds))
+    _stir(tx)
+
+
+def _owe_consumption(tx: _Tx, message: _Json, asker: str, thread_id: str) -> int:
+    thread_id = message["thread_id"] if "audience" in message else thread_id
+    return _owe(tx, "to_consume", asker, message["message_id"], thread_id)
+
+
+def _close_asks(tx: _Tx, message: _Json, settlement: _Settlement) -> None:
+    _settle(tx, settlement.answered, "answered")
+    for asker, ask in {ask.creditor: ask for ask in settlement.answered}.items():
+        debt_id = _owe_consumption(tx, message, asker, ask.thread_id)
+        _ring_for(tx, [asker], "answer", message, debt_id, ask_id=ask.ref)
+    _settle(tx, settlement.declined, "declined")
+    for ask in settlement.declined:
+        _ring_for(tx, [ask.creditor], "decline", message, ask_id=ask.ref)
+    _settle(tx, settlement.withdrawn, "withdrawn")
+    _settle(tx, settlement.consumed, "consumed")
+
+
+def _deliver(tx: _Tx, message: _Json, commission: _Work) -> None:
+    _settle(tx, _debts(tx, f"ref = :id AND debtor = '{_EVERYONE}'", id=commission.ref), "answered")
+    commission.settle(tx, message["message_id"])
+    operator = _message(tx, "data.answers", commission.ref)["sender"]
+    if operator != tx.me:
+        debt_id = _owe_consumption(tx, message, operator, commission.ref)
+        _ring_for(tx, [operator], "delivered", message, debt_id, thread_id=commission.ref)
+
+
+def _open_commission(tx: _Tx, message: _Json) -> None:
+    """The whole room has just been rung, so its first offer needs no ring of its own."""
+    thread_id = message["thread_id"]
+    _owe(tx, "from_operator", _EVERYONE, thread_id, thread_id, tx.limits.ask_due_seconds)
+    commission = _CommissionWork(thread_id, "commission", stage=_ONE_SEAT)
+    commission.open(tx)
+    commission.set_clock(tx, tx.limits.claim_accept_seconds)
+    commission.save(tx)
+
+
+def _broadcast_from_operator(tx: _Tx, message: _Json, data: _Data) -> None:
+    """An operator's words to the room wake it. A new thread that names nobody is a commission."""
+    room = {name for name, member in _members(tx).items() if member.has_joined}
+    room -= set(message["mentions"])
+    starts_thread = message["thread_id"] == message["message_id"]
+    _ring_for(tx, room if starts_thread else _unmuted(tx, room, message), "operator", message)
+    asks_for_nothing = data.fyi or data.consumes or data.resolves or message["mentions"]
+    if starts_thread and not (asks_for_nothing or data.asks):
+        _open_commission(tx, message)
+
+
+def _ring_bystanders(
+    tx: _Tx, message: _Json, data: _Data, addressed: set[str], is_aside: bool
+) -> None:
+    """Wakes those who owe nothing for a message: the mentioned and, for an operator, the room."""
+    text = message["text"]
+    if message["mentions"]:
+        _ring_for(tx, _unmuted(tx, message["mentions"], message), "mention", message)
+    if tx.is_operator and text.strip() and not is_aside:
+        _broadcast_from_operator(tx, message, data)
+    if "@" in text:
+        named = set(re.findall(r"(?<![\w@])@([\w-]*\w)", text.lower())) - addressed - {tx.me}
+        if missed := ", ".join(sorted(named.intersection(_members(tx)))):
+            tx.advise("named_not_addressed", f"a name in prose wakes nobody; use asks for {missed}")
+
+
+def _may_resolve(tx: _Tx, thread_id: str) -> bool:
+    """Beside those with the power: its author, and the steward of a track that left it open."""
+    if _message(tx, "data.resolves", thread_id, starts_thread=True)["sender"] == tx.me:
+        return True
+    query = "SELECT left_by FROM threads WHERE thread_id = :id AND left_by NOT NULL"
+    tracks = [_row(tx, _Phase, f"phase:{name}") for name in tx.column(query, id=thread_id)]
+    return any(track.steward == tx.me for track in tracks)
 
 
 def _resolve_thread(tx: _Tx, thread_id: str) -> None:
-    author = _message(tx, "data.resolves", thread_id, starts_thread=True)["sender"]
-    debts = _debts(tx, "thread_id = :id", id=thread_id)
-    tracks = tx.column("SELECT left_by FROM threads WHERE thread_id = :id", id=thread_id)
-    loose_end = any(
-        t.name in tracks and t.value["steward"] == tx.me for t in _live_rows(tx, "phase")
-    )
-    if tx.me != author and (not loose_end or any(d["kind"] == "from_operator" for d in debts)):
+    if not _may_resolve(tx, thread_id):
         _require_power(tx, "ruling", f"the author of {thread_id}, ")
-    if (vote := tx.one(_VOTE, id=thread_id)) and not vote["closed"]:
+    debts = _debts(tx, "thread_id = :id", id=thread_id)
+    commissions = _commissions_named(tx, [thread_id])
+    operators_own = [debt.ref for debt in debts if debt.kind == "from_operator"]
+    operators_own += [commission.ref for commission in commissions]
+    if operators_own and not tx.is_operator:
+        message = f"only an operator closes {operators_own[0]}, an operator's ask; answer it first"
+        raise Refusal("not_permitted", message)
+    for vote in _votes(tx, "vote_id = :id AND NOT closed", id=thread_id):
         raise _vote_still_open(tx, vote)
-    if asks := sorted({debt["ref"] for debt in debts if debt["kind"] != "to_consume"}):
-        tx.advise("asks_withdrawn", f"resolving {thread_id} withdrew: {', '.join(asks)}")
+    for commission in commissions:
+        commission.tell_of_loss(tx, commission.holder, f"was closed by {tx.me}")
+        commission.settle(tx, "withdrawn")
+    askers = {debt.ref: debt.creditor for debt in debts if debt.kind != "to_consume"}
+    if askers:
+        tx.advise("asks_withdrawn", f"resolving {thread_id} withdrew: {', '.join(sorted(askers))}")
+    for ask_id, asker in askers.items():
+        text = f"{tx.me} resolved {thread_id}, so your ask {ask_id} will get no answer."
+        _tell(tx, [asker], _News("ask_returned", text, {"ask_id": ask_id}))
     _settle(tx, debts, "withdrawn")
     _mark_thread(tx, thread_id, resolved=True, left_by=None)
 
@@ -2706,64 +6272,59 @@ def _nudge_if_crowded(tx: _Tx, thread_id: str) -> None:
     query = f"SELECT seq, sender, asker FROM ({_THREAD}) ORDER BY seq DESC LIMIT :most"
     thread = tx.run(query, id=thread_id, most=tx.limits.event_scan_rows).fetchall()
     senders = {message["sender"] for message in thread} - {_HUB}
-    orchestrated = max(Counter(m["asker"] for m in thread if m["asker"]).values(), default=0)
-    crowded = len(thread) >= _FORK_MESSAGES and len(senders) >= _FORK_SENDERS
-    if crowded and 3 * orchestrated < 2 * len(thread) and len(_seats(tx)) >= _FORK_ROOM_SEATS:
+    if len(thread) < _FORK_MESSAGES or len(senders) < _FORK_SENDERS:
+        return
+    by_asker = Counter(message["asker"] for message in thread if message["asker"])
+    is_orchestrated = 3 * max(by_asker.values(), default=0) >= 2 * len(thread)
+    if not is_orchestrated and len(_members(tx)) >= _FORK_ROOM_SEATS:
         _mark_thread(tx, thread_id, nudged=True)
         tx.advise("fork_nudge", "this thread has grown; address asks, or move it to its own room")
+
+
+def _take_by_replying(tx: _Tx, thread_id: str) -> None:
+    """A seat's reply takes the open commission, and the operator's open asks, of its thread."""
+    debts = _debts(tx, "thread_id = :id AND +kind = 'from_operator'", id=thread_id)
+    _settle(tx, [debt for debt in debts if debt.debtor == _EVERYONE], "answered")
+    for ref in {thread_id, *(debt.work_ref for debt in debts)}:
+        for work in _unsettled_work(tx, "ref = :ref AND +state = 'open'", ref=ref):
+            work.give(tx, tx.me)
+            how = f"send with answers: [{next(iter(work.ids().values()))}]"
+            tx.advise("commission_held", f"you now hold the {work.label()}; to deliver it, {how}")
 
 
 def _follow_up_reply(tx: _Tx, message: _Json, has_ballots: bool) -> None:
     """What a message does to the thread that it joins, beyond what its `data` says."""
     thread_id = message["thread_id"]
     if not tx.is_operator:
-        where = f"ref = :id AND debtor = '{_EVERYONE}'"
-        _settle(tx, _debts(tx, where, id=thread_id), "answered")
+        _take_by_replying(tx, thread_id)
     where = f"thread_id = :id AND +debtor = :me AND {_IS_ASK}"
-    if still_open := ", ".join(ask["ref"] for ask in _debts(tx, where, id=thread_id)):
+    if still_open := ", ".join(ask.ref for ask in _debts(tx, where, id=thread_id)):
         tx.advise("ask_still_open", f"{still_open} stays open until you answer or decline it")
     if not (has_ballots or "audience" in message):
         _nudge_if_crowded(tx, thread_id)
 
 
-def _addressees(tx: _Tx, text: str, mentions: Sequence[str], data: _Data) -> set[str]:
-    asked = [seat for ask in data.asks for seat in ask.to]
-    seats = _seats(tx) if asked or mentions or "@" in text else []
-    _require_among("mentions", mentions, seats)
-    _require_among("data.asks.to", asked, seats)
-    if set(data.answers) & set(data.declines):
-        raise _invalid("data.declines", "answer an ask or decline it, not both")
-    if tx.me in asked:
-        raise _invalid("data.asks.to", "ask another seat; to hold work yourself, use `claim`")
-    if not (text.strip() or all(ask.text.strip() for ask in data.asks)):
-        raise _invalid("text", "say what you ask, in the message or in each ask")
-    return {*mentions, *asked}
-
-
-def _shown_data(tx: _Tx, data: _Data, message_id: str, is_public: bool) -> _Json:
-    shown = _filled(**vars(data))
+def _act_on_data(tx: _Tx, message: _Json, data: _Data, settlement: _Settlement) -> None:
+    if reply_to := message["reply_to"]:  # replying to an answer consumes it
+        where = "ref = :id AND +debtor = :me AND kind = 'to_consume'"
+        _settle(tx, _debts(tx, where, id=reply_to), "consumed")
+    _close_asks(tx, message, settlement)
+    for commission in settlement.delivered:
+        _deliver(tx, message, commission)
+    for ask in message["data"].get("asks", ()):
+        _open_ask(tx, message, ask)
     if data.asks:
-        shown["asks"] = [
-            {"ask_id": f"{message_id}.{number}", "to": sorted(set(ask.to)), "text": ask.text}
-            | {"due_seconds": ask.due_seconds or tx.limits.ask_due_seconds}
-            for number, ask in enumerate(data.asks, 1)
-        ]
-    # Settling a direct message in the open must not give even its id away.
-    query = "SELECT 1 FROM events WHERE message_id = :id AND audience = ''"
-    for name in shown.keys() & {"consumes", "withdraws", "resolves"} if is_public else ():
-        shown[name] = [ref for ref in shown[name] if tx.one(query, id=ref.partition(".")[0])]
-    return shown
+        _warn_if_unavailable(tx, [seat for ask in data.asks for seat in ask.to])
+    if data.track:
+        _mark_thread(tx, message["thread_id"], track=data.track)
+    for thread_id in settlement.resolved:
+        _resolve_thread(tx, thread_id)
 
 
-def _ring_bystanders(tx: _Tx, message: _Json, addressed: set[str], is_aside: bool) -> None:
-    """Wakes those who owe nothing for a message: the mentioned and, for an operator, the room."""
-    if message["mentions"]:
-        _ring_unmuted(tx, message["mentions"], "mention", message)
-    if tx.is_operator and message["text"].strip() and not (addressed or is_aside):
-        _broadcast_from_operator(tx, message)
-    named = set(re.findall(r"(?<![\w@])@([\w-]*\w)", message["text"].lower())) - addressed - {tx.me}
-    if named and (missed := ", ".join(sorted(named.intersection(_seats(tx))))):
-        tx.advise("named_not_addressed", f"a name in prose wakes nobody; use asks for {missed}")
+def _scorecard_marks(tx: _Tx, data: _Data, settlement: _Settlement) -> _Json:
+    """Whose ask a message makes or answers, and whether it only tidies up."""
+    asker = next(iter(settlement.askers), tx.me if data.asks else None)
+    return {"asker": asker, "acknowledges": bool(data.consumes or data.resolves) and not asker}
 
 
 @_Operation("send", "write", "joined", rates=_SENDS)
@@ -2777,143 +6338,294 @@ def _send(
     data: Annotated[_Data, "Asks, and what the message settles."] = _NO_DATA,
 ) -> _Json:
     """Post a message. It wakes only those whom it asks, answers or mentions."""
-    data, ballots = _read_plain_lines(tx, text, data)
-    answered = _named_debts(tx, "answers", data.answers, _ASKED_OF_ME)
-    declined = _named_debts(tx, "declines", data.declines, _ASKED_OF_ME)
-    consumed = _named_debts(tx, "consumes", data.consumes, _MY_CONSUMPTION)
-    withdrawn = _named_debts(tx, "withdraws", data.withdraws, _ASKED_BY_ME)
-    askers = [ask["creditor"] for ask in answered + declined]
-    addressed = _addressees(tx, text, mentions, data).union(askers)
-    settles = askers or consumed or withdrawn or data.resolves or ballots
+    data, ballots = _read_text_as_data(tx, text, reply_to or thread_id, data)
+    settlement = _find_settlement(tx, data)
+    addressed = _addressees(tx, text, mentions, data).union(settlement.askers)
+    has_words = bool(text.strip() or data.asks or source_refs)
+    settles = bool(settlement.askers or settlement.threads_tidied() or ballots)
     if not (text.strip() or data.asks or settles):
         raise _invalid("text", "write something; with nothing to say, post nothing")
-    thread = _choose_thread(tx, thread_id, reply_to, answered + declined)
-    thread_id, audience = _place(tx, thread, data.private, addressed)
-    if audience == {tx.me} and not (settles or thread_id):
+    thread = _choose_thread(tx, _named_thread(tx, thread_id, reply_to), settlement, has_words)
+    place = _place(tx, thread, data.private, addressed)
+    if place == _Place("", {tx.me}) and not settles:
         raise _invalid("data.private", "say who may read it, with mentions or asks")
 
-    message_id = _next_message_id(tx)
-    shown = _shown_data(tx, data, message_id, is_public=not audience)
-    given = _filled(thread_id=thread_id, reply_to=reply_to, text=text, source_refs=source_refs)
-    given |= {"mentions": list(dict.fromkeys(mentions)), "data": shown}
-    asker = askers[0] if askers else tx.me if data.asks else None
-    acknowledges = bool(consumed or data.resolves) and not asker
-    message = _post(tx, message_id, given, audience, asker=asker, acknowledges=acknowledges)
+    message_id = tx.next_message_id()
+    given = _filled(
+        thread_id=place.thread_id, reply_to=reply_to, text=text, source_refs=source_refs
+    )
+    given["mentions"] = list(dict.fromkeys(mentions))
+    given["data"] = _shown_data(tx, data, message_id, place)
+    message = _post(tx, message_id, given, place.audience, **_scorecard_marks(tx, data, settlement))
 
-    if reply_to:
-        consumed += _debts(tx, "ref = :id AND +debtor = :me AND kind = 'to_consume'", id=reply_to)
-    _settle(tx, consumed, "consumed")
-    _settle(tx, withdrawn, "withdrawn")
-    _close_asks(tx, message, answered, declined)
-    _open_asks(tx, message)
-    _ring_bystanders(tx, message, addressed, is_aside=bool(audience or ballots or withdrawn))
-    if data.track:
-        _mark_thread(tx, message["thread_id"], track=data.track)
-    for resolved in data.resolves:
-        _resolve_thread(tx, resolved)
-    if thread_id:
+    only_names_seats = (data.asks or settlement.askers) and not mentions
+    is_aside = bool(place.audience or ballots or settlement.withdrawn or only_names_seats)
+    _ring_bystanders(tx, message, data, addressed, is_aside)
+    _act_on_data(tx, message, data, settlement)
+    if place.thread_id:
         _follow_up_reply(tx, message, bool(ballots))
     receipt = {name: message[name] for name in ("message_id", "event_id", "thread_id", "at")}
-    receipt["ask_ids"] = [ask["ask_id"] for ask in shown.get("asks", ())]
-    receipt |= _filled(ballots=[_cast(tx, *ballot, in_message=True) for ballot in ballots.items()])
-    return receipt | {"payload_sha256": tx.payload_sha256}
+    receipt["ask_ids"] = [ask["ask_id"] for ask in message["data"].get("asks", ())]
+    if ballots:
+        receipt["ballots"] = [_cast(tx, *ballot, in_message=True) for ballot in ballots.items()]
+    return receipt | {"payload_sha256": tx.call.payload_sha256}
 
 
-_RESOLUTIONS = ("send_resolutions_per_minute_fellow", "send_resolutions_per_minute_global")
+# When an ask is due.
 
 
-@_Operation("resolve-send", "receipt", "joined", rates=_RESOLUTIONS, like=_send)
-def _resolve_send(tx: _Tx, **payload: object) -> _Json:
-    """Learn the fate of a send, given its exact payload. One that has not arrived never will."""
-    if not (record := _stored_reply(tx, "send")):
-        if tx.stoppage:
-            raise tx.stoppage
-        _store_reply(tx, "send", None)
-    receipt = json.loads(record["reply"]) if record and record["reply"] else None
-    outcome = "ACCEPTED" if receipt else "NOT_ACCEPTED"
-    return {"outcome": outcome, "payload_sha256": tx.payload_sha256, "receipt": receipt}
+def _ask_in(message: _Json, ask_id: str) -> _Json:
+    return next((ask for ask in message["data"].get("asks", ()) if ask["ask_id"] == ask_id), {})
 
 
-@_on_alarm("ask")
-def _escalate_ask(tx: _Tx, alarm: sqlite3.Row) -> None:
-    ask_id = alarm["ref"]
-    if not (debts := _debts(tx, f"ref = :id AND {_IS_ASK}", id=ask_id)):
-        return
-    asker, late = debts[0]["creditor"], [debt["debtor"] for debt in debts]
-    seats = {asker, *_seats(tx, _OVERSEES), *(_seats(tx, "joined") if _EVERYONE in late else late)}
-    if audience := tx.one("SELECT audience FROM events WHERE seq = :seq", seq=debts[0]["seq"])[0]:
-        seats &= set(audience.split())
-    text = f"{ask_id} of {asker} is overdue; waiting on {', '.join(late).replace('*', 'anyone')}. "
-    text += f'{asker} can withdraw it (send with data.withdraws: ["{ask_id}"]) or ask someone else.'
-    _notify(tx, seats, "escalation", text, ask_id=ask_id)
-    if alarm["round"] < tx.limits.escalations_per_ask:
-        _repeat_alarm(tx, alarm)
+def _answer_by_default(tx: _Tx, debts: list[_Debt], question: _Json, default: str) -> None:
+    ask = debts[0]
+    text = f"No answer to {ask.ref} came in time, so the default that {ask.creditor} gave stands:"
+    given = {
+        "thread_id": ask.thread_id,
+        "reply_to": question["message_id"],
+        "text": f"{text}\n{default}",
+        "data": {"answers": [ask.ref], "default": True},
+    }
+    answer = _post(
+        tx, tx.next_message_id(), given, question.get("audience", ()), asker=ask.creditor
+    )
+    _settle(tx, debts, "defaulted")
+    debt_id = _owe_consumption(tx, answer, ask.creditor, ask.thread_id)
+    _ring_for(tx, [ask.creditor], "answer", answer, debt_id, ask_id=ask.ref)
 
 
-@_on_alarm("departure")
-def _hand_back_work(tx: _Tx, alarm: sqlite3.Row) -> None:
-    if (gone := alarm["ref"]) in _seats(tx, _NOT_LEFT):
-        return
-    debts = _debts(tx, f"debtor = :id AND +room_id = :room AND {_IS_AWAITED}", id=gone)
-    _settle(tx, debts, "returned")
+def _fall_overdue(tx: _Tx, debt: _Debt, is_silent: bool) -> None:
+    """It goes back to its asker; or on, if its asker is an operator and its addressee is silent."""
+    tx.run("UPDATE debts SET overdue = 1 WHERE debt_id = :id", id=debt.debt_id)
+    _stir_waiters(tx, debt.ref)
+    where = "ref = :ref AND holder = :debtor"
+    for work in _unsettled_work(tx, where, ref=debt.work_ref, debtor=debt.debtor):
+        if is_silent:
+            work.pass_on(tx)
+
+
+def _remind_of_ask(tx: _Tx, debts: list[_Debt], is_first_time: bool) -> None:
+    ask = debts[0]
+    late = ", ".join(debt.debtor for debt in debts)
+    text = (
+        f"{ask.ref} of {ask.creditor} is overdue; waiting on {late}. {ask.creditor} can withdraw "
+    )
+    text += f'it (send with data.withdraws: ["{ask.ref}"]) or ask someone else.'
+    operators = _operators(tx)
     for debt in debts:
-        if debt["kind"] != "to_vote":
-            text = f"{gone} has gone, and will not answer {debt['ref']}. Ask someone else."
-            _notify(tx, [debt["creditor"]], "ask_returned", text, ask_id=debt["ref"])
-    for row in _live_rows(tx, "claim") + _live_rows(tx, "phase"):
-        if row.value[_HOLDER[row.kind]] == gone and _has_work_left(row):
-            _pass_on(tx, row)
+        if is_first_time or debt.debtor in operators or not _standing(tx, debt.debtor).silent:
+            _tell(tx, [debt.debtor], _News("escalation", text, {"ask_id": ask.ref}, debt.debt_id))
+    gone_back = [debt for debt in debts if debt.debtor not in operators]
+    if is_first_time and gone_back:
+        _tell(
+            tx, [ask.creditor], _News("escalation", text, {"ask_id": ask.ref}, gone_back[0].debt_id)
+        )
 
 
-# ==== 12 Reading messages =========================================================================
+@_on("ask")
+def _run_ask_out(tx: _Tx, alarm: _Alarm) -> None:
+    debts = _debts(tx, f"ref = :id AND {_IS_ASK} AND debtor != '{_EVERYONE}'", id=alarm.ref)
+    if not debts:
+        return
+    question = json.loads(_message(tx, "ask", _message_id_of(alarm.ref))["body"])
+    default = _ask_in(question, alarm.ref).get("default")
+    for debt in debts:
+        # An ask made of an operator waits for that person, however long.
+        if not debt.overdue and debt.debtor not in _operators(tx):
+            is_silent = _mark_if_silent(tx, debt.debtor, debt.opened, debt.seq)
+            if not default:
+                _fall_overdue(tx, debt, is_silent)
+    if default:
+        _answer_by_default(tx, debts, question, default)
+        return
+    _remind_of_ask(tx, debts, is_first_time=alarm.round == 1)
+    if alarm.round < tx.limits.escalations_per_ask:
+        first_wait = debts[0].due - debts[0].opened
+        _set_alarm(tx, "ask", alarm.ref, tx.after(first_wait * 2**alarm.round), alarm.round + 1)
 
+
+# ==== What follows a write ========================================================================
+# A rule that changes work stirs its room. The review then draws every consequence, in one place and
+# one order, and ends by delivering the news.
+
+_CHANGES_PER_REVIEW = 64  # the next sweep goes on from there, so the lock is never held for long
+_USAGE_MARK_SECONDS = 3600
+
+
+def _reconsider_waits(tx: _Tx) -> Iterator[None]:
+    for work in _unsettled_work(tx, "kind IN ('fix', 'phase', 'commission', 'ask')"):
+        tenure = work.tenure
+        work.reconsider(tx)
+        if work.tenure != tenure:
+            yield
+
+
+def _consequences(tx: _Tx) -> Iterator[None]:
+    """Yields after each change. It works from what is stored, so it can stop and start anywhere."""
+    if not _unsettled_work(tx, "1 LIMIT 1"):
+        return
+    members = _members(tx)
+    yield from _end_waits(tx)
+    yield from _hand_out_assigned(tx, members)
+    yield from _reconsider_waits(tx)
+    if _unsettled_work(tx, "state = 'open' LIMIT 1"):
+        candidates = _candidates(tx, members)
+        yield from _offer_open_work(tx, candidates)
+        yield from _offer_tasks(tx, candidates)
+
+
+@_on("review")
+def _review_room(tx: _Tx, alarm: _Alarm) -> None:
+    changes = list(islice(_consequences(tx), _CHANGES_PER_REVIEW))
+    if len(changes) == _CHANGES_PER_REVIEW:
+        _stir(tx)
+        return
+    _deliver_news(tx)
+    _clear_alarms(tx, "")  # its own changes have stirred the room again
+
+
+def _mark_usage(tx: _Tx) -> None:
+    """Keeps a day of hourly marks, from which `limits` tells the pace."""
+    if tx.moment.now - tx.call.scratch.usage_marked_at >= _USAGE_MARK_SECONDS:
+        tx.call.scratch.usage_marked_at = tx.moment.now
+        tx.run("""DELETE FROM usage_marks
+          WHERE at < (SELECT max(at) FROM usage_marks WHERE at <= :now - 86400)""")
+        tx.insert("usage_marks", at=tx.moment.now, usage=json.dumps(tx.usage()))
+
+
+@_on("write")
+def _follow_write(tx: _Tx, alarm: _Alarm) -> None:
+    """Any write ends a seat's silence, and is work on the commissions that it holds in the room."""
+    standing = _standing(tx, tx.me)
+    seq = tx.call.first_head + 1 if _has_logged(tx) else standing.wrote_seq
+    tx.insert("standings", "REPLACE", **vars(_Standing(tx.me, tx.moment.now, tx.moment.work, seq)))
+    if standing.silent:
+        for room_id in _scope(tx, tx.me):
+            _stir(tx.within(room_id))
+    where = "holder = :me AND kind IN ('commission', 'ask') AND state = 'held'"
+    for work in _unsettled_work(tx, where):
+        work.give(tx, tx.me)
+    if tx.one("SELECT 1 FROM alarms WHERE room_id = :room AND ref = '' AND kind = 'review'"):
+        _review_room(tx.as_hub(), alarm)
+    _mark_usage(tx)
+
+
+def _return_debts(tx: _Tx, gone: str) -> None:
+    where = "debtor = :seat AND +room_id = :room AND kind != 'to_consume'"
+    for debt in _debts(tx, where, seat=gone):
+        if _unsettled_work(tx, "ref = :ref", ref=debt.work_ref):  # an operator's ask passes on
+            _fall_overdue(tx, debt, is_silent=True)
+            continue
+        _settle(tx, [debt], "returned")
+        if debt.kind != "to_vote":
+            text = f"{gone} has gone, and will not answer {debt.ref}. Ask someone else."
+            _tell(tx, [debt.creditor], _News("ask_returned", text, {"ask_id": debt.ref}))
+
+
+@_on("seat")
+def _follow_seat_change(tx: _Tx, alarm: _Alarm) -> None:
+    """A seat has come, gone, stopped or been paused."""
+    seat = alarm.ref
+    member = _members(tx).get(seat)
+    _stir(tx)
+    if member and member.can_be_offered_work:
+        where = f"state = 'open' AND kind != 'task' AND stage >= {_THE_ROOM} LIMIT 1"
+        for work in _unsettled_work(tx, where):
+            work.tell(tx, [seat], work.OFFER_REASON, f"has nobody on it. {work.HOW_TO_TAKE}.")
+        return
+    for work in _find_work(tx, "offered_to = :seat", seat=seat):
+        _withdraw_offer(tx, work)
+    if not member or member.is_gone:
+        _return_debts(tx, seat)
+        held = _unsettled_work(tx, "holder = :seat", seat=seat)
+        for work in held:  # first all run out, so that claims which share a path go to one heir
+            work.due = tx.after(0)
+            work.save(tx)
+        for work in held:
+            work.pass_on(tx)
+
+
+@_on("room_closed")
+def _end_room(tx: _Tx, alarm: _Alarm) -> None:
+    tx.run("UPDATE debts SET outcome = 'room_closed' WHERE room_id = :room AND outcome IS NULL")
+    tx.run("UPDATE threads SET resolved = 1 WHERE room_id = :room AND NOT resolved")
+    tx.run("UPDATE votes SET closed = 1, early = 1 WHERE room_id = :room AND closed = 0")
+    tx.run("UPDATE rows SET live = 0 WHERE room_id = :room AND live = 1")
+    for work in _unsettled_work(tx, "1"):
+        work.settle(tx, "room_closed")
+    for table in "alarms", "news", "waits", "claimed_paths":
+        tx.run(f"DELETE FROM {table} WHERE room_id = :room")
+
+
+# ==== What seats read =============================================================================
+# Reading consumes nothing, and a cursor grants nothing. Each read scans a bounded stretch of the log
+# or goes by an index, so none slows as the log grows.
+
+_Cursor = Annotated[str, "The next_cursor of the last reply."]
+_WaitSeconds = Annotated[
+    int, _Bound(86_400, 0), "Seconds to hold an empty poll (cut to 25 by default)."
+]
+_PageSize = Annotated[int, _Bound("page_events"), "The most to return."]
+_Before = Annotated[_Ref, "Go back from this message: the last reply's `earlier`."]
+_POLLS = ("polls_per_minute_fellow",)
+_TOLD_OF_STOP = "s"  # ends the cursor of a `wake` that said that writes are stopped
 
 # Events of joined rooms, less mutes; and asks and notices for the caller, whatever is muted.
 _FOLLOWED = """(e.room_id IN (SELECT room_id FROM members WHERE fellow_id = :me AND joined
     AND room_id NOT IN (SELECT room_id FROM mutes WHERE fellow_id = :me AND thread_id = ''))
   AND ifnull(e.thread_id, '-') NOT IN (SELECT thread_id FROM mutes WHERE fellow_id = :me)
-  OR EXISTS (SELECT 1 FROM rings r WHERE r.fellow_id = :me AND r.seq = e.seq
+  OR EXISTS (SELECT 1 FROM rings r WHERE r.fellow_id = :me AND r.seq = e.seq AND NOT r.bare
     AND (r.debt_id OR e.thread_id IS NULL)))"""
 
 
-def _cursor_position(tx: _Tx, cursor: str, head: int) -> int:
-    found = re.fullmatch(rf"{tx.epoch}\.([0-9]{{1,18}})", cursor)
-    if cursor and (not found or int(found[1]) > head):
+def _cursor_position(tx: _Tx, cursor: str) -> int:
+    if not cursor:
+        return 0
+    found = re.fullmatch(rf"{tx.call.epoch}\.([0-9]{{1,18}}){_TOLD_OF_STOP}?", cursor)
+    if not found or int(found[1]) > tx.call.first_head:
         message = "this cursor is not this hub's, or predates a restore; start again without it"
         raise Refusal("bad_cursor", message)
-    return int(found[1]) if found else 0
+    return int(found[1])
 
 
-def _fill_page(tx: _Tx, rows: Iterable[Any], limit: int) -> tuple[list[bytes], Any]:
-    """Takes (place, body) rows, where no body means hidden, until the page is full."""
+def _cursor_at(tx: _Tx, position: int) -> str:
+    return f"{tx.call.epoch}.{position}"
+
+
+def _unjoined(tx: _Tx) -> _Json:
+    """Rooms that the caller has yet to join, so that its client can before a cursor passes them."""
+    query = """SELECT room_id FROM members JOIN rooms USING (room_id)
+      WHERE fellow_id = :me AND joined IS NULL AND NOT closed"""
+    return _filled(unjoined=tx.column(query))
+
+
+class _Filled(NamedTuple):
+    bodies: list[bytes]
+    reached: Any  # the place of the last row that was looked at
+    is_full: bool  # whether a row was left for the next page
+
+
+def _fill_page(tx: _Tx, rows: Iterable[Any], limit: int) -> _Filled:
+    """Takes (place, body) rows, where no body means one to skip, until the page is full."""
     bodies: list[bytes] = []
-    space, reached = tx.limits.page_json_bytes - _PAGE_ENVELOPE_BYTES + 1, None
+    space = tx.limits.page_json_bytes - _PAGE_ENVELOPE_BYTES + 1
     limit = limit or tx.limits.page_events
+    reached = None
     for place, body in rows:
         if body:
             space -= len(body) + 1
             if bodies and (space < 0 or len(bodies) == limit):
-                break
+                return _Filled(bodies, reached, True)
             bodies.append(body)
         reached = place
-    return bodies, reached
+    return _Filled(bodies, reached, False)
 
 
 def _page(tx: _Tx, bodies: list[bytes], position: int, **more: object) -> bytes:
-    rest = _encode({"next_cursor": f"{tx.epoch}.{position}", **more})
+    """Events are stored as the JSON that is served, so a page is a join of strings."""
+    rest = _encode({"next_cursor": _cursor_at(tx, position), **more})
     return b'{"events":[%b],%b' % (b",".join(bodies), rest[1:])
-
-
-def _page_back(
-    tx: _Tx, source: str, before: str, limit: int, words: Collection[str] = (), **values: str
-) -> bytes:
-    """The last page before a message, of those that hold `words`."""
-    end = _message(tx, "before", before)["seq"] if before else _head(tx) + 1
-    query = f"SELECT message_id, body FROM ({source}) e WHERE seq < :end AND {_VISIBLE}"
-    with closing(tx.run(f"{query} ORDER BY seq DESC", end=end, **values)) as rows:
-        bodies, reached = _fill_page(tx, _matches(tx, rows, words) if words else rows, limit)
-    more = reached and tx.one(query, end=_message(tx, "before", reached)["seq"], **values)
-    return _page(tx, bodies[::-1], end - 1, has_more=False, earlier=reached if more else None)
 
 
 def _holds(body: bytes, words: Collection[str]) -> bool:
@@ -2929,25 +6641,55 @@ def _holds(body: bytes, words: Collection[str]) -> bool:
 def _matches(tx: _Tx, rows: Iterable[Any], words: Collection[str]) -> Iterator[Any]:
     budget = tx.limits.search_scan_bytes
     for place, body in rows:
-        yield place, _holds(body, words) and body
-        if (budget := budget - len(body) * (1 + len(words) // 8)) <= 0:  # many words cost more
+        yield place, body if _holds(body, words) else None
+        budget -= len(body) * (1 + len(words) // 8)  # many words cost more
+        if budget <= 0:
             return
 
 
+def _withheld_among(tx: _Tx, bodies: list[bytes]) -> _Json:
+    """For the steward, who alone reads withheld messages."""
+    if tx.me != _STEWARD:
+        return {}
+    ids = [json.loads(body)["message_id"] for body in bodies]
+    query = "SELECT 1 FROM visible WHERE message_id = :id AND withheld"
+    return {"withheld": [message_id for message_id in ids if tx.one(query, id=message_id)]}
+
+
+def _page_back(
+    tx: _Tx, source: str, before: str, limit: int, words: Collection[str] = (), **values: str
+) -> bytes:
+    """The last page before a message, of those that hold `words`."""
+    end = _message(tx, "before", before)["seq"] if before else tx.call.first_head + 1
+    query = f"SELECT message_id, body FROM ({source}) WHERE seq < :end AND body NOT NULL"
+    with closing(tx.run(f"{query} ORDER BY seq DESC", end=end, **values)) as rows:
+        bodies, reached, _ = _fill_page(tx, _matches(tx, rows, words) if words else rows, limit)
+    has_earlier = reached and tx.one(query, end=_message(tx, "before", reached)["seq"], **values)
+    earlier = reached if has_earlier else None
+    return _page(
+        tx, bodies[::-1], end - 1, has_more=False, earlier=earlier, **_withheld_among(tx, bodies)
+    )
+
+
 @_Operation("events", rates=_POLLS)
-def _events(tx: _Tx, cursor: _Cursor = "", limit: _PageSize = 0, wait: _Wait = 0) -> bytes | None:
+def _events(
+    tx: _Tx, cursor: _Cursor = "", limit: _PageSize = 0, wait: _WaitSeconds = 0
+) -> bytes | None:
     """Read what is new in your rooms, oldest first: messages, notices, file and row changes."""
-    tx.memory.polled[tx.me] = tx.tick
-    start = _cursor_position(tx, cursor, head := _head(tx))
+    tx.call.scratch.polled[tx.me] = tx.moment.tick
+    head = tx.call.first_head
+    start = _cursor_position(tx, cursor)
     if start == head:
-        return None if tx.may_wait else _page(tx, [], head, has_more=False)
-    query = f"""SELECT seq, CASE WHEN {_VISIBLE} AND {_FOLLOWED} THEN body END FROM events e
-      WHERE seq > :start ORDER BY seq LIMIT :most"""
-    with closing(tx.run(query, start=start, most=tx.limits.event_scan_rows)) as rows:
-        bodies, reached = _fill_page(tx, rows, limit)
-    if tx.may_wait and not bodies and reached == head:
+        return None if tx.call.may_wait else _page(tx, [], head, has_more=False)
+    end = min(head, start + tx.limits.event_scan_rows)
+    query = f"SELECT seq, body FROM visible e WHERE seq > :start AND seq <= :end AND {_FOLLOWED}"
+    with closing(tx.run(f"{query} ORDER BY seq", start=start, end=end)) as rows:
+        bodies, reached, is_full = _fill_page(tx, rows, limit)
+    if is_full:
+        end = reached
+    if tx.call.may_wait and not bodies and end == head:
         return None
-    return _page(tx, bodies, reached, has_more=reached < head)
+    return _page(tx, bodies, end, has_more=end < head, **_unjoined(tx))
 
 
 @_Operation("transcript", room="scope", caller="steward")
@@ -2961,33 +6703,40 @@ def _history(
     before: _Before = "",
 ) -> bytes:
     """Read one room's messages."""
-    source = "SELECT * FROM events WHERE room_id = :room AND message_id NOT NULL"
+    source = "SELECT * FROM visible WHERE room_id = :room AND message_id NOT NULL"
     if thread_id:
         _message(tx, "thread_id", thread_id, starts_thread=True)
         source = _THREAD
-    start = _cursor_position(tx, cursor, _head(tx))
+    start = _cursor_position(tx, cursor)
     if tail or before:
         return _page_back(tx, source, before, limit, id=thread_id)
-    query = f"SELECT seq, CASE WHEN {_VISIBLE} THEN body END FROM ({source}) e WHERE seq > :start"
-    values = {"id": thread_id, "most": tx.limits.event_scan_rows}
-    with closing(tx.run(f"{query} ORDER BY seq LIMIT :most", start=start, **values)) as rows:
-        bodies, reached = _fill_page(tx, rows, limit)
-    has_more = bool(reached and tx.one(query, start=reached, **values))
-    return _page(tx, bodies, reached or start, has_more=has_more)
+    beyond = None if thread_id else tx.scan_end(start)
+    query = f"SELECT seq, body FROM ({source}) WHERE seq > :start AND seq < :end ORDER BY seq"
+    end = beyond or tx.call.first_head + 1
+    with closing(tx.run(query, start=start, end=end, id=thread_id)) as rows:
+        bodies, reached, is_full = _fill_page(tx, rows, limit)
+    if beyond and not is_full:
+        reached = beyond - 1
+    has_more = bool(is_full or beyond)
+    return _page(tx, bodies, reached or start, has_more=has_more, **_withheld_among(tx, bodies))
 
 
-@_Operation("search")
+@_Operation("search", caller="steward", heavy=True)
+@_Operation("search", heavy=True)
 def _search(
     tx: _Tx,
-    query: Annotated[str, _Bound(200, tidy=_tidy_note), "Words that must all appear."],
+    query: Annotated[
+        _Note, _Bound(200, tidy=_tidy_note, pattern="[!-~]"), "Words that must all appear."
+    ],
     room_id: _RoomId = "",
     limit: _PageSize = 0,
     before: _Before = "",
 ) -> bytes:
     """Find the latest messages that hold some words, in any letter case."""
+    source = "SELECT * FROM visible WHERE +message_id NOT NULL"
     if room_id:
         _enter_room(tx, room_id)
-    source = "SELECT * FROM events WHERE +message_id NOT NULL AND :room IN ('', room_id)"
+        source = "SELECT * FROM visible WHERE room_id = :room AND message_id NOT NULL"
     return _page_back(tx, source, before, limit, set(query.casefold().split()))
 
 
@@ -3005,7 +6754,7 @@ def _mute(
 
 
 def _file_with_steward(tx: _Tx, table: str, **item: object) -> int:
-    origin = {"room_id": tx.room, "by": tx.me, "at": _timestamp(tx.now)}
+    origin = {"room_id": tx.room, "by": tx.me, "at": _timestamp(tx.moment.now)}
     return tx.insert(table, body=_encode(origin | item))
 
 
@@ -3028,155 +6777,384 @@ def _propose(
     return {"proposal_id": _file_with_steward(tx, "proposals", message_ids=message_ids, note=note)}
 
 
-# ==== 13 Owing and waking =========================================================================
+# `owed`: all that a seat needs after any gap, each row with the call that settles it.
 
-# A debt that is settled is no reason to wake; but an answer is one, even in a resolved thread.
-_STILL_NEWS = "(d.outcome IS NULL OR d.outcome = 'withdrawn' AND d.kind = 'to_consume')"
-_DEBT_KINDS = ("from_operator", "to_answer", "to_vote", "to_consume")
-_COUNTED = (*_DEBT_KINDS, "to_merge", "open_claims")
 _EXCERPT = 2500  # characters, which is room for the longest vote
-_OWED_LISTS = ("phases", *_COUNTED, "claims", "to_close", "waiting_on")
+_FEW = 5  # rows of a list that is only a hint
+_OWED_LISTS = """phases from_operator to_answer to_vote to_consume to_merge open_claims commissions
+  open_asks ready open_fixes claims deputy_for mentions to_close waiting_on""".split()
+
+
+def _count_owed(tx: _Tx, seat: str) -> int:
+    """Its debts, open claims, tracks and commissions, and the other work that it holds or is
+    offered. Its own claims and tracks are not debts."""
+    query = """SELECT (SELECT count(*) FROM debts d CROSS JOIN members m
+        ON (m.fellow_id, m.room_id) = (:seat, d.room_id) WHERE debtor = :seat AND outcome IS NULL)
+      + (SELECT count(*) FROM members m CROSS JOIN work USING (room_id)
+        WHERE fellow_id = :seat AND joined AND kind IN ('claim', 'phase', :open_kind)
+        AND state = 'open' AND state != 'settled')
+      + (SELECT count(*) FROM members m CROSS JOIN work USING (room_id)
+        WHERE fellow_id = :seat AND holder = :seat AND kind IN ('fix', 'commission', 'ask')
+        AND state != 'settled' AND (kind = 'fix' OR state = 'held') AND ref NOT GLOB '*#*/' || :seat)
+      + (SELECT count(*) FROM work WHERE offered_to = :seat AND +kind IN ('fix', 'task', 'ask')
+        AND ref NOT GLOB '*#*/' || :seat)"""
+    open_kind = "" if tx.call.seats[seat].operator else "commission"
+    return int(tx.one(query, seat=seat, open_kind=open_kind)[0])
 
 
 def _how(operation: str, **fields: object) -> _Json:
     return {"settle": {"operation": operation, "fields": fields}}
 
 
-def _show_debt(tx: _Tx, debt: sqlite3.Row) -> _Json:
-    kind, ref, message = debt["kind"], debt["ref"], json.loads(debt["body"])
-    asks = {ask["ask_id"]: ask["text"] for ask in message["data"].get("asks", ())}
-    text = asks.get(ref) or message["text"]
-    shown = {"room_id": debt["room_id"], "thread_id": debt["thread_id"], "from": debt["creditor"]}
-    shown["text"] = text[:_EXCERPT] + " [cut; see `history`]" * (len(text) > _EXCERPT)
-    if kind == "to_consume":
-        return {"message_id": ref} | shown
-    shown["due_at"] = tx.wall_time(debt["due"])
-    if kind == "to_vote":
-        return {"vote_id": ref} | shown
-    shown |= {"message_id": ref.partition(".")[0], "overdue": debt["due"] <= tx.work}
-    return shown if debt["debtor"] == _EVERYONE else {"ask_id": ref} | shown
+def _shortened(text: str, most: int = _EXCERPT) -> str:
+    return text if len(text) <= most else f"{text[:most]} [cut; see `history`]"
 
 
-def _how_to_settle(debt: sqlite3.Row) -> _Json:
-    ref, room_id = debt["ref"], debt["room_id"]
-    if debt["kind"] == "to_vote":
-        return _how("ballot", vote_id=ref, choice="NUMBER")
-    if debt["kind"] == "to_consume":
-        return _how("send", room_id=room_id, thread_id=debt["thread_id"], data={"consumes": [ref]})
-    if debt["debtor"] == _EVERYONE:
-        return _how("send", room_id=room_id, text="YOUR REPLY", reply_to=ref)
-    return _how("send", room_id=room_id, text="YOUR ANSWER", data={"answers": [ref]})
+def _show_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
+    ask = _ask_in(message, debt.ref)
+    shown: _Json = {"room_id": debt.room_id, "thread_id": debt.thread_id, "from": debt.creditor}
+    shown["text"] = _shortened(ask.get("text") or message["text"])
+    if debt.kind == "to_consume":
+        return {"message_id": debt.ref} | shown
+    shown["due_at"] = debt.due.shown(tx.moment)
+    if debt.kind == "to_vote":
+        return {"vote_id": debt.ref} | shown
+    shown["message_id"] = message["message_id"]
+    shown["overdue"] = debt.due.left(tx.moment) <= 0
+    shown["waited_seconds"] = round(tx.moment.work - debt.opened)
+    shown |= _filled(default=ask.get("default"), private="audience" in message)
+    return shown if debt.debtor == _EVERYONE else {"ask_id": debt.ref} | shown
+
+
+def _how_to_answer(room_id: str, ref: str, text: str = "YOUR ANSWER") -> _Json:
+    return _how("send", room_id=room_id, text=text, data={"answers": [ref]})
+
+
+def _owed_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
+    shown = _show_debt(tx, debt, message)
+    place = {"room_id": debt.room_id, "thread_id": debt.thread_id}
+    if debt.kind == "to_consume":
+        return shown | _how("send", **place, data={"consumes": [debt.ref]})
+    if debt.kind != "to_vote":
+        return shown | _how_to_answer(debt.room_id, debt.ref)
+    shown["options"] = _numbered(message["data"]["poll"]["options"])
+    before = {"room_id": debt.room_id, "before": debt.ref, "limit": min(10, tx.limits.page_events)}
+    shown["context"] = {"operation": "history", "fields": before}  # what led up to it
+    return shown | _how("ballot", vote_id=debt.ref, choice="NUMBER")
 
 
 def _open_asks_shown(tx: _Tx, where: str = "1") -> list[_Json]:
-    asks = _visible_debts(tx, f"d.room_id = :room AND {_IS_ASK} AND {where}")
-    return [_show_debt(tx, a) | {"to": a["debtor"]} | _presence(tx, a["debtor"]) for a in asks]
+    return [
+        _show_debt(tx, ask, message) | {"to": ask.debtor} | _presence(tx, ask.debtor)
+        for ask, message in _visible_debts(tx, f"d.room_id = :room AND {_IS_ASK} AND {where}")
+    ]
 
 
-def _owed_rows(tx: _Tx, joined: bool) -> Iterator[tuple[str, _Json]]:
-    """What one room's phases, claims and fixes mean for the caller, by the list of `owed`."""
-    phases, claims = _live_rows(tx, "phase"), _live_rows(tx, "claim")
-    for row in phases + claims:
-        shown, names = _summarise_row(tx, row), {"room_id": tx.room, "name": row.name}
-        if row.kind == "phase":
-            yield "phases", shown
-            if joined and _is_unheld(row):
-                take = _how("phase", room_id=tx.room, track=row.name)
-                yield "open_claims", shown | {"name": row.key} | take
-        elif row.value["owner"] == tx.me:
-            finish = _how("claim", **names, status="done")
-            yield "claims", shown | {"progress": row.state["progress"]} | finish
-        elif joined and _is_unheld(row):
-            yield "open_claims", shown | _how("claim", **names, next_step=row.value["next_step"])
-    for row in _live_rows(tx, "fix"):
-        merge = _how("fix", room_id=tx.room, name=row.name, status="merged")
-        shown = _summarise_row(tx, row) | merge
-        if not (row.value["present"] or row.value["absent"]):
-            shown["settle"]["fields"]["checked_version"] = "THE LIVE VERSION"
-        if tx.me in _mergers(tx, row, claims):
-            yield "to_merge", shown
-        if row.state.get("left_by") in [p.name for p in phases if p.value["steward"] == tx.me]:
-            yield "to_close", shown
+def _show_commission(tx: _Tx, work: _Work) -> _Json:
+    """Of a commission or an operator's ask."""
+    ref = next(iter(work.ids().values()))
+    query = "SELECT * FROM visible WHERE message_id = :id"
+    stored = tx.one(query, id=_message_id_of(ref))
+    message = json.loads(stored["body"] or '{"text": "(withheld)", "data": {}}')
+    text = _ask_in(message, ref).get("text") or message["text"]
+    shown = {
+        "room_id": tx.room,
+        "thread_id": stored["thread_id"],
+        "message_id": stored["message_id"],
+    }
+    shown |= {"from": stored["sender"], "text": _shortened(text), "holder": work.holder}
+    shown |= work.ids() | _show_holding(tx, work)
+    shown["due_at"] = work.due.shown(tx.moment) if work.due else None
+    return shown | {"overdue": work.stage >= _THE_ROOM}
 
 
-def _threads_to_close(tx: _Tx, phases: list[_Json]) -> Iterator[_Json]:
-    """The latest loose ends of the caller's tracks and of its own: what one send can resolve."""
-    finished = """author = :me AND asked AND NOT EXISTS
-      (SELECT 1 FROM debts d WHERE d.thread_id = t.thread_id AND outcome IS NULL)"""
-    left = "t.room_id = :room_id AND left_by = :track"
-    searches = [(left, phase) for phase in phases if phase["steward"] == tx.me] + [(finished, {})]
-    found: dict[str, _Json] = {}
-    for where, phase in searches:
-        query = f"""SELECT t.room_id, t.thread_id FROM threads t CROSS JOIN events e
-          ON e.message_id = t.thread_id WHERE NOT resolved AND {where} AND {_VISIBLE}
-          ORDER BY asked DESC LIMIT :most"""
-        for place in map(dict, tx.run(query, most=tx.limits.refs_per_message, **phase)):
-            why = "its phase is complete" if phase else "nothing is open in it"
-            resolve = _how("send", **place, data={"resolves": [place["thread_id"]]})
-            found.setdefault(place["thread_id"], place | {"why": why} | resolve)
-    yield from found.values()
+def _show_work(tx: _Tx, work: _Work) -> _Json:
+    if work.kind in ("commission", "ask"):
+        return _show_commission(tx, work)
+    (row,) = _find_rows(tx, "key = :key", key=work.ref)
+    shown = _summarise(tx, row, work)
+    if isinstance(row, _Claim) and work.state == "waiting":
+        shown["waits_for"] = [_public_ref(tx, wait) for wait in _waits_of(tx, row.key)]
+    return shown
 
 
-def _obligations(tx: _Tx) -> _Json:
-    """`owed` without its advice: all that counts, and the count."""
-    owed: _Json = {name: [] for name in _OWED_LISTS}
-    debts = [d for k in _DEBT_KINDS for d in _visible_debts(tx, "debtor = :me AND kind = :k", k=k)]
-    for room_id, joined in tx.run("SELECT room_id, joined FROM members WHERE fellow_id = :me"):
-        room = tx.within(room_id)
-        if joined:
-            where = f"debtor = '{_EVERYONE}' AND kind = 'from_operator' AND +d.room_id = :room"
-            debts += [] if tx.is_operator else _visible_debts(room, where)
-        for name, shown in _owed_rows(room, joined):
-            owed[name].append(shown)
-    for debt in debts:
-        owed[debt["kind"]].append(_show_debt(tx, debt) | _how_to_settle(debt))
-    return owed | {"count": sum(len(owed[name]) for name in _COUNTED)}
+def _inherited(tx: _Tx, work: _Work) -> _Json:
+    """The answers and vote results that those who dropped this work had not consumed."""
+    if not work.dropped_by:
+        return {}
+    where = "debtor = :seat AND kind = 'to_consume' AND +d.room_id = :room"
+    droppers = {held["fellow_id"] for held in _held_by(tx, work) if held["dropped"]} - {tx.me}
+    debts = [
+        debt for seat in sorted(droppers) for debt in _visible_debts(tx, where, seat=seat)[-_FEW:]
+    ]
+    return _filled(inherited=[_show_debt(tx, *debt) for debt in debts])
+
+
+def _owed_claim(tx: _Tx, work: _Work) -> tuple[str, _Json]:
+    shown = _show_work(tx, work)
+    names = {"room_id": tx.room, "name": shown["name"]}
+    if work.state == "open":
+        return "open_claims", shown | _how("claim", **names, next_step=shown["next_step"])
+    if shown["after"] and work.state == "held":
+        shown["results"] = _results_before(tx, _row(tx, _Claim, work.ref))
+    return "claims", shown | {"progress": work.steps} | _how("claim", **names, status="done")
+
+
+def _owed_fix(tx: _Tx, work: _Work) -> tuple[str, _Json]:
+    shown = _show_work(tx, work)
+    fields = {"room_id": tx.room, "name": shown["name"], "status": "merged"}
+    if not (shown["present"] or shown["absent"]):
+        fields["checked_version"] = "THE LIVE VERSION"
+    is_mine = tx.me in (work.holder, work.offered_to)
+    return "to_merge" if is_mine else "open_fixes", shown | _how("fix", **fields)
+
+
+def _owed_commission(tx: _Tx, work: _Work) -> tuple[str, _Json]:
+    shown = _show_commission(tx, work) | _inherited(tx, work)
+    if work.kind == "ask":
+        return "open_asks", shown | _how_to_answer(tx.room, shown["ask_id"])
+    if work.holder:
+        return "commissions", shown | _how_to_answer(tx.room, work.ref, "THE FINISHED WORK")
+    return "from_operator", shown | _how(
+        "send", room_id=tx.room, text="YOUR REPLY", reply_to=work.ref
+    )
+
+
+def _owed_work(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
+    """What one room's work means for the caller, each row with its list of `owed`."""
+    kinds = "kind IN ('claim', 'fix', 'commission', 'ask')"
+    pieces = _unsettled_work(tx, f"holder = :me AND {kinds}")
+    if has_joined:
+        where = f"{kinds} AND state = 'open' ORDER BY offered_to IS NOT :me, work_id LIMIT :most"
+        pieces += _unsettled_work(tx, where, most=tx.limits.list_rows)
+    for work in pieces:
+        if work.kind == "claim":
+            yield _owed_claim(tx, work)
+        elif work.kind == "fix":
+            yield _owed_fix(tx, work)
+        elif not tx.is_operator and not work.ref.endswith(f"/{tx.me}"):  # which is its own debt
+            yield _owed_commission(tx, work)
+    for work in _find_work(tx, "deputy = :me AND holder NOT NULL LIMIT :most", most=_NOTICE_LINES):
+        due_at = work.due.shown(tx.moment) if work.due else None
+        yield (
+            "deputy_for",
+            {"room_id": tx.room, **work.ids(), "holder": work.holder, "due_at": due_at},
+        )
+
+
+def _ready_tasks(tx: _Tx) -> Iterator[tuple[str, _Json]]:
+    """What is offered to the caller, then the best few."""
+    tasks = _find_work(tx, "offered_to = :me AND +kind = 'task'")
+    tasks += _unsettled_work(tx, f"kind = 'task' AND state = 'open' {_BEST_FIRST} LIMIT {_FEW}")
+    for task in {task.ref: task for task in tasks}.values():
+        claim = _row(tx, _Claim, task.ref)
+        if task.offered_to == tx.me or not next(_rivals(tx, claim, tx.me), None):
+            shown: _Json = {"room_id": tx.room, "name": claim.name, "next_step": claim.next_step}
+            shown |= {"status": claim.status, "priority": claim.priority, **_show_holding(tx, task)}
+            yield "ready", shown | _how("take", room_id=tx.room)
+
+
+def _threads_to_close(tx: _Tx, where: str, why: str, **values: str) -> Iterator[_Json]:
+    """The latest of them: as many as one send can resolve."""
+    query = f"""SELECT t.room_id, t.thread_id FROM threads t CROSS JOIN visible e
+      ON e.message_id = t.thread_id WHERE NOT resolved AND {where} AND NOT withheld
+      ORDER BY asked DESC LIMIT :most"""
+    for place in map(dict, tx.run(query, most=tx.limits.refs_per_message, **values)):
+        yield place | {"why": why} | _how("send", **place, data={"resolves": [place["thread_id"]]})
+
+
+def _owed_tracks(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
+    for track in _tracks(tx):
+        work = _work_of(tx, track.key, "phase")
+        shown = _summarise(tx, track, work)
+        if work.holder in (None, tx.me):
+            shown |= _inherited(tx, work)
+        yield "phases", shown
+        if work.state == "open" and has_joined:
+            take = _how("phase", room_id=tx.room, track=track.name)
+            yield "open_claims", shown | {"name": track.key} | take
+        if track.steward != tx.me:
+            continue
+        for fix in _live_rows(tx, _Fix):
+            if fix.left_by == track.name:
+                yield "to_close", _owed_fix(tx, _work_of(tx, fix.key, "fix"))[1]
+        where = "t.room_id = :room AND left_by = :track"
+        for thread in _threads_to_close(tx, where, "its phase is complete", track=track.name):
+            yield "to_close", thread
+
+
+def _finished_threads(tx: _Tx, listed: list[_Json]) -> list[_Json]:
+    where = """author = :me AND asked
+      AND NOT EXISTS (SELECT 1 FROM debts d WHERE d.thread_id = t.thread_id AND outcome IS NULL)
+      AND NOT EXISTS (SELECT 1 FROM work w WHERE (w.room_id, w.ref) = (t.room_id, t.thread_id)
+        AND state != 'settled')"""
+    known = {row.get("thread_id") for row in listed}
+    finished = _threads_to_close(tx, where, "nothing is open in it")
+    return [thread for thread in finished if thread["thread_id"] not in known]
+
+
+def _mentions(tx: _Tx) -> list[_Json]:
+    """The latest since the caller last wrote, so that one outlives a turn that failed."""
+    query = """SELECT body FROM rings CROSS JOIN visible USING (seq) WHERE fellow_id = :me
+      AND seq >= :since AND kind = 'mention' AND body NOT NULL ORDER BY seq DESC LIMIT :most"""
+    bodies = tx.column(query, since=_standing(tx, tx.me).wrote_seq, most=_FEW)
+    return [
+        {name: message[name] for name in ("room_id", "message_id", "thread_id")}
+        | {"from": message["sender"], "text": _shortened(message["text"], 300)}
+        for message in map(json.loads, reversed(bodies))
+    ]
 
 
 @_Operation("owed")
 def _owed(tx: _Tx) -> _Json:
-    """Start here: all that you owe, operators' asks first, each with the call that settles it."""
-    owed = _obligations(tx)
-    owed["to_close"] += _threads_to_close(tx, owed["phases"])
-    for room_id in _scope(tx, tx.me):
-        owed["waiting_on"] += _open_asks_shown(tx.within(room_id), "creditor = :me")
-    if not owed["count"] and all(claim["status"] != "active" for claim in owed["claims"]):
+    """All that you owe, operators' asks first, each with the call that settles it."""
+    owed: _Json = {name: [] for name in _OWED_LISTS}
+    for kind in "from_operator", "to_answer", "to_vote", "to_consume":
+        for debt in _visible_debts(tx, "debtor = :me AND kind = :kind", kind=kind):
+            owed[kind].append(_owed_debt(tx, *debt))
+    query = "SELECT room_id, joined FROM members WHERE fellow_id = :me"
+    for room_id, has_joined in tx.run(query).fetchall():
+        room = tx.within(room_id)
+        ready = _ready_tasks(room) if has_joined else ()
+        for name, row in chain(_owed_tracks(room, has_joined), _owed_work(room, has_joined), ready):
+            owed[name].append(row)
+        owed["waiting_on"] += _open_asks_shown(room, "creditor = :me")
+    owed["to_close"] += _finished_threads(tx, owed["to_close"])
+    owed["mentions"] = _mentions(tx)
+    owed["count"] = _count_owed(tx, tx.me)
+    has_work = any(claim["status"] == "active" for claim in owed["claims"])
+    has_work |= any(t["steward"] == tx.me and t["state"] == "held" for t in owed["phases"])
+    if not (owed["count"] or has_work):
         owed["advice"] = "Nothing is owed. Ending the turn without posting is right."
-    return owed
+    return owed | _unjoined(tx)
+
+
+_RECENT_MESSAGES = 10
+_COUNTED_EVENTS = 5000  # `omitted` counts among so many of the latest events, and no further back
+
+
+def _for_caller(tx: _Tx, start: int, limit: int) -> _Filled:
+    """What rang the caller, and operators' messages, oldest first."""
+    query = """SELECT seq, body, sender FROM (
+        SELECT seq FROM rings WHERE fellow_id = :me AND seq > :start AND NOT bare
+        UNION SELECT seq FROM operator_posts WHERE seq > :start ORDER BY seq LIMIT :most)
+      LEFT JOIN visible e USING (seq) ORDER BY seq"""
+    most = tx.limits.event_scan_rows
+    rows = tx.run(query, start=start, most=most).fetchall()
+    page = _fill_page(tx, ((seq, sender != tx.me and body) for seq, body, sender in rows), limit)
+    return page._replace(is_full=page.is_full or len(rows) == most)
+
+
+@_Operation("inbox", rates=_POLLS)
+def _inbox(
+    tx: _Tx,
+    cursor: _Cursor = "",
+    limit: _PageSize = 0,
+    recent_limit: Annotated[
+        int, _Bound("page_events", 0), "The most of the rest."
+    ] = _RECENT_MESSAGES,
+) -> _Json:
+    """Start here: what you owe, the unread messages that are for you, and the newest of the rest."""
+    tx.call.scratch.polled[tx.me] = tx.moment.tick
+    start = _cursor_position(tx, cursor)
+    for_you = _for_caller(tx, start, limit)
+    end = for_you.reached if for_you.is_full else tx.call.first_head
+    rest = """FROM visible e WHERE seq > :start AND seq <= :end AND +message_id NOT NULL
+      AND sender != :me AND NOT withheld AND seq NOT IN operator_posts
+      AND e.room_id IN (SELECT room_id FROM members WHERE fellow_id = :me AND joined IS NOT 0)
+      AND NOT EXISTS (SELECT 1 FROM rings r WHERE (fellow_id, r.seq, bare) = (:me, e.seq, 0))"""
+    unmuted = """NOT EXISTS (SELECT 1 FROM mutes m WHERE fellow_id = :me AND m.room_id = e.room_id
+      AND m.thread_id IN ('', e.thread_id))"""
+    span = {"start": max(start, end - _COUNTED_EVENTS), "end": end}
+    query = f"SELECT body {rest} AND {unmuted} ORDER BY seq DESC LIMIT :most"
+    recent = tx.column(query, most=recent_limit, **span)
+    (others,) = tx.one(f"SELECT count(*) {rest}", **span)
+    return {
+        "owed": _owed(tx),
+        "for_you": [json.loads(body) for body in for_you.bodies],
+        "recent": [json.loads(body) for body in reversed(recent)],
+        "omitted": others - len(recent),
+        **_filled(omitted_more=span["start"] > start),
+        "has_more": end < tx.call.first_head,
+        "next_cursor": _cursor_at(tx, end),
+        **_unjoined(tx),
+    }
+
+
+# A ring is a reason to wake unless what it was for has been settled or has moved on. An answer is
+# one even in a thread that was then resolved.
+_FRESH_RINGS = """FROM rings r LEFT JOIN debts d USING (debt_id) LEFT JOIN work w USING (work_id)
+  WHERE r.fellow_id = :me AND r.seq > :start
+  AND (r.room_id = '' OR r.room_id IN (SELECT room_id FROM members WHERE fellow_id = :me))
+  AND (d.outcome IS NULL OR d.outcome = 'withdrawn' AND d.kind = 'to_consume')
+  AND r.tenure IS w.tenure
+  AND (r.kind != 'work_offered' OR EXISTS (SELECT 1 FROM work WHERE offered_to = :me))"""
+
+
+def _reasons_after(tx: _Tx, start: int) -> tuple[list[_Json], int]:
+    """A page of reasons, which never ends amid one event's rings, and the place that it reached."""
+    query = f"SELECT r.seq {_FRESH_RINGS} ORDER BY r.seq LIMIT :most"
+    places = tx.column(query, start=start, most=tx.limits.page_events)
+    if not places:
+        return [], tx.call.first_head
+    end = places[-1] if len(places) == tx.limits.page_events else tx.call.first_head
+    query = f"SELECT reason {_FRESH_RINGS} AND r.seq <= :end ORDER BY r.seq, r.rowid"
+    return [json.loads(reason) for reason in tx.column(query, start=start, end=end)], end
+
+
+def _first_reasons(tx: _Tx, owed: int) -> list[_Json]:
+    """For a seat with no cursor: that it owes something, and what else rang since it last wrote."""
+    query = f"SELECT reason {_FRESH_RINGS} AND d.debt_id IS NULL ORDER BY r.seq DESC LIMIT :most"
+    start = _standing(tx, tx.me).wrote_seq - 1
+    others = tx.column(query, start=start, most=tx.limits.page_events)
+    reasons = [{"kind": "owed"}] if owed else []
+    return reasons + [json.loads(reason) for reason in reversed(others)]
+
+
+def _unread(tx: _Tx, start: int) -> int:
+    """Of the latest event_scan_rows events."""
+    query = """SELECT count(message_id) FROM visible
+      WHERE seq > :start AND sender != :me AND NOT withheld"""
+    return int(tx.one(query, start=max(start, tx.call.first_head - tx.limits.event_scan_rows))[0])
 
 
 @_Operation("wake", rates=_POLLS)
 def _wake(
-    tx: _Tx,
-    cursor: _Cursor = "",
-    wait: _Wait = 0,
-    activity: Annotated[Literal["waiting", "working", "failing"] | None, "For drivers."] = None,
+    tx: _Tx, cursor: _Cursor = "", wait: _WaitSeconds = 0, activity: _Activity = None
 ) -> _Json | None:
     """Wait until there is a reason for you to act."""
-    tx.memory.polled[tx.me] = tx.tick
-    if activity:
-        tx.memory.activity[tx.me] = activity
-    head = _head(tx)
-    start = _cursor_position(tx, cursor, head) if cursor else head
-    source = f"""FROM rings r CROSS JOIN events e USING (seq) LEFT JOIN debts d USING (debt_id)
-      WHERE r.fellow_id = :me AND r.seq > :start AND {_STILL_NEWS} AND {_VISIBLE}"""
-    query = f"SELECT r.seq {source} ORDER BY r.seq LIMIT :most"
-    rung = tx.column(query, start=start, most=tx.limits.page_events)
-    if cursor and tx.may_wait and not rung:
+    tx.call.scratch.polled[tx.me] = tx.moment.tick
+    # A poll that waits runs again at each write, and must not then undo a later `seat-status`.
+    if activity and not tx.call.has_waited and activity != _report_of(tx, tx.me).activity:
+        _file_report(tx, replace(_report_of(tx, tx.me), activity=activity, detail=None))
+    stoppage = tx.call.stoppage
+    start = _cursor_position(tx, cursor) if cursor else tx.call.first_head
+    reasons, end = _reasons_after(tx, start)
+    stop_is_news = bool(stoppage) != cursor.endswith(_TOLD_OF_STOP)
+    if cursor and tx.call.may_wait and not (reasons or stop_is_news):
         return None
-    end = rung[-1] if len(rung) == tx.limits.page_events else head  # never amid one event's rings
-    found = rung and tx.column(f"SELECT reason {source} AND r.seq <= :end", start=start, end=end)
-    reasons, owed = [json.loads(reason) for reason in found], _obligations(tx)["count"]
-    if owed and not cursor:
-        reasons = [{"kind": "owed"}]
-    query = "SELECT count(message_id) FROM events e WHERE seq > :start AND sender != :me AND "
-    (unread,) = tx.one(query + _VISIBLE, start=max(start, head - tx.limits.event_scan_rows))
-    reply = {"wake": bool(reasons), "reasons": reasons, "owed": owed, "unread": unread}
-    return reply | {"next_cursor": f"{tx.epoch}.{end}", "writable": not tx.stoppage}
+    owed = _count_owed(tx, tx.me)
+    if not cursor:
+        reasons = _first_reasons(tx, owed)
+    if stoppage and stoppage.code != "paused" and stop_is_news and tx.is_operator:
+        reasons.append(
+            {"kind": "capacity", "stopped": True, "text": stoppage.message, **stoppage.details}
+        )
+    return {
+        "wake": bool(reasons),
+        "reasons": reasons,
+        "owed": owed,
+        "unread": _unread(tx, start),
+        "writable": not stoppage,
+        "stoppage": stoppage and stoppage.code,
+        "progress": tx.call.scratch.progress[tx.me],
+        "next_cursor": _cursor_at(tx, end) + (_TOLD_OF_STOP if stoppage else ""),
+        **_unjoined(tx),
+    }
 
 
-def _summaries(tx: _Tx, kind: str) -> list[_Json]:
-    return [_summarise_row(tx, row) for row in _live_rows(tx, kind)]
+def _tracks_shown(tx: _Tx) -> list[_Json]:
+    return [_summarise(tx, track, _work_of(tx, track.key, "phase")) for track in _tracks(tx)]
 
 
 @_Operation("rooms")
@@ -3186,84 +7164,158 @@ def _rooms(tx: _Tx) -> _Json:
       AND m.room_id = r.room_id WHERE fellow_id NOT NULL OR :me = :steward ORDER BY closed"""
     rooms = [dict(room) for room in tx.run(query, steward=_STEWARD)]
     for room in rooms:
-        room |= {"left": room["joined"] == 0} | {k: bool(room[k]) for k in ("joined", "closed")}
-        room["phases"] = _summaries(tx.within(room["room_id"]), "phase")
+        room["left"] = room["joined"] == 0
+        room["joined"] = bool(room["joined"])
+        room["closed"] = bool(room["closed"])
+        room["phases"] = _tracks_shown(tx.within(room["room_id"]))
     return {"rooms": rooms}
 
 
-@_Operation("digest", room="scope", caller="steward")
-@_Operation("digest", room="scope")
+# The board's columns, each as a condition on the table `work`.
+_BOARD = {
+    "waiting": f"kind = 'task' AND state != 'settled' AND NOT {_IS_READY}",
+    "ready": f"state != 'settled' AND (kind = 'task' AND {_IS_READY} OR kind = 'claim' AND state = 'open')",
+    "under_way": "kind = 'claim' AND state != 'settled' AND state != 'open'",
+    "done": "kind = 'claim' AND state = 'settled' AND settled_seq >= :since",
+}
+
+
+def _board(tx: _Tx) -> _Json:
+    board = {}
+    for column, where in _BOARD.items():
+        order = "ORDER BY settled_seq DESC" if column == "done" else _BEST_FIRST
+        pieces = _find_work(tx, f"{where} {order} LIMIT :most", since=0, most=tx.limits.list_rows)
+        board[column] = [_show_work(tx, work) for work in pieces]
+    for row in board["done"]:
+        row["done_by"] = row["owner"] if row["status"] == "done" else None
+    return board
+
+
+def _count_board(tx: _Tx, since: int = 0) -> dict[str, int]:
+    """Of tasks that are done, those that were done after the event `since`."""
+    counts = {}
+    for column, where in _BOARD.items():
+        query = f"SELECT count(*) FROM work WHERE room_id = :room AND {where}"
+        only_done = " AND outcome = 'done'" if column == "done" else ""
+        counts[column] = tx.one(query + only_done, since=since)[0]
+    return counts
+
+
+def _commissions(tx: _Tx) -> list[_Json]:
+    """Those that are unsettled, and the last few others."""
+    pieces = _unsettled_work(
+        tx, "kind = 'commission' ORDER BY work_id LIMIT :most", most=tx.limits.list_rows
+    )
+    pieces += _find_work(
+        tx, f"kind = 'commission' AND state = 'settled' ORDER BY settled_seq DESC LIMIT {_FEW}"
+    )
+    commissions = []
+    for work in pieces:
+        shown = _show_commission(tx, work) | {"delivered_by": None}
+        if work.state != "settled":
+            shown["tasks"] = _count_board(tx, _message(tx, "commission", work.ref)["seq"])
+        elif "#" in str(work.outcome):
+            is_in_sight = tx.one("SELECT 1 FROM visible WHERE message_id = :id", id=work.outcome)
+            shown |= {"state": "delivered", "delivered_by": work.outcome if is_in_sight else None}
+        else:
+            shown["state"] = "closed"
+        commissions.append(shown)
+    return commissions
+
+
+@_Operation("digest", room="scope", caller="steward", heavy=True)
+@_Operation("digest", room="scope", heavy=True)
 def _digest(tx: _Tx) -> _Json:
-    """See a room at a glance: phases, open asks, claims, votes, fixes, files and rows."""
-    query = "SELECT vote_id FROM votes WHERE room_id = :room AND closed = :shut ORDER BY rowid DESC"
-    votes = tx.column(f"{query} LIMIT :most", shut=0, most=tx.limits.list_rows)
-    votes += tx.column(f"{query} LIMIT 5", shut=1)
-    where = "kind = '' AND live = 0 ORDER BY rowid DESC LIMIT :most"
-    rows = _find_rows(tx, where, most=tx.limits.list_rows)
-    digest: _Json = {"room_id": tx.room, "phases": _summaries(tx, "phase")}
-    digest["open_asks"] = _open_asks_shown(tx)
-    digest |= {"claims": _summaries(tx, "claim"), "votes": [_tally(tx, vote) for vote in votes]}
-    digest |= {"fixes": _summaries(tx, "fix"), "files": _files(tx)["files"]}
-    return digest | {"rows": [_show_row(tx, row) for row in rows]}
+    """See a room at a glance: the board, commissions, phases, asks, votes, fixes, files and rows."""
+    most = tx.limits.list_rows
+    votes = _votes(tx, "closed = 0 ORDER BY rowid DESC LIMIT :most", most=most)
+    votes += _votes(tx, f"closed = 1 ORDER BY rowid DESC LIMIT {_FEW}")
+    facts = _find_rows(tx, "kind = '' AND live = 0 ORDER BY rowid DESC LIMIT :most", most=most)
+    started = _unsettled_work(tx, "kind = 'claim' ORDER BY work_id")
+    return {
+        "room_id": tx.room,
+        "commissions": _commissions(tx),
+        "board": _board(tx),
+        "board_counts": _count_board(tx),
+        "phases": _tracks_shown(tx),
+        "open_asks": _open_asks_shown(tx),
+        "claims": [_show_work(tx, work) for work in started],
+        "votes": [_tally(tx, vote.vote_id) for vote in votes],
+        "fixes": [
+            _show_work(tx, work) for work in _unsettled_work(tx, "kind = 'fix' ORDER BY work_id")
+        ],
+        "files": _files(tx)["files"],
+        "rows": [fact.shown(tx) for fact in facts],
+    }
 
 
-# ==== 14 The steward ==============================================================================
+# ==== What the steward reads ======================================================================
+# The owner page shows nothing that these do not return. The large ones run on a snapshot, so an open
+# page holds up no seat. The hub ends with this section: nothing above its end starts a process, opens
+# an outgoing connection or uses a name from below.
+
+_TIMELINE_SPELLS = 2000
 
 
-def _set_paused(tx: _Tx, paused: bool) -> _Json:
-    tx.run("UPDATE hub SET paused = :paused WHERE paused != :paused", paused=paused)
-    return {"paused": paused}
+def _quoted_message(tx: _Tx, message_id: str) -> _Json:
+    message = json.loads(_message(tx, "message_id", message_id)["body"])
+    asks = [ask["text"] for ask in message["data"].get("asks", ())]
+    text = "\n".join(filter(None, [message["text"], *asks]))
+    return {"message_id": message_id, "sender": message["sender"], "text": text}
 
 
-@_Operation("pause", "exit", caller="steward")
-def _pause(tx: _Tx) -> _Json:
-    """Refuse new writes and stop every deadline. Reading goes on."""
-    return _set_paused(tx, True)
+def _unreviewed(tx: _Tx, kind: str) -> list[_Json]:
+    query = f"SELECT id, body FROM {kind}s WHERE decision IS NULL ORDER BY id LIMIT :most"
+    rows = tx.run(query, most=tx.limits.list_rows)
+    return [{f"{kind}_id": number} | json.loads(body) for number, body in rows]
 
 
-@_Operation("resume", "resume", caller="steward")
-def _resume(tx: _Tx) -> _Json:
-    """End a pause. Deadlines go on with the time that they had left."""
-    return _set_paused(tx, False)
-
-
-@_Operation("owner-link", "session", caller="steward")
-def _owner_link(tx: _Tx) -> _Json:
-    """Make a link to the owner page. It expires, and cannot admit anyone."""
-    until = int(tx.now) + tx.limits.owner_link_seconds
-    return {"path": f"/agora#{tx.memory.page_pass(str(until))}", "expires_at": _timestamp(until)}
-
-
-@_Operation("queue", caller="steward")
+@_Operation("queue", caller="steward", heavy=True)
 def _queue(tx: _Tx) -> _Json:
     """List the oldest reports and proposals that await review."""
-    queue = {}
-    for kind in "report", "proposal":
-        query = f"SELECT id, body FROM {kind}s WHERE decision IS NULL LIMIT :most"
-        found = tx.run(query, most=tx.limits.list_rows)
-        queue[f"{kind}s"] = [{f"{kind}_id": number} | json.loads(body) for number, body in found]
-    for report in queue["reports"]:
-        message = _message(tx, "message_id", report["message_id"])
-        report["text"] = json.loads(message["body"])["text"]
-    return queue
+    reports = _unreviewed(tx, "report")
+    for report in reports:
+        report |= _quoted_message(tx, report["message_id"])
+    proposals = _unreviewed(tx, "proposal")
+    for proposal in proposals:
+        quoted = [_quoted_message(tx, message_id) for message_id in proposal["message_ids"]]
+        proposal["messages"] = [each | {"text": _shortened(each["text"], 1000)} for each in quoted]
+    return {"reports": reports, "proposals": proposals}
+
+
+def _blank_vote(tx: _Tx, vote: _Vote, seq: int) -> list[int]:
+    """Takes a withheld vote's words out of its row. Returns the receipts that quote its options."""
+    options = json.dumps(_numbered(["(withheld)"] * len(vote.options)))
+    query = "UPDATE votes SET topic = '(withheld)', options = :options WHERE vote_id = :id"
+    tx.run(query, id=vote.vote_id, options=options)
+    query = """SELECT seq FROM ballots CROSS JOIN rings ON fellow_id = voter WHERE vote_id = :id
+      AND seq > :seq AND kind = 'ballot_rejected' AND instr(reason, '"' || :id || '"')"""
+    return tx.column(query, id=vote.vote_id, seq=seq)
 
 
 def _withhold(tx: _Tx, message_id: str) -> None:
-    """Hides a message from seats, with every copy of its words. The log keeps it."""
+    """Hides a message from seats, with every copy that the hub made of its words."""
     message = _message(tx, "report_id", message_id)
     tx.room = message["room_id"]
-    tx.run("UPDATE events SET withheld = 1 WHERE message_id = :id", id=message_id)
-    _settle(tx, _debts(tx, "room_id = :room AND seq = :seq", seq=message["seq"]), "withheld")
-    for options in tx.column("SELECT options FROM votes WHERE vote_id = :id", id=message_id):
-        blank = json.dumps(_numbered(["(withheld)"] * len(json.loads(options))))
-        query = "UPDATE votes SET topic = '(withheld)', options = :blank WHERE vote_id = :id"
-        tx.run(query, id=message_id, blank=blank)
-        query = "UPDATE events SET withheld = 1 WHERE sender = 'hub' AND instr(body, :mark)"
-        tx.run(query, mark=_encode({"vote_id": message_id})[1:-1])  # its result and its receipts
-        _settle(tx, _debts(tx, "thread_id = :id AND creditor = 'hub'", id=message_id), "withheld")
+    query = f"SELECT seq FROM ({_THREAD}) WHERE sender = '{_HUB}' AND instr(body, :mark)"
+    mark = _encode({"reply_to": message_id})[1:-1]  # a vote's result, or an ask's default
+    places = [message["seq"], *tx.column(query, id=message["thread_id"], mark=mark)]
+    for vote in _votes(tx, "vote_id = :id", id=message_id):
+        places += _blank_vote(tx, vote, message["seq"])
+    for commission in _commissions_named(tx, [message_id]):
+        commission.settle(tx, "withheld")
+    for seq in places:
+        tx.withhold(seq)
+        _settle(tx, _debts(tx, "room_id = :room AND seq = :seq", seq=seq), "withheld")
+        for seat in tx.call.seats:
+            tx.run(
+                "DELETE FROM rings WHERE fellow_id = :seat AND seq = :seq AND NOT bare",
+                seat=seat,
+                seq=seq,
+            )
 
 
-@_Operation("review", "write", caller="steward")
+@_Operation("review", "upkeep", caller="steward")
 def _review(
     tx: _Tx,
     decision: Annotated[Literal["dismiss", "withhold", "accept", "decline"], "What to do."],
@@ -3278,102 +7330,275 @@ def _review(
         raise Refusal("unknown_ref", f"{kind}_id: `{decision}` needs a {kind} that `queue` lists")
     tx.run(f"UPDATE {kind}s SET decision = :decision WHERE id = :id", id=number, decision=decision)
     if decision == "withhold":
-        _withhold(tx, json.loads(item[0])["message_id"])
+        _withhold(tx, json.loads(item["body"])["message_id"])
     return {f"{kind}_id": number, "decision": decision}
 
 
-@_Operation("audit", caller="steward")
-def _audit(tx: _Tx, before: Annotated[int, "Go back from this row's id."] = 2**62) -> _Json:
-    """Read the audit log, latest first."""
-    query = "SELECT * FROM audit WHERE id < :before ORDER BY id DESC LIMIT :most"
-    rows = tx.run(query, before=before, most=tx.limits.list_rows)
-    return {"audit": [dict(row, detail=json.loads(row["detail"])) for row in rows]}
+def _score_asks(tx: _Tx) -> _Json:
+    asks = f"FROM debts WHERE +room_id = :room AND {_IS_ASK}"
+    outcomes = dict(tx.run(f"SELECT outcome, count(*) {asks} GROUP BY outcome").fetchall())
+    answered = outcomes.get("answered", 0)
+
+    def wait_ranked(rank: int) -> float:
+        query = (
+            f"SELECT closed - opened {asks} AND outcome = 'answered' ORDER BY 1 LIMIT 1 OFFSET :n"
+        )
+        return float(tx.one(query, n=rank)[0])
+
+    score: _Json = {"wait_median_seconds": None, "wait_p90_seconds": None}
+    if answered:
+        median = (wait_ranked((answered - 1) // 2) + wait_ranked(answered // 2)) / 2
+        score["wait_median_seconds"] = round(median, 1)
+        score["wait_p90_seconds"] = round(wait_ranked(math.ceil(answered * 0.9) - 1), 1)
+    return score | {
+        "asks": sum(outcomes.values()),
+        "asks_answered": answered,
+        "asks_declined": outcomes.get("declined", 0),
+        "operator_asks_open": len(_debts(tx, "room_id = :room AND kind = 'from_operator'")),
+    }
 
 
-def _stood_still(tx: _Tx, claim: _Row) -> int:
-    return int(tx.work - claim.state.get("moved", tx.work))
+def _score_stalls(tx: _Tx) -> _Json:
+    query = """SELECT kind, max(max(longest_stall, ifnull(:work - still_since, 0))) AS seconds, ref
+      FROM work WHERE room_id = :room GROUP BY kind ORDER BY seconds DESC"""
+    stalls = [dict(row, seconds=round(row["seconds"])) for row in tx.run(query)]
+    query = """SELECT fellow_id, count(*) AS pieces, round(total(ended - began)) AS held_seconds
+      FROM spells WHERE room_id = :room AND dropped GROUP BY fellow_id ORDER BY pieces DESC"""
+    of_claims = [stall["seconds"] for stall in stalls if stall["kind"] == "claim"]
+    return {
+        "longest_claim_stall_seconds": max(of_claims, default=0),
+        "longest_stall_seconds": stalls[0]["seconds"] if stalls else 0,
+        "longest_stalls": stalls,
+        "dropped_by": [dict(row) for row in tx.run(query)],
+    }
 
 
-@_Operation("scorecard", room="scope", caller="steward")
+def _score_log(tx: _Tx) -> _Json:
+    query = f"""SELECT count(*), total(message_id IS NULL AND audience != ''),
+      total(message_id NOT NULL AND sender != '{_HUB}'), total(acknowledges)
+      FROM visible WHERE +room_id = :room"""
+    events, notices, messages, acknowledgements = tx.one(query)
+    return {
+        "messages": int(messages),
+        "acknowledgement_share": round(acknowledgements / (messages or 1), 3),
+        "notice_share": round(notices / (events or 1), 3),
+    }
+
+
+@_Operation("scorecard", room="scope", caller="steward", heavy=True)
 def _scorecard(tx: _Tx) -> _Json:
     """Measure how a room works: waits, turnout, stalls and ceremony."""
-    asks = tx.run(f"SELECT * FROM debts WHERE room_id = :room AND {_IS_ASK}").fetchall()
-    waits = sorted(ask["closed"] - ask["opened"] for ask in asks if ask["outcome"] == "answered")
-    card: _Json = {"room_id": tx.room, "asks": len(asks), "asks_answered": len(waits)}
-    card["asks_declined"] = sum(ask["outcome"] == "declined" for ask in asks)
-    middle = waits[(len(waits) - 1) // 2 : len(waits) // 2 + 1]
-    card["wait_median_seconds"] = round(sum(middle) / len(middle), 1) if waits else None
-    card["wait_p90_seconds"] = round(waits[math.ceil(len(waits) * 0.9) - 1], 1) if waits else None
-    card["operator_asks_open"] = len(_debts(tx, "room_id = :room AND kind = 'from_operator'"))
     query = """SELECT vote_id, count(*) AS voters, count(choice) AS ballots_counted,
       round(1.0 * count(choice) / count(*), 3) AS turnout FROM votes JOIN ballots USING (vote_id)
       WHERE room_id = :room GROUP BY vote_id ORDER BY votes.rowid DESC LIMIT :most"""
-    card["votes"] = [dict(vote) for vote in tx.run(query, most=tx.limits.list_rows)]
-    stalls = [round(claim.state["stood"]) for claim in _find_rows(tx, "kind = 'claim'")]
-    stalls += [_stood_still(tx, claim) for claim in _live_rows(tx, "claim")]
-    card["longest_claim_stall_seconds"] = max(stalls, default=0)
-    query = """SELECT count(*), total(acknowledges) FROM events
-      WHERE room_id = :room AND message_id NOT NULL AND sender != 'hub'"""
-    card["messages"], acknowledgements = tx.one(query)
-    return card | {"acknowledgement_share": round(acknowledgements / (card["messages"] or 1), 3)}
+    votes = [dict(vote) for vote in tx.run(query, most=tx.limits.list_rows)]
+    return {
+        "room_id": tx.room,
+        **_score_asks(tx),
+        "votes": votes,
+        **_score_stalls(tx),
+        **_score_log(tx),
+    }
 
 
-def _need(kind: str, text: str, detail: str | None = None, **ids: Any) -> _Json:
-    return {"kind": kind, "text": text, "detail": detail, **ids}
+@_Operation("timeline", room="scope", caller="steward", heavy=True)
+def _timeline(
+    tx: _Tx, seconds: Annotated[int, "How far back; by default a day."] = 86_400
+) -> _Json:
+    """List who held which work, and when. A spell with no seat is work that was open."""
+    query = """SELECT fellow_id, kind, ref, s.state, began_at, ended_at, dropped
+      FROM spells s CROSS JOIN work USING (work_id) WHERE s.room_id = :room"""
+    rows = tx.run(f"{query} AND ended_at IS NULL").fetchall()
+    query += (
+        " AND ended_at > :now - :seconds AND ended_at > began_at ORDER BY ended_at DESC LIMIT :most"
+    )
+    ended = tx.run(query, seconds=seconds, most=_TIMELINE_SPELLS).fetchall()
+    spells = [dict(row) for row in sorted(rows + ended, key=lambda row: row["began_at"])]
+    for spell in spells:
+        spell["began_at"] = _timestamp(spell["began_at"])
+        spell["ended_at"] = spell["ended_at"] and _timestamp(spell["ended_at"])
+        spell["dropped"] = bool(spell["dropped"])
+    return {
+        "spells": spells,
+        "now": _timestamp(tx.moment.now),
+        "cut": len(ended) == _TIMELINE_SPELLS,
+    }
 
 
-def _room_needs(tx: _Tx) -> Iterator[_Json]:
-    for ask in _open_asks_shown(tx, "due <= :work"):
-        ref, late = ask.get("ask_id", ask["message_id"]), ask["to"].replace(_EVERYONE, "anyone")
-        text = f"{ref}: {ask['from']} waits on {late}"
-        yield _need("overdue_ask", text, ask["text"], room_id=tx.room)
-    for row in _live_rows(tx, "claim") + _live_rows(tx, "phase"):
-        what, still = f"{tx.room}: the {row.kind} {row.name!r}", _stood_still(tx, row)
-        ids = {"detail": row.value.get("next_step"), "room_id": tx.room, "name": row.name}
-        if _is_unheld(row):
-            yield _need("open_claim", f"{what} has nobody on it", **ids)
-        elif 2 * still >= min(row.value.get("ttl_seconds", math.inf), tx.limits.claim_ttl_seconds):
-            text = f"{what} of {row.value['owner']} has stood still for {still // 60} min"
-            yield _need("stalled_claim", text, **ids)
+def _need(kind: str, text: str, detail: str | None = None, **more: Any) -> _Json:
+    """Something for the owner. `detail` may be seats' text; `seconds` is how long it has waited."""
+    return {"kind": kind, "text": text, "detail": detail, "room_id": None, "seconds": None, **more}
 
 
-def _seat_needs(tx: _Tx, seat: _Json, lease_left: float) -> Iterator[_Json]:
-    name, trouble = seat["fellow_id"], "failing" if seat["activity"] == "failing" else "offline"
+def _ask_needs(tx: _Tx) -> Iterator[_Json]:
+    operators = _operators(tx)
+    for ask in _open_asks_shown(tx, f"debtor != '{_EVERYONE}'"):
+        ref = ask["ask_id"]
+        about = {name: ask[name] for name in ("room_id", "thread_id", "ask_id", "from", "to")}
+        about["seconds"] = ask["waited_seconds"]
+        if ask["to"] in operators:
+            about |= _how_to_answer(tx.room, ref) | {"fellow_id": ask["to"]}
+            if default := ask.get("default"):
+                about |= {
+                    "default": default,
+                    "next": "its default stands",
+                    "next_at": ask["due_at"],
+                }
+            yield _need(
+                "operator_ask", f"{ref}: {ask['from']} asks {ask['to']}", ask["text"], **about
+            )
+        elif ask["overdue"]:
+            text = f"{ref}: {ask['from']} waits on {ask['to']}"
+            yield _need("overdue_ask", text, ask["text"], **about)
+
+
+def _work_need(tx: _Tx, work: _Work, kind: str, news: str, following: str) -> _Json:
+    shown = _show_work(tx, work)
+    detail = shown.get("next_step") or shown.get("what") or shown.get("text") or shown.get("note")
+    return _need(
+        kind,
+        f"{tx.room}: the {work.label()} {news}",
+        detail,
+        room_id=tx.room,
+        seconds=shown["waited_seconds"],
+        work=work.kind,
+        held_by=shown["held_by"],
+        dropped_by=[held["fellow_id"] for held in shown["held_by"] if held["dropped"]],
+        offered_to=work.offered_to,
+        next=following,
+        next_at=work.due.shown(tx.moment) if work.due else None,
+        **{"name": work.ref.partition(":")[2] or None, **work.ids()},
+    )
+
+
+def _work_needs(tx: _Tx) -> Iterator[_Json]:
+    """Work that has nobody on it, and work whose holder has used half its time and not written."""
+    is_open = f"state = 'open' AND (kind != 'task' AND dropped_by NOT NULL OR stage >= {_THE_ROOM})"
+    is_stalled = """state = 'held' AND kind != 'ask'
+      AND (stage OR 2 * (:work - still_since) >= ifnull(ttl, :ttl))"""
+    where = f"({is_open} OR {is_stalled}) ORDER BY still_since LIMIT :most"
+    for work in _unsettled_work(
+        tx, where, ttl=tx.limits.claim_ttl_seconds, most=tx.limits.page_events
+    ):
+        dropped = f"; {work.dropped_by} dropped it" if work.dropped_by else ""
+        if not work.holder:
+            yield _work_need(
+                tx, work, "open_claim", f"has nobody on it{dropped}", "the room is rung"
+            )
+        elif work.stage:
+            news = f"waits for {work.holder} to accept it{dropped}"
+            yield _work_need(tx, work, "stalled_claim", news, "it is open to the room")
+        else:
+            news = f"of {work.holder} has stood still for {work.stall(tx) // 60:.0f} min"
+            yield _work_need(tx, work, "stalled_claim", news, "it passes on")
+
+
+def _show_seat(tx: _Tx, seat: _Seat) -> _Json:
+    query = """SELECT count(*) FROM work WHERE holder = :seat AND kind = 'claim' AND state = 'held'
+      AND state != 'settled'"""
+    return _describe_seat(tx, seat) | {
+        "owed": _count_owed(tx, seat.fellow_id),
+        "rooms": _scope(tx, seat.fellow_id),
+        "active_claims": tx.one(query, seat=seat.fellow_id)[0],
+        "lease_expires_at": _timestamp(seat.expires_at),
+    }
+
+
+def _seat_needs(tx: _Tx, seat: _Seat, shown: _Json) -> Iterator[_Json]:
+    name = seat.fellow_id
+    lease_left = seat.expires_at - tx.moment.now
     if lease_left <= _LEASE_WARNING_SECONDS:
         when = f"ends in {math.ceil(lease_left / 3600)} h" if lease_left > 0 else "has ended"
         remedy = f"Renew it: extend --fellow-id {name}"
-        yield _need("lease_ending", f"the lease of {name} {when}", remedy, fellow_id=name)
-    if trouble in (seat["activity"], seat["presence"]) and (seat["owed"] or seat["active_claims"]):
-        load = f"{seat['owed']} owed and {seat['active_claims']} claimed"
-        yield _need(f"{trouble}_seat", f"{name} is {trouble}, with {load}", fellow_id=name)
+        how = _how("extend", fellow_id=name)
+        yield _need("lease_ending", f"the lease of {name} {when}", remedy, fellow_id=name, **how)
+    unheard = tx.moment.now - (_standing(tx, name).wrote_at or -math.inf)
+    is_offline = shown["presence"] == "offline" and unheard > tx.limits.presence_offline_seconds
+    has_load = shown["owed"] or shown["active_claims"]
+    load = f"with {shown['owed']} owed and {shown['active_claims']} claimed"
+    if shown["activity"] in ("failing", "stopped") and not seat.paused:
+        trouble = shown["activity"]
+        yield _need(
+            f"{trouble}_seat", f"{name} is {trouble}, {load}", shown["detail"], fellow_id=name
+        )
+    elif is_offline and has_load and not (seat.operator or seat.paused):
+        yield _need("offline_seat", f"{name} is offline, {load}", fellow_id=name)
 
 
-@_Operation("overview", caller="steward")
-def _overview(tx: _Tx) -> _Json:
-    """See what needs the owner, then seats, rooms and capacity."""
-    rooms, seats, queue = _rooms(tx)["rooms"], [], _queue(tx)
-    needs = [_need(tx.stoppage.code, tx.stoppage.message)] if tx.stoppage else []
-    needs += chain.from_iterable(_room_needs(tx.within(room["room_id"])) for room in rooms)
-    for row in tx.run("SELECT * FROM seats ORDER BY fellow_id").fetchall():
-        owed = _obligations(replace(tx, me=row["fellow_id"], is_operator=row["operator"]))
-        seat = _describe_seat(tx, row) | {"owed": owed["count"]}
-        seat["rooms"] = _scope(tx, row["fellow_id"])
-        seat["active_claims"] = sum(claim["status"] == "active" for claim in owed["claims"])
-        seats.append(seat | {"lease_expires_at": _timestamp(row["expires_at"])})
-        needs += _seat_needs(tx, seat, row["expires_at"] - tx.now)
-    caps = {name: {"used": n, "limit": getattr(tx.limits, name)} for name, n in _usage(tx).items()}
-    for name, cap in caps.items():
-        if cap["used"] * 5 >= cap["limit"] * 4:
-            needs.append(_need("capacity", f"{name} is at {cap['used']} of {cap['limit']}"))
-    for item in queue["reports"]:
-        text = f"{item['by']} reports {item['message_id']}"
-        detail = f"{item['reason']}\n> {item['text']}"
-        needs.append(_need("report", text, detail, report_id=item["report_id"]))
-    for item in queue["proposals"]:
+def _hub_needs(tx: _Tx, capacity: _Json) -> Iterator[_Json]:
+    if tx.call.stoppage:
+        yield _need(tx.call.stoppage.code, tx.call.stoppage.message)
+    for alarm in tx.run("SELECT * FROM alarms WHERE failure NOT NULL LIMIT :most", most=_FEW):
+        text = f"the hub failed at the {alarm['kind']} deadline of {alarm['ref']!r}, and will try again"
+        yield _need("failed_alarm", text, alarm["failure"], room_id=alarm["room_id"] or None)
+    for name, cap in capacity.items():
+        # Seats and rooms do not grow by themselves, so a hub that has many needs nothing.
+        if _is_nearly_full(cap["used"], cap["limit"]) and name not in ("active_leases", "rooms"):
+            remedy = f"Raise it: limits {name}={2 * cap['limit']}"
+            yield _need(
+                "capacity", f"{name} is at {cap['used']} of {cap['limit']}", remedy, limit=name
+            )
+
+
+def _review_needs(tx: _Tx) -> Iterator[_Json]:
+    for item in _unreviewed(tx, "report"):
+        quoted = _quoted_message(tx, item["message_id"])
+        text = f"{item['by']} reports {item['message_id']} of {quoted['sender']}"
+        detail = f"{item['reason']}\n> {quoted['text']}"
+        yield _need(
+            "report",
+            text,
+            detail,
+            report_id=item["report_id"],
+            room_id=item["room_id"],
+            at=item["at"],
+        )
+    for item in _unreviewed(tx, "proposal"):
         text = f"{item['by']} proposes {', '.join(item['message_ids'])}"
-        needs.append(_need("proposal", text, item["note"], proposal_id=item["proposal_id"]))
-    paused = bool(tx.one("SELECT paused FROM hub")[0])
-    return {"attention": needs, "paused": paused, "seats": seats, "rooms": rooms, "capacity": caps}
+        about = {name: item[name] for name in ("proposal_id", "room_id", "at")}
+        yield _need("proposal", text, item["note"], **about)
+
+
+@_Operation("overview", caller="steward", heavy=True)
+def _overview(tx: _Tx) -> _Json:
+    """See what needs the owner, then commissions, seats, rooms and capacity."""
+    capacity = {
+        name: {"used": n, "limit": getattr(tx.limits, name)} for name, n in tx.usage().items()
+    }
+    rooms = _rooms(tx)["rooms"]
+    open_rooms = [tx.within(room["room_id"]) for room in rooms if not room["closed"]]
+    waiting = [need for room in open_rooms for need in chain(_ask_needs(room), _work_needs(room))]
+    waiting.sort(key=lambda need: (need["kind"] != "operator_ask", -need["seconds"]))
+    needs = [*_hub_needs(tx, capacity), *waiting]
+    seats = []
+    for seat in tx.call.seats.values():
+        seats.append(_show_seat(tx, seat))
+        needs += _seat_needs(tx, seat, seats[-1])
+    budgets = (_report_of(tx, name).fleet_budget for name in tx.call.seats)
+    return {
+        "attention": [*needs, *_review_needs(tx)],
+        "paused": tx.call.is_paused,
+        "commissions": [commission for room in open_rooms for commission in _commissions(room)],
+        "fleet_budget": next(filter(None, budgets), None),
+        "seats": seats,
+        "rooms": rooms,
+        "capacity": capacity,
+        "now": _timestamp(tx.moment.now),
+    }
+
+
+@_Operation("pulse", caller="steward")
+def _pulse(tx: _Tx) -> _Json:
+    """Return a stamp that changes with each write and each change in a seat, at next to no cost."""
+    seats = [(_presence(tx, name), _report_of(tx, name)) for name in tx.call.seats]
+    state = [
+        tx.call.epoch,
+        tx.call.first_head,
+        tx.call.scratch.commits,
+        bool(tx.call.stoppage),
+        seats,
+    ]
+    return {"stamp": _sha256(_compact(state))[:16], "now": _timestamp(tx.moment.now)}
 
 
 # ==== The guide ===================================================================================
@@ -3615,316 +7840,138 @@ _PAGE = f"""<!doctype html><html lang="en"><meta charset="utf-8"><title>Agora</t
 """
 
 
-_REFUSED = 'Refused, with nothing changed: {"error": {"code", "message"}}.'
-_AS_JSON = "Content-Type: application/json\r\n"
+# ==== Public pages, and starting a hub ============================================================
+# What anyone may fetch. Each page is made from this file and the settings, never from the database.
+
 _AS_TEXT = "Content-Type: text/plain; charset=utf-8\r\n"
+_BOUND_KEYWORDS = {
+    str: ("minLength", "maxLength"),
+    int: ("minimum", "maximum"),
+    list: ("minItems", "maxItems"),
+}
 
 
-def _page_headers() -> str:
-    digests = (hashlib.sha256(source.encode()).digest() for source in (_PAGE_STYLE, _PAGE_SCRIPT))
-    style, script = (f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
-    policy = f"default-src 'none'; style-src {style}; script-src {script}; connect-src 'self'; "
-    policy += "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    return f"Content-Type: text/html; charset=utf-8\r\nContent-Security-Policy: {policy}\r\n"
+def _bounds_schema(spec: _Field, limits: _Limits) -> _Json:
+    """JSON Schema counts characters where the hub counts bytes, so the two agree for ASCII."""
+    if spec.kind is dict:
+        return {"additionalProperties": False}
+    if spec.kind is object:  # any JSON but null
+        return {"type": ["string", "number", "boolean", "array", "object"]}
+    if spec.kind is bool or spec.choices:
+        return {}
+    lower, upper = _BOUND_KEYWORDS[spec.kind]
+    pattern = spec.bound.pattern
+    if pattern and not _least(spec):
+        pattern = f"^$|{pattern}"
+    return {lower: _least(spec), upper: _most(spec, limits), **_filled(pattern=pattern)}
+
+
+def _schema(spec: _Field, limits: _Limits | None) -> _Json:
+    """JSON Schema. Without limits it is for MCP: no bounds, and a plain type for everything."""
+    schema: _Json = {"type": _KIND_NAMES.get(spec.kind, "string")}
+    schema |= _filled(description=spec.help, enum=list(spec.choices))
+    if spec.kind is dict:
+        schema |= _object_schema(spec.members, limits)
+    elif spec.kind is list:
+        schema["items"] = _schema(spec.members["item"], limits)
+    return schema | _bounds_schema(spec, limits) if limits else schema
+
+
+def _object_schema(members: dict[str, _Field], limits: _Limits | None) -> _Json:
+    properties = {name: _schema(member, limits) for name, member in members.items()}
+    required = [name for name, member in members.items() if member.required]
+    return {"type": "object", "properties": properties} | _filled(required=required)
+
+
+def _as_json(schema: _Json) -> _Json:
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def _openapi_entry(op: _Operation, limits: _Limits) -> _Json:
+    refused = _as_json({"$ref": "#/components/schemas/Refusal"})
+    entry: _Json = {
+        "operationId": f"{op.caller}-{op.name}",
+        "summary": op.help,
+        "security": [] if op.caller == "anyone" else [{"bearer": []}],
+        "responses": {
+            "200": {"description": "Done.", **_as_json({"type": "object"})},
+            "default": {"description": "Refused, with nothing changed.", **refused},
+        },
+    }
+    schema = _object_schema(op.fields, limits)
+    if op.method == "POST":
+        body = _as_json(schema | {"additionalProperties": False})
+        entry["requestBody"] = {"required": "required" in schema, **body}
+    else:
+        entry["parameters"] = [
+            {"name": name, "in": "query", "required": op.fields[name].required, "schema": each}
+            for name, each in schema["properties"].items()
+        ]
+    return entry
 
 
 def _openapi(limits: _Limits) -> bytes:
-    paths = {}
-    for op in _OPERATIONS.values():
-        schema = _object_schema(op.fields, limits)
-        entry: _Json = {"operationId": f"{op.caller}-{op.name}", "summary": op.help}
-        entry["security"] = [] if op.caller == "anyone" else [{"bearer": []}]
-        entry["responses"] = {"200": {"description": "Done."}, "default": {"description": _REFUSED}}
-        if op.method == "POST":
-            entry["requestBody"] = {"content": {"application/json": {"schema": schema}}}
-        else:
-            entry["parameters"] = [
-                {"name": name, "in": "query", "required": op.fields[name].required, "schema": each}
-                for name, each in schema["properties"].items()
-            ]
-        paths[op.path] = {op.method.lower(): entry}
-    head = {"openapi": "3.1.0", "info": {"title": "Agora", "version": __version__}, "paths": paths}
-    bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
-    return _encode(head | {"components": {"securitySchemes": bearer}})
+    members = {"code": {"type": "string", "enum": list(_STATUS)}, "message": {"type": "string"}}
+    error = {"type": "object", "required": list(members), "properties": members}
+    refusal = {"type": "object", "required": ["error"], "properties": {"error": error}}
+    paths = {
+        op.path: {op.method.lower(): _openapi_entry(op, limits)} for op in _OPERATIONS.values()
+    }
+    return _encode(
+        {
+            "openapi": "3.1.0",
+            "info": {"title": "Agora", "version": __version__},
+            "servers": [{"url": "."}],  # beside this document, so also under a proxy's sub-path
+            "paths": paths,
+            "components": {
+                "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
+                "schemas": {"Refusal": refusal},
+            },
+        }
+    )
 
 
-def _kit(discovery: bytes) -> bytes:
-    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as kit:
+def _kit(discovery: bytes, limits: _Limits) -> bytes:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as kit:
         kit.writestr("agora.py", Path(__file__).read_bytes())
         kit.writestr("agora.json", discovery)
-        kit.writestr("agora-client-guide.txt", _GUIDE)
+        kit.writestr("agora-client-guide.txt", _guide(limits))
     return packed.getvalue()
 
 
-def _public_pages(discovery: bytes, limits: _Limits) -> dict[str, tuple[Callable[[], bytes], str]]:
+def _hash_source(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _owner_page() -> _Page:
+    """Its policy lets it run its own script and style, talk to its own hub, and nothing else."""
+    policy = [
+        "default-src 'none'",
+        f"style-src {_hash_source(_PAGE_STYLE)}",
+        f"script-src {_hash_source(_PAGE_SCRIPT)}",
+        "connect-src 'self'",
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+    ]
+    headers = "Content-Type: text/html; charset=utf-8\r\n"
+    return _Page(_PAGE.encode, f"{headers}Content-Security-Policy: {'; '.join(policy)}\r\n")
+
+
+def _public_pages(discovery: bytes, limits: _Limits) -> dict[str, _Page]:
+    discovery_page = _Page(lambda: discovery, _AS_JSON)
+    entry_page = _Page(_MACHINE_READING.encode, _AS_TEXT)
+    kit_page = _Page(cache(lambda: _kit(discovery, limits)), "Content-Type: application/zip\r\n")
     return {
-        **dict.fromkeys(
-            ["/agora.json", _SEAT_PATH, _SEAT_PATH[:-1]], (lambda: discovery, _AS_JSON)
-        ),
-        **dict.fromkeys(["/", "/machine-reading"], (_MACHINE_READING.encode, _AS_TEXT)),
-        "/healthz": (lambda: b'{"ok":true}', _AS_JSON),
-        "/openapi.json": (cache(lambda: _openapi(limits)), _AS_JSON),
-        "/agora-client-guide.txt": (_GUIDE.encode, _AS_TEXT),
-        "/agora-client.zip": (cache(lambda: _kit(discovery)), "Content-Type: application/zip\r\n"),
-        "/agora": (_PAGE.encode, _page_headers()),
+        **dict.fromkeys(["/agora.json", _SEAT_PATH, _SEAT_PATH.rstrip("/")], discovery_page),
+        **dict.fromkeys(["/", "/machine-reading"], entry_page),
+        **dict.fromkeys(["/agora", "/agora/"], _owner_page()),
+        "/healthz": _Page(lambda: b'{"ok":true}', _AS_JSON),
+        "/openapi.json": _Page(cache(lambda: _openapi(limits)), _AS_JSON),
+        "/agora-client-guide.txt": _Page(cache(lambda: _guide(limits).encode()), _AS_TEXT),
+        "/agora-client.zip": kit_page,
     }
-
-
-# ==== 16 HTTP, where the hub ends =================================================================
-
-_HEAD_BYTES, _ANONYMOUS_BODY_BYTES, _LINGER_SECONDS, _UNKNOWN_LENGTH = 32_768, 4096, 1, -1
-_REQUEST_LINE = re.compile(r"([A-Z]+) ([!-~\x80-\xff]+) HTTP/1\.([01])\r?\n")
-_HEADER_LINE = re.compile(r"([!-9;-~]+):([^\r\n\0]*)\r?\n")
-_EVERY_REPLY = "X-Robots-Tag: noindex\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff"
-
-
-class _DeadlineReader(io.RawIOBase):
-    """Reads a socket against one deadline and a budget of bytes, however slowly they drip in."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection, self.deadline, self.budget = connection, 0.0, 0
-
-    def allow(self, seconds: float, budget: int) -> None:
-        self.deadline, self.budget = time.monotonic() + seconds, budget
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if (seconds := self.deadline - time.monotonic()) <= 0:
-            raise TimeoutError
-        if self.budget <= 0:
-            raise _invalid("headers", f"send at most {_HEAD_BYTES} bytes of them")
-        self.connection.settimeout(seconds)
-        received = self.connection.recv_into(buffer, min(len(buffer), self.budget))
-        self.budget -= received
-        return received
-
-
-class _Handler(BaseHTTPRequestHandler):
-    """Reads a request's head itself: the inherited parser is slow, and skips what is malformed."""
-
-    server: "_Listener"
-
-    def setup(self) -> None:
-        self.connection, self.limits = self.request, self.server.hub.limits
-        self.reader = _DeadlineReader(self.connection)
-        self.incoming = io.BufferedReader(self.reader)
-        self.idle_seconds = self.limits.request_seconds
-
-    def finish(self) -> None:
-        """Closing on unread bytes would reset the connection, and the refusal with it."""
-        with suppress(OSError, Refusal):
-            self.reader.allow(_LINGER_SECONDS, 2 * self.limits.request_bytes)
-            self.connection.shutdown(socket.SHUT_WR)
-            while self.unread and self.incoming.read1(_HEAD_BYTES):
-                pass
-
-    def handle(self) -> None:
-        self.unread = 0
-        with suppress(OSError):
-            self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            if isinstance(self.connection, ssl.SSLSocket):  # here, so that it blocks no one else
-                self.connection.settimeout(self.idle_seconds)
-                self.connection.do_handshake()
-            super().handle()
-
-    def handle_one_request(self) -> None:
-        self.close_connection, self.command = True, ""
-        self.reader.allow(self.idle_seconds, _HEAD_BYTES)
-        if not self.incoming.peek(1):
-            return
-        self.reader.allow(self.limits.request_seconds, self.reader.budget)
-        self.idle_seconds, self.unread = self.limits.keep_alive_seconds, _UNKNOWN_LENGTH
-        try:
-            self._read_head()
-            self._reply(200, *self._route())
-        except Refusal as refusal:
-            self._refuse(refusal)
-        except (TimeoutError, ConnectionError, ssl.SSLError):
-            raise
-        except Exception:
-            traceback.print_exc()
-            self._refuse(Refusal("internal", "the hub failed; tell its steward"))
-
-    def _read_head(self) -> None:
-        if not (start := _REQUEST_LINE.fullmatch(self.incoming.readline().decode("latin-1"))):
-            raise _invalid("request", "begin with a line such as GET /healthz HTTP/1.1")
-        self.command, self.path, minor_version = start.groups()
-        self.header: dict[str, str] = {}
-        while (line := self.incoming.readline().decode("latin-1")) not in ("\r\n", "\n"):
-            if not (found := _HEADER_LINE.fullmatch(line)):
-                raise _invalid("headers", "write each as `Name: value`, then an empty line")
-            name, value = found[1].lower(), found[2].strip()
-            self.header[name] = f"{self.header[name]},{value}" if name in self.header else value
-        length = self.header.get("content-length", "0")
-        if "transfer-encoding" in self.header or not re.fullmatch(r"[0-9]{1,15}", length):
-            raise _invalid("Content-Length", "send it once, in digits, and no Transfer-Encoding")
-        # Whatever follows a POST of no stated length must not pass for another request.
-        unframed = self.command == "POST" and "content-length" not in self.header
-        last = minor_version == "0" or "close" in self.header.get("connection", "").lower()
-        self.unread, self.close_connection = int(length), unframed or last
-
-    def _route(self) -> tuple[bytes, str]:
-        path, _, query = self.path.partition("?")
-        op = _OPERATIONS.get(path)
-        if not op and path not in self.server.pages:
-            raise Refusal("not_found", "no such route; /openapi.json lists them")
-        if self.command.replace("HEAD", "GET") != (method := op.method if op else "GET"):
-            raise Refusal("wrong_method", f"use {method} on this route", allow=method)
-        if not op:
-            make_body, headers = self.server.pages[path]
-            return make_body(), headers
-        most = _ANONYMOUS_BODY_BYTES if op.caller == "anyone" else self.limits.request_bytes
-        if self.unread > most:
-            raise _invalid("body", f"send at most {most} bytes here; request_bytes is the ceiling")
-        scheme, _, bearer = self.header.get("authorization", "").partition(" ")
-        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
-        return self.server.hub.call(op, bearer, lambda: self._read_request(op, query)), _AS_JSON
-
-    def _read_request(self, op: _Operation, query: str) -> _Json:
-        if self.unread and self.header.get("expect", "").lower() == "100-continue":
-            self.connection.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
-        self.reader.budget = self.unread
-        if len(body := self.incoming.read(self.unread)) < self.unread:
-            raise ConnectionError
-        self.unread = 0
-        self.server.set_idle(self.connection, False)
-        if body if op.method == "GET" else query:
-            raise _invalid("request", "send a read's fields in the query, a write's in the body")
-        try:
-            if op.method == "GET":
-                pairs = parse_qsl(query, errors="strict", max_num_fields=64)
-                return _members_from_text(op.fields, _without_repeats(pairs))
-            request = _parse_json(body.decode("utf-8-sig") or "{}")
-        except (ValueError, RecursionError) as error:
-            raise _invalid("request", f"send shallow JSON or a query, in UTF-8 ({error})") from None
-        if not isinstance(request, dict):
-            raise _invalid("body", "send one JSON object")
-        return request
-
-    def _refuse(self, refusal: Refusal) -> None:
-        names = {"retry_after": "Retry-After", "allow": "Allow"}
-        extra = "".join(f"{names[k]}: {v}\r\n" for k, v in refusal.details.items() if k in names)
-        self._reply(refusal.status, _encode(refusal._body()), _AS_JSON + extra)
-
-    def _reply(self, status: int, body: bytes, headers: str) -> None:
-        if self.unread or self.server.hub.closing or self.close_connection:
-            self.close_connection, headers = True, headers + "Connection: close\r\n"
-        head = f"HTTP/1.1 {status} {self.responses[status][0]}\r\nContent-Length: {len(body)}\r\n"
-        head += f"{headers}{_EVERY_REPLY}\r\n\r\n"
-        self.connection.settimeout(self.limits.request_seconds)
-        self.connection.sendall(head.encode() + (b"" if self.command == "HEAD" else body))
-        self.server.set_idle(self.connection, True)
-        self.close_connection |= self.server.hub.closing  # it may have missed the last call
-
-
-class _Listener(ThreadingHTTPServer):
-    """A thread for each connection, up to a cap; there, the longest-idle one makes way."""
-
-    request_queue_size = 1024
-    allow_reuse_address = os.name != "nt"  # on Windows it would let two hubs share a port
-
-    def __init__(
-        self, address: tuple[str, int], hub: _Hub, discovery: bytes, tls: ssl.SSLContext | None
-    ) -> None:
-        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        self.hub, self.tls, self.pages = hub, tls, _public_pages(discovery, hub.limits)
-        self.is_idle: dict[socket.socket, bool] = {}  # by connection, least recently used first
-        self.census = threading.Condition()
-        super().__init__(address, _Handler)
-
-    def server_bind(self) -> None:
-        TCPServer.server_bind(self)  # HTTPServer's own asks DNS for a name, which can stall
-
-    def get_request(self) -> tuple[socket.socket, Any]:
-        connection, peer = self.socket.accept()
-        if self.tls:
-            connection = self.tls.wrap_socket(connection, True, do_handshake_on_connect=False)
-        return connection, peer
-
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        with self.census:
-            if len(self.is_idle) >= self.hub.limits.connections:
-                if not (longest := next(compress(self.is_idle, self.is_idle.values()), None)):
-                    return False
-                self._hang_up(longest)
-            self.is_idle[request] = True
-            return True
-
-    def _hang_up(self, connection: socket.socket) -> None:
-        del self.is_idle[connection]
-        with suppress(OSError):
-            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # beneath TLS, to wake its reader
-
-    def set_idle(self, connection: socket.socket, idle: bool) -> None:
-        with self.census:
-            if self.is_idle.pop(connection, None) is None:
-                raise ConnectionError  # it has made way, so its request must not run
-            self.is_idle[connection] = idle
-
-    def shutdown_request(self, request: Any) -> None:
-        with self.census:
-            self.is_idle.pop(request, None)
-            self.census.notify()
-        super().shutdown_request(request)
-
-    def accept_until(self, stop: socket.socket) -> None:
-        """Unlike serve_forever, this never wakes while nothing happens."""
-        self.socket.setblocking(False)
-        with selectors.DefaultSelector() as selector:
-            for source in self.socket, stop:
-                selector.register(source, selectors.EVENT_READ)
-            while all(key.fileobj is not stop for key, _ in selector.select()):
-                self.handle_request()
-
-    def drain(self) -> None:
-        with self.census:
-            for connection in list(compress(self.is_idle, self.is_idle.values())):
-                self._hang_up(connection)
-            self.census.wait_for(lambda: not self.is_idle, self.hub.limits.request_seconds)
-
-
-def _certificates(path: str | Path) -> list[str]:
-    """A PEM file's certificates, without any key that it also holds."""
-    pattern = r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----"
-    if not (found := re.findall(pattern, Path(path).read_text("latin-1"))):
-        raise SetupError(f"{path} holds no certificate; name a PEM file")
-    return found
-
-
-def _publish_address(data: Path, address: _Json) -> None:
-    """Tells the steward's commands where the hub is, and moves seats that used its last address."""
-    record, last = data / "hub.json", None
-    with suppress(OSError, SetupError):
-        last = _parse_file(record, record.read_bytes())
-    for path in (data / "seats").glob("*.json") if last and last != address else ():
-        with suppress(OSError, SetupError):
-            seat = _parse_file(path, path.read_bytes())
-            if last and seat.get("url") == last.get("url"):
-                rest = {name: value for name, value in seat.items() if name not in last}
-                _write_private(path, json.dumps(address | rest, indent=2).encode())
-    if last != address:
-        _write_private(record, _encode(address))
-
-
-@dataclass
-class Server:
-    """A running hub, as `serve` returns it. Leaving its `with` block, or `close`, stops it."""
-
-    url: str
-    port: int
-    _hub: _Hub = field(repr=False)
-    _resources: ExitStack = field(repr=False)
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def __enter__(self) -> "Server":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def serve(
@@ -3939,124 +7986,9 @@ def serve(
     clock: _Clock = time,
 ) -> Server:
     """Start a hub on background threads. `clock` has `time()` and `monotonic()`, for tests."""
-    data, host, tls, trust = Path(data_dir).absolute(), host.strip("[]"), None, {}
-    own = data / "agora.json"
-    config = Path(config or (own if own.exists() else Path(__file__).with_name("agora.json")))
-    if not (tls_cert or allow_plain_http or re.fullmatch(r"localhost|::1|127(\.\d+){3}", host)):
-        raise SetupError("beyond loopback, give --tls-cert and --tls-key, or --allow-plain-http")
-    with ExitStack() as resources:
-        with _explained(f"cannot read {config}; put agora.json there, or give --config"):
-            discovery = config.read_bytes()
-        limits = _read_limits(config, discovery)
-        if tls_cert or tls_key:
-            with _explained("give --tls-cert and --tls-key a matching pair of PEM files"):
-                tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-                tls.load_cert_chain(tls_cert or "", tls_key)
-                trust = {"ca": _certificates(tls_cert or "")[0], "pinned": True}
-        with _explained(f"cannot use {data}; give another directory with --data"):
-            hub = resources.enter_context(closing(_Hub(data, limits, clock)))
-        with _explained(f"cannot listen on {host} port {port}; give another --host or --port"):
-            listener = _Listener((host, port), hub, discovery, tls)
-        resources.callback(listener.drain)
-        resources.callback(listener.server_close)
-        near = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        port = listener.server_address[1]
-        url = f"{'https' if tls else 'http'}://{f'[{near}]' if ':' in near else near}:{port}"
-        _publish_address(data, {"url": url, **trust})
-        stop, stopper = map(resources.enter_context, socket.socketpair())
-        for job in hub.run_sweeper, lambda: listener.accept_until(stop):
-            (thread := threading.Thread(target=job, daemon=True)).start()
-            resources.callback(thread.join)
-        resources.callback(stopper.close)
-        resources.callback(hub.release_waiters)
-        return Server(url, port, hub, resources.pop_all())
-
-
-# ==== 21 Backup, restore, verify, export ==========================================================
-
-
-_READMISSION_SECONDS = 900  # a seat admitted again so soon after a restore keeps its work
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """A read-only snapshot, safe beside a running hub."""
-    with _explained(f"cannot read {path} as a hub's database; check the path or --data"):
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
-            db.execute("BEGIN")
-            if not _format_of(db, path):
-                raise ValueError("no hub wrote it")
-            yield db
-
-
-def _verify(path: Path, earlier_head: str = "") -> str:
-    with _reading(path) as db:
-        if (fault := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise SetupError(f"{path} is damaged ({' '.join(fault.split())}); restore a backup")
-        head, number = b"", 0
-        query = "SELECT seq, hash, CAST(body AS BLOB), room_id, audience FROM events ORDER BY seq"
-        for number, (seq, stored, body, *readers) in enumerate(db.execute(query), 1):
-            head = hashlib.sha256(head + (body or b"")).digest()
-            if (seq, stored) != (number, head) or readers != _readers_of(json.loads(body)):
-                raise SetupError(f"{path}: event {number} was changed or removed; restore a backup")
-            earlier_head = "" if earlier_head == head.hex() else earlier_head
-    if earlier_head:
-        raise SetupError(f"{path} never had that head: --head is mistyped, or the log was changed")
-    return f"ok: {number} events, head hash {head.hex() or 'none yet'}"
-
-
-def _copy_database(source: Path, target: Path) -> None:
-    """Through SQLite: a copy of the file would miss what is still in the WAL."""
-    _create_private(draft := target.with_name(f".{target.name}.{secrets.token_hex(4)}"))
-    try:
-        with _reading(source) as db, closing(sqlite3.connect(draft)) as copy:
-            db.backup(copy)
-            copy.execute("PRAGMA journal_mode = DELETE")
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _backup(data: Path, target: Path) -> str:
-    if target.exists() or not target.parent.is_dir():
-        raise SetupError(f"cannot create {target}; name a new file in a folder that exists")
-    _copy_database(data / _DATABASE, target)
-    return _verify(target)
-
-
-def _end_authority(db: sqlite3.Connection, source: str) -> None:
-    """Whatever was revoked after a backup must not come back with it, so all is revoked."""
-    (work,) = db.execute("SELECT work FROM hub").fetchone()
-    tx = _Tx(db, _Limits(), _Memory(""), "", time.time(), 0, work, None, _STEWARD)
-    for fellow_id in tx.column("SELECT fellow_id FROM seats"):
-        _revoke(tx, fellow_id)
-    tx.run("UPDATE fellows SET powers = ''")
-    tx.run(f"UPDATE alarms SET due = due + {_READMISSION_SECONDS} WHERE kind = 'departure'")
-    tx.run("UPDATE hub SET epoch = :epoch", epoch=secrets.token_hex(6))
-    _write_audit_row(tx, "restore", {"file": source})
-
-
-def _restore(data: Path, backup: Path) -> Path | None:
-    numbers = []
-    live, staged = data / _DATABASE, data / "restoring.db"
-    _verify(backup)
-    with closing(_take_directory(data)):
-        with suppress(SetupError), _reading(live) as db:
-            query = """SELECT room_id, substr(message_id, length(room_id) + 2) + 0 FROM events
-              WHERE message_id NOT NULL UNION ALL SELECT * FROM spent_numbers"""
-            numbers = db.execute(query).fetchall()
-        _copy_database(backup, staged)
-        with closing(_open_database(staged, _Limits())) as db, db:
-            db.execute("BEGIN")
-            _end_authority(db, backup.name)
-            query = "INSERT INTO spent_numbers VALUES (?, ?) ON CONFLICT (room_id)"
-            db.executemany(f"{query} DO UPDATE SET last = max(last, excluded.last)", numbers)
-        kept = data / f"replaced-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.db"
-        for suffix in "", "-wal", "-shm":
-            with suppress(FileNotFoundError):
-                os.rename(f"{live}{suffix}", f"{kept}{suffix}")
-        staged.replace(live)
-    return kept if kept.exists() else None
+    named = Path(config).absolute() if config else None
+    site = _Site(Path(data_dir).absolute(), named, tls_cert, tls_key, _public_pages)
+    return _start_hub(site, host.strip("[]"), port, allow_plain_http, clock)
 
 
 # ==== The line to a hub ===========================================================================
@@ -5968,20 +9900,94 @@ def _set_limits(data: Path, values: dict[str, int]) -> None:
         raise
 
 
+# ==== Export ======================================================================================
+# A room's record as Markdown. All that seats wrote stands in indented blocks, so none of it is markup.
+# It reads only what every format has, in short queries: a reader that held one snapshot while its
+# output was blocked would keep a running hub's WAL from being reused.
+
+_EXPORT_ROWS = 200
+
+
+def _in_batches(
+    db: sqlite3.Connection, table: str, where: str, *values: object
+) -> Iterator[sqlite3.Row]:
+    """The rows that are there when it starts, in the order of writing."""
+    (last,) = db.execute(f"SELECT ifnull(max(rowid), 0) FROM {table}").fetchone()
+    query = f"""SELECT rowid AS place, * FROM {table} WHERE rowid > ? AND {where}
+      ORDER BY rowid LIMIT {_EXPORT_ROWS if table != "files" else 1}"""
+    place = 0
+    while place < last and (rows := db.execute(query, [place, *values]).fetchall()):
+        yield from rows
+        place = rows[-1]["place"]
+
+
+def _block(text: str) -> Iterator[str]:
+    return ("    " + _safe(line) for line in text.splitlines())
+
+
+def _export_messages(db: sqlite3.Connection, room: str, private: bool) -> Iterator[str]:
+    where = "room_id = ? AND message_id NOT NULL AND NOT withheld AND (audience = '' OR ?)"
+    for row in _in_batches(db, "events", where, room, private):
+        message = json.loads(row["body"])
+        yield f"\n## {_headline(message)}\n"
+        yield from _block(message["text"])
+        yield from _render({name: message[name] for name in ("source_refs", "data")}, "    ")
+
+
+def _export_rows(db: sqlite3.Connection, room: str, kind: str) -> Iterator[str]:
+    for row in _in_batches(db, "rows", "+room_id = ? AND +kind = ?", room, kind):
+        value = json.loads(row["value"])
+        if kind == "claim" and value["status"] != "done":
+            continue
+        yield f"\n## Version {row['version']} by {row['updated_by']} at {row['updated_at']}\n"
+        yield from _block(row["key"])
+        if kind == "claim":
+            fields = ("owner", "next_step", "result", "took_seconds")
+            yield from _render({name: value.get(name) for name in fields}, "    ")
+        else:
+            yield from _block(value if isinstance(value, str) else _compact(value))
+
+
+def _export_votes(db: sqlite3.Connection, room: str) -> Iterator[str]:
+    """Only those that are closed: an open vote's ballots are sealed."""
+    for vote in _in_batches(db, "votes", "+room_id = ? AND closed", room):
+        yield f"\n## Vote {vote['vote_id']}, chaired by {vote['chair']}\n"
+        yield from _block(vote["topic"])
+        query = "SELECT voter, choice FROM ballots WHERE vote_id = ?"
+        ballots = db.execute(query, [vote["vote_id"]]).fetchall()
+        for option, label in enumerate(json.loads(vote["options"])):
+            voters = [voter for voter, choice in ballots if choice == option]
+            yield from _block(f"{label}: {len(voters)} ({', '.join(voters) or 'nobody'})")
+
+
+def _export_files(db: sqlite3.Connection, room: str) -> Iterator[str]:
+    for file in _in_batches(db, "files", "+room_id = ? AND live", room):
+        about = json.loads(file["about"])
+        yield f"\n## Version {about['version']} by {about['updated_by']} at {about['updated_at']}\n"
+        yield from _block(about["path"])
+        yield ""
+        yield from _block(zlib.decompress(file["packed"]).decode())
+
+
+def _titled(title: str, lines: Iterator[str]) -> Iterator[str]:
+    """Nothing, if there are no lines."""
+    for first in islice(lines, 1):
+        yield from [f"\n# {title}", first]
+        yield from lines
+
+
 def _export(data: Path, room: str, private: bool) -> Iterator[str]:
-    """Markdown in which all that seats wrote is an indented block, so none of it is markup."""
     room = room.lower()
     with _reading(data / _DATABASE) as db:
-        if room not in (rooms := [row[0] for row in db.execute("SELECT room_id FROM rooms")]):
+        rooms = [room_id for (room_id,) in db.execute("SELECT room_id FROM rooms")]
+        if room not in rooms:
             raise SetupError(f"there is no room {room}{_nearest(room, rooms)}; see `overview`")
         yield f"# {room}"
-        query = """SELECT body FROM events WHERE room_id = ? AND message_id NOT NULL
-          AND NOT withheld AND (audience = '' OR ?) ORDER BY seq"""
-        for (body,) in db.execute(query, [room, private]):
-            message = json.loads(body)
-            yield f"\n## {_headline(message)}\n"
-            yield from ("    " + _safe(line) for line in message["text"].splitlines())
-            yield from _render({"data": message["data"]}, "    ")
+        yield from _export_messages(db, room, private)
+        yield from _titled("Finished tasks", _export_rows(db, room, "claim"))
+        yield from _titled("Votes", _export_votes(db, room))
+        yield from _titled("Decisions and other stored rows", _export_rows(db, room, ""))
+        yield from _titled("Files", _export_files(db, room))
 
 
 # ==== Agent hosts =================================================================================

@@ -757,6 +757,10 @@ AUTHORITY = {
     SEAT + "events": ("200 403 403 403 200 200 403 200 200", {}),
     SEAT + "owed": ("200 403 403 403 200 200 403 200 200", {}),
     SEAT + "wake": ("200 403 403 403 200 200 403 200 200", {}),
+    SEAT + "inbox": ("200 403 403 403 200 200 403 200 200", {}),
+    SEAT + "seat-status": ("200 403 403 403 200 200 403 200 200", {"activity": "working"}),
+    SEAT + "take": ("200 403 403 403 403 403 403 503 503", LAB),
+    SEAT + "plan": ("200 403 403 403 403 403 403 503 503", LAB | {"tasks": [WORK]}),
     SEAT + "participants": ("200 403 403 403 403 200 403 200 200", LAB),
     SEAT + "history": ("200 403 403 403 403 200 403 200 200", LAB),
     SEAT + "search": ("200 403 403 403 403 200 403 200 200", LAB | {"query": "x"}),
@@ -793,11 +797,11 @@ AUTHORITY = {
     SEAT + "room-close": ("200 403 403 403 403 403 403 200 200", {"room_id": "own"}),
     STEWARD + "enroll": ("200 403 403 403 403 403 403 503 503", {"fellow_id": "new"}),
     STEWARD + "lease": ("200 403 403 403 403 403 403 503 503", BOB | {"rooms": ["lab"]}),
-    STEWARD + "extend": ("200 403 403 403 403 403 403 503 503", BOB),
+    STEWARD + "extend": ("200 403 403 403 403 403 403 200 200", BOB),
     STEWARD + "delegate": ("200 403 403 403 403 403 403 503 503", BOB | {"powers": ["ruling"]}),
     STEWARD + "room-create": ("200 403 403 403 403 403 403 503 503", {"room_id": "new"}),
     STEWARD + "review": (
-        "200 403 403 403 403 403 403 503 503",
+        "200 403 403 403 403 403 403 200 200",
         {"report_id": 1, "decision": "dismiss"},
     ),
     STEWARD + "revoke": ("200 403 403 403 403 403 403 200 200", BOB),
@@ -808,6 +812,14 @@ AUTHORITY = {
     STEWARD + "overview": ("200 403 403 403 403 403 403 200 200", {}),
     STEWARD + "queue": ("200 403 403 403 403 403 403 200 200", {}),
     STEWARD + "audit": ("200 403 403 403 403 403 403 200 200", {}),
+    STEWARD + "limits": ("200 403 403 403 403 403 403 200 200", {}),
+    STEWARD + "reload": ("200 403 403 403 403 403 403 200 200", {}),
+    STEWARD + "pulse": ("200 403 403 403 403 403 403 200 200", {}),
+    STEWARD + "timeline": ("200 403 403 403 403 403 403 200 200", LAB),
+    STEWARD + "rows": ("200 403 403 403 403 403 403 200 200", LAB),
+    STEWARD + "files": ("200 403 403 403 403 403 403 200 200", LAB),
+    STEWARD + "tally": ("200 403 403 403 403 403 403 200 200", VOTE),
+    STEWARD + "search": ("200 403 403 403 403 403 403 200 200", LAB | {"query": "x"}),
     STEWARD + "transcript": ("200 403 403 403 403 403 403 200 200", LAB),
     STEWARD + "digest": ("200 403 403 403 403 403 403 200 200", LAB),
     STEWARD + "scorecard": ("200 403 403 403 403 403 403 200 200", LAB),
@@ -878,6 +890,7 @@ def test_the_owner_link_expires_and_cannot_admit(make):
     page = world.steward.owner_link()["path"].partition("#")[2]
     world.restart()
     allowed = "review resume overview queue audit transcript digest scorecard file revoke pause"
+    allowed += " limits pulse timeline rows files tally search"
     for path, (_, fields) in AUTHORITY.items():
         if path.startswith(STEWARD):
             name = path.removeprefix(STEWARD)
