@@ -7709,9 +7709,6 @@ def _guide(limits: _Limits) -> str:
     )
 
 
-_GUIDE = _guide(_Limits())
-
-
 _PAGE_STYLE = """
 :root { color-scheme: light dark; --line: #8884; --soft: light-dark(#5d6470, #a0a7b4);
   --warn: light-dark(#a8420a, #ffb072); --good: light-dark(#17703f, #6fd49a) }
@@ -8830,6 +8827,11 @@ def _excerpt(text: str) -> str:
     return _safe(_compact(words))
 
 
+def _gist(text: str | None) -> str:
+    """The end of a line that is about a text."""
+    return f": {_excerpt(text)}" if text else ""
+
+
 def _span(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
@@ -8984,7 +8986,9 @@ _OTHER_OWED_VERBS = {
     "phases": "track",
 }
 _ROW_IDS = ("ask_id", "vote_id", "name", "track", "message_id", "thread_id")
-_ROW_PLUMBING = ("room_id", "from", "settle", "version", "progress", "ttl_seconds", "context")
+_ROW_PLUMBING = ("room_id", "from", "version", "progress", "ttl_seconds", "state", "planner")
+_ROW_LISTS = ("results", "inherited")
+_ROW_CALLS = ("context", "settle")
 
 
 def _row_id_field(row: _Json) -> str:
@@ -9005,32 +9009,32 @@ def _debt_lines(owed: _Json) -> Iterator[str]:
     """One line for each thing that is owed or held."""
     for name, verb in _DEBT_VERBS.items():
         for row in owed.get(name, ()):
-            gist = next(filter(None, map(row.get, ("topic", "text", "what", "next_step"))), "")
-            yield f"{verb} {_row_title(row)}" + (f": {_excerpt(gist)}" if gist else "")
+            text = row.get("text") or row.get("what") or row.get("next_step")
+            yield f"{verb} {_row_title(row)}{_gist(text)}"
 
 
-def _facts(row: _Json) -> str:
-    """A row's short fields on one line."""
-    facts = []
-    for name, value in row.items():
-        if value is True:
-            facts.append(name)
-        elif value and name not in _PROSE:
-            facts.append(f"{name} {_safe(value)}")
-    return "; ".join(facts)
+def _fact(name: str, value: Any) -> str:
+    if value is True:
+        return name
+    if name == "waited_seconds":
+        return f"waited {_span(value)}"
+    if name == "held_by":
+        spells = (f"{spell['fellow_id']} {_span(spell['seconds'])}" for spell in value)
+        return f"held by {', '.join(spells)}"
+    return f"{name} {_safe(value)}"
 
 
 def _render_row(verb: str, row: _Json, paste: _Paste) -> Iterator[str]:
     yield f"{verb} {_row_title(row)}"
     for name in _PROSE:
-        if isinstance(row.get(name), str):
-            yield from _quoted(row[name])
-    if facts := _facts(_omitting(row, (*_ROW_IDS, *_ROW_PLUMBING))):
-        yield f"  {facts}"
-    if row.get("context"):
-        yield f"  context: {paste(row['context'])}"
-    if row.get("settle"):
-        yield f"  settle: {paste(row['settle'])}"
+        yield from _quoted(row.get(name) or "")
+    facts = _omitting(row, (*_ROW_IDS, *_ROW_PLUMBING, *_PROSE, *_ROW_LISTS, *_ROW_CALLS))
+    if line := "; ".join(_fact(name, value) for name, value in facts.items() if value):
+        yield f"  {line}"
+    yield from _render({name: row.get(name) for name in _ROW_LISTS}, "  ")
+    for name in _ROW_CALLS:
+        if row.get(name):
+            yield f"  {name}: {paste(row[name])}"
 
 
 def _render_owed(owed: _Json, paste: _Paste) -> Iterator[str]:
@@ -9045,14 +9049,17 @@ def _render_owed(owed: _Json, paste: _Paste) -> Iterator[str]:
 
 
 def _render_inbox(inbox: _Json, paste: _Paste) -> Iterator[str]:
-    yield from _render_owed(inbox["owed"], paste)
+    below = {event.get("message_id") for event in inbox["for_you"]}
+    earlier = [row for row in inbox["owed"]["mentions"] if row["message_id"] not in below]
+    yield from _render_owed(inbox["owed"] | {"mentions": earlier}, paste)
     for name, title in ("for_you", "For you:"), ("recent", "Other recent messages:"):
         if inbox[name]:
             yield from ("", title)
             yield from _render_events(inbox[name])
     if inbox["omitted"]:
-        yield f"{inbox['omitted']} more messages are left out; `history` has them."
-    shown = ("owed", "for_you", "recent", "omitted", "has_more", "next_cursor")
+        at_least = "At least " if inbox.get("omitted_more") else ""
+        yield f"{at_least}{inbox['omitted']} more messages are left out; `history` has them."
+    shown = ("owed", "for_you", "recent", "omitted", "omitted_more", "has_more", "next_cursor")
     yield from _render(_omitting(inbox, shown))
 
 
@@ -9067,23 +9074,24 @@ def _task_line(task: _Json) -> str:
         notes.append(task["status"])
     if seat := task.get("done_by") or task.get("owner"):
         notes.append(seat)
+    if task.get("offered_to"):
+        notes.append(f"offered to {task['offered_to']}")
     if task.get("took_seconds") is not None:
         notes.append(f"took {_span(task['took_seconds'])}")
-    elif task.get("after"):
-        notes.append("after " + ", ".join(task["after"]))
+    if awaited := task.get("waits_for"):
+        notes.append("after " + ", ".join(ref.removeprefix("claim:") for ref in awaited))
     if task.get("priority"):
         notes.append(f"priority {task['priority']}")
     if task.get("paths"):
         notes.append("on " + ", ".join(task["paths"]))
     line = task["name"] + (f" ({'; '.join(notes)})" if notes else "")
-    gist = task.get("result") or task.get("next_step")
-    return _safe(line) + (f": {_excerpt(gist)}" if gist else "")
+    return _safe(line) + _gist(task["result"] or task["next_step"])
 
 
 def _file_line(file: _Json) -> str:
     sizes = [f"{file[unit]} {unit}" for unit in ("lines", "words", "bytes") if unit in file]
     line = f"{file['path']} v{file['version']} by {file['updated_by']}: {', '.join(sizes)}"
-    return _safe(line) + (f" {_excerpt(file['summary'])}" if file.get("summary") else "")
+    return _safe(line) + _gist(file["summary"])
 
 
 def _commission_line(commission: _Json) -> str:
@@ -9092,7 +9100,44 @@ def _commission_line(commission: _Json) -> str:
         line += f" in {commission['delivered_by']}"
     elif commission.get("holder"):
         line += f" with {commission['holder']}"
-    return f"{line}: {_excerpt(commission['text'])}"
+    return line + _gist(commission["text"])
+
+
+def _track_line(track: _Json) -> str:
+    line = f"{track['track']}: {track['current']} is {track['status']}"
+    if track["next"]:
+        line += f", {track['next']} is next"
+    line += f"; steward {track['steward'] or 'wanted'}"
+    return _safe(line) + _gist(track["note"])
+
+
+def _ask_line(ask: _Json) -> str:
+    line = f"{_row_title(ask)} to {ask['to'].replace('*', 'anyone')}"
+    overdue = ", overdue" if ask["overdue"] else ""
+    return f"{line} ({_span(ask['waited_seconds'])}{overdue}){_gist(ask['text'])}"
+
+
+def _vote_line(vote: _Json) -> str:
+    if not vote["closed"]:
+        state = f"waits for {', '.join(vote['outstanding'])} until {vote['closes_at']}"
+    elif vote["winner"]:
+        state = f"won by {_excerpt(vote['winner'])}"
+    else:
+        state = "closed with no winner"
+    return f"{vote['vote_id']}, {state}{_gist(vote['topic'])}"
+
+
+def _fix_line(fix: _Json) -> str:
+    return _safe(f"{fix['name']} in {fix['path']}") + _gist(fix["what"])
+
+
+_DIGEST_LISTS: dict[str, tuple[str, Callable[[_Json], str]]] = {
+    "phases": ("Tracks", _track_line),
+    "open_asks": ("Open asks", _ask_line),
+    "votes": ("Votes", _vote_line),
+    "fixes": ("Queued fixes", _fix_line),
+    "files": ("Files", _file_line),
+}
 
 
 def _listed(title: str, rows: Sequence[_Json], line_of: Callable[[_Json], str]) -> Iterator[str]:
@@ -9103,16 +9148,23 @@ def _listed(title: str, rows: Sequence[_Json], line_of: Callable[[_Json], str]) 
 
 def _render_digest(digest: _Json, paste: _Paste) -> Iterator[str]:
     yield f"Room {digest['room_id']}"
-    yield from _listed("Commissions", digest.get("commissions", ()), _commission_line)
-    board = digest.get("board", {})
+    yield from _listed("Commissions", digest["commissions"], _commission_line)
     for column, title in _BOARD_COLUMNS.items():
-        yield from _listed(title, board.get(column, ()), _task_line)
-    yield from _render(_omitting(board, _BOARD_COLUMNS))
-    yield from _listed("Files", digest["files"], _file_line)
-    shown = ["room_id", "commissions", "board", "files"]
-    if board:
-        shown.append("claims")
+        tasks = digest["board"][column]
+        yield from _listed(title, tasks, _task_line)
+        if (unlisted := digest["board_counts"][column] - len(tasks)) > 0:
+            yield f"  and {unlisted} more; `rows --prefix claim:` has them all"
+    for name, (title, line_of) in _DIGEST_LISTS.items():
+        yield from _listed(title, digest[name], line_of)
+    shown = ["room_id", "commissions", "board", "board_counts", "claims", *_DIGEST_LISTS]
     yield from _render(_omitting(digest, shown))
+
+
+def _render_plan(reply: _Json, paste: _Paste) -> Iterator[str]:
+    for status in dict.fromkeys(task["status"] for task in reply["tasks"]):
+        names = [task["name"] for task in reply["tasks"] if task["status"] == status]
+        yield f"{status} ({len(names)}): {_safe(', '.join(names))}"
+    yield from _render(_omitting(reply, ["tasks"]))
 
 
 def _render_files(reply: _Json, paste: _Paste) -> Iterator[str]:
@@ -9160,7 +9212,7 @@ def _seat_line(seat: _Json) -> str:
     if budget := _spending(seat.get("budget")):
         line += f"; budget {budget}"
     line += f"; lease to {seat['lease_expires_at']}"
-    return line + (f" {_excerpt(seat['detail'])}" if seat.get("detail") else "")
+    return line + _gist(seat["detail"])
 
 
 def _render_need(need: _Json, paste: _Paste) -> Iterator[str]:
@@ -9170,15 +9222,17 @@ def _render_need(need: _Json, paste: _Paste) -> Iterator[str]:
     waited = f" ({_span(need['seconds'])})" if need.get("seconds") else ""
     yield f"  {kind}{waited}: {_safe(need['text'])}"
     yield from _quoted(need.get("detail") or "", "  ")
+    if need.get("next") and need.get("next_at"):
+        yield f"    at {need['next_at']} {need['next']}"
     if need.get("settle"):
-        yield f"    settle: {paste(need['settle'])}"
+        yield f"    settle: {paste(need['settle'] | {'seat': need.get('fellow_id')})}"
 
 
 def _render_overview(overview: _Json, paste: _Paste) -> Iterator[str]:
     yield "Needs you:" if overview["attention"] else "Nothing needs you."
     for need in overview["attention"]:
         yield from _render_need(need, paste)
-    yield from _listed("Commissions", overview.get("commissions", ()), _commission_line)
+    yield from _listed("Commissions", overview["commissions"], _commission_line)
     yield from _listed("Seats", overview["seats"], _seat_line)
     if budget := _spending(overview.get("fleet_budget")):
         yield f"Fleet budget: {budget}"
@@ -9211,6 +9265,7 @@ _LAYOUTS: dict[str, Callable[[_Json, _Paste], Iterator[str]]] = {
     "owed": _render_owed,
     "inbox": _render_inbox,
     "digest": _render_digest,
+    "plan": _render_plan,
     "files": _render_files,
     "rooms": _render_rooms,
     "overview": _render_overview,
@@ -9756,12 +9811,6 @@ class _Bridge:
 # What the steward's commands and `fleet` do to a hub on this machine. The steward's key goes only
 # to the hub that holds the data directory, and never through a proxy.
 
-# Limits that the discovery document states a second time, under `response_limits`.
-_RESTATED_LIMITS = {
-    "page_json_bytes": "maximum_page_json_bytes",
-    "event_scan_rows": "scan_events_per_request",
-}
-
 
 class _Admission(NamedTuple):
     seat_file: Path | None  # None if the live lease's file is not in the data directory
@@ -9871,8 +9920,9 @@ def _put_limit(discovery: _Json, name: str, value: int) -> None:
     if name not in section:
         section = discovery.setdefault("collaboration", {}).setdefault("limits", {})
     section[name] = value
-    if _RESTATED_LIMITS.get(name) in discovery.get("response_limits", {}):
-        discovery["response_limits"][_RESTATED_LIMITS[name]] = value
+    for twin in discovery.get("response_limits", {}):
+        if _TWIN_LIMITS.get(twin) == name:
+            discovery["response_limits"][twin] = value
 
 
 def _set_limits(data: Path, values: dict[str, int]) -> None:
@@ -12402,11 +12452,9 @@ def _run_push(options: argparse.Namespace) -> Iterator[str]:
 
 def _print_for_steward(operation: str, reply: _Json, options: argparse.Namespace) -> list[str]:
     def paste(call: _Json) -> str:
-        """A call that is not the steward's is for the operator whom it names, or for any."""
         words = _data_words(options.data)
         if _STEWARD_PATH + call["operation"] not in _OPERATIONS:
-            operators = [seat["fellow_id"] for seat in reply.get("seats", ()) if seat["operator"]]
-            words = ["--seat", call.get("seat") or next(iter(operators), "OPERATOR"), *words]
+            words = ["--seat", call["seat"] or "OPERATOR", *words]
         return f"{_program()} {_command_to_paste(call, words)}"
 
     if options.json:

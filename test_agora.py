@@ -3273,7 +3273,7 @@ def test_owed_leads_with_one_line_a_debt_and_its_commands_settle_them(web, as_an
     assert count == "count: 4" and max(map(len, lines)) < 130
     ids = [re.search(r"lab#[\d.]+", line)[0] for line in lines]
     assert ids == ["lab#2.1", "lab#1.1", "lab#5", "lab#4"]
-    assert "lab#5" in run(*commands_in(printed, "context")[0])
+    assert "  | It is." in run(*commands_in(printed, "context")[0])
     for words in commands_in(printed, "settle"):
         run(*(word.replace("NUMBER", "2") for word in words))
     assert as_ann("owed").startswith("count: 0\n")
@@ -3318,7 +3318,7 @@ def test_digest_shows_the_board_one_line_a_task(web, as_ann):
         "Under way (1):",
         '  draft (cat; priority 2): "Do the draft."',
         "Ready (1):",
-        '  art: "Do the art."',
+        '  art (offered to bob): "Do the art."',
         "Waiting (1):",
         '  edit (after draft, art): "Cut."',
         "Done (1):",
@@ -4591,8 +4591,8 @@ def test_a_plan_comes_from_a_file_and_is_worked_by_commands(as_ann, tmp_path, en
 @posix_only
 @pytest.mark.parametrize("command", ["events", "inbox", "events --json"])
 def test_what_a_pipe_did_not_pass_on_is_unread(web, command):
-    web.bob.say("first", mentions=["ann"])
-    web.bob.say("second", mentions=["ann"])
+    web.bob.say("first")
+    web.bob.say("second")
     line = shlex.join(map(str, [*PROGRAM, *command.split(), "--seat", web.seat_file("ann")]))
     printed = []
     for reader in "true", "head -c 9", "(sleep 0.5; head -c 9)", "cat", "cat":
