@@ -10925,8 +10925,7 @@ def _turn_prompt(
 # moves only when a turn has ended well, and it asks the hub again before each turn: so a failed
 # turn loses nothing, and a reason that has lapsed costs nothing. A new cause to wait goes in _hold.
 
-_IDLE_POLL_SECONDS = 20
-_BUSY_POLL_SECONDS = 4  # a pause that begins between two polls is seen when the second ends
+_POLL_SECONDS = 20
 _RETRY_SECONDS = 2  # while the hub is away, or running turns have booked all that is left
 _PLAIN_BACKOFF_SECONDS = 5
 _BACKOFF_SECONDS = 30
@@ -10972,6 +10971,7 @@ class _Lookout:
     def __init__(self, seat_file: Path, bell: threading.Event) -> None:
         self.seat_file = seat_file
         self.bell = bell
+        self.stoppage: str | None = None  # why the hub takes no writes from the seat
         self.halt = ""  # why the seat may run no turn, if it may run none
         self.between_turns = threading.Event()
         self.between_turns.set()
@@ -10993,7 +10993,6 @@ class _Lookout:
 
     @contextmanager
     def during_turn(self) -> Iterator[None]:
-        self.halt = ""  # the hub has only just let this turn begin
         self.between_turns.clear()
         try:
             yield
@@ -11001,13 +11000,11 @@ class _Lookout:
             self.between_turns.set()
 
     def _poll(self, client: Client, cursor: str) -> str:
-        is_calm = self.between_turns.is_set() and not self.halt
-        wait = _IDLE_POLL_SECONDS if is_calm else _BUSY_POLL_SECONDS
-        reply = client._request("wake", {"cursor": cursor, "wait": wait})
-        halt = "paused" if reply.get("stoppage") == "paused" else ""
-        if reply["reasons"] or halt != self.halt or not (cursor and reply["writable"]):
-            self.halt = halt
+        reply = client._request("wake", {"cursor": cursor, "wait": _POLL_SECONDS})
+        self.halt = "paused" if reply["stoppage"] == "paused" else ""
+        if reply["reasons"] or not cursor or reply["stoppage"] != self.stoppage:
             self.bell.set()
+        self.stoppage = reply["stoppage"]
         if reply["reasons"]:
             self.between_turns.wait(_RETRY_SECONDS)  # the seat's request rate is the turn's
         return str(reply["next_cursor"])
@@ -11022,10 +11019,10 @@ def _is_summons(reason: _Json) -> bool:
 
 
 def _later_cursor(cursor: str, other: str) -> str:
-    """A cursor is EPOCH.SEQ. One of another epoch is from before a restore."""
-    epoch, _, position = cursor.partition(".")
-    other_epoch, _, other_position = other.partition(".")
-    return other if other_epoch == epoch and int(other_position) > int(position) else cursor
+    """One of another epoch is from before a restore, and does not count."""
+    epoch, seq = _epoch_and_seq(cursor)
+    other_epoch, other_seq = _epoch_and_seq(other)
+    return other if other_epoch == epoch and other_seq > seq else cursor
 
 
 class _Driver:
@@ -11075,7 +11072,7 @@ class _Driver:
                 self.step()
                 return
             while not self.last_turn.is_set():
-                self.bell.wait(min(self._step_or_wait(), _IDLE_POLL_SECONDS))
+                self.bell.wait(min(self._step_or_wait(), _POLL_SECONDS))
                 self.bell.clear()
         finally:
             self.lookout.closed.set()
@@ -11108,6 +11105,8 @@ class _Driver:
         if self.has_reasons and self._is_resting() and self._is_summoned():
             self.rest_until = 0
         hold = self._hold(news)
+        if not hold.seconds and self.lookout.halt:  # it has yet to hear that the pause is over
+            return _RETRY_SECONDS
         if self.has_reasons and not hold.seconds:
             return self._book_and_take_turn(news)
         self._show(hold)
@@ -11130,6 +11129,8 @@ class _Driver:
             news = self.client._request("wake", {})
         if not news["owed"]:
             state.reasons = [each for each in state.reasons if each["kind"] not in _DEBT_REASONS]
+        elif self.purse.exhaustion() and {"kind": "owed"} not in state.reasons:
+            state.reasons.append({"kind": "owed"})  # so that it goes on once it has more budget
         reasons = state.reasons + news["reasons"]
         if not state.cursor:
             state.reasons = reasons
@@ -11162,10 +11163,8 @@ class _Driver:
         rest = max(0, self.rest_until - self.clock.monotonic())
         if exhaustion := self.purse.exhaustion():
             return _SeatStatus("stopped", exhaustion, math.inf)
-        if news.get("stoppage") == "paused":
-            return _SeatStatus("stopped", "paused", math.inf)
-        if not news["writable"]:
-            return _SeatStatus("waiting", "the hub takes no writes", _IDLE_POLL_SECONDS)
+        if stoppage := news["stoppage"]:  # not `stopped`, which would cost the seat its work
+            return _SeatStatus("waiting", stoppage, math.inf)
         if wait := self._hourly_wait():
             activity = "stopped" if wait > _LONG_HOLD_SECONDS else "waiting"
             limit = _amount("turns", self.setup.turns_per_hour)
@@ -11281,7 +11280,7 @@ class _Driver:
         if claims if is_unfinished else claims - _active_claims(owed):
             self.state.reasons.append({"kind": "claim_moved"})
         self._save()
-        if after.get("progress") != news.get("progress") or any(map(_is_summons, news["reasons"])):
+        if after["progress"] != news["progress"] or any(map(_is_summons, news["reasons"])):
             self.fruitless_turns = 0
         elif not is_unfinished:
             self.fruitless_turns += 1
@@ -11331,18 +11330,14 @@ class _Driver:
             return
         self._report(self.client)
         if status.activity == "stopped":
-            line = f"{self.name} has stopped: {status.detail}"
-            fleets_end = self.purse.fleet and self.purse.fleet.exhaustion()
-            if status.detail in ("paused", fleets_end):  # the owner need not hear it of each seat
-                self.herald.say(line)
-            else:
-                self._tell("stopped", line)
+            if not (self.purse.fleet and self.purse.fleet.exhaustion()):  # which is told once
+                self._tell("stopped", f"{self.name} has stopped: {status.detail}")
         elif status.detail == _SLOWED and self.fruitless_turns == _FRUITLESS_TURNS:
             self._tell("slowed", f"{self.name} is {_SLOWED}")
 
     def _repeat_status(self, client: Client) -> None:
         """The hub forgets it when it restarts."""
-        if time.monotonic() - self.reported_at > _IDLE_POLL_SECONDS / 2:
+        if time.monotonic() - self.reported_at > _POLL_SECONDS / 2:
             self._report(client)
 
     def _report(self, client: Client) -> None:
@@ -11352,8 +11347,6 @@ class _Driver:
             fleet_budget = self.purse.fleet.budget if self.purse.fleet else {}
             fields = {"activity": self.status.activity} | _in_cents(known)
             fields |= _filled(detail=self.status.detail, budget=_in_cents(self.setup.budget))
-            if _SEAT_PATH + "seat-status" not in _OPERATIONS:  # TEMPORARY
-                return
             client._request("seat-status", fields | _filled(fleet_budget=_in_cents(fleet_budget)))
             self.reported_at = time.monotonic()
 
@@ -11665,8 +11658,7 @@ class _Fleet:
 
     def command_line(self, *words: str) -> str:
         """For the owner to paste, in the directory where they started the fleet."""
-        data = [] if self.data == _default_data() else ["--data", str(self.data)]
-        return _shell_line([*_own_command(), *words, *data])
+        return f"{_program()} {_shell_line([*words, *_data_words(self.data)])}"
 
     # ---- Starting and stopping
 
@@ -11834,7 +11826,7 @@ class _Fleet:
         sender = message["sender"]
         message_id = message["message_id"]
         room_id = message["room_id"]
-        asks = [ask for ask in message["data"].get("asks", ()) if ask["to"] == _OWNER]
+        asks = [ask for ask in message["data"].get("asks", ()) if _OWNER in ask["to"]]
         for ask in asks:
             ask_id = ask["ask_id"]
             lines = [f"{sender} asks you ({ask_id}):", message["text"], ask.get("text")]
@@ -11890,15 +11882,25 @@ class _Fleet:
             causes = self.ledger.exhaustion() or "; ".join(map(": ".join, needs.items()))
             return f"no seat can go on ({causes})"
         overview = _as_steward(self.data, "overview")
-        attention = {item["kind"]: item["text"] for item in overview["attention"]}
-        if "full" in attention:
-            return str(attention["full"])
-        if overview["paused"] or any(self.drivers[name].has_reasons for name in able):
-            return ""
-        seats = [seat for seat in overview["seats"] if seat["fellow_id"] in able]
-        if any(seat["owed"] or seat["active_claims"] for seat in seats):
-            return ""
-        return str(attention.get("operator_ask", ""))
+        is_idle = not any(self.drivers[name].has_reasons for name in able)
+        for item in overview["attention"]:
+            if item["kind"] == "full" or (is_idle and self._waits_for_owner(item, overview)):
+                return str(item["text"])
+        return ""
+
+    def _waits_for_owner(self, item: _Json, overview: _Json) -> bool:
+        """Whether idle seats will leave this item of `overview` where it is."""
+        if overview["paused"] or any(seat["active_claims"] for seat in overview["seats"]):
+            return False
+        if item["kind"] == "open_claim":  # by then the whole room has been rung for it
+            longest_stall = self.limits["claim_ttl_seconds"] + self.limits["claim_accept_seconds"]
+            return bool(item["seconds"] >= longest_stall)
+        if item["kind"] != "operator_ask" or "default" in item:
+            return False
+        digest = _as_steward(self.data, "digest", room_id=item["room_id"])
+        asks = [ask for ask in digest["open_asks"] if ask["to"] in self.drivers]
+        is_voting = any(not vote["closed"] for vote in digest["votes"])
+        return not is_voting and all(ask["overdue"] for ask in asks)
 
 
 def _delivery_lines(owner: Client, room_id: str, settled: _Json) -> Iterator[str]:

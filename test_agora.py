@@ -3875,7 +3875,7 @@ def test_a_pause_takes_no_work_from_the_seat(web, driven, whom):
     web.bob.claim(name="work", next_step="go", deputy="ann")
     web.steward.pause(**whom)
     driver.step()
-    assert seat_shown(web, "bob")["activity"] == "stopped"
+    assert seat_shown(web, "bob")["detail"] == "paused"
     web.steward.resume(**whom)
     web.wait(1)
     assert web.bob.row("claim:work")["owner"] == "bob"
@@ -3897,8 +3897,8 @@ def test_seats_that_only_wake_each_other_are_slowed_but_an_operator_gets_through
         assert turns_taken(driver, chat, chat) == 1
     assert [kind for kind, _ in driver.herald.told] == ["slowed"]
     web.boss.say("Stop that.", mentions=["bob"], fyi=True)
-    assert turns_taken(driver, chat) == 1
-    assert turns_taken(driver, *[lambda: chat() or web.bob.put(str(next(web.keys)))] * 9) == 9
+    work = [lambda: chat() or web.bob.put(str(next(web.keys)))] * 9
+    assert turns_taken(driver, chat, *work, dict) == 11
 
 
 # ==== Budgets =====================================================================================
@@ -4068,7 +4068,7 @@ def test_pausing_or_revoking_a_seat_ends_its_running_turn(web, witness):
         for whom in {"fellow_id": "bob"}, {}:
             lines = witness.turn()
             web.steward.pause(**whom)
-            until(lambda: seat_shown(web, "bob")["activity"] == "stopped")
+            until(lambda: seat_shown(web, "bob")["detail"] == "paused")
             assert_warned_and_gone(lines, seconds=0)
             web.steward.resume(**whom)
         lines = witness.turn()

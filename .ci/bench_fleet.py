@@ -119,8 +119,8 @@ def overspending(measure, most):
     """All 16 seats are asked at once."""
     with running_fleet(f"{measure} = {most}") as (fleet, data, owner):
         owner.call("send", room_id="lab", text="Go.", data={"asks": [{"to": s} for s in SEATS]})
-        for _ in SEATS:
-            await_line(fleet, "has stopped")
+        await_line(fleet, "No more turns start")
+        time.sleep(3)  # for the turns that were running
         total = spent(data)[measure]
     a_turn = TURN_TOKENS if measure == "tokens" else 1
     figures = f"{total:,} of {most:,}, with 16 seats asked at once"
