@@ -89,7 +89,6 @@ import socket
 import sqlite3
 import ssl
 import stat
-import string
 import subprocess
 import threading
 import time
@@ -7704,7 +7703,7 @@ def _in_words(seconds: int) -> str:
 def _guide(limits: _Limits) -> str:
     values = limits._asdict()
     times = {name: _in_words(values[name]) for name in values if name.endswith("_seconds")}
-    return string.Template(_GUIDE_TEMPLATE).substitute(
+    return Template(_GUIDE_TEMPLATE).substitute(
         values | times, habits=_GUIDE_CORE, base_path=_SEAT_PATH, wait=limits.wait_seconds
     )
 
@@ -8203,8 +8202,7 @@ CREATE TABLE IF NOT EXISTS memo (name TEXT PRIMARY KEY, value TEXT);
 -- busy_until is for clients of release 1.0.0 alone.
 CREATE TABLE IF NOT EXISTS outbox (message TEXT PRIMARY KEY, key TEXT, busy_until REAL, fate TEXT);
 -- Results too long for one call, which `more` reads on in.
-CREATE TABLE IF NOT EXISTS long_results (id INTEGER PRIMARY KEY, form TEXT, content TEXT,
-  bookmark TEXT);
+CREATE TABLE IF NOT EXISTS long_results (id INTEGER PRIMARY KEY, form TEXT, result TEXT);
 -- Local files that `pull` wrote or `push` sent, latest last.
 CREATE TABLE IF NOT EXISTS copies (local TEXT UNIQUE, room_id TEXT, path TEXT, version INT,
   sha256 TEXT);
@@ -8216,6 +8214,14 @@ class _Bookmark(NamedTuple):
 
     memos: _Json  # cursors and marks that move, by name
     told: list[str]  # the keys of outbox entries whose fate the reply tells
+
+
+class _LongResult(NamedTuple):
+    """A result that is handed out in parts."""
+
+    content: Any  # all that its reader is to be shown, as a JSON value
+    next_call: _Json | None  # what reads on after its last part
+    bookmark: _Bookmark  # to keep once its last part has been written out
 
 
 class _Copy(NamedTuple):
@@ -8334,17 +8340,19 @@ class _SeatState:
         rows = self.db.execute("SELECT key, fate FROM outbox WHERE fate NOT NULL")
         return {key: json.loads(fate) for key, fate in rows}
 
-    def add_long_result(self, form: str, content: object, bookmark: _Bookmark) -> int:
-        row = [form, json.dumps(content), json.dumps(bookmark)]
+    def add_long_result(self, form: str, result: _LongResult) -> int:
+        row = [form, json.dumps(result)]
         with self.transaction():
-            added = self.db.execute("INSERT INTO long_results VALUES (NULL, ?, ?, ?)", row)
+            added = self.db.execute("INSERT INTO long_results VALUES (NULL, ?, ?)", row)
             self._keep_latest("long_results", _MOST_LONG_RESULTS)
         return added.lastrowid or 0
 
-    def long_result(self, form: str, number: int) -> tuple[Any, _Bookmark] | None:
-        query = "SELECT content, bookmark FROM long_results WHERE form = ? AND id = ?"
-        row = self.db.execute(query, [form, number]).fetchone()
-        return (json.loads(row[0]), _Bookmark(*json.loads(row[1]))) if row else None
+    def long_result(self, form: str, number: int) -> _LongResult | None:
+        query = "SELECT result FROM long_results WHERE form = ? AND id = ?"
+        if not (stored := self._one(query, form, number)):
+            return None
+        content, next_call, bookmark = json.loads(stored)
+        return _LongResult(content, next_call, _Bookmark(*bookmark))
 
     def copies(self) -> list[_Copy]:
         """Latest first."""
@@ -8367,10 +8375,8 @@ _READING_MEMOS = (*_POLLS_WITH_A_PLACE, "seen", "rewind")
 _UNRESOLVABLE = ("invalid", "out_of_scope", "not_joined", "key_conflict")
 _SEND_UNKNOWN = "it may have been posted; send it again unchanged, or a later call will tell"
 _GAP = "The hub was restored or replaced, so later events may be gone. Starting over."
-_FIELDS_WITH_IDS = (
-    *("reply_to", "thread_id", "before", "message_id", "message_ids", "waiting_for", "after"),
-    *("data", "answers", "declines", "withdraws", "consumes", "resolves", "vote", "vote_id"),
-)
+_FIELDS_WITH_IDS = """reply_to thread_id before message_id message_ids waiting_for after data
+  answers declines withdraws consumes resolves vote vote_id""".split()
 _NEWS_CHECKS_PER_MINUTE = 20  # so that the seat keeps most of its polls for reading
 _NEWS_SECONDS = 2
 _NEWS_ITEMS = 8
@@ -8409,7 +8415,7 @@ def _implied_room(fields: _Json, rooms: list[_Json]) -> str:
     candidates = sorted(named or in_use or known)
     if len(candidates) != 1:
         choice = ", ".join(candidates) or "you have none"
-        raise Refusal("invalid", f"room_id: say which room ({choice})", field="room_id")
+        raise _invalid("room_id", f"say which room ({choice})")
     return str(candidates[0])
 
 
@@ -8514,14 +8520,15 @@ class Client:
     @contextmanager
     def _in_passing(self, reply_seconds: float = _REPLY_SECONDS) -> Iterator[None]:
         """For work that the caller did not ask for: it waits for nothing, and may fail."""
-        usual = self._patience, self._reply_seconds
+        usual_patience = self._patience
         self._patience = 0
         self._reply_seconds = reply_seconds
         try:
             with suppress(Refusal):
                 yield
         finally:
-            self._patience, self._reply_seconds = usual
+            self._patience = usual_patience
+            self._reply_seconds = _REPLY_SECONDS
 
     def _attempt(self, operation: str, fields: _Json, token: str) -> _Json:
         """Every write has a key, so a request that may have been lost is safe to repeat."""
@@ -8550,7 +8557,7 @@ class Client:
         lease_id = self._seat["lease_id"]
         fields = {"lease_id": lease_id, "renewal_secret": self._seat["renewal_secret"]}
         fields["consent"] = self._seat.get("consent") is True or self._recall("consent") == lease_id
-        reply = self._attempt(operation, fields | given, self._recall("token"))
+        reply = self._attempt(operation, fields | given, self._recall("token") or "")
         self._remember("token", reply["token"])
         self._remember("consent", lease_id)
         with suppress(Refusal):  # on a paused or full hub, reading must still work
@@ -8608,7 +8615,7 @@ class Client:
     def _send(self, fields: _Json) -> _Json:
         message = json.dumps(fields, sort_keys=True)
         if len(message) > _Limits().message_utf8_bytes and not self._state.outbox_key(message):
-            self._refuse_if_too_large(fields, len(message))
+            self._refuse_if_too_large(message)
         with _exclusively(self._path.with_suffix(".sending"), self._patience + _REPLY_SECONDS):
             with self._in_passing():
                 self._resolve_unsure_sends(but=message)
@@ -8619,14 +8626,15 @@ class Client:
                     raise
             return self._send_through_outbox(message, fields)
 
-    def _refuse_if_too_large(self, fields: _Json, size: int) -> None:
+    def _refuse_if_too_large(self, message: str) -> None:
         limits = self._limits()
-        for name, spec in _seat_operation("send").fields.items():
-            if name in ("text", "data") and name in fields:
-                _check(spec, json.loads(json.dumps(fields[name])), name, limits)
-        if size > limits.request_bytes:
-            message = f"body: send at most {limits.request_bytes} bytes (the limit request_bytes)"
-            raise Refusal("invalid", message, field="body")
+        fields = json.loads(message)  # as the hub would read them
+        for name in "text", "data":
+            if name in fields:
+                _check(_seat_operation("send").fields[name], fields[name], name, limits)
+        if len(message) > limits.request_bytes:
+            remedy = f"send at most {limits.request_bytes} bytes (the limit request_bytes)"
+            raise _invalid("body", remedy)
 
     def _send_through_outbox(self, message: str, fields: _Json) -> _Json:
         earlier_key = self._state.outbox_key(message)
@@ -8688,10 +8696,10 @@ class Client:
         unjoined = self._request("events", {"limit": 1}).get("unjoined", ())
         with self._state.transaction():
             rewind = self._recall("rewind") or {}
-            cursors = [rewind.pop(room_id) for room_id in list(rewind) if room_id not in unjoined]
+            cursors = [rewind[room] for room in rewind if room not in unjoined]
             cursors.append(self._recall("events") or "")
             self._remember("events", min(cursors, key=lambda cursor: _epoch_and_seq(cursor)[1]))
-            self._remember("rewind", rewind)
+            self._remember("rewind", {room: rewind[room] for room in rewind if room in unjoined})
 
     # ---- A call, in three steps ----
 
@@ -8797,15 +8805,10 @@ class Client:
 # shows every field: a new field needs no change here.
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
-_PROSE = (
-    *("text", "diff", "detail", "note", "next_step", "result", "summary", "topic", "what"),
-    "purpose",
-)
+_PROSE = "text diff detail note next_step result summary topic what purpose".split()
 _EVENT_LISTS = ("events", "for_you", "recent")
 _ON_ONE_LINE = ("settle", "counts", "roll_call")
-_IN_HEADLINE = (
-    *("event_id", "kind", "room_id", "sender", "at", "message_id", "thread_id", "text"),
-)
+_IN_HEADLINE = "event_id kind room_id sender at message_id thread_id text".split()
 _EXCERPT_CHARACTERS = 80
 _Paste = Callable[[_Json], str]  # makes a command line of a call, {operation, fields}
 
@@ -8968,7 +8971,7 @@ def _command_to_paste(call: _Json, extra_words: Sequence[str] = ()) -> str:
 _DEBT_VERBS = {
     "from_operator": "answer the operator's",
     "to_answer": "answer",
-    "commissions": "deliver the commission",
+    "commissions": "you hold the commission",
     "to_vote": "vote in",
     "to_consume": "consume",
     "to_merge": "merge the fix",
@@ -8976,7 +8979,7 @@ _DEBT_VERBS = {
     "open_claims": "anyone may take over",
     "open_fixes": "anyone may merge",
     "claims": "you hold",
-    "ready": "ready to take:",
+    "ready": "you may take",
     "mentions": "you are mentioned in",
 }
 _OTHER_OWED_VERBS = {
@@ -8986,7 +8989,7 @@ _OTHER_OWED_VERBS = {
     "phases": "track",
 }
 _ROW_IDS = ("ask_id", "vote_id", "name", "track", "message_id", "thread_id")
-_ROW_PLUMBING = ("room_id", "from", "version", "progress", "ttl_seconds", "state", "planner")
+_ROW_PLUMBING = ("room_id", "from", "version", "progress", "ttl_seconds", "planner", "options")
 _ROW_LISTS = ("results", "inherited")
 _ROW_CALLS = ("context", "settle")
 
@@ -9029,12 +9032,16 @@ def _render_row(verb: str, row: _Json, paste: _Paste) -> Iterator[str]:
     for name in _PROSE:
         yield from _quoted(row.get(name) or "")
     facts = _omitting(row, (*_ROW_IDS, *_ROW_PLUMBING, *_PROSE, *_ROW_LISTS, *_ROW_CALLS))
+    if "status" in facts:  # which says it in the kind's own words
+        facts.pop("state", None)
     if line := "; ".join(_fact(name, value) for name, value in facts.items() if value):
         yield f"  {line}"
     yield from _render({name: row.get(name) for name in _ROW_LISTS}, "  ")
-    for name in _ROW_CALLS:
-        if row.get(name):
-            yield f"  {name}: {paste(row[name])}"
+    if row.get("context"):
+        yield f"  context: {paste(row['context'])}"
+    if row.get("settle"):
+        label = "when finished" if verb.startswith("you hold") else "settle"
+        yield f"  {label}: {paste(row['settle'])}"
 
 
 def _render_owed(owed: _Json, paste: _Paste) -> Iterator[str]:
@@ -9184,7 +9191,8 @@ def _room_state(room: _Json) -> str:
 def _render_rooms(reply: _Json, paste: _Paste) -> Iterator[str]:
     for room in reply["rooms"]:
         yield f"{room['room_id']} ({_room_state(room)})"
-        yield from _render(_omitting(room, ["room_id", "closed", "left", "joined"]), "  ")
+        yield from _render({"purpose": room["purpose"], "owner": room["owner"]}, "  ")
+        yield from (f"  track {_track_line(track)}" for track in room["phases"])
     yield from _render(_omitting(reply, ["rooms"]))
 
 
@@ -9428,7 +9436,8 @@ def _pieces(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[_Piece]:
             for start in range(0, len(line), _PIECE_CHARACTERS):
                 yield path, line[start : start + _PIECE_CHARACTERS]
     else:
-        for step, member in value.items() if isinstance(value, dict) else enumerate(value):
+        members = value.items() if isinstance(value, dict) else enumerate(value)
+        for step, member in members:
             yield from _pieces(member, (*path, step))
 
 
@@ -9444,23 +9453,26 @@ def _joined(pieces: list[_Piece], depth: int = 0) -> Any:
 
 def _part_of_long_result(client: Client, form: _Form, part: object) -> _Result:
     """`part` is RESULT.PIECE: which result, and where to go on. The last part has the bookmark."""
-    place = re.fullmatch(r"([0-9]{1,15})\.([0-9]{1,15})", str(part))
-    stored = client._state.long_result(form.name, int(place[1])) if place else None
     gone = Refusal("unknown_ref", "part: no such part is kept; make the first call again")
-    if not (place and stored):
+    if not re.fullmatch(r"[0-9]{1,15}\.[0-9]{1,15}", str(part)):
         raise gone
-    (content, last_call), bookmark = stored
-    start = int(place[2])
-    pieces = list(_pieces(content))[start:]
-    if not pieces:
+    number, start = map(int, str(part).split("."))
+    whole = client._state.long_result(form.name, number)
+    pieces = list(_pieces(whole.content))[start:] if whole else []
+    if not (whole and pieces):
         raise gone
 
-    def text_of(count: int) -> str:
-        read_on = {"operation": "more", "fields": {"part": f"{place[1]}.{start + count}"}}
-        return form.text(_joined(pieces[:count]), read_on if count < len(pieces) else last_call, "")
+    def first_pieces(count: int) -> _Result:
+        content = _joined(pieces[:count])
+        if count == len(pieces):
+            return _Result(form.text(content, whole.next_call, ""), whole.bookmark)
+        read_on = {"operation": "more", "fields": {"part": f"{number}.{start + count}"}}
+        return _Result(form.text(content, read_on, ""), _Bookmark({}, []))
 
-    count = _most_that_fit(len(pieces), lambda n: _utf8_size(text_of(n)) <= _RESULT_BYTES) or 1
-    return _Result(text_of(count), bookmark if count == len(pieces) else _Bookmark({}, []))
+    def fits(count: int) -> bool:
+        return _utf8_size(first_pieces(count).text) <= _RESULT_BYTES
+
+    return first_pieces(_most_that_fit(len(pieces), fits) or 1)
 
 
 def _news_after(client: Client, operation: str, reply: _Json) -> tuple[str, _Json]:
@@ -9489,8 +9501,9 @@ def _bounded_result(client: Client, form: _Form, operation: str, fields: _Json) 
     bookmark = client._bookmark(operation, fields, reply)
     if fits(reply):
         return _Result(text_of(reply), _Bookmark(bookmark.memos | news_memos, bookmark.told))
-    whole = [form.content(operation, reply), _next_call(operation, fields, reply)]
-    number = client._state.add_long_result(form.name, whole, bookmark)
+    next_call = _next_call(operation, fields, reply)
+    whole = _LongResult(form.content(operation, reply), next_call, bookmark)
+    number = client._state.add_long_result(form.name, whole)
     return _part_of_long_result(client, form, f"{number}.0")
 
 
@@ -9522,15 +9535,15 @@ _PARSE_ERROR = -32700
 _INVALID_REQUEST = -32600
 _NO_SUCH_METHOD = -32601
 _INVALID_PARAMS = -32602
+_INTERNAL_ERROR = -32603
 _UNSUPPORTED_REVISION = -32022
 
 _FIRST_TOOLS = ("inbox", "owed", "send")
-_CORE_TOOLS = (
-    *_FIRST_TOOLS,
-    *("history", "digest", "take", "claim", "phase", "ballot"),
-    *("file", "file-put", "file-edit", "fix", "guide", "more"),
-)
+_CORE_TOOLS = """inbox owed send history digest take claim phase ballot file file-put file-edit fix
+  guide more""".split()
 _BRIDGE_FIELDS = ("cursor", "idempotency_key", "activity", "data", "tail")  # not for the model
+_BOARD_FIELDS = """name status owner offered_to next_step priority after paths result done_by
+  took_seconds""".split()
 _SELF_EXPLAINING_FIELDS = ("room_id", "fellow_id", "path", "limit")
 
 
@@ -9568,6 +9581,12 @@ def _tool_list(core_only: bool) -> list[_Json]:
     return [tool for tool in tools if tool["name"] in _CORE_TOOLS or not core_only]
 
 
+def _with_flat_settle(row: _Json) -> _Json:
+    if not row.get("settle"):
+        return row
+    return row | {"settle": row["settle"] | {"fields": _to_flat(row["settle"]["fields"])}}
+
+
 def _owed_for_model(owed: _Json) -> _Json:
     """Leads with one line a debt, and spells each `settle` as its tool takes it."""
     shown = {"count": owed["count"]} | _filled(summary=list(_debt_lines(owed))) | owed
@@ -9576,10 +9595,12 @@ def _owed_for_model(owed: _Json) -> _Json:
     return shown
 
 
-def _with_flat_settle(row: _Json) -> _Json:
-    if not row.get("settle"):
-        return row
-    return row | {"settle": row["settle"] | {"fields": _to_flat(row["settle"]["fields"])}}
+def _board_for_model(board: _Json) -> _Json:
+    """A board may hold hundreds of rows, so each has only what is set. `rows` has the rest."""
+    return {
+        column: [_filled(**{name: task.get(name) for name in _BOARD_FIELDS}) for task in tasks]
+        for column, tasks in board.items()
+    }
 
 
 class _JsonForm:
@@ -9591,11 +9612,17 @@ class _JsonForm:
             return _owed_for_model(shown)
         if operation == "inbox":
             return shown | {"owed": _owed_for_model(shown["owed"])}
+        if operation == "digest":
+            return shown | {"board": _board_for_model(shown["board"])}
         return shown
 
     def text(self, content: _Json, next_call: _Json | None, news: str) -> str:
-        ending = _filled(**{"continue": next_call, "news": news})
-        return _compact({"untrusted": _UNTRUSTED} | content | ending)
+        result = {"untrusted": _UNTRUSTED} | content
+        if next_call:
+            result["continue"] = next_call
+        if news:
+            result["news"] = news
+        return _compact(result)
 
 
 def _use_tool(client: Client, name: str, arguments: _Json) -> _Result:
@@ -9759,7 +9786,9 @@ class _Bridge:
             call.response = _rpc_failure(request_id, *error.args)
         except Exception:  # a call that is never answered would hang the model's turn
             traceback.print_exc()
-            call.response = _rpc_failure(request_id, -32603, "the bridge failed; see its stderr")
+            call.response = _rpc_failure(
+                request_id, _INTERNAL_ERROR, "the bridge failed; see its stderr"
+            )
         if request_id is not None:
             self.running.pop(request_id, None)
 
@@ -11960,7 +11989,25 @@ def _run_whole_fleet(
 _Flags = dict[str, _Json]  # by flag, the arguments of argparse's add_argument
 _Command = tuple[str, _Flags, Callable[[argparse.Namespace], Iterable[str]]]
 _SWITCH = {"action": "store_true"}
-_SEAT_FLAG: _Flags = {"--seat": {"help": "A seat's name or file; by default AGORA_SEAT."}}
+
+
+class _OneSeat(argparse.Action):
+    """Left to itself, argparse keeps the last of `--seat a --seat b`, and says nothing."""
+
+    is_given = False
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, options: argparse.Namespace, seat: Any, *flag: Any
+    ) -> None:
+        if self.is_given and seat != options.seat:
+            parser.error("--seat is given twice; a command has one seat, and `fleet` runs several")
+        self.is_given = True
+        options.seat = seat
+
+
+_SEAT_FLAG: _Flags = {
+    "--seat": {"action": _OneSeat, "help": "A seat's name or file; by default AGORA_SEAT."}
+}
 
 
 def _seat_file(options: argparse.Namespace) -> Path:
@@ -12191,11 +12238,12 @@ def _flags_of(op: _Operation) -> _Flags:
 def _read_at_most(source: str, most: int, remedy: str) -> bytes:
     """A file, or standard input for `-`. Of one that is too large, the rest is never read."""
     is_stdin = source == "-"
-    with _explained(f"cannot read {'standard input' if is_stdin else source}"):
+    label = "standard input" if is_stdin else source
+    with _explained(f"cannot read {label}"):
         with open(0 if is_stdin else source, "rb", closefd=not is_stdin) as file:
             content = file.read(most + 1)
     if len(content) > most:
-        raise Refusal("invalid", f"{'standard input' if is_stdin else source} is {remedy}")
+        raise Refusal("invalid", f"{label} is {remedy}")
     return content
 
 
@@ -12677,20 +12725,6 @@ class _Parser(argparse.ArgumentParser):
         raise SetupError(f"{message}; see `{self.prog} --help`")
 
 
-class _StoreOnce(argparse.Action):
-    """Left to itself, argparse keeps the last of `--seat a --seat b`, and says nothing."""
-
-    is_given = False
-
-    def __call__(
-        self, parser: argparse.ArgumentParser, options: argparse.Namespace, value: Any, *flag: Any
-    ) -> None:
-        if self.is_given and value != getattr(options, self.dest):
-            parser.error(f"{self.option_strings[0]} is given twice, and takes one value")
-        self.is_given = True
-        setattr(options, self.dest, value)
-
-
 def _take_command_name(words: list[str]) -> str | None:
     """Removes it from the words. Only --data and --seat may come before it."""
     at = 0
@@ -12714,10 +12748,9 @@ def _parse_arguments(words: list[str]) -> argparse.Namespace:
         parser.epilog = _LIST_HELP
         # A field's own spelling, such as --room_id, is as good as its flag's.
         words = [w.replace("_", "-") if w.replace("_", "-") in flags else w for w in words]
-    data_flag = {"type": Path, "default": _default_data(), "help": "The hub's directory."}
-    for flag, settings in ({"--data": data_flag} | flags).items():
-        once: _Json = {"action": _StoreOnce} if flag.startswith("-") else {}
-        parser.add_argument(flag, **(once | settings))
+    parser.add_argument("--data", type=Path, default=_default_data(), help="The hub's directory.")
+    for flag, settings in flags.items():
+        parser.add_argument(flag, **settings)
     parser.set_defaults(command=name or "serve", run=run, seat=os.environ.get("AGORA_SEAT"))
     return parser.parse_args(words)
 

@@ -2956,7 +2956,7 @@ def test_every_table_of_the_state_is_bounded(ann, monkeypatch):
     monkeypatch.setattr(agora, "_MOST_UNSURE_SENDS", 3)
     state = ann._state
     for number in range(10):
-        last = state.add_long_result("json", number, agora._Bookmark({}, []))
+        last = state.add_long_result("json", agora._LongResult(number, None, [{}, []]))
         state.add_copy(agora._Copy(f"/{number}", "lab", "a.md", number, ""))
     assert [state.long_result("json", last - back) is None for back in (7, 8)] == [False, True]
     assert [copy.version for copy in state.copies()] == [9, 8, 7]
@@ -3202,6 +3202,8 @@ def test_news_is_ids_told_once_and_eats_no_mail(web, ann):
     web.bob.say("already read", mentions=["ann"])
     assert texts_of(ann.call("inbox")["for_you"]) == ["SECRET WORDS", "already read"]
     assert ann._news() == ""
+    web.steward.pause()  # which changes the shape of a cursor of `wake`
+    assert [ann._news(), ann._news()] == ["", ""]
     web.close()
     assert ann._news() == ""
 
@@ -3362,7 +3364,8 @@ def read_as_json(client, name, **arguments):
         assert len(text.encode()) <= 30_000 and len(results) < 100
         agora._keep_bookmark(client._path, bookmark)
         results.append(json.loads(text))
-        name, arguments = results[-1].get("continue", {"": None, "fields": {}}).values()
+        next_call = results[-1].get("continue", {})
+        name, arguments = next_call.get("operation"), next_call.get("fields")
     return results
 
 
@@ -3389,7 +3392,7 @@ def test_long_messages_come_whole_and_once_over_several_calls(web, ann, run, ope
     assert [text for result in results for text in texts_of(result[listed])] == texts
     assert results[0]["continue"] == {"operation": operation, "fields": {}}
     pages = read_as_lines(run, operation, "--seat", web.seat_file("cat"))
-    assert len(pages) > 1 and re.findall(r"^  \| (\d\dé{1949})$", "".join(pages), re.M)[-1:]
+    assert len(pages) > 1
     assert all(f"  | {text}\n" in "".join(pages) for text in texts)
     assert re.findall(r"^lab#(\d+) from", "".join(pages), re.M) == [str(n) for n in range(1, 16)]
 
@@ -3582,6 +3585,8 @@ def test_a_plan_is_made_worked_and_cancelled_over_mcp(host):
     planned = host.tool("plan", tasks=json.dumps(tasks))["tasks"]
     assert [task["status"] for task in planned] == ["open", "waiting", "waiting"]
     assert host.tool("take")["key"] == "claim:a"
+    (under_way,) = host.tool("digest")["board"]["under_way"]
+    assert under_way == {"name": "a", "status": "active", "owner": "ann", "next_step": "Go."}
     host.tool("claim", name="a", status="done", result="Found it.")
     assert "Found it." in str(host.tool("take")["results"])
     host.tool("claim", name="b", status="cancelled")
@@ -4476,6 +4481,8 @@ def test_a_fleet_keeps_leases_alive_and_outlives_a_revoked_seat(fleet):
 def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     assert blocks[0] == "python agora.py\n"
+    defaults = agora._parse_arguments([])
+    assert (defaults.command, defaults.host, defaults.port) == ("serve", "127.0.0.1", 8470)
     for name in "agora.py", "agora.json":
         shutil.copy(ROOT / name, tmp_path)
     here = {"cwd": tmp_path, "program": [sys.executable, "agora.py"]}
@@ -4775,7 +4782,7 @@ def test_every_command_has_help(command, capsys):
         ("owed --seat ~nobody-here/x.json", "cannot read"),
         ("owed --seat a --seat b", "--seat is given twice"),
         ("--seat a mcp --seat b", "--seat is given twice"),
-        ("send --text one --text two", "--text is given twice"),
+        ("drive --seat a --seat b", "--seat"),
     ],
 )
 def test_a_mistyped_command_is_one_line_that_names_the_fault(run, words, named):

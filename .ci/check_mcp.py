@@ -9,9 +9,11 @@ from mcp import Client, StdioServerParameters, stdio_client
 
 from test_agora import ROOT
 
+REVISIONS = [("auto", "2026-07-28"), ("legacy", "2025-11-25")]
 
-def connect(seat_file, mode):
-    words = [str(ROOT / "agora.py"), "mcp", "--seat", str(seat_file)]
+
+def connect(seat_file, mode, *flags):
+    words = [str(ROOT / "agora.py"), "mcp", "--seat", str(seat_file), *flags]
     bridge = StdioServerParameters(command=sys.executable, args=words)
     return Client(stdio_client(bridge), mode=mode)
 
@@ -19,23 +21,48 @@ def connect(seat_file, mode):
 async def call(client, tool, **arguments):
     result = await client.call_tool(tool, arguments)
     assert not result.is_error, result
+    assert len(result.content[0].text.encode()) <= 30_000
     return json.loads(result.content[0].text)
 
 
-@pytest.mark.parametrize("mode, revision", [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
+def finish(conversation):
+    asyncio.run(asyncio.wait_for(conversation, 60))
+
+
+@pytest.mark.parametrize("mode, revision", REVISIONS)
 def test_an_ask_goes_through_answer_and_consumption(web, mode, revision):
     async def converse():
-        ann_file, bob_file = web.seat_file("ann"), web.seat_file("bob")
-        async with connect(ann_file, mode) as ann, connect(bob_file, mode) as bob:
+        async with (
+            connect(web.seat_file("ann"), mode) as ann,
+            connect(web.seat_file("bob"), mode, "--tools", "core") as bob,
+        ):
             assert ann.protocol_version == revision
-            assert {"owed", "send", "claim"} <= {t.name for t in (await ann.list_tools()).tools}
-            await call(ann, "send", room_id="lab", text="Sound?", asks=[{"to": ["bob"]}])
-            (ask,) = (await call(bob, "owed"))["to_answer"]
-            await call(bob, "send", room_id="lab", text="Yes.", answers=[ask["ask_id"]])
+            await call(ann, "send", text="Sound?", asks=[{"to": ["bob"]}])
+            (ask,) = (await call(bob, "inbox"))["owed"]["to_answer"]
+            await call(bob, "send", text="Yes.", answers=[ask["ask_id"]])
             (answer,) = (await call(ann, "owed"))["to_consume"]
             assert answer["text"] == "Yes."
-            await call(ann, "send", room_id="lab", consumes=[answer["message_id"]])
+            await call(ann, answer["settle"]["operation"], **answer["settle"]["fields"])
             assert [(await call(seat, "owed"))["count"] for seat in (ann, bob)] == [0, 0]
             assert (await ann.call_tool("send", {"room_id": "nowhere", "text": "x"})).is_error
 
-    asyncio.run(asyncio.wait_for(converse(), 60))
+    finish(converse())
+
+
+@pytest.mark.parametrize("mode, revision", REVISIONS)
+def test_a_plan_is_taken_and_long_mail_comes_whole(web, mode, revision):
+    texts = [f"{number:02}" + "x" * 3898 for number in range(15)]
+    for text in texts:
+        web.bob.say(text)
+
+    async def converse():
+        async with connect(web.seat_file("ann"), mode) as ann:
+            assert {"inbox", "plan", "take"} <= {t.name for t in (await ann.list_tools()).tools}
+            pages = [await call(ann, "events")]
+            while "continue" in pages[-1]:
+                pages.append(await call(ann, "events"))
+            assert [event["text"] for page in pages for event in page["events"]] == texts
+            await call(ann, "plan", tasks=[{"name": "draft", "next_step": "Write it."}])
+            assert (await call(ann, "take"))["key"] == "claim:draft"
+
+    finish(converse())
