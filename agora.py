@@ -11991,7 +11991,7 @@ _Command = tuple[str, _Flags, Callable[[argparse.Namespace], Iterable[str]]]
 _SWITCH = {"action": "store_true"}
 
 
-class _OneSeat(argparse.Action):
+class _SeatAction(argparse.Action):
     """Left to itself, argparse keeps the last of `--seat a --seat b`, and says nothing."""
 
     is_given = False
@@ -12006,7 +12006,7 @@ class _OneSeat(argparse.Action):
 
 
 _SEAT_FLAG: _Flags = {
-    "--seat": {"action": _OneSeat, "help": "A seat's name or file; by default AGORA_SEAT."}
+    "--seat": {"action": _SeatAction, "help": "A seat's name or file; by default AGORA_SEAT."}
 }
 
 
