@@ -10810,13 +10810,12 @@ def _debt_ids(owed: _Json) -> list[str]:
 
 def _new_debts(client: Client) -> list[str]:
     """Those that the seat neither had when its turn began, nor was sent back for."""
-    try:
+    with client._in_passing(_NEWS_SECONDS):
         debts = _debt_ids(client._request("owed", {}))
-    except Refusal:
-        return []
-    known = client._recall("known_debts") or []
-    client._remember("known_debts", debts)
-    return [debt for debt in debts if debt not in known]
+        known = client._recall("known_debts") or []
+        client._remember("known_debts", debts)
+        return [debt for debt in debts if debt not in known]
+    return []
 
 
 def _answer_hook(client: Client, event: _Json) -> _Json:
@@ -10981,7 +10980,7 @@ class _DriverState:
 class _SeatStatus(NamedTuple):
     """What a driver says of its seat, and how long that keeps the next turn back."""
 
-    activity: str
+    activity: str  # empty until the hub has answered
     detail: str = ""
     seconds: float = 0
 
@@ -11012,7 +11011,8 @@ class _Lookout:
             while not self.closed.is_set():
                 try:
                     cursor = self._poll(client, cursor)
-                    after_poll(client)
+                    if not self.closed.is_set():
+                        after_poll(client)
                 except Refusal as refusal:
                     cursor = ""
                     if refusal.code == "lease_invalid":
@@ -11075,7 +11075,7 @@ class _Driver:
         self.last_trace = ""
         self.last_turn = threading.Event()  # start no other
         self.stop_now = threading.Event()  # and end this one
-        self.status = _SeatStatus("waiting")
+        self.status = _SeatStatus("")
         self.status_lock = threading.Lock()
         self.reported_at = -math.inf
         self.has_reasons = True  # until the hub has said otherwise
@@ -11120,7 +11120,7 @@ class _Driver:
         except Refusal as refusal:
             if not _may_pass(refusal):
                 raise
-            status = _SeatStatus("waiting", _brief(f"hub-unavailable {refusal}"))
+            status = _SeatStatus("", refusal.code)
             if status != self.status:
                 self.herald.say(f"{self.name} hub-unavailable {refusal}")
             self.status = status
@@ -11366,7 +11366,7 @@ class _Driver:
 
     def _repeat_status(self, client: Client) -> None:
         """The hub forgets it when it restarts."""
-        if time.monotonic() - self.reported_at > _POLL_SECONDS / 2:
+        if self.status.activity and time.monotonic() - self.reported_at > _POLL_SECONDS / 2:
             self._report(client)
 
     def _report(self, client: Client) -> None:
@@ -11770,7 +11770,11 @@ class _Fleet:
 
     def say_summary(self) -> None:
         lines = [f"Spent in all: {self.ledger.summary()}"]
-        lines += [f"  {name}: {each.purse.seat.summary()}" for name, each in self.drivers.items()]
+        for name, driver in self.drivers.items():
+            own = driver.purse.seat
+            is_left_out = self.ledger.spent.dollars and own.spent.turns and not own.spent.dollars
+            note = "; it reports no dollars, so they are not in the total" if is_left_out else ""
+            lines.append(f"  {name}: {own.summary()}{note}")
         with suppress(Refusal, SetupError):
             lines += self._open_items() or ["Nothing is open."]
         self.herald.say(*lines)
@@ -12153,7 +12157,7 @@ def _run_fleet(options: argparse.Namespace) -> Iterator[str]:
 def _run_hook(options: argparse.Namespace) -> Iterator[str]:
     with _explained("`hook` takes a host's hook event on standard input, as one JSON object"):
         event = dict(json.load(sys.stdin.buffer))
-    with Client(_seat_file(options), patience=0) as client:
+    with Client(_seat_file(options)) as client:
         if answer := _answer_hook(client, event):
             yield json.dumps(answer)
 

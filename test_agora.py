@@ -4014,7 +4014,8 @@ def assert_warned_and_gone(lines, seconds=20):
 def agora_process(*words, seconds=60, **options):
     """Its two streams are one. `expect` reads them up to a line that holds a text."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
-    with subprocess.Popen([*PROGRAM, *map(str, words)], **pipes, **options) as process:
+    program = PROGRAM if words[0] == "fleet" else agora._quick_command("main")  # it names itself
+    with subprocess.Popen([*program, *map(str, words)], **pipes, **options) as process:
         watchdog = threading.Timer(seconds, process.kill)
         watchdog.start()
         process.lines = []
@@ -4083,11 +4084,11 @@ def test_pausing_or_revoking_a_seat_ends_its_running_turn(web, witness):
         driver.expect("lease_invalid")
 
 
-def test_the_driver_rides_out_a_restart_and_the_end_of_its_lease(web):
+def test_the_driver_rides_out_a_restart_and_the_end_of_its_lease(web, run):
     words = ["drive", "--seat", web.seat_file("bob")]
     with agora_process(*words) as driver:
         driver.expect("turn-done")
-        assert "another driver" in cli(*words, "--once", ok=False)
+        assert "another driver" in run(*words, "--once", ok=False)
         web.restart(down_for=8 * 86_400)
         driver.expect("hub-unavailable")
         web.steward.extend(fellow_id="bob")
@@ -4441,16 +4442,18 @@ def test_a_fleet_never_exceeds_its_turns_and_says_that_it_needs_a_person(fleet):
 
 
 @posix_only
-def test_a_stopped_fleet_ends_every_turn_and_says_what_was_spent(fleet, witness, tmp_path):
+def test_a_stopped_fleet_ends_every_turn_and_says_what_was_spent(fleet, witness, tmp_path, run):
     (tmp_path / "stubborn.py").write_text(STUBBORN_TURN)
     command = [sys.executable, "./stubborn.py", *witness.command()[3:]]
     with fleet(ann=command, bob=command) as process:
         commission = process.expect("YOUR COMMISSION")
         assert not (fleet.data / "fleet.ledger").exists()
-        assert "already running" in cli("fleet", "fleet.ini", cwd=tmp_path, ok=False)
+        assert "already running" in run(
+            "fleet", tmp_path / "fleet.ini", "--data", fleet.data, ok=False
+        )
         subprocess.run(shlex.split(commission), cwd=tmp_path, check=True)
         lines = witness.turn() + witness.turn()
-        process.terminate()
+        process.send_signal(signal.SIGTERM)
         process.expect("Spent in all: 2 turns")
         process.expect("the commission lab#1 (open)")
         assert process.wait(20) == 0
@@ -4472,6 +4475,26 @@ def test_a_fleet_keeps_leases_alive_and_outlives_a_revoked_seat(fleet):
         for _ in range(2):
             until(lambda before=lease_end(): lease_end() > before)  # noqa: B008
         assert process.poll() is None
+
+
+def test_a_fleet_waits_for_a_paused_hub_and_goes_on_when_its_budget_is_raised(fleet):
+    flags = ["--commission", "Name a colour.", "--until-done"]
+    with agora.serve(fleet.data, port=0):
+        agora._as_steward(fleet.data, "pause")
+        with fleet(*flags, budget="turns = 1", chief="lead", hand="answer") as process:
+            process.expect("The hub is paused")
+            agora._as_steward(fleet.data, "resume")
+            assert process.wait(30) == 3
+        with fleet(*flags, chief="lead", hand="answer") as process:
+            process.expect("chief delivered lab#1:")
+
+
+def test_until_done_gives_up_on_work_that_no_seat_will_take(fleet):
+    agora._set_limits(fleet.data, {"claim_ttl_seconds": 1, "claim_accept_seconds": 1})
+    with fleet("--commission", "Go.", "--until-done", ann="idle") as process:
+        assert "has nobody on it" in process.expect("lab#1 is not delivered")
+        assert process.wait(20) == 3
+    assert [news["kind"] for news in fleet.told()] == ["work_unheld"]
 
 
 # ==== The command line ============================================================================

@@ -153,7 +153,7 @@ def test_three_hosts_take_a_commission_to_its_delivery(stage):
     assert {m["sender"]: m["text"] for m in messages if "I am" in m["text"]} == {
         name: f"I am {name}." for name in hands
     }
-    assert {file["path"]: file["by"] for file in files} == {f"{name}.md": name for name in hands}
+    assert {f["path"]: f["updated_by"] for f in files} == {f"{name}.md": name for name in hands}
     for seat in seats:
         ledger = stage.ledger(seat)
         assert ledger["turns"] >= 2
@@ -183,6 +183,7 @@ def test_a_message_reaches_each_host_in_mid_turn_and_a_new_debt_sends_it_back(st
             heard[seat].append(f"You newly owe {ask}" in (yield None))
 
     stage.script = script
+    agora._set_limits(stage.data, {"sends_per_minute_fellow": 20})
     arguments = {"codex": "--dangerously-bypass-hook-trust"}
     with stage.fleet({host: host for host in HOSTS}, arguments=arguments) as fleet:
         fleet.expect("YOUR COMMISSION")
@@ -218,7 +219,7 @@ def test_a_401_shows_with_its_reason_and_a_lost_conversation_starts_anew(stage):
         stage.script = look
         with stage.fleet(seats) as fleet:
             for _ in HOSTS:
-                assert "for operator done" in fleet.expect(": turn 2 ")
+                assert "operator done" in fleet.expect(": turn 2 ")
 
 
 def test_a_stop_leaves_no_process_behind(stage):
@@ -232,7 +233,7 @@ def test_a_stop_leaves_no_process_behind(stage):
     arguments = {
         "claude": "--allowedTools Bash",
         "codex": "--sandbox danger-full-access",
-        "gemini": "--allowed-tools run_shell_command",
+        "gemini": "--approval-mode yolo",
     }
     thinking, over = set(), threading.Event()
 

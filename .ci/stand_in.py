@@ -8,6 +8,7 @@ import json
 import re
 import threading
 from collections import Counter, defaultdict
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
@@ -122,8 +123,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(text.encode())))
-        self.end_headers()
-        self.wfile.write(text.encode())
+        with suppress(ConnectionError):  # the host was stopped while it waited
+            self.end_headers()
+            self.wfile.write(text.encode())
 
     def log_message(self, *words):
         pass
