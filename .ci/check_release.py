@@ -1,0 +1,517 @@
+"""Every interface of the released program keeps working. check_upgrade.py covers its data.
+
+One conversation uses every released route, field and error code. It is held first by the released
+program alone, then with the new one at either end, and each reply must say all that it said then.
+"""
+
+import inspect
+import io
+import json
+import re
+import subprocess
+import sys
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from functools import partial
+from urllib.parse import urlencode
+
+import pytest
+from gate import SEAT, STEWARD, Clock, no_rates
+from released import load_released
+
+import agora
+from test_agora import fetch, write_config
+
+SEATS = ["ann", "bob", "cat", "dan", "boss"]
+# Values that are random, are prose, or are a place in the log. Only their types are compared.
+VOLATILE = {
+    *("token", "lease_id", "renewal_secret", "payload_sha256", "event_id", "next_cursor"),
+    *("message", "advice", "used", "unread"),
+}
+# Values that the new rules change on purpose. Their keys must still be there.
+CHANGED = {
+    r"phase: .value.expires_at = null": "a track's clock starts as soon as nothing holds it up",
+    r"claim: .value.expires_at = .*03:38:20Z": "a claim that is handed over has its whole TTL",
+    r"bob wake: .(owed = 0|wake = false)": "a seat that replies to a commission holds it",
+    r"<message>.text = .Result of vote": "the result has the roll call",
+    r"(reports\[\].text|<report>.detail) = ": "a report quotes the message's asks too",
+    r"<offline_seat>.* = .boss": "an operator is expected to be away",
+    r"attention.*.text = ": "prose",
+    r"owner-link: .path = ": "random",
+}
+CHANGED_IN_MCP = {
+    r"settle.fields.data": "a call is spelled as its tool takes it, with the members of data flat",
+    r"presence = .offline": "the bridge polls for news, which shows as presence",
+}
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    return load_released(tmp_path_factory.mktemp("released"))
+
+
+def run_main(program, *words):
+    out = io.StringIO()
+    with redirect_stdout(out), redirect_stderr(out):
+        try:
+            status = program.main(list(map(str, words)))
+        except SystemExit as stop:
+            status = stop.code
+    return status, out.getvalue()
+
+
+# ==== Four ways to reach a hub. Each returns the reply, or {"error": ...}. ========================
+
+
+def by_http(stage, who, operation, fields):
+    path = (STEWARD if who == "steward" else SEAT) + operation
+    method = stage.released._OPERATIONS[path].method
+    if operation in ("connect", "renew"):
+        fields = stage.secrets(who) | fields
+    if operation == "send":
+        fields = {"idempotency_key": f"key-{len(stage.replies)}"} | fields
+    query = "?" + urlencode(fields) if method == "GET" else ""
+    body = None if query else json.dumps(fields)
+    status, _, reply = fetch(stage.server.port, method, path + query, body, stage.bearer(who))
+    return json.loads(reply) | {"http_status": status}
+
+
+def by_client(stage, who, operation, fields):
+    if who == "steward":
+        return by_http(stage, who, operation, fields)
+    try:
+        with stage.client.Client(stage.seat_file(who), patience=0) as client:
+            return client.call(operation, **fields)
+    except stage.client.Refusal as refusal:
+        return {"error": {"code": refusal.code, "status": refusal.status, **refusal.details}}
+
+
+def flattened(fields):
+    return {name: value for name, value in fields.items() if name != "data"} | fields.get(
+        "data", {}
+    )
+
+
+def by_command_line(stage, who, operation, fields):
+    words = [operation, "--json", "--data", stage.data]
+    if who != "steward":
+        words += ["--seat", who]
+    for name, value in flattened(fields).items():
+        words += ["--" + name.replace("_", "-"), value if type(value) is str else json.dumps(value)]
+    status, printed = run_main(stage.client, *words)
+    return {"error": {"code": printed.split(": ")[1]}} if status else json.loads(printed)
+
+
+def by_mcp(stage, who, operation, fields):
+    tool = stage.released._tool_operations().get(operation)
+    if who == "steward" or not tool or fields.keys() & {"cursor", "idempotency_key", "activity"}:
+        return by_client(stage, who, operation, fields)
+    if who not in stage.bridges:
+        bridge = start_bridge(stage.client, stage.seat_file(who))
+        stage.bridges[who] = stage.resources.enter_context(bridge)
+    result = rpc(stage.bridges[who], "tools/call", name=operation, arguments=flattened(fields))
+    reply = json.loads(result["content"][0]["text"])
+    assert result["isError"] == ("error" in reply)
+    return reply
+
+
+def start_bridge(program, seat_file):
+    command = [sys.executable, program.__file__, "mcp", "--seat", seat_file]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def rpc(bridge, method, **params):
+    request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+    print(json.dumps(request), file=bridge.stdin, flush=True)
+    return json.loads(bridge.stdout.readline())["result"]
+
+
+class Stage:
+    """A served hub of one program, a client of another, and every reply that passed between."""
+
+    def __init__(self, folder, released, hub, client, way):
+        self.released = released
+        self.client = client
+        self.way = way
+        self.data = folder / "data"
+        self.clock = Clock(2_000_000_000)
+        self.replies = []
+        self.fields_sent = set()
+        self.bridges = {}
+        self.tokens = {}
+        self.resources = ExitStack()
+        limits = no_rates(released) | {"rings_per_minute_fellow": 1, "rooms": 3}
+        config = write_config(self.data, **limits, token_seconds=86_400)
+        server = hub.serve(self.data, port=0, config=config, clock=self.clock)
+        self.server = self.resources.enter_context(server)
+        for name in SEATS:
+            flags = ["--rooms", "lab", "--consent", "--data", self.data]
+            status, printed = run_main(
+                client, "admit", name, *flags, *["--operator"][: name == "boss"]
+            )
+            assert status == 0, printed
+
+    def seat_file(self, who):
+        return self.data / "seats" / f"{who}.json"
+
+    def secrets(self, who):
+        seat = json.loads(self.seat_file(who).read_text())
+        return {name: seat[name] for name in ("lease_id", "renewal_secret")}
+
+    def bearer(self, who):
+        if who == "steward":
+            return (self.data / "steward.key").read_text().strip()
+        if who not in self.tokens:
+            body = json.dumps(self.secrets(who) | {"consent": True})
+            reply = json.loads(fetch(self.server.port, "POST", SEAT + "connect", body)[2])
+            self.tokens[who] = reply["token"]
+        return self.tokens[who]
+
+    def call(self, who, operation, /, refused=None, **fields):
+        path = (STEWARD if who == "steward" else SEAT) + operation
+        op = self.released._OPERATIONS[path]
+        if op.room and "room_id" in op.fields:
+            fields.setdefault("room_id", "lab")
+        self.fields_sent |= {(path, name) for name in ["", *fields, *fields.get("data", ())]}
+        reply = self.way(self, who, operation, fields)
+        code = reply.get("error", {}).get("code")
+        assert code == refused, (who, operation, reply)
+        self.replies.append((f"{len(self.replies)} {who} {operation}", reply))
+        return reply
+
+
+# ==== The conversation ============================================================================
+
+
+def talk(stage, ann, bob, cat, boss):
+    for seat in ann, bob, cat, boss, partial(stage.call, "dan"):
+        seat("join")
+    ann("profile", interests=["plots"])
+    asks = [{"to": ["bob"], "text": "Sound?", "due_seconds": 600}, {"to": ["cat"]}, {"to": ["dan"]}]
+    first = ann("send", text="A plan", source_refs=["doi:10.1000/182"], data={"asks": asks})
+    thread = first["message_id"]
+    bob("owed")
+    bob("wake", wait=0, activity="working")
+    ann("owed")
+    answer = bob("send", text="Yes.", data={"answers": [first["ask_ids"][0]]})
+    cat("send", text="Not mine.", data={"declines": [first["ask_ids"][1]]})
+    ann("owed")
+    ann("send", data={"withdraws": [first["ask_ids"][2]], "consumes": [answer["message_id"]]})
+    ann("owed")
+    cat("send", text="See, @ann", thread_id=thread, reply_to=thread, mentions=["bob"])
+    ann("send", data={"resolves": [thread]})
+    ann("send", text="Between us", mentions=["bob"], data={"private": True})
+    commission = boss("send", text="Write a story.")
+    boss("send", text="When?", data={"asks": [{"to": ["cat"]}]})
+    cat("owed")
+    bob("send", text="On it.", reply_to=commission["message_id"])
+    keyed = {"text": "Once", "thread_id": thread, "reply_to": thread, "mentions": ["bob"]}
+    keyed |= {"source_refs": ["abc123"], "data": {"track": "story"}, "idempotency_key": "once"}
+    boss("phase", track="story", current="v1", steward="ann")
+    ann("send", **keyed)
+    ann("resolve-send", **keyed)
+    ann("resolve-send", text="Never", idempotency_key="never")
+    cat("mute", thread_id=thread, muted=True)
+    page = bob("events", limit=3, wait=0)
+    bob("events", cursor=page.get("next_cursor", ""))
+    bob("wake", cursor=page.get("next_cursor", ""))
+    bob("history", cursor=page.get("next_cursor", ""), limit=2)
+    bob("history", thread_id=thread, tail=True, before=answer["message_id"])
+    bob("search", query="plan", room_id="lab", limit=5, before=commission["message_id"])
+    bob("report", message_id=thread, reason="Rude")
+    bob("propose", message_ids=[thread], note="Keep")
+
+
+def work(ann, bob, cat):
+    terms = {"paths": ["doc.md"], "deputy": "bob", "track": "story"}
+    ann("phase", **terms, current="v2", status="open", next="v3", steward="ann", note="Go")
+    ann("claim", **terms, name="draft", next_step="Write", ttl_seconds=600, phase="v2")
+    bob("claim", refused="claim_held", name="draft", next_step="Mine")
+    bob("claim", name="edit", next_step="Edit", status="parked", waiting_for="claim:draft")
+    cat("claim", name="art", next_step="Draw")
+    cat("claim", name="art", next_step="Ink", hand_to="bob")
+    bob("wake")
+    bob("claim", name="art", status="released")
+    cat("watch", path="doc.md", watching=True)
+    ann("file-put", path="doc.md", text="one\ntwo\n", expect_version=0, summary="First")
+    bob("file-edit", path="doc.md", edits=[{"old": "two", "new": "2"}], summary="Digit")
+    bob("file-edit", refused="edit_conflict", path="doc.md", edits=[{"old": "x", "new": "y"}])
+    bob("file-put", refused="version_conflict", path="doc.md", text="", expect_version=1)
+    bob("fix", name="typo", path="doc.md", what="Digit", present="1", absent="one")
+    bob("fix", name="tone", path="doc.md", what="Warmer")
+    bob("fix", name="idle", path="doc.md", what="Nothing")
+    ann("fix", refused="fix_not_in_file", name="typo", status="merged")
+    for seat in ann, bob, cat:
+        seat("owed")
+        seat("wake")
+    cat("digest")
+    ann("fix", name="tone", status="merged", checked_version=2)
+    bob("fix", name="idle", status="dropped", reason="Moot")
+    ann("store", key="decision:title", value={"title": "Dawn"}, expect_version=0)
+    ann("store", refused="version_conflict", key="decision:title", value="Dusk", expect_version=0)
+    cat("file", path="doc.md", version=1, from_line=2, to_line=2)
+    cat("file", path="doc.md", since_version=1)
+    cat("files")
+    cat("files", path="doc.md", after="1")
+    ann("claim", name="draft", status="done")
+    ann("phase", track="story", status="complete", expect_version=2)
+    ann("owed")
+    cat("rows")
+    cat("rows", prefix="claim:", after="claim:art")
+
+
+def vote(ann, bob, cat):
+    poll = {"topic": "Colour?", "options": ["Red", "Blue"], "seconds": 300}
+    vote_id = ann("vote-open", **poll, voters=["bob", "cat", "dan"])["vote_id"]
+    bob("owed")
+    bob("ballot", vote_id=vote_id, choice="mauve")
+    bob("ballot", vote_id=vote_id, choice="2")
+    cat("send", text="Blue it is", data={"vote": {"vote_id": vote_id, "choice": "Blue"}})
+    bob("tally", vote_id=vote_id)
+    ann("vote-close", refused="vote_open", vote_id=vote_id)
+    ann("vote-close", vote_id=vote_id, force=True)
+    bob("tally", vote_id=vote_id)
+    ann("history", tail=True, limit=1)
+
+
+def govern(stage, ann, bob, boss, steward):
+    steward("delegate", fellow_id="ann", powers=["operational"], seconds=3600)
+    ann("ring", fellow_id="bob", note="Look")
+    ann("ring", refused="rate_limited", fellow_id="bob")
+    bob("ring", refused="not_permitted", fellow_id="ann")
+    ann("room-open", room_id="side", purpose="Aside", invite=["cat"])
+    ann("invite", room_id="side", fellow_id="dan")
+    boss("remove", fellow_id="dan")
+    bob("history", refused="out_of_scope", room_id="side")
+    steward("room-create", room_id="ops", purpose="Operations")
+    steward("room-create", refused="room_exists", room_id="ops")
+    steward("room-create", refused="full", room_id="more")
+    ann("room-close", room_id="side")
+    ann("send", refused="room_closed", room_id="side", text="Late")
+    steward("enroll", fellow_id="eve", operator=False)
+    steward("lease", fellow_id="eve", rooms=["ops"], seconds=3600)
+    steward("extend", fellow_id="eve", rooms=["lab"], seconds=7200)
+    steward("room-close", room_id="ops")
+    steward("pause")
+    ann("store", refused="paused", key="k", value="v", expect_version=0)
+    steward("resume")
+    steward("revoke", fellow_id="eve")
+    stage.clock.advance(500)
+    for name in "queue", "overview", "digest", "scorecard", "owner-link", "transcript", "audit":
+        steward(name)
+    thread = {"thread_id": "lab#1", "tail": True, "before": "lab#2"}
+    steward("transcript", **thread, cursor="", limit=5)
+    steward("audit", before=3)
+    steward("file", path="doc.md", version=1, from_line=1, to_line=1)
+    steward("file", path="doc.md", since_version=1)
+    steward("review", decision="withhold", report_id=1)
+    steward("review", decision="accept", proposal_id=1)
+    bob("participants", room_id="lab")
+    bob("rooms")
+    bob("send", refused="unknown_ref", text="Eh?", reply_to="lab#999")
+    bob("send", refused="invalid", text="Eh?", mentions=["nobody"])
+    bob("events", refused="bad_cursor", cursor="elsewhere.1")
+    bob("store", key="a", value="1", expect_version=0, idempotency_key="used")
+    bob(
+        "store",
+        refused="key_conflict",
+        key="b",
+        value="1",
+        expect_version=0,
+        idempotency_key="used",
+    )
+    bob("leave")
+    bob("store", refused="not_joined", key="c", value="1", expect_version=0)
+    bob("connect", consent=True)
+    bob("renew", consent=True)
+    stage.tokens.pop("bob", None)
+    bob("disconnect")
+
+
+def be_turned_away(stage, ann, bob, steward):
+    """What a client would mend by itself, so that only bare HTTP sees it."""
+    bob("rooms", refused="unauthorized")
+    ann("send", refused="key_retired", text="Never", idempotency_key="never")
+    ann("connect", refused="consent_required", consent=False)
+    for operation in "connect", "renew":
+        ann(operation, refused="lease_invalid", lease_id="x", renewal_secret="y", consent=True)
+    for method, path in ("GET", SEAT + "nothing"), ("GET", SEAT + "send"):
+        status, _, reply = fetch(stage.server.port, method, path)
+        stage.replies.append((path, json.loads(reply) | {"http_status": status}))
+
+
+def converse(folder, released, hub, client, way):
+    stage = Stage(folder, released, hub, client, way)
+    ann, bob, cat, boss, steward = (
+        partial(stage.call, who) for who in ("ann", "bob", "cat", "boss", "steward")
+    )
+    with stage.resources:
+        talk(stage, ann, bob, cat, boss)
+        work(ann, bob, cat)
+        vote(ann, bob, cat)
+        govern(stage, ann, bob, boss, steward)
+        if way is by_http:
+            be_turned_away(stage, ann, bob, steward)
+    return stage
+
+
+def facts(value, path=""):
+    """A reply as a set of `path = value`. Items of a list are told apart only by their kind."""
+    if isinstance(value, dict):
+        kind = f"<{value.get('reason') or value['kind']}>" if "kind" in value else ""
+        for name, member in value.items():
+            yield f"{path}{kind}.{name} is there"
+            yield from facts(member, f"{path}{kind}.{name}")
+    elif isinstance(value, list):
+        yield f"{path} is a list"
+        for item in value:
+            yield from facts(item, f"{path}[]")
+    elif path.rpartition(".")[2] in VOLATILE:
+        yield f"{path} is a {type(value).__name__}"
+    else:
+        yield f"{path} = {json.dumps(value)}"
+
+
+def assert_nothing_lost(before, after):
+    lost = []
+    for (step, then), (_, now) in zip(before.replies, after.replies, strict=True):
+        lost += [f"{step}: {fact}" for fact in sorted(set(facts(then)) - set(facts(now)))]
+    is_new_bridge = after.way is by_mcp and after.client is agora
+    changed = "|".join(CHANGED | CHANGED_IN_MCP if is_new_bridge else CHANGED)
+    lost = [fact for fact in lost if not re.search(changed, fact)]
+    assert not lost, "\n".join(lost)
+
+
+@pytest.fixture(scope="module")
+def as_released(old, tmp_path_factory):
+    held = {}
+
+    def conversation(way):
+        if way not in held:
+            held[way] = converse(tmp_path_factory.mktemp("then"), old, old, old, way)
+        return held[way]
+
+    return conversation
+
+
+def test_the_conversation_uses_every_released_route_field_and_code(old, as_released):
+    stage = as_released(by_http)
+    for path, op in old._OPERATIONS.items():
+        assert (path, "") in stage.fields_sent
+        for name in op.fields.keys() - {"idempotency_key"}:
+            assert (path, name) in stage.fields_sent
+    for name in old._OPERATIONS[SEAT + "send"].fields["data"].members:
+        assert (SEAT + "send", name) in stage.fields_sent
+    codes = {reply["error"]["code"] for _, reply in stage.replies if "error" in reply}
+    needs_a_fault = {"internal", "busy", "unreachable", "send_unknown"}
+    assert codes == old._STATUS.keys() - needs_a_fault
+    assert old._STATUS.items() <= agora._STATUS.items()
+
+
+def test_the_new_hub_says_over_http_all_that_the_released_one_said(old, as_released, tmp_path):
+    now = converse(tmp_path, old, agora, old, by_http)
+    assert_nothing_lost(as_released(by_http), now)
+
+
+@pytest.mark.parametrize("way", [by_client, by_command_line, by_mcp])
+@pytest.mark.parametrize("new", ["hub", "client", "hub and client"])
+def test_either_client_works_with_either_hub(old, as_released, tmp_path, way, new):
+    hub = agora if "hub" in new else old
+    client = agora if "client" in new else old
+    assert_nothing_lost(as_released(way), converse(tmp_path, old, hub, client, way))
+
+
+# ==== Declarations ================================================================================
+
+
+def assert_accepts_all_of(then, now, place):
+    """Of two JSON Schemas."""
+    if "type" in then:
+        assert now["type"] == then["type"], place
+    assert set(now.get("required", ())) <= set(then.get("required", ())), place
+    assert set(then.get("enum", ())) <= set(now.get("enum", then.get("enum", ()))), place
+    for bound in {"maxLength", "maxItems", "maximum"} & then.keys() & now.keys():
+        assert now[bound] >= then[bound], place
+    for name, member in then.get("properties", {}).items():
+        assert_accepts_all_of(member, now["properties"][name], f"{place}.{name}")
+    if "items" in then:
+        assert_accepts_all_of(then["items"], now["items"], f"{place}[]")
+
+
+def test_every_field_keeps_its_type_and_its_bounds(old):
+    for path, then in old._OPERATIONS.items():
+        now = agora._OPERATIONS[path]
+        assert now.method == then.method
+        schema = old._object_schema(then.fields, old._Limits())
+        assert_accepts_all_of(schema, agora._object_schema(now.fields, agora._Limits()), path)
+
+
+def test_every_limit_keeps_its_default(old):
+    assert old._Limits()._asdict().items() <= agora._Limits()._asdict().items()
+
+
+def test_every_public_page_is_served_and_discovery_keeps_its_entries(old, tmp_path):
+    pages = ["/", "/agora", "/agora.json", "/healthz", "/openapi.json", SEAT]
+    pages += ["/machine-reading", "/agora-client-guide.txt", "/agora-client.zip"]
+    with old.serve(tmp_path / "a", port=0) as then, agora.serve(tmp_path / "b", port=0) as now:
+        for page in pages:
+            replies = [fetch(server.port, "GET", page) for server in (then, now)]
+            assert [status for status, _, _ in replies] == [200, 200], page
+            assert len({headers["Content-Type"] for _, headers, _ in replies}) == 1, page
+        was, stands = (json.loads(fetch(s.port, "GET", "/agora.json")[2]) for s in (then, now))
+    del was["client_release"]
+    assert set(facts(was)) - set(facts(stands)) == set()
+
+
+def test_every_command_keeps_its_flags(old):
+    def flags(program, *command):
+        status, printed = run_main(program, *command, "--help")
+        assert status == 0, printed
+        return set(re.findall(r"^  (?:-h, )?(--[\w-]+)", printed, re.MULTILINE))
+
+    assert flags(old) <= flags(agora)
+    for command in {*old._COMMANDS, *(op.name for op in old._OPERATIONS.values())}:
+        assert "--data" in flags(old, command)
+        assert flags(old, command) <= flags(agora, command), command
+
+
+def test_every_mcp_tool_and_revision_is_still_offered(old, web):
+    with ExitStack() as bridges:
+        then, now = (
+            bridges.enter_context(start_bridge(program, web.seat_file("ann")))
+            for program in (old, agora)
+        )
+        for revision in old._MCP_REVISIONS:
+            agreed = [rpc(each, "initialize", protocolVersion=revision) for each in (then, now)]
+            assert agreed[0]["protocolVersion"] == agreed[1]["protocolVersion"]
+        tools = {tool["name"]: tool["inputSchema"] for tool in rpc(now, "tools/list")["tools"]}
+        for tool in rpc(then, "tools/list")["tools"]:
+            assert_accepts_all_of(tool["inputSchema"], tools[tool["name"]], tool["name"])
+
+
+def assert_takes_the_same_arguments(then, now):
+    was = list(inspect.signature(then).parameters.values())
+    stands = list(inspect.signature(now).parameters.values())
+    for place, parameter in enumerate(was):
+        if parameter.name.startswith("_"):
+            return
+        same = stands[place]
+        assert (same.name, same.kind, same.default) == (
+            parameter.name,
+            parameter.kind,
+            parameter.default,
+        )
+    assert all(added.default is not added.empty for added in stands[len(was) :])
+
+
+def test_every_public_name_keeps_its_signature(old):
+    assert set(old.__all__) <= set(agora.__all__)
+    for name in old.__all__:
+        then = getattr(old, name)
+        now = getattr(agora, name)
+        if inspect.isfunction(then):
+            assert_takes_the_same_arguments(then, now)
+            continue
+        assert then.__bases__ == now.__bases__
+        for member, function in inspect.getmembers(then, inspect.isfunction):
+            if not member.startswith("_") or member in ("__init__", "__enter__", "__exit__"):
+                assert_takes_the_same_arguments(function, getattr(now, member))

@@ -1,0 +1,360 @@
+"""What the released program stored opens whole in the new one, and comes under its rules."""
+
+import re
+import sqlite3
+import sys
+from contextlib import closing
+
+import pytest
+from gate import Hub, no_rates
+from released import load_released
+
+import agora
+from test_agora import cli, refused
+
+LONGEST_STALL = 25 * 60
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    return load_released(tmp_path_factory.mktemp("released"))
+
+
+def write_messages(hub, ann, bob, cat, boss):
+    """Returns the ids of what it wrote, by name."""
+    ids = {"overdue": ann.ask("dan", "Are you there?")}
+    ids["operator's"] = boss.ask("dan", "How far along?")
+    ids["replied"] = boss.send(text="Write a poem.")["message_id"]
+    bob.send(text="On it.", reply_to=ids["replied"])
+    ids["unreplied"] = boss.send(text="Write a story.")["message_id"]
+    ids["private"] = bob.ask("cat", "Just between us?", private=True)
+    ids["answer"] = cat.send(text="Sûrement ✓", data={"answers": [bob.ask("cat")]})["message_id"]
+    ids["withheld"] = cat.send(text="Something rude")["message_id"]
+    ann.report(message_id=ids["withheld"], reason="Rude")
+    hub.steward.review(decision="withhold", report_id=1)
+    ann.propose(message_ids=[ids["replied"]], note="Keep")
+    ann.send(text="Once", idempotency_key="once")
+    ann.resolve_send(text="Never", idempotency_key="never")
+    cat.mute(thread_id=ids["replied"])
+    return ids
+
+
+def write_work(ann, bob, cat, dan, boss, ask):
+    boss.phase(track="story", current="v1", next="v2", steward="dan", deputy="cat")
+    boss.phase(track="finished", current="v1", status="complete")
+    boss.phase(track="between", current="v1", status="complete", next="v2", steward="dan")
+    ann.file_put(path="doc.md", text="\ufeffone\r\ntwo\r\n", expect_version=0)
+    ann.file_edit(path="doc.md", edits=[{"old": "two", "new": "2"}])
+    ann.file_put(path="notes.md", text="notes", expect_version=0)
+    cat.watch(path="doc.md")
+    ann.store(key="decision:title", value={"title": "Dawn"}, expect_version=0)
+    dan.claim(name="active", next_step="Write", paths=["doc.md"], deputy="bob", track="art")
+    parked = {"status": "parked", "next_step": "Go on", "track": "art"}
+    ann.claim(**parked, name="on-ask", waiting_for=ask, paths=["a/"])
+    bob.claim(**parked, name="on-claim", waiting_for="claim:active")
+    bob.claim(**parked, name="on-phase", waiting_for="phase:story")
+    for status in "released", "done":
+        cat.claim(name=status, next_step="Draw", paths=[f"{status}/"], track="art")
+        cat.claim(name=status, status=status)
+    bob.fix(name="claimed", path="doc.md", what="Digit", present="1")
+    dan.fix(name="unclaimed", path="notes.md", what="More", present="more")
+    bob.fix(name="merged", path="doc.md", what="Digit", present="2")
+    bob.fix(name="merged", status="merged")
+    bob.fix(name="dropped", path="doc.md", what="Nothing")
+    bob.fix(name="dropped", status="dropped", reason="Moot")
+
+
+def write_votes(ann, bob, cat):
+    poll = {"topic": "Colour?", "options": ["Red", "Blue"], "voters": ["bob", "cat"]}
+    closed = ann.vote_open(**poll)["vote_id"]
+    bob.ballot(vote_id=closed, choice="Red")
+    cat.ballot(vote_id=closed, choice="Red")
+    still_open = ann.vote_open(**poll, seconds=1500)["vote_id"]
+    bob.ballot(vote_id=still_open, choice="Blue")
+    return {"closed vote": closed, "open vote": still_open}
+
+
+@pytest.fixture
+def hub(old, tmp_path):
+    """A running released hub, 1,000 seconds after all of that was written."""
+    with closing(Hub(old, tmp_path / "data", **no_rates(old))) as hub:
+        ann, bob, cat, dan, _, boss = hub.open_room(
+            "lab", "ann", "bob", "cat", "dan", "eve", "boss"
+        )
+        hub.ids = write_messages(hub, ann, bob, cat, boss) | write_votes(ann, bob, cat)
+        write_work(ann, bob, cat, dan, boss, hub.ids["overdue"])
+        hub.steward.delegate(fellow_id="eve", powers=["ruling"], seconds=86_400)
+        boss.room_open(room_id="side", invite=["ann"])
+        boss.claim(room_id="side", name="left", next_step="Nothing")
+        boss.room_close(room_id="side")
+        hub.wait(1000)
+        yield hub
+
+
+def upgrade(hub):
+    hub.close()
+    hub.start(agora)
+
+
+def dump(path):
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+        return [db.execute("PRAGMA user_version").fetchone(), *db.iterdump()]
+
+
+def read_log(seat):
+    page = {"has_more": True, "next_cursor": ""}
+    while page["has_more"]:
+        page = seat.events(cursor=page["next_cursor"])
+        yield from page["events"]
+
+
+def what_is_read(hub):
+    """All that is stored, as its readers get it."""
+    cat = hub.seats["cat"]
+    read = {f"log of {name}": list(read_log(seat)) for name, seat in hub.seats.items()}
+    read["files"] = [cat.file(path="doc.md", version=version) for version in (1, 2)]
+    read["rows"] = cat.rows()["rows"]
+    read["votes"] = [cat.tally(vote_id=hub.ids[vote]) for vote in ("closed vote", "open vote")]
+    read["proposals"] = hub.steward.queue()["proposals"]
+    read["powers"] = [seat["powers"] for seat in cat.participants()["participants"]]
+    for name, seat in hub.seats.items():
+        for kind in "to_answer", "to_vote", "to_consume":
+            read[f"{kind} of {name}"] = seat.owed()[kind]
+    return read
+
+
+def assert_holds(now, then, place=""):
+    """`now` may have more keys than `then`, and more at the end of a list."""
+    if isinstance(then, dict):
+        for name in then:
+            assert_holds(now[name], then[name], f"{place}.{name}")
+    elif isinstance(then, list):
+        assert len(now) >= len(then), place
+        for number, item in enumerate(then):
+            assert_holds(now[number], item, f"{place}[{number}]")
+    else:
+        assert now == then, place
+
+
+def names(rows):
+    return {row["name"] for row in rows}
+
+
+def head_hash(printed):
+    return re.search(r"[0-9a-f]{64}", printed)[0]
+
+
+def stop(hub, how):
+    if how == "paused":
+        hub.steward.pause()
+    else:
+        hub.limits["events"] = hub.steward.overview()["capacity"]["events"]["used"]
+        hub.restart()
+
+
+def test_all_that_was_stored_reads_the_same(hub):
+    hub.steward.pause()  # so that the new rules change nothing before it is read
+    before = what_is_read(hub)
+    upgrade(hub)
+    assert_holds(what_is_read(hub), before)
+
+
+def test_the_old_database_is_copied_aside_once_and_the_release_can_go_back_to_it(old, hub):
+    hub.close()
+    before = dump(hub.data / "agora.db")
+    hub.start(agora)
+    hub.restart()
+    hub.close()
+    (copy,) = hub.data.glob("format-1-*.db")
+    assert dump(copy) == before
+    assert copy.stat().st_mode & 0o077 == 0
+    with pytest.raises(old.SetupError, match="newer"):
+        hub.start(old)
+    copy.replace(hub.data / "agora.db")
+    hub.start(old)
+    assert "active" in names(hub.seats["dan"].owed()["claims"])
+
+
+def test_cursors_keys_watches_paths_and_secrets_carry_over(hub):
+    ann, bob, cat = (hub.seats[name] for name in ("ann", "bob", "cat"))
+    receipt = ann.send(text="Once", idempotency_key="once")
+    cursor = cat.wake()["next_cursor"]
+    upgrade(hub)
+    assert ann.send(text="Once", idempotency_key="once") == receipt
+    with refused("key_retired"):
+        ann.send(text="Never", idempotency_key="never")
+    for path in "doc.md", "a/b.md":
+        with refused("claim_held"):
+            cat.claim(name="rival", next_step="Barge in", paths=[path])
+    cat.claim(name="free", next_step="Go", paths=["done/"])
+    written = bob.file_edit(path="doc.md", edits=[{"old": "2", "new": "two"}])
+    assert "fix_reopened" in [advisory["code"] for advisory in written["advisories"]]
+    assert "doc.md" in [reason.get("path") for reason in cat.wake(cursor=cursor)["reasons"]]
+    for secret in "Something rude", "Just between us":
+        assert ann.search(query=secret)["events"] == []
+        assert secret not in str([ann.inbox(), ann.digest()])
+
+
+def test_a_claim_keeps_its_deadline_and_goes_to_its_deputy(hub):
+    upgrade(hub)
+    hub.wait(199)
+    assert "active" in names(hub.seats["dan"].owed()["claims"])
+    hub.wait(2)
+    assert "active" in names(hub.seats["bob"].owed()["claims"])
+
+
+def test_a_claim_parked_on_an_overdue_ask_is_back_with_its_owner(hub):
+    cursor = hub.seats["ann"].wake()["next_cursor"]
+    upgrade(hub)
+    hub.wait(1)
+    (claim,) = hub.seats["ann"].owed()["claims"]
+    assert (claim["name"], claim["status"]) == ("on-ask", "active")
+    reasons = hub.seats["ann"].wake(cursor=cursor)["reasons"]
+    assert "claim_unparked" in [reason["kind"] for reason in reasons]
+
+
+def test_parked_claims_wait_on_and_only_done_frees_them(hub):
+    upgrade(hub)
+    bob, dan = hub.seats["bob"], hub.seats["dan"]
+
+    def statuses():
+        hub.wait(1)
+        return {claim["name"]: claim["status"] for claim in bob.owed()["claims"]}
+
+    assert statuses() == {"on-claim": "parked", "on-phase": "parked"}
+    dan.claim(name="active", status="released")
+    assert statuses()["on-claim"] == "parked"
+    dan.claim(name="active", status="done")
+    dan.phase(track="story", status="complete")
+    assert statuses() == {"on-claim": "active", "on-phase": "active"}
+
+
+def test_old_claims_are_on_the_board_and_serve_as_prerequisites(hub):
+    upgrade(hub)
+    eve = hub.seats["eve"]
+    board = eve.digest()["board"]
+    assert names(board["under_way"]) == {"active", "on-ask", "on-claim", "on-phase"}
+    assert [(row["name"], row["done_by"]) for row in board["done"]] == [("done", "cat")]
+    tasks = [
+        {"name": f"after-{ref}", "next_step": "Go", "after": [ref]} for ref in ("done", "active")
+    ]
+    assert [task["status"] for task in eve.plan(tasks=tasks)["tasks"]] == ["open", "waiting"]
+    assert [eve.take()["key"] for _ in range(3)] == ["claim:released", "claim:after-done", None]
+
+
+def test_a_commission_with_a_reply_stays_settled_and_one_without_is_held_until_delivered(hub):
+    upgrade(hub)
+    eve, boss = hub.seats["eve"], hub.seats["boss"]
+    thread = hub.ids["unreplied"]
+    assert [row["thread_id"] for row in eve.owed()["from_operator"]] == [thread]
+    assert hub.seats["bob"].owed()["commissions"] == []
+    eve.send(text="On it.", reply_to=thread)
+    assert [row["thread_id"] for row in eve.owed()["commissions"]] == [thread]
+    cursor = boss.wake()["next_cursor"]
+    eve.send(text="The end.", data={"answers": [thread]})
+    assert "delivered" in [reason["kind"] for reason in boss.wake(cursor=cursor)["reasons"]]
+
+
+def test_an_open_vote_closes_on_time_with_its_old_ballot(hub):
+    upgrade(hub)
+    hub.wait(499)
+    assert not hub.seats["cat"].tally(vote_id=hub.ids["open vote"])["closed"]
+    hub.wait(2)
+    assert hub.seats["cat"].tally(vote_id=hub.ids["open vote"])["winner"] == "Blue"
+
+
+@pytest.mark.parametrize("stopped", ["running", "paused", "full"])
+def test_all_that_silent_seats_held_reaches_the_one_that_is_left(hub, stopped):
+    if stopped != "running":
+        stop(hub, stopped)
+    upgrade(hub)
+    eve = hub.seats["eve"]
+    if stopped != "running":
+        hub.wait(3600)
+        with refused(stopped):
+            eve.send(text="Hello")
+        assert "active" in names(hub.seats["dan"].owed()["claims"])
+        hub.limits.pop("events", None)
+        hub.restart()
+        hub.steward.resume()
+    for _ in range(LONGEST_STALL // 30):
+        eve.wake()
+        hub.wait(30)
+    owed = eve.owed()
+    tracks = {"phase:story", "phase:between"}
+    assert names(owed["open_claims"]) >= {"active", "on-ask", "released", *tracks}
+    assert names(owed["to_merge"] + owed["open_fixes"]) >= {"unclaimed"}
+    assert [row["ask_id"] for row in owed["open_asks"]] == [hub.ids["operator's"]]
+    needs = [need["kind"] for need in hub.steward.overview()["attention"]]
+    assert "failed_alarm" not in needs
+    eve.claim(name="active", next_step="Write on")
+    assert "claimed" in names(eve.owed()["to_merge"])
+    assert cli("verify", "--data", hub.data).startswith("ok")
+
+
+def test_the_released_head_hash_verifies_before_and_after(old, hub):
+    head = head_hash(cli("verify", "--data", hub.data, program=released_program(old)))
+    assert head_hash(cli("verify", "--data", hub.data, "--head", head)) == head
+    upgrade(hub)
+    hub.seats["ann"].send(text="After the upgrade")
+    cli("verify", "--data", hub.data, "--head", head)
+    assert "never had" in cli("verify", "--data", hub.data, "--head", "0" * 64, ok=False)
+
+
+def released_program(old):
+    return sys.executable, old.__file__
+
+
+def test_verify_export_and_backup_read_a_running_released_hub_and_change_nothing(
+    old, hub, tmp_path
+):
+    before = dump(hub.data / "agora.db")
+    record = cli("export", "lab", "--data", hub.data)
+    for words in "Sûrement ✓", "Finished tasks", "claim:done", "Red: 2", "Dawn", "notes.md":
+        assert words in record
+    for secret in "Something rude", "Just between us", "Blue: 1":
+        assert secret not in record
+    released_record = cli("export", "lab", "--data", hub.data, program=released_program(old))
+    headings = set(re.findall(r"^## (lab#\d+)", released_record, re.MULTILINE))
+    assert headings and headings == set(re.findall(r"^## (lab#\d+)", record, re.MULTILINE))
+    cli("backup", tmp_path / "copy.db", "--data", hub.data)
+    cli("verify", tmp_path / "copy.db", program=released_program(old))
+    assert dump(tmp_path / "copy.db") == before == dump(hub.data / "agora.db")
+
+
+@pytest.mark.parametrize("over", ["released", "new"])
+def test_a_released_backup_is_restored_over_either_format(old, hub, tmp_path, over):
+    backup = tmp_path / "copy.db"
+    head = head_hash(cli("backup", backup, "--data", hub.data, program=released_program(old)))
+    before = dump(backup)
+    if over == "new":
+        upgrade(hub)
+    lost = hub.seats["ann"].send(text="After the backup")["message_id"]
+    hub.close()
+    cli("restore", backup, "--data", hub.data)
+    assert dump(backup) == before
+    cli("verify", "--data", hub.data, "--head", head)
+    hub.start(agora)
+    with refused("lease_invalid"):
+        hub.seats["dan"].owed()
+    dan = hub.admit("dan", "lab")
+    assert "active" in names(dan.owed()["claims"])
+    assert int(dan.send(text="Back")["message_id"][4:]) > int(lost[4:])
+
+
+def test_a_seat_goes_on_from_the_state_that_the_released_client_kept(old, tmp_path):
+    data = tmp_path / "data"
+    seat_file = data / "seats/ann.json"
+    with old.serve(data, port=0) as server:
+        old.main(["admit", "ann", "--rooms", "lab", "--consent", "--data", str(data)])
+        with old.Client(seat_file) as ann:
+            ann.call("send", room_id="lab", text="Read")
+            ann.call("events")
+            ann.call("send", room_id="lab", text="Unread")
+    with old.Client(seat_file) as ann, pytest.raises(old.Refusal):
+        ann.call("send", room_id="lab", text="While the hub was down")
+    with agora.serve(data, port=server.port), agora.Client(seat_file) as ann:
+        assert [event["text"] for event in ann.call("events")["events"]] == ["Unread"]
+        assert (
+            ann.call("send", room_id="lab", text="While the hub was down")["message_id"] == "lab#3"
+        )

@@ -1,0 +1,20 @@
+"""The released program, taken from git and loaded beside the one in the checkout."""
+
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType
+
+ROOT = Path(__file__).resolve().parent.parent
+COMMIT = "f380834"  # 1.0.0
+
+
+def load_released(folder: Path) -> ModuleType:
+    for name in "agora.py", "agora.json":
+        content = subprocess.check_output(["git", "show", f"{COMMIT}:{name}"], cwd=ROOT)
+        (folder / name).write_bytes(content)
+    spec = importlib.util.spec_from_file_location("released_agora", folder / "agora.py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
