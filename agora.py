@@ -7708,131 +7708,1406 @@ def _guide(limits: _Limits) -> str:
     )
 
 
+# ==== The owner page ==============================================================================
+# One document that needs no other resource. It reads only through the steward's operations, with a
+# pass that can also pause, resume, revoke and review, and nothing else. In its script:
+#
+#   el      makes every node, and takes strings as text: nothing is ever parsed as markup
+#   draw    builds the page from `state`, and patches what differs, so the reader keeps their place
+#   act     makes every write, once
+#   refresh asks the hub's `pulse`, and reads again only after a change or half a minute
+#
+# What a seat wrote stands in a `quote` or a `named`, and the page's own words never do. To add a
+# view, give VIEWS a row with a function that reads and a function that draws.
+
 _PAGE_STYLE = """
-:root { color-scheme: light dark; --line: #8884; --soft: light-dark(#5d6470, #a0a7b4);
-  --warn: light-dark(#a8420a, #ffb072); --good: light-dark(#17703f, #6fd49a) }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: auto; padding: 0 1rem 3rem;
-  background: light-dark(#f5f4f0, #14161a); overflow-wrap: anywhere }
-header, nav, .line { display: flex; flex-wrap: wrap; gap: .15rem .6rem; align-items: baseline }
-header h1, .line > span:first-of-type { flex: 1 1 9rem } nav { margin-top: 1.5rem }
-h2 { font-size: 1rem; margin: 0 0 .4rem } p { margin: 0; white-space: pre-wrap }
-section { background: light-dark(#fff, #1e2127); border: 1px solid var(--line); margin-top: .8rem;
-  border-radius: .6rem; padding: .8rem 1rem; min-width: 0 } section:empty { display: none }
-article { border-top: 1px solid var(--line); padding: .45rem 0 } small { color: var(--soft) }
-article article { border: 0; border-left: 2px solid var(--line); padding: .2rem 0 .2rem .8rem }
-.columns { display: grid; gap: 0 .8rem; grid: auto-flow / repeat(auto-fit, minmax(18rem, 1fr)) }
-.columns > div { min-width: 0 } pre { white-space: pre-wrap; max-height: 26rem; overflow: auto }
-#attention b, #status, del { color: var(--warn) } ins { color: var(--good) }
-ins, del { text-decoration: none } #attention b { min-width: 7.5rem }
-#attention p { color: var(--soft) } section > button { margin-right: .5rem }
-button { font: inherit; color: inherit; background: none; border: 1px solid var(--line);
-  border-radius: .4rem; padding: .15rem .7rem; cursor: pointer }
-button:hover, button[aria-pressed=true] { background: var(--line) }
-"""
-# All content enters the page as text nodes, through el(). Nothing is ever parsed as markup.
-_PAGE_SCRIPT = """
-if (location.hash) sessionStorage.pass = location.hash.slice(1);
-history.replaceState(null, "", location.pathname);
-onhashchange = () => location.reload();
-const view = {}, drawn = {}, byId = id => document.getElementById(id);
-const words = name => name.replaceAll("_", " ");
-const when = at => new Date(at).toLocaleString([], {dateStyle: "short", timeStyle: "short"});
-function el(tag, children, properties) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...[children].flat(3).filter(Boolean));
-  return node;
+:root {
+  color-scheme: light dark;
+  --ground: light-dark(#f5f5f2, #121417);
+  --card: light-dark(#ffffff, #1b1e23);
+  --well: light-dark(#f3f4f5, #24282f);
+  --line: light-dark(#dfe0de, #333841);
+  --ink: light-dark(#1c2026, #e6e8eb);
+  --soft: light-dark(#5a626e, #a1a9b5);
+  --blue: light-dark(#2459b8, #8cb4ff);
+  --green: light-dark(#1b6e44, #72cf9b);
+  --amber: light-dark(#94480a, #f3b36b);
+  --red: light-dark(#b3261e, #ff9d94);
+  --tone: var(--soft);
+  --mono: ui-monospace, "SF Mono", Menlo, Consolas, "DejaVu Sans Mono", monospace;
+  overflow-anchor: none; /* draw() keeps the reader's place, in every browser alike */
+  scroll-padding-top: 8rem;
 }
-const item = (title, text, facts, body, ...buttons) => el("article", [
-  el("div", [el("b", title), el("span", text), buttons], {className: "line"}),
-  el("small", facts.filter(Boolean).join(" \\u00b7 ")), body && el("p", body)]);
-async function api(name, fields = {}, method = "GET") {
-  const query = method == "GET" ? "?" + new URLSearchParams(fields) : "";
-  const reply = await (await fetch("api/steward/agora/" + name + query, {method,
-    headers: {Authorization: "Bearer " + sessionStorage.pass},
-    body: query ? null : JSON.stringify(fields)})).json();
-  if (reply.error) throw Error(reply.error.message);
+.plain { --tone: var(--soft) }
+.busy { --tone: var(--blue) }
+.good { --tone: var(--green) }
+.warn { --tone: var(--amber) }
+.bad { --tone: var(--red) }
+.faint { --tone: light-dark(#c9cdd3, #4a515c) }
+
+* { box-sizing: border-box; min-width: 0 }
+body {
+  margin: 0; background: var(--ground); color: var(--ink);
+  font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere;
+}
+h1, h2, h3, h4, p, blockquote { margin: 0 }
+h1 { font-size: 1.15rem; letter-spacing: -.01em }
+h2 { font-size: 1rem }
+h3, h4 { font-size: 1em; font-weight: 600 }
+small { color: var(--soft); font-size: .83rem }
+a { color: inherit; text-decoration: none }
+:focus-visible { outline: 2px solid var(--blue); outline-offset: -2px }
+main:focus-visible { outline: none }
+
+/* Controls */
+a, button, input { min-height: 44px; min-width: 44px; font: inherit }
+button, .link {
+  display: inline-flex; align-items: center; justify-content: center; padding: 0 .9rem;
+  border: 1px solid var(--line); border-radius: 8px; background: var(--card); color: inherit;
+  font-size: .9rem; font-weight: 500; cursor: pointer;
+}
+button:hover, .link:hover, .link[aria-current] { background: var(--well); border-color: var(--soft) }
+button[aria-disabled] { opacity: .5; cursor: progress }
+button.bad { color: var(--red) }
+:is(button, .link).quiet {
+  justify-content: start; justify-self: start; padding: 0; border: 0; background: none;
+  color: var(--blue); font-size: .85rem; text-align: start;
+}
+.quiet:hover { text-decoration: underline }
+input {
+  padding: 0 .7rem; border: 1px solid var(--soft); border-radius: 8px; background: var(--card);
+  color: inherit; font-size: 1rem;
+}
+input[type=search] { flex: 1 }
+input[type=number] { width: 5rem }
+
+/* The frame */
+header { position: sticky; top: 0; z-index: 1; background: var(--card) }
+header { border-bottom: 1px solid var(--line) }
+.bar, main { max-width: 78rem; margin: auto; padding: 0 1.25rem }
+.bar { display: flex; align-items: center; gap: 0 .75rem }
+.tabs { display: flex; flex: 1; margin-left: 1rem }
+.tabs a {
+  display: grid; place-items: center; height: 56px; padding: 0 .85rem; color: var(--soft);
+  font-weight: 500; white-space: nowrap;
+}
+.tabs a:hover { color: var(--ink) }
+.tabs a[aria-current] { color: var(--ink); box-shadow: inset 0 -2px var(--blue) }
+.bar > :not(.tabs) { flex: none }
+.warning { padding: .6rem 1.25rem; background: var(--red); color: var(--card); text-align: center }
+.notice {
+  position: fixed; inset: auto 1rem 1rem; width: fit-content; margin: auto; padding: .6rem 1rem;
+  border-radius: 8px; background: var(--ink); color: var(--card);
+}
+.notice:empty { padding: 0 }
+main { padding-block: 1.25rem 4rem }
+main.old { filter: grayscale(1) }
+
+/* Layout */
+.stack { display: grid; gap: 1rem; align-content: start }
+.split { display: grid; gap: 1rem; grid-template-columns: 1fr 23rem; align-items: start }
+.grid { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)) }
+.narrow { width: 100%; max-width: 50rem; margin: auto }
+.row { display: flex; flex-wrap: wrap; align-items: center; gap: .25rem .5rem }
+.row > .end { margin-left: auto }
+.panel, .tile {
+  padding: .9rem 1.1rem; border: 1px solid var(--line); border-radius: 12px;
+  background: var(--card);
+}
+.panel, article { display: grid; gap: .4rem; align-content: start }
+.panel > article { padding-top: .7rem; margin-top: .3rem; border-top: 1px solid var(--line) }
+.panel > article > .row > .quiet { margin-block: -.6rem }
+.empty { color: var(--soft) }
+.chip {
+  padding: .1rem .55rem; border-radius: .7rem; color: var(--tone); font-size: .78rem;
+  background: color-mix(in srgb, var(--tone) 11%, var(--card)); font-weight: 600;
+}
+.dot::before {
+  content: ""; display: inline-block; width: .55em; height: .55em; margin-right: .45em;
+  border-radius: 50%; background: var(--tone); vertical-align: .08em;
+}
+.meter { display: flex; gap: 2px; height: 8px; border-radius: 4px; overflow: hidden }
+.meter { background: var(--well) }
+.meter span { background: var(--tone) }
+
+/* Seats' text has a look of its own, and is clipped to its box. */
+blockquote {
+  padding: .35rem .65rem; border-left: 3px solid var(--line); border-radius: 0 6px 6px 0;
+  background: var(--well); white-space: pre-wrap; unicode-bidi: plaintext; overflow: clip;
+}
+bdi {
+  display: inline-block; max-width: 100%; padding: 0 .3em; border-radius: 4px; overflow: clip;
+  background: var(--well); font: .9em/1.6 var(--mono); vertical-align: bottom;
+}
+mark {
+  padding: 0 .2em; border: 1px solid; border-radius: 4px; background: var(--card);
+  color: var(--red); font: .75em var(--mono); unicode-bidi: isolate; direction: ltr;
+}
+code {
+  flex: 1 1 12rem; padding: .6rem .7rem; border: 1px dashed var(--soft); border-radius: 8px;
+  font: .82rem/1.5 var(--mono); user-select: all;
+}
+
+/* Now */
+.tiles { display: grid; gap: 1rem; grid-template-columns: repeat(3, 1fr) }
+.tile { display: grid; gap: .3rem; align-content: start }
+.tile strong { font-size: 1.9rem; font-weight: 650; line-height: 1.15; letter-spacing: -.02em }
+.tile:is(.warn, .good) strong { color: var(--tone) }
+.tile.warn { border-color: var(--tone) }
+
+/* Work */
+.board { display: grid; gap: 1rem; grid-template-columns: repeat(4, 1fr); margin-top: .6rem }
+.column { display: grid; gap: .5rem; align-content: start }
+.card {
+  padding: .55rem .65rem; border: 1px solid var(--line); border-top: 2px solid var(--tone);
+  border-radius: 8px; font-size: .88rem;
+}
+
+/* Timeline */
+.lane { display: grid; grid-template-columns: 7rem 1fr; align-items: center }
+.lane:has(button) { border-top: 1px solid var(--line) }
+.lanes .stack { gap: .4rem; padding: .3rem 0 .8rem }
+.track { position: relative; height: 100%; overflow: clip }
+.tick { position: absolute; height: 100%; border-left: 1px solid var(--line); padding-left: 3px }
+.tick { white-space: nowrap }
+.spells { position: relative; height: 22px; margin: 3px 0 }
+.spells:nth-child(1 of .spells) { margin-top: 11px }
+.spells:last-child { margin-bottom: 11px }
+.spell {
+  position: absolute; height: 100%; min-width: 3px; border-radius: 4px; overflow: hidden;
+  background: color-mix(in srgb, var(--tone) 24%, var(--card)); box-shadow: inset 2px 0 var(--tone);
+  font: .72rem/22px var(--mono); text-indent: 6px; text-overflow: ellipsis; white-space: nowrap;
+}
+
+/* Files */
+.lines { font: .82rem/1.55 var(--mono); border-radius: 8px; background: var(--well) }
+.lines { padding: .4rem 0 }
+.line { display: grid; grid-template-columns: 3.2em 1fr; white-space: pre-wrap; overflow: clip }
+.line > :first-child { padding-right: .8em; color: var(--soft); text-align: end; user-select: none }
+.line:is(.good, .bad, .busy) { background: color-mix(in srgb, var(--tone) 14%, var(--card)) }
+
+@media (max-width: 62rem) {
+  .split { grid-template-columns: 1fr }
+  .board { grid-template-columns: 1fr 1fr }
+  .bar { flex-wrap: wrap; gap: 0 .5rem; padding: .3rem .75rem 0 }
+  .bar .chip { margin-right: auto }
+  .tabs { order: 1; flex: 1 0 100%; margin: 0 -.75rem; min-width: calc(100% + 1.5rem) }
+  .tabs a { flex: auto; height: 44px; padding: 0; font-size: .82rem }
+}
+@media (max-width: 36rem) {
+  main { padding: .75rem .75rem 3rem }
+  .bar button { padding: 0 .6rem }
+  .board, .grid { grid-template-columns: 1fr }
+  .panel { padding: .8rem }
+  .tiles { gap: .5rem }
+  .tile { padding: .6rem }
+  .tile strong { font-size: 1.25rem }
+  .lane { grid-template-columns: 4.5rem 1fr }
+  .tick:nth-child(even) { display: none }
+  .spell { font-size: 0 }
+}
+"""
+
+_PAGE_SCRIPT = r"""
+"use strict";
+
+// ---- What the page knows ----
+
+const API = location.origin + location.pathname.replace(/agora\/?$/, "api/steward/agora/");
+const POLL_MS = 2000;
+const REREAD_MS = 30000; // durations grow, and deadlines near, with no write
+const PULSE_TIMEOUT_MS = 4000;
+const CALL_TIMEOUT_MS = 10000;
+const DOUBLE_CLICK_MS = 700;
+const NOTICE_MS = 5000;
+const MOST_MESSAGE_PAGES = 10;
+const ITEMS_PER_OPENING = 1000;
+const EXCERPT = /^(?:[^\n]{0,90}\n?){1,7}/u; // about seven lines
+
+const state = {
+  shown: null, // the last good reading: {address, view, place, hub, data, stamp, readAt}
+  confirmedAt: 0, // when the hub last vouched for it
+  problem: null, // why it no longer does: {title, remedy}
+  isActing: false,
+  notice: "", // how the last action ended
+  opened: new Map(), // by the key of a cut text or list, how often the reader asked for more
+  scrolls: new Map(), // by address, where the reader left it
+  round: 0, // of refresh(); only the latest counts
+  timer: 0,
+};
+
+// ---- Addresses, and the hub ----
+
+// An address is #VIEW?FIELDS. A link puts its pass first, which is kept out of the address bar.
+function takePass() {
+  const [, pass, rest] = location.hash.match(/^#(\d+\.\w+)\/?(.*)/) ?? [];
+  if (!pass) return;
+  localStorage.setItem(API, pass);
+  history.replaceState(null, "", `#${rest || "now"}`);
+}
+
+function currentPlace() {
+  const [, view, query] = location.hash.match(/^#?([^?]*)\??(.*)/);
+  return {...Object.fromEntries(new URLSearchParams(query)), view};
+}
+
+function queryOf(fields) {
+  const given = Object.entries(fields).filter(([, value]) => (value ?? "") !== "");
+  return given.length ? `?${new URLSearchParams(given)}` : "";
+}
+
+function addressOf({view, ...fields}) {
+  return `#${view}${queryOf(fields)}`;
+}
+
+async function request(route, options) {
+  const response = await fetch(API + route, {
+    headers: {Authorization: `Bearer ${localStorage.getItem(API)}`},
+    signal: AbortSignal.timeout(route === "pulse" ? PULSE_TIMEOUT_MS : CALL_TIMEOUT_MS),
+    ...options,
+  });
+  const reply = await response.json();
+  if (!response.ok) throw Object.assign(new Error(), reply.error, {status: response.status});
   return reply;
 }
-const show = (label, change, ariaPressed) =>
-  el("button", label, {ariaPressed, onclick: () => { Object.assign(view, change); refresh() }});
-const act = (label, name, fields, question) => el("button", label, {onclick: () =>
-  (!question || confirm(question)) && api(name, fields, "POST").then(refresh, alert)});
-function draw(id, title, list, render, ...last) {
-  if (drawn[id] == (drawn[id] = JSON.stringify([title, list]))) return;
-  byId(id).replaceChildren(...list.length ? [title && el("h2", title), ...list.map(render),
-    ...last].filter(Boolean) : []);
+
+function read(operation, fields = {}) {
+  return request(operation + queryOf(fields));
 }
-const decisions = ({report_id, proposal_id}) => (report_id ? ["Dismiss", "Withhold"] : proposal_id ?
-  ["Accept", "Decline"] : []).map(d => act(d, "review", {report_id, proposal_id,
-  decision: d.toLowerCase()}));
-const message = m => item(m.sender, "", [m.message_id, when(m.at), m.audience && "private",
-  ...["answers", "declines", "withdraws", "consumes", "resolves"].map(k => m.data[k] &&
-  `${k} ${m.data[k].join(", ")}`)], [m.text, ...(m.data.asks ?? []).map(a =>
-  `\\u2192 asks ${a.to.join(", ")} (${a.ask_id}) ${a.text}`)].filter(Boolean).join("\\n"));
-function thread([first, ...replies]) {
-  const node = message(first);
-  node.append(...replies.map(message));
+
+function problemOf(error) {
+  if (error.code === "unauthorized") {
+    const remedy = "Run the command owner-link, and open the link that it prints.";
+    const hasPass = localStorage.getItem(API);
+    return {title: hasPass ? "This link has expired." : "This page needs a link.", remedy};
+  }
+  if (error.status) return {title: "The hub cannot answer.", remedy: `It says: ${error.message}.`};
+  return {title: "The hub does not answer.", remedy: "Check that it runs. This page keeps trying."};
+}
+
+// ---- Words and numbers ----
+
+const spaced = name => name.replaceAll("_", " ");
+const number = value => value.toLocaleString("en");
+const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const percent = share => `${Math.round(100 * share)}%`;
+const sum = values => values.reduce((total, value) => total + value, 0);
+const dollars = cents => `$${(cents / 100).toFixed(2)}`;
+const compact = value => value.toLocaleString("en", {notation: "compact"});
+const clockTime = at => new Date(at).toLocaleTimeString([], {timeStyle: "short"});
+const dateTime = at => new Date(at).toLocaleString([], {dateStyle: "medium", timeStyle: "short"});
+
+function duration(seconds) {
+  if (seconds < 60) return `${Math.round(seconds)} s`;
+  if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
+  if (seconds < 172800) return `${Math.round(seconds / 3600)} h`;
+  return `${Math.round(seconds / 86400)} days`;
+}
+
+// By the hub's clock, since the reader's may be wrong.
+function secondsSince(at) {
+  const {hub, readAt} = state.shown;
+  return (Date.parse(hub.now) + Date.now() - readAt - Date.parse(at)) / 1000;
+}
+
+function relative(at) {
+  const seconds = secondsSince(at);
+  if (seconds < 0) return seconds > -60 ? "within a minute" : `in ${duration(-seconds)}`;
+  return seconds < 60 ? "just now" : `${duration(seconds)} ago`;
+}
+
+// ---- Making nodes ----
+
+// Characters that hide, reorder or pile up. Joiners stay where emoji and other scripts need them.
+const UNSEEN = new RegExp([
+  /(?<=\p{M}{4})\p{M}+/u,
+  /(?<![^\0-\x7f])[\u200c\u200d\ufe0f]/u,
+  /(?:(?![\n\t\u200c\u200d\ufe0f]|\r\n)[\p{Cc}\p{Zl}\p{Zp}\p{DI}\ufff9-\ufffb])+/u,
+].map(part => part.source).join("|").replace(/.*/, "($&)"), "u");
+
+function markFor(run) {
+  const [first, ...rest] = run;
+  const code = first.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
+  const mark = document.createElement("mark");
+  mark.append(rest.length ? `U+${code} and ${rest.length} more` : `U+${code}`);
+  return mark;
+}
+
+function setAttribute(node, name, value) {
+  if (name === "style") node.style.cssText = value; // the policy forbids it as an attribute
+  else node.setAttribute(name, value);
+}
+
+// el("p.class", {attribute: value}, ...children). Attributes are optional; falsy things are left
+// out. A `data-key` says what a node stands for, so that it is never reused for something else.
+function el(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElement(tag);
+  node.classList.add(...classes);
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") node[name] = value;
+    else if (value) setAttribute(node, name, value);
+  }
+  for (const child of children.flat(Infinity).filter(Boolean)) {
+    const pieces = child instanceof Node ? [child] : child.split(UNSEEN);
+    pieces.forEach((piece, index) => node.append(index % 2 ? markFor(piece) : piece));
+  }
   return node;
 }
-async function drawRoom(room_id) {
-  const {before = "", path, version} = view;
-  const [room, page, card, file] = await Promise.all([api("digest", {room_id}),
-    api("transcript", {room_id, tail: true, before}), api("scorecard", {room_id}),
-    path && api("file", {room_id, path, version, since_version: version - 1})]);
-  if (room_id != view.room) return;
-  draw("threads", "Threads", [...Map.groupBy(page.events, m => m.thread_id).values()].reverse(),
-    thread, before && show("Latest", {before: ""}),
-    page.earlier && show("Earlier", {before: page.earlier}));
-  draw("phases", "Phases", room.phases, p => item(p.track, `${p.current}: ${p.status}`,
-    [`steward ${p.steward ?? "wanted"}`, p.next && `next ${p.next}`], p.note));
-  draw("claims", "Claims", room.claims, c => item(c.name, `${c.status}: ${c.owner ?? "nobody"}`,
-    [c.deputy && `deputy ${c.deputy}`, c.expires_at && `until ${when(c.expires_at)}`,
-    c.waiting_for && `waits for ${c.waiting_for}`, ...c.paths], c.next_step));
-  draw("votes", "Votes", room.votes, v => item(v.vote_id, v.topic, [`${v.ballots_counted} of ` +
-    `${v.voters} counted`, v.closed ? "closed" : `closes ${when(v.closes_at)}`],
-    v.options.map(o => v.closed ? `${o}: ${v.counts[o]}` : o).join("\\n")));
-  draw("fixes", "Fixes to merge", room.fixes, f => item(f.name, f.path, [f.raised_by], f.what));
-  draw("files", "Files", room.files, f => item(f.path, `version ${f.version}`, [f.updated_by,
-    `+${f.lines_added} -${f.lines_removed}`], f.summary,
-    show("Diff", {path: f.path, version: f.version})));
-  draw("diff", `${path}, version ${version}`, file ? [file.diff] : [], diff => el("pre",
-    diff.split(/(?<=\\n)/, 5000).map(l => el({"+": "ins", "-": "del"}[l[0]] ?? "span", l))),
-    version > 1 && show("Older", {version: version - 1}), show("Close", {path: ""}));
-  draw("scorecard", "Scorecard", Object.entries(card).slice(1), ([name, value]) => el("div",
-    [el("span", words(name)), el("b", name == "votes" ? value.map(v =>
-    `${v.ballots_counted}/${v.voters}`).join(", ") : `${value ?? "-"}`)], {className: "line"}));
+
+// ---- Drawing: the page is patched, never replaced ----
+
+function childrenByKey(parent) {
+  const children = new Map();
+  const seen = new Map();
+  for (const child of parent.childNodes) {
+    const kind = `${child.nodeName} ${child.dataset?.key ?? child.classList?.[0]}`;
+    seen.set(kind, (seen.get(kind) ?? 0) + 1);
+    children.set(`${seen.get(kind)} ${kind}`, child);
+  }
+  return children;
 }
-async function drawAll() {
-  const [hub, {audit}] = await Promise.all([api("overview"), api("audit")]);
-  view.room ??= hub.rooms[0]?.room_id;
-  draw("switch", "", [hub.paused], p => p ? act("Resume", "resume") : act("Pause", "pause"));
-  draw("attention", "Needs you", hub.attention.length ? hub.attention : [0], n => n ?
-    item(words(n.kind), n.text, [], n.detail, decisions(n)) : el("p", "Nothing needs you."));
-  draw("seats", "Seats", hub.seats, s => item(s.fellow_id, [s.presence, s.activity,
-    s.owed && `owes ${s.owed}`].filter(Boolean).join(", "), [s.operator ? "operator" :
-    s.powers.join(", "), s.rooms.join(", "), `lease to ${when(s.lease_expires_at)}`,
-    s.interests.join(", ")], "", act("Revoke", "revoke", {fellow_id: s.fellow_id},
-    `Revoke the lease of ${s.fellow_id}?`)));
-  draw("rooms", "", hub.rooms.map(r => [r, r.room_id == view.room]), ([r, chosen]) => show(
-    r.room_id + (r.closed ? " (closed)" : ""), {room: r.room_id, before: "", path: ""}, chosen),
-    el("small", hub.rooms.find(r => r.room_id == view.room)?.purpose));
-  draw("audit", "Audit log", audit.slice(0, 12), a => item(a.operation, Object.entries(a.detail)
-    .map(([name, value]) => `${words(name)}: ${value}`).join(", "), [a.actor, when(a.at)]));
-  if (view.room) await drawRoom(view.room);
+
+function isInUse(node) {
+  const selection = getSelection();
+  if (node.contains(document.activeElement)) return true;
+  return !selection.isCollapsed && selection.containsNode(node, true);
 }
-const refresh = () => drawAll().then(() => "", error => `Not updating: ${error.message}`)
-  .then(status => byId("status").textContent = status);
-(async function poll() { document.hidden || await refresh(); setTimeout(poll, 2000) })();
+
+function patchChildren(parent, fresh) {
+  const old = childrenByKey(parent);
+  const wanted = childrenByKey(fresh);
+  for (const [key, child] of old) {
+    if (!wanted.has(key)) child.remove();
+  }
+  let next = parent.firstChild;
+  for (const [key, child] of wanted) {
+    const kept = old.get(key);
+    if (kept) patch(kept, child);
+    // Moving a node would drop its focus and selection, so the others move around it.
+    if (kept && (kept === next || isInUse(kept))) next = kept.nextSibling;
+    else parent.insertBefore(kept ?? child, next);
+  }
+}
+
+function patch(node, fresh) {
+  if (node instanceof Text) {
+    if (node.data !== fresh.data) node.data = fresh.data;
+    return;
+  }
+  for (const name of node.getAttributeNames()) {
+    if (!fresh.hasAttribute(name)) node.removeAttribute(name);
+  }
+  for (const {name, value} of fresh.attributes) {
+    if (node.getAttribute(name) !== value) setAttribute(node, name, value);
+  }
+  node.onclick = fresh.onclick;
+  node.onsubmit = fresh.onsubmit;
+  patchChildren(node, fresh);
+}
+
+// What the reader is looking at, likeliest first. At the very top, news may push the rest down.
+function landmarks() {
+  const headerEnd = document.querySelector("header")?.getBoundingClientRect().bottom;
+  const inSight = [];
+  for (const node of document.querySelectorAll("main :is(article, h2, .line)")) {
+    const {top, bottom} = node.getBoundingClientRect();
+    if (bottom > headerEnd && top < innerHeight) inSight.push({node, top});
+  }
+  const inUse = inSight.filter(({node}) => isInUse(node));
+  return scrollY > 0 ? [...inUse, ...inSight] : inUse;
+}
+
+// A card that changes column is a new node, so the focus follows its key.
+function restoreFocus(key) {
+  const heir = document.querySelector(`:is(a, button)[data-key="${CSS.escape(key)}"]`);
+  (heir ?? document.querySelector("main")).focus({preventScroll: true});
+}
+
+function draw() {
+  const focused = document.activeElement;
+  const before = landmarks();
+  patchChildren(document.getElementById("page"), el("div", wholePage()));
+  const landmark = before.find(({node}) => node.isConnected);
+  const drift = landmark ? landmark.node.getBoundingClientRect().top - landmark.top : 0;
+  if (drift) scrollBy(0, drift);
+  if (!focused.isConnected) restoreFocus(focused.dataset.key);
+  document.title = pageTitle();
+}
+
+// ---- Acting ----
+
+function announce(notice) {
+  state.notice = notice;
+  draw();
+  setTimeout(() => {
+    if (state.notice !== notice) return;
+    state.notice = "";
+    draw();
+  }, NOTICE_MS);
+}
+
+// The buttons rest a moment afterwards, since another may have moved under the pointer.
+async function act(event, {operation, fields = {}, question, done}) {
+  if (state.isActing || event.detail > 1) return;
+  if (question && !confirm(`${question} This cannot be undone.`)) return;
+  state.isActing = true;
+  draw();
+  try {
+    await request(operation, {method: "POST", body: JSON.stringify(fields)});
+    announce(done);
+  } catch (error) {
+    announce(error.status ? `Refused: ${error.message}` : "No answer: it may not have been done.");
+  }
+  await refresh();
+  setTimeout(() => {
+    state.isActing = false;
+    draw();
+  }, DOUBLE_CLICK_MS);
+}
+
+function actionButton(label, action, tone = "plain") {
+  return el(`button.${tone}`, {
+    "aria-disabled": state.isActing,
+    onclick: event => act(event, action),
+    onkeydown: event => !(event.repeat && event.key === "Enter"), // a held key presses once
+  }, label);
+}
+
+function pauseButton(isPaused, fellow_id) {
+  const whom = fellow_id ?? "The hub";
+  const fields = {fellow_id};
+  if (isPaused) return actionButton("Resume", {operation: "resume", fields, done: `${whom} runs.`});
+  return actionButton("Pause", {operation: "pause", fields, done: `${whom} is paused.`});
+}
+
+async function copy(text, done) {
+  try {
+    await navigator.clipboard.writeText(text);
+    announce(done);
+  } catch {
+    prompt("Copy this:", text); // over plain HTTP, a browser gives a page no clipboard
+  }
+}
+
+function download(file) {
+  const href = URL.createObjectURL(new Blob([file.text], {type: "application/octet-stream"}));
+  el("a", {href, download: file.path.split("/").pop()}).click();
+  URL.revokeObjectURL(href);
+}
+
+// ---- Parts that views share ----
+
+const row = (...children) => el("div.row", children);
+const stack = (...children) => el("div.stack", children);
+const split = (main, side) => el("div.split", stack(main), stack(side));
+const item = (key, ...children) => el("article", {"data-key": key}, children);
+const chip = (text, tone = "plain") => el(`span.chip.${tone}`, text);
+const empty = text => el("p.empty", text);
+const named = text => el("bdi", text);
+const link = (label, place) => el("a.link.quiet", {href: addressOf(place)}, label);
+
+function joined(parts, separator) {
+  return parts.filter(Boolean).map((part, index) => [index > 0 && separator, part]);
+}
+
+function facts(...parts) {
+  return parts.some(Boolean) && el("small", joined(parts, " \u00b7 "));
+}
+
+function panel(title, ...children) {
+  return el("section.panel", {"data-key": title}, el("h2", title), children);
+}
+
+function choice(label, place, isChosen) {
+  return el("a.link", {href: addressOf(place), "aria-current": isChosen}, label);
+}
+
+function threadLink(label, {room_id, thread_id}) {
+  return link(label, {view: "talk", room: room_id, thread: thread_id});
+}
+
+function opener(key, label, times) {
+  function onclick() {
+    state.opened.set(key, times);
+    draw();
+  }
+  return el("button.quiet", {"data-key": key, onclick}, label);
+}
+
+// A passage that a seat wrote.
+function quote(text) {
+  if (!text) return null;
+  const [excerpt] = text.match(EXCERPT);
+  if (excerpt === text) return el("blockquote", text);
+  if (state.opened.get(text)) return [el("blockquote", text), opener(text, "Show less", 0)];
+  const label = `Cut short. Show all ${counted([...text].length, "character")}`;
+  return [el("blockquote", `${excerpt.trimEnd()}\u2026`), opener(text, label, 1)];
+}
+
+// The first few of a list, and a button for more.
+function some(key, things, few, drawOne) {
+  const times = state.opened.get(key) ?? 0;
+  const most = few + times * ITEMS_PER_OPENING;
+  const left = things.length - most;
+  const label = `Show ${number(Math.min(left, ITEMS_PER_OPENING))} more`;
+  return [things.slice(0, most).map(drawOne), left > 0 && opener(key, label, times + 1)];
+}
+
+function listPanel(title, things, drawOne, ifNone) {
+  if (!things.length) return ifNone && panel(title, empty(ifNone));
+  return panel(title, some(title, things, 8, drawOne));
+}
+
+// Parts are [tone, amount]. The words beside a meter say the same, so it is only a picture.
+function meter(parts, whole) {
+  return el("div.meter", parts.map(([tone, amount]) =>
+    amount > 0 && el(`span.${tone}`, {style: `width: ${100 * amount / whole}%`})));
+}
+
+function usageMeter(used, most) {
+  return meter([[used >= 0.8 * most ? "warn" : "busy", used]], most || used);
+}
+
+// A form only ever leads to an address.
+function addressForm(place, ...controls) {
+  function onsubmit(event) {
+    event.preventDefault();
+    location.hash = addressOf({...place, ...Object.fromEntries(new FormData(event.target))});
+  }
+  return el("form.row", {onsubmit}, controls);
+}
+
+// Each holder with its own time, so that an heir is not blamed for the seat before it.
+function holders({held_by = []}) {
+  const spells = held_by.map(({fellow_id, seconds, dropped}) =>
+    `${fellow_id} ${dropped ? "dropped it after" : "held it"} ${duration(seconds)}`);
+  return spells.join(", then ");
+}
+
+// ---- Progress, spending and seats ----
+
+const COLUMNS = [
+  {name: "waiting", title: "Waiting", tone: "faint"},
+  {name: "ready", title: "Ready", tone: "plain"},
+  {name: "under_way", title: "Under way", tone: "busy"},
+  {name: "done", title: "Done", tone: "good"},
+];
+const MEASURES = [
+  {name: "cents", unit: "", format: dollars},
+  {name: "tokens", unit: " tokens", format: compact},
+  {name: "turns", unit: " turns", format: number},
+];
+const WRITING_SECONDS = 120; // a seat that wrote so lately is at work, whether or not it polls
+
+const taskCount = counts => sum(Object.values(counts));
+
+function progressMeter(counts) {
+  const parts = COLUMNS.map(({name, tone}) => [tone, counts[name]]);
+  return meter(parts.reverse(), taskCount(counts));
+}
+
+// Each measure that was reported or has a budget, money first.
+function amounts(spenders, budget) {
+  return MEASURES.flatMap(({name, unit, format}) => {
+    const reported = spenders.map(seat => seat.spent?.[name]).filter(Number.isInteger);
+    const most = budget?.[name] ?? null;
+    if (!reported.length && most === null) return [];
+    const used = sum(reported);
+    const spent = reported.length ? format(used) : "unknown";
+    const outOf = most === null ? "" : ` of ${format(most)}`;
+    return [{spent, rest: outOf + unit, bar: most !== null && usageMeter(used, most)}];
+  });
+}
+
+function spending(spenders, budget) {
+  return amounts(spenders, budget).map(({spent, rest, bar}) =>
+    [el("p", el("b", spent), el("small", rest)), bar]);
+}
+
+function seatChip(seat) {
+  if (secondsSince(seat.lease_expires_at) >= 0) return chip("lease ended", "bad");
+  if (seat.paused) return chip("paused", "warn");
+  if (["failing", "stopped"].includes(seat.activity)) return chip(seat.activity, "bad");
+  if (seat.operator) return chip("operator");
+  if (seat.silent) return chip("silent", "warn");
+  if (seat.activity) return chip(seat.activity, seat.activity === "working" ? "busy" : "plain");
+  const isWriting = seat.last_write_at && secondsSince(seat.last_write_at) < WRITING_SECONDS;
+  return isWriting ? chip("writing", "busy") : chip(seat.presence);
+}
+
+function lastWrite(seat) {
+  return seat.last_write_at ? `wrote ${relative(seat.last_write_at)}` : "has not written";
+}
+
+// ---- Now ----
+
+const NEED_LABELS = {
+  operator_ask: "asks you",
+  open_claim: "nobody on it",
+  stalled_claim: "stalled",
+  paused: "hub paused",
+  full: "hub full",
+};
+
+function shellWord(word) {
+  return /^\w[\w.#-]*$/.test(word) ? word : `"${word.replace(/[^\w .#-]/g, "?")}"`;
+}
+
+// The page posts nothing, so it gives the command that does. A send is the operator's own.
+function command({settle, fellow_id}) {
+  const {data, ...fields} = settle.fields;
+  const seat = settle.operation === "send" ? {seat: fellow_id} : {};
+  const flags = Object.entries({...seat, ...data, ...fields}).map(([name, value]) =>
+    `--${name.replaceAll("_", "-")} ${shellWord(String(value))}`);
+  const line = ["python agora.py", settle.operation, ...flags].join(" ");
+  return row(el("code", line), el("button", {onclick: () => copy(line, "Copied.")}, "Copy"));
+}
+
+function needHeadline(need) {
+  if (need.ask_id && !need.work) return `${need.from} waits for an answer from ${need.to}`;
+  if (!need.work) return need.text;
+  return [`The ${need.work} `, named(need.name ?? need.message_id ?? need.ask_id)];
+}
+
+function needLink(need) {
+  if (need.thread_id) return threadLink("Open the thread", need);
+  if (need.work) return link("See the work", {view: "work", room: need.room_id});
+  if (need.fellow_id) return link("See the seats", {view: "seats"});
+  return (need.at || need.limit) && link("Review", {view: "review"});
+}
+
+function needItem(need) {
+  const waited = need.at ? secondsSince(need.at) : need.seconds;
+  const subject = need.name ?? need.ask_id ?? need.message_id ?? need.fellow_id ?? need.limit;
+  const key = [need.kind, need.room_id, need.work, subject, need.report_id, need.proposal_id];
+  const when = need.next_at ? ` ${relative(need.next_at)}` : "";
+  return item(key.join(),
+    row(chip(NEED_LABELS[need.kind] ?? spaced(need.kind), "warn"), el("h3", needHeadline(need))),
+    quote(need.detail),
+    need.default && el("p", "Its default: ", named(need.default)),
+    need.settle && command(need),
+    row(facts(need.room_id, waited !== null && `waiting for ${duration(waited)}`, holders(need),
+      need.offered_to && `offered to ${need.offered_to}`, need.next && `next, ${need.next}${when}`),
+    needLink(need)));
+}
+
+const COMMISSION_CHIPS = {
+  open: ["nobody has it", "warn"],
+  held: ["under way", "busy"],
+  waiting: ["under way", "busy"],
+  delivered: ["delivered", "good"],
+  closed: ["closed"],
+};
+
+function commissionItem(commission) {
+  const {tasks, holder} = commission;
+  const total = tasks ? taskCount(tasks) : 0;
+  return item(commission.thread_id,
+    row(chip(...COMMISSION_CHIPS[commission.state]),
+      facts(`from ${commission.from}`, holder && `with ${holder}`,
+        total && `${tasks.done} of ${counted(total, "task")} done`),
+      threadLink(`Thread ${commission.thread_id}`, commission)),
+    quote(commission.text),
+    total && progressMeter(tasks));
+}
+
+function tile(title, tone, figure, ...children) {
+  return el(`div.tile.${tone}`, el("small", title), el("strong", figure), children);
+}
+
+function needsTile({attention}) {
+  if (!attention.length) return tile("Needs you", "good", "Nothing");
+  const longest = Math.max(...attention.map(need => need.seconds ?? 0));
+  return tile("Needs you", "warn", number(attention.length),
+    facts(longest && `one for ${duration(longest)}`));
+}
+
+function progressTile({rooms}) {
+  const open = rooms.filter(room => !room.closed);
+  const totals = COLUMNS.map(({name}) => [name, sum(open.map(room => room.board_counts?.[name] ?? 0))]);
+  const counts = Object.fromEntries(totals);
+  const total = taskCount(counts);
+  if (!total) return tile("Done", "plain", "No tasks");
+  return tile("Done", "plain", percent(Math.floor(100 * counts.done / total) / 100),
+    facts(`${number(counts.done)} of ${counted(total, "task")}`), progressMeter(counts));
+}
+
+function spendingTile({seats, fleet_budget}) {
+  const [first] = amounts(seats, fleet_budget);
+  if (!first) return tile("Spent", "plain", "Unknown", facts("no driver reports it"));
+  return tile("Spent", "plain", first.spent, facts(first.rest), first.bar);
+}
+
+function seatLine(seat) {
+  const [task] = seat.working_on ?? [];
+  return el("article", {"data-key": seat.fellow_id},
+    row(el("b", seat.fellow_id), seatChip(seat),
+      el("small.end", task ? named(task) : lastWrite(seat))));
+}
+
+function drawNow({hub}) {
+  const spent = spending(hub.seats, hub.fleet_budget);
+  return [
+    el("div.tiles", needsTile(hub), progressTile(hub), spendingTile(hub)),
+    split([
+      listPanel("Needs you", hub.attention, needItem, "Nothing needs you."),
+      listPanel("Commissions", hub.commissions, commissionItem,
+        "None yet. An operator's message that addresses nobody is a commission."),
+    ], [
+      spent.length && panel("Spending", spent),
+      panel("Seats", hub.seats.map(seatLine), !hub.seats.length && empty("The command admit adds one.")),
+    ]),
+  ];
+}
+
+// ---- Work ----
+
+function taskCard(task) {
+  const isOver = task.state === "settled";
+  const awaited = (task.waits_for ?? []).map(ref => named(ref.replace(/^claim:/, "")));
+  const hasChangedHands = task.held_by.some(held => held.dropped || held.fellow_id !== task.owner);
+  return el("article.card", {"data-key": task.name},
+    row(el("h4", named(task.name)), task.status === "cancelled" && chip("cancelled")),
+    quote(isOver ? task.result : task.next_step),
+    facts(
+      task.owner && el("b", task.owner),
+      task.took_seconds !== null && `took ${duration(task.took_seconds)}`,
+      task.waited_seconds >= 60 && `still for ${duration(task.waited_seconds)}`,
+      task.expires_at && `passes on ${relative(task.expires_at)}`,
+      !isOver && task.deputy && `deputy ${task.deputy}`,
+      task.offered_to && `offered to ${task.offered_to}`,
+      task.priority && `priority ${task.priority}`),
+    facts(awaited.length && ["waits for ", joined(awaited, " ")]),
+    facts(!isOver && task.paths.length && ["on ", joined(task.paths.map(named), " ")]),
+    facts(hasChangedHands && holders(task)));
+}
+
+function boardColumn({name, title, tone}, digest) {
+  const tasks = digest.board[name];
+  const count = digest.board_counts[name];
+  const everyTask = {view: "records", room: digest.room_id, prefix: "claim:"};
+  return el(`div.column.${tone}`, {"data-key": name},
+    el("h3.dot", `${title} `, el("small", number(count))),
+    some(name, tasks, 4, taskCard),
+    count > tasks.length && link(`Only ${tasks.length} are here. See all`, everyTask));
+}
+
+function phaseItem(phase) {
+  return item(phase.track,
+    row(named(phase.track), "is at", named(phase.current),
+      chip(phase.status, phase.status === "open" ? "busy" : "good")),
+    quote(phase.note),
+    facts(`steward ${phase.steward ?? "wanted"}`, phase.next && ["next ", named(phase.next)]));
+}
+
+function askItem(ask) {
+  return item(`${ask.ask_id} ${ask.to}`,
+    row(el("h3", `${ask.from} asks ${ask.to === "*" ? "the room" : ask.to}`),
+      ask.overdue && chip("overdue", "warn"), ask.private && chip("private"),
+      facts(`waiting for ${duration(ask.waited_seconds)}`),
+      threadLink(`Thread ${ask.thread_id}`, ask)),
+    quote(ask.text));
+}
+
+function fixItem(fix) {
+  return item(fix.name,
+    row(named(fix.name), "in", named(fix.path)),
+    quote(fix.what),
+    fix.present && [facts("The fixed file holds"), quote(fix.present)],
+    fix.absent && [facts("The fixed file lacks"), quote(fix.absent)],
+    facts(`raised by ${fix.raised_by}`, !(fix.present || fix.absent) && "no test", holders(fix)));
+}
+
+function voteOption(vote, option) {
+  if (!vote.closed) return el("p", named(option));
+  const voters = Object.keys(vote.roll_call).filter(voter => vote.roll_call[voter] === option);
+  const hasWon = option === vote.winner;
+  return [
+    row(named(option), hasWon && chip("winner", "good"),
+      facts(counted(voters.length, "vote"), voters.join(", "))),
+    meter([[hasWon ? "good" : "plain", voters.length]], vote.voters),
+  ];
+}
+
+function voteItem(vote) {
+  return item(vote.vote_id,
+    quote(vote.topic),
+    vote.options.map(option => voteOption(vote, option)),
+    facts(vote.vote_id, `chair ${vote.chair}`, `${vote.ballots_counted} of ${vote.voters} voted`,
+      !vote.closed && `sealed; closes ${relative(vote.closes_at)}`,
+      vote.closed && !vote.winner && "no winner",
+      vote.closed_early && "closed early",
+      vote.outstanding.length && `no ballot from ${vote.outstanding.join(", ")}`));
+}
+
+function recordItem({key, value, version, updated_by, updated_at}) {
+  return item(key,
+    row(named(key), facts(updated_by, relative(updated_at), `version ${version}`)),
+    quote(typeof value === "string" ? value : JSON.stringify(value, null, 2)));
+}
+
+function drawWork({data: digest, place: {room}}) {
+  return [
+    panel("The plan", progressMeter(digest.board_counts),
+      el("div.board", COLUMNS.map(column => boardColumn(column, digest)))),
+    split([
+      listPanel("Open asks", digest.open_asks, askItem, "No ask is open."),
+      listPanel("Queued fixes", digest.fixes, fixItem),
+      listPanel("Stored decisions", digest.rows, recordItem),
+    ], [
+      listPanel("Phases", digest.phases, phaseItem),
+      listPanel("Votes", digest.votes, voteItem),
+    ]),
+    row(link("Every task, fix and decision as stored", {view: "records", room}),
+      link("Every vote's result", {view: "talk", room, query: "Result of vote ballots counted"})),
+  ];
+}
+
+function drawRecords({data, place}) {
+  return el("div.narrow", panel("Stored rows",
+    data.rows.length ? data.rows.map(recordItem) : empty("Nothing is stored here."),
+    data.more_after && link("Next page", {...place, after: data.more_after})));
+}
+
+// ---- Timeline ----
+
+const RANGES = [["1 hour", 3600], ["6 hours", 21600], ["A day", 86400], ["A week", 604800]];
+const TICK_MINUTES = [1, 2, 5, 10, 15, 30, 60, 120, 240, 720, 1440];
+const SPELL_TONES = {held: "busy", waiting: "faint", dropped: "bad", open: "warn"};
+const SHORTEST_SCALE_MS = 600000;
+
+async function readTimeline({room, seconds}) {
+  const [timeline, scorecard] = await Promise.all([
+    read("timeline", {room_id: room, seconds}),
+    read("scorecard", {room_id: room}),
+  ]);
+  return {timeline, scorecard};
+}
+
+// With no range chosen, the scale fits the work of the last day.
+function scaleOf({spells, now}, seconds) {
+  const end = Date.parse(now);
+  const sinceFirst = end - Date.parse(spells[0]?.began_at ?? now);
+  const fitted = Math.min(Math.max(sinceFirst, SHORTEST_SCALE_MS), 86400000);
+  const length = seconds ? 1000 * seconds : fitted;
+  return {start: end - length, end, length};
+}
+
+function ticks(scale, hasLabels) {
+  const minutes = TICK_MINUTES.find(each => scale.length / each <= 7 * 60000);
+  if (!minutes) return [];
+  const step = 60000 * minutes;
+  const zone = 60000 * new Date(scale.start).getTimezoneOffset();
+  const marks = [];
+  for (let at = Math.ceil((scale.start - zone) / step) * step + zone; at < scale.end; at += step) {
+    const share = (at - scale.start) / scale.length;
+    const weekday = new Date(at).toLocaleDateString([], {weekday: "short"});
+    const label = minutes < 1440 ? clockTime(at) : weekday;
+    marks.push(el("small.tick", {style: `left: ${100 * share}%`}, hasLabels && share < 0.9 && label));
+  }
+  return marks;
+}
+
+function timed(spell, scale) {
+  return {
+    ...spell,
+    began: Date.parse(spell.began_at),
+    ended: spell.ended_at ? Date.parse(spell.ended_at) : scale.end,
+    state: spell.dropped ? "dropped" : spell.state,
+    name: spell.ref.replace(/^(claim|phase|fix):/, ""),
+  };
+}
+
+// Spells that overlap go on separate rows of their lane.
+function packed(spells) {
+  const rows = [];
+  for (const spell of spells) {
+    const free = rows.find(each => each.at(-1).ended <= spell.began);
+    if (free) free.push(spell);
+    else rows.push([spell]);
+  }
+  return rows;
+}
+
+function spellBar(spell, scale) {
+  const left = 100 * Math.max(spell.began - scale.start, 0) / scale.length;
+  const width = 100 * (spell.ended - scale.start) / scale.length - left;
+  const style = `left: ${left}%; width: calc(${width}% - 1px)`;
+  return el(`span.spell.${SPELL_TONES[spell.state]}`, {style}, width > 5 && spell.name);
+}
+
+function spellLine(spell) {
+  return row(chip(spell.state, spell.dropped ? "bad" : "plain"), named(spell.name),
+    facts(spell.kind, dateTime(spell.began), duration((spell.ended - spell.began) / 1000)));
+}
+
+function lane(seat, spells, scale) {
+  const key = `lane ${seat}`;
+  const isOpen = state.opened.get(key);
+  const name = opener(key, seat ?? "(nobody)", isOpen ? 0 : 1);
+  name.ariaExpanded = Boolean(isOpen);
+  const bars = packed(spells).map(each => el("div.spells", each.map(one => spellBar(one, scale))));
+  return [
+    el("article.lane", {"data-key": key},
+      name, el("div.track", {"aria-hidden": true}, ticks(scale), bars)),
+    isOpen && el("div.stack", {"data-key": key},
+      spells.length ? spells.map(spellLine) : empty("Nothing in this time.")),
+  ];
+}
+
+function scoreLine(label, value) {
+  return row(el("span", label), el("b.end", value));
+}
+
+function scorecardPanel(score) {
+  const wait = seconds => seconds === null ? "none yet" : duration(seconds);
+  const voters = sum(score.votes.map(vote => vote.voters));
+  const ballots = sum(score.votes.map(vote => vote.ballots_counted));
+  return panel("Scorecard",
+    scoreLine("Longest stall", duration(score.longest_stall_seconds)),
+    score.dropped_by.map(each => scoreLine(`Dropped by ${each.fellow_id}`, number(each.pieces))),
+    scoreLine("Asks answered", `${score.asks_answered} of ${score.asks}`),
+    scoreLine("Asks declined", number(score.asks_declined)),
+    scoreLine("Operators' asks open", number(score.operator_asks_open)),
+    scoreLine("Median wait for an answer", wait(score.wait_median_seconds)),
+    scoreLine("Nine in ten within", wait(score.wait_p90_seconds)),
+    scoreLine("Turnout in votes", voters ? percent(ballots / voters) : "none yet"),
+    scoreLine("Messages", number(score.messages)),
+    scoreLine("Mere acknowledgements", percent(score.acknowledgement_share)),
+    scoreLine("Notices among events", percent(score.notice_share)));
+}
+
+function drawTimeline({hub, place, data: {timeline, scorecard}}) {
+  const scale = scaleOf(timeline, place.seconds);
+  const spells = timeline.spells.map(spell => timed(spell, scale));
+  const members = hub.seats.filter(seat => !seat.operator && seat.rooms.includes(place.room));
+  const names = [...members, ...spells].map(each => each.fellow_id).filter(Boolean);
+  const lanes = [...new Set(names.sort()), null].map(seat =>
+    lane(seat, spells.filter(spell => spell.fellow_id === seat), scale));
+  const ranges = [["Fit", undefined], ...RANGES].map(([label, seconds]) =>
+    choice(label, {...place, seconds}, place.seconds === seconds?.toString()));
+  const legend = Object.entries(SPELL_TONES).map(([name, tone]) => el(`small.dot.${tone}`, name));
+  return split(
+    panel("Who held what",
+      row(ranges, el("span.row.end", legend)),
+      timeline.cut && empty("The oldest work is left out. A shorter range shows all of its own."),
+      el("div.lanes", el("div.lane", facts("Seat"), el("div.track", ticks(scale, true))), lanes)),
+    scorecardPanel(scorecard));
+}
+
+// ---- Talk ----
+
+const MESSAGE_REFS = ["answers", "declines", "withdraws", "consumes", "resolves"];
+
+// The oldest message on the page, if the reader is among them: new ones must not push it off.
+function messageToKeep() {
+  const isReading = state.shown?.address === location.hash && landmarks().length;
+  return isReading ? state.shown.data.messages?.[0]?.message_id : null;
+}
+
+async function readMessages({room, thread, query, before}) {
+  const operation = query ? "search" : "transcript";
+  const fields = query ? {query} : {thread_id: thread, tail: true};
+  const keep = messageToKeep();
+  const found = {messages: [], withheld: [], earlier: before};
+  for (let pages = 0; pages < MOST_MESSAGE_PAGES; pages++) {
+    const page = await read(operation, {...fields, room_id: room, before: found.earlier});
+    const start = page.events.findIndex(message => message.message_id === keep);
+    found.messages.unshift(...page.events.slice(Math.max(start, 0)));
+    found.withheld.push(...page.withheld);
+    found.earlier = start > 0 ? keep : page.earlier;
+    const wantsMore = keep ? start < 0 : thread;
+    if (!wantsMore || !found.earlier) break;
+  }
+  return found;
+}
+
+function askInMessage(ask, message) {
+  return [
+    row(chip(`asks ${ask.to.join(", ")}`, "busy"),
+      facts(ask.ask_id, ask.default && ["default ", named(ask.default)])),
+    ask.text !== message.text && quote(ask.text),
+  ];
+}
+
+function messageItem(message, {data, place}) {
+  const {message_id, thread_id, audience, reply_to} = message;
+  const refs = MESSAGE_REFS.filter(name => message.data[name]?.length);
+  return item(message_id,
+    row(el("h3", message.sender), facts(message_id, dateTime(message.at)),
+      audience && chip(`private: ${audience.join(", ")}`, "warn"),
+      data.withheld.includes(message_id) && chip("withheld from seats", "bad"),
+      !place.thread && threadLink(`Thread ${thread_id}`, message)),
+    quote(message.text),
+    message.data.asks?.map(ask => askInMessage(ask, message)),
+    facts(reply_to && `replies to ${reply_to}`,
+      message.mentions.length && `mentions ${message.mentions.join(", ")}`,
+      ...refs.map(name => `${name} ${message.data[name].join(", ")}`),
+      message.source_refs.length && ["cites ", joined(message.source_refs.map(named), " ")]));
+}
+
+function talkTitle({thread, query}) {
+  if (query) return "Found, newest first";
+  return thread ? `Thread ${thread}` : "Messages, newest first";
+}
+
+function drawTalk(shown) {
+  const {data, place} = shown;
+  const wholeRoom = {view: "talk", room: place.room};
+  const messages = data.messages.map(message => messageItem(message, shown));
+  const earlier = data.earlier && link("Earlier messages", {...place, before: data.earlier});
+  const box = {type: "search", name: "query", value: place.query, maxlength: 200};
+  return el("div.stack.narrow",
+    addressForm(wholeRoom,
+      el("input", {...box, "aria-label": "Words to find", placeholder: "Words to find"}),
+      el("button", "Search")),
+    panel(talkTitle(place),
+      (place.thread || place.query || place.before) && link("Latest messages", wholeRoom),
+      !messages.length && empty("No messages."),
+      place.thread ? [earlier, messages] : [messages.reverse(), earlier]));
+}
+
+// ---- Files ----
+
+const DIFF_TONES = {"+": "good", "-": "bad", "@": "busy"};
+const VERSIONS_BEFORE = 100; // a page of versions starts so far before the one that is read
+
+async function readFiles({room, path, version, from, after}) {
+  if (!path) return read("files", {room_id: room, after});
+  const file = await read("file", {room_id: room, path, version, since_version: from});
+  const skipped = Math.max(file.version - VERSIONS_BEFORE, 0);
+  return {file, ...await read("files", {room_id: room, path, after: skipped})};
+}
+
+function versionFacts(file) {
+  return facts(el("b", file.updated_by), relative(file.updated_at), counted(file.lines, "line"),
+    `+${file.lines_added} -${file.lines_removed}`);
+}
+
+function fileItem(file, room) {
+  const {path, version} = file;
+  return item(path,
+    row(link(named(path), {view: "files", room, path, version}), chip(`version ${version}`),
+      versionFacts(file)),
+    quote(file.summary));
+}
+
+function versionItem(file, room) {
+  const place = {view: "files", room, path: file.path, version: file.version};
+  return item(file.version,
+    row(link(`Version ${file.version}`, place), link("Changes", {...place, from: file.version - 1})),
+    versionFacts(file),
+    quote(file.summary));
+}
+
+function textLine(line, index) {
+  return el("div.line", el("span", String(index + 1)), el("span", line.replace(/\r$/, "")));
+}
+
+// The sign has a column of its own, where no text can imitate it.
+function diffLine(line) {
+  const sign = line[0];
+  const tone = DIFF_TONES[sign] ?? "plain";
+  return el(`div.line.${tone}`, el("span", sign), el("span", line.slice(1)));
+}
+
+function fileLines(file) {
+  const isDiff = "diff" in file;
+  const text = isDiff ? file.diff : file.text;
+  if (!text) return empty(isDiff ? "The two versions are the same." : "The file is empty.");
+  const lines = text.replace(/\n$/, "").split("\n").slice(isDiff ? 2 : 0);
+  const [drawn, more] = some(location.hash, lines, 500, isDiff ? diffLine : textLine);
+  return [el("div.lines", drawn), more];
+}
+
+function versionInput(label, name, value) {
+  return el("label.row", label, el("input", {type: "number", min: "0", name, value}));
+}
+
+function drawFile({data: {file, versions, more_after}, place: {room, path, from}}) {
+  const title = from ? `From version ${from} to ${file.version}` : `Version ${file.version}`;
+  const isOutdated = versions.at(-1).version > file.version;
+  const thisFile = {view: "files", room, path};
+  return split(
+    panel(title,
+      row(named(file.path), isOutdated && chip("not the latest", "warn"), versionFacts(file),
+        !from && el("button.end", {onclick: () => download(file)}, "Download")),
+      fileLines(file)),
+    [
+      panel("Compare", addressForm(thisFile, versionInput("From", "from", from),
+        versionInput("to", "version", file.version), el("button", "Show"))),
+      listPanel("Versions", versions.toReversed(), each => versionItem(each, room)),
+      more_after && link("Later versions", thisFile),
+      versions[0].version > 1 && link("Earlier versions", {...thisFile, version: versions[0].version}),
+    ]);
+}
+
+function drawFiles(shown) {
+  const {data, place} = shown;
+  if (place.path) return drawFile(shown);
+  return el("div.narrow", panel("Files",
+    data.files.map(file => fileItem(file, place.room)),
+    !data.files.length && empty("No seat has shared a file here."),
+    data.more_after && link("Next page", {...place, after: data.more_after})));
+}
+
+// ---- Seats ----
+
+function seatCard(seat) {
+  const {fellow_id} = seat;
+  const revoke = {
+    operation: "revoke",
+    fields: {fellow_id},
+    question: `Revoke the lease of ${fellow_id}? Its work passes on.`,
+    done: `The lease of ${fellow_id} is revoked.`,
+  };
+  return el("article.panel", {"data-key": fellow_id},
+    row(el("h2", fellow_id), seatChip(seat), el("small.end", lastWrite(seat))),
+    quote(seat.detail),
+    seat.silent && el("p", "It let a deadline pass, and has written nothing since."),
+    seat.working_on?.length && el("p", "On ", joined(seat.working_on.map(named), " ")),
+    spending([seat], seat.budget),
+    facts(seat.presence === "offline" ? "not polling" : "polling", seat.owed && `owes ${seat.owed}`,
+      `in ${seat.rooms.join(", ")}`, `lease to ${dateTime(seat.lease_expires_at)}`,
+      !seat.operator && seat.powers.length && `powers: ${seat.powers.join(", ")}`),
+    facts(seat.interests.length && joined(seat.interests.map(named), " ")),
+    row(pauseButton(seat.paused, fellow_id), actionButton("Revoke", revoke, "bad")));
+}
+
+function drawSeats({hub}) {
+  if (!hub.seats.length) return panel("Seats", empty("The command admit adds one."));
+  return el("div.grid", hub.seats.map(seatCard));
+}
+
+// ---- Review ----
+
+async function readReview({before}) {
+  const replies = await Promise.all([read("queue"), read("audit", {before}), read("limits")]);
+  return Object.assign(...replies);
+}
+
+function decisionButton(label, fields, what, tone) {
+  const decision = label.toLowerCase();
+  return actionButton(label, {
+    operation: "review",
+    fields: {...fields, decision},
+    question: `${label} ${what}?`,
+    done: `Done: ${decision} ${what}.`,
+  }, tone);
+}
+
+function quotedMessage({sender, message_id, text}) {
+  return [facts([el("b", sender), ` wrote in ${message_id}`]), quote(text)];
+}
+
+function reportItem(report) {
+  const {report_id, message_id, sender} = report;
+  return item(report_id,
+    row(el("h3", `${report.by} reports a message of ${sender}`), facts(relative(report.at))),
+    quote(report.reason),
+    quotedMessage(report),
+    row(decisionButton("Dismiss", {report_id}, `the report on ${message_id}`),
+      decisionButton("Withhold", {report_id}, `${message_id} of ${sender} from seats`, "bad")));
+}
+
+function proposalItem(proposal) {
+  const {proposal_id} = proposal;
+  const what = `proposal ${proposal_id} of ${proposal.by}`;
+  return item(proposal_id,
+    row(el("h3", `${proposal.by} proposes to keep this`), facts(relative(proposal.at))),
+    quote(proposal.note),
+    proposal.messages.map(quotedMessage),
+    row(decisionButton("Accept", {proposal_id}, what), decisionButton("Decline", {proposal_id}, what)));
+}
+
+function auditItem({id, at, actor, operation, detail}) {
+  const fields = Object.entries(detail).map(([name, value]) =>
+    [`${spaced(name)} `, named(typeof value === "string" ? value : JSON.stringify(value))]);
+  return item(id, row(el("h3", operation), facts(actor, dateTime(at))), facts(...fields));
+}
+
+function capacityLine({name, value, used, days_left}) {
+  const format = name.endsWith("bytes") ? bytes => `${(bytes / 2 ** 20).toFixed(1)} MiB` : number;
+  const left = days_left !== null && `${duration(86400 * days_left)} left`;
+  return item(name,
+    row(el("span", spaced(name)), facts(`${format(used)} of ${format(value)}`, left)),
+    meter([["plain", used]], value));
+}
+
+function drawReview({data: {reports, proposals, audit, limits}, place}) {
+  const oldest = audit.at(-1)?.id;
+  return split([
+    listPanel("Reports", reports, reportItem, "No report awaits you."),
+    listPanel("Proposals", proposals, proposalItem, "No proposal awaits you."),
+    panel("Audit log", place.before && link("Latest rows", {view: "review"}),
+      some("audit", audit, 12, auditItem),
+      oldest > 1 && link("Earlier page", {view: "review", before: oldest})),
+  ], panel("Capacity", limits.filter(limit => limit.used !== null).map(capacityLine),
+    facts("Time left is at the pace of the last day. The command limits raises one.")));
+}
+
+// ---- The whole page ----
+
+const readNothing = () => ({});
+const readDigest = ({room}) => read("digest", {room_id: room});
+const readRecords = ({room, prefix, after}) => read("rows", {room_id: room, prefix, after});
+
+const VIEWS = [
+  {name: "now", tab: "Now", read: readNothing, draw: drawNow},
+  {name: "work", tab: "Work", read: readDigest, draw: drawWork, hasRoom: true},
+  {name: "records", read: readRecords, draw: drawRecords, hasRoom: true},
+  {name: "timeline", tab: "Timeline", read: readTimeline, draw: drawTimeline, hasRoom: true},
+  {name: "talk", tab: "Talk", read: readMessages, draw: drawTalk, hasRoom: true},
+  {name: "files", tab: "Files", read: readFiles, draw: drawFiles, hasRoom: true},
+  {name: "seats", tab: "Seats", read: readNothing, draw: drawSeats},
+  {name: "review", tab: "Review", read: readReview, draw: drawReview},
+];
+
+const currentView = () => VIEWS.find(view => view.name === currentPlace().view) ?? VIEWS[0];
+const isOverdue = () => Date.now() - state.confirmedAt > POLL_MS + PULSE_TIMEOUT_MS;
+
+function pageTitle() {
+  if (state.problem) return "Not live - Agora";
+  const needs = state.shown?.hub.attention.length;
+  return needs ? `(${needs}) Agora` : "Agora";
+}
+
+function liveChip() {
+  if (state.problem) return chip("Not live", "bad");
+  if (isOverdue()) return chip("Checking");
+  return state.shown.hub.paused ? chip("Paused", "warn") : chip("Live", "good");
+}
+
+// The age stands outside the alert, so that a screen reader does not repeat it.
+function warning({title, remedy}) {
+  const age = duration((Date.now() - state.confirmedAt) / 1000);
+  return el("p.warning", el("span", {role: "alert"}, el("b", title), ` ${remedy}`),
+    state.shown && el("b", ` What you see is ${age} old.`));
+}
+
+function copyLink() {
+  const link = new URL(`#${localStorage.getItem(API)}/${location.hash.slice(1)}`, location.href);
+  copy(link.href, "Copied. Whoever has this link can read everything, until it expires.");
+}
+
+function header() {
+  const {room} = currentPlace();
+  const tabs = VIEWS.filter(view => view.tab).map(view => el("a", {
+    href: addressOf({view: view.name, room}),
+    "aria-current": view === currentView() && "page",
+  }, view.tab));
+  return el("header",
+    el("div.bar", el("h1", "Agora"), el("nav.tabs", {"aria-label": "Views"}, tabs), liveChip(),
+      state.shown && el("button", {onclick: copyLink, "data-key": "link"}, "Copy link"),
+      state.shown && pauseButton(state.shown.hub.paused)),
+    state.problem && warning(state.problem));
+}
+
+function roomPicker({hub, view, place}) {
+  const rooms = hub.rooms.map(({room_id, closed}) => choice(
+    closed ? `${room_id} (closed)` : room_id,
+    {view: view.name, room: room_id},
+    room_id === place.room));
+  const purpose = hub.rooms.find(room => room.room_id === place.room)?.purpose;
+  return el("nav.row", {"aria-label": "Rooms"}, rooms, facts(purpose && named(purpose)));
+}
+
+function content(shown) {
+  if (!shown) return null;
+  if (state.problem && shown.address !== location.hash) return empty("This view is not loaded.");
+  const {view, data} = shown;
+  return el("div.stack", {"data-key": shown.address},
+    view.hasRoom && roomPicker(shown),
+    data.refusal ? panel("Nothing to show", empty(data.refusal)) : view.draw(shown));
+}
+
+function wholePage() {
+  return [
+    header(),
+    el(state.problem ? "main.old" : "main", {tabindex: "-1", "data-key": "main"},
+      content(state.shown)),
+    el("p.notice", {role: "status"}, state.notice),
+  ];
+}
+
+// ---- Keeping up with the hub ----
+
+// An address that names nothing is the reader's slip, and no fault of the hub.
+async function readView(view, place) {
+  if (view.hasRoom && !place.room) return {refusal: "There is no room yet."};
+  try {
+    return await view.read(place);
+  } catch (error) {
+    if (error.status < 500 && error.code !== "unauthorized") return {refusal: error.message};
+    throw error;
+  }
+}
+
+async function readPage(stamp) {
+  const address = location.hash;
+  const view = currentView();
+  const place = currentPlace();
+  const hub = await read("overview");
+  const readAt = Date.now();
+  place.room ??= hub.rooms[0]?.room_id;
+  return {address, view, place, hub, stamp, readAt, data: await readView(view, place)};
+}
+
+function isCurrent(shown, stamp) {
+  if (shown?.stamp !== stamp) return false;
+  return shown.address === location.hash && Date.now() - shown.readAt < REREAD_MS;
+}
+
+async function checkHub() {
+  try {
+    const {stamp} = await read("pulse");
+    const shown = isCurrent(state.shown, stamp) ? state.shown : await readPage(stamp);
+    return {shown, confirmedAt: Date.now(), problem: null};
+  } catch (error) {
+    return {problem: problemOf(error)};
+  }
+}
+
+async function refresh() {
+  const round = ++state.round;
+  const {shown: last, problem: lastProblem} = state;
+  const wasOverdue = isOverdue();
+  clearTimeout(state.timer);
+  if (wasOverdue) draw();
+  const news = await checkHub();
+  if (round !== state.round) return;
+  Object.assign(state, news);
+  state.timer = setTimeout(refresh, document.hidden ? REREAD_MS : POLL_MS);
+  if (state.shown === last && !(wasOverdue || lastProblem || state.problem)) return;
+  draw();
+  if (state.shown?.address !== last?.address) scrollTo(0, state.scrolls.get(location.hash) ?? 0);
+}
+
+function followAddress() {
+  state.scrolls.set(state.shown?.address, scrollY);
+  takePass();
+  refresh();
+}
+
+history.scrollRestoration = "manual";
+addEventListener("hashchange", followAddress);
+document.addEventListener("visibilitychange", refresh);
+followAddress();
 """
-_PAGE = f"""<!doctype html><html lang="en"><meta charset="utf-8"><title>Agora</title>
-<meta name="viewport" content="width=device-width, initial-scale=1"><style>{_PAGE_STYLE}</style>
-<header><h1>Agora</h1><span id="status" role="status"></span><span id="switch"></span></header>
-<section id="attention"></section><section id="seats"></section><nav id="rooms"></nav>
-<div class="columns"><div><section id="threads"></section></div><div>
-<section id="phases"></section><section id="claims"></section><section id="votes"></section>
-<section id="fixes"></section><section id="files"></section><section id="diff"></section>
-<section id="scorecard"></section></div></div><section id="audit"></section>
-<script>{_PAGE_SCRIPT}</script></html>
+
+_PAGE = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Agora</title>
+<style>{_PAGE_STYLE}</style>
+<body>
+<noscript>This page needs JavaScript. The command overview shows the same.</noscript>
+<div id="page"></div>
+<script>{_PAGE_SCRIPT}</script>
+</html>
 """
 
 
