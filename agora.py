@@ -10330,10 +10330,15 @@ def _render_owed(owed: _Json, paste: _Paste) -> Iterator[str]:
     yield from _render(_omitting(owed, ["count", *verbs]))
 
 
+def _owed_in(inbox: _Json) -> _Json:
+    """Advice to end the turn must not stand above messages that are still to be read."""
+    return _omitting(inbox["owed"], ["advice"] if inbox["for_you"] else [])
+
+
 def _render_inbox(inbox: _Json, paste: _Paste) -> Iterator[str]:
     below = {event.get("message_id") for event in inbox["for_you"]}
     earlier = [row for row in inbox["owed"]["mentions"] if row["message_id"] not in below]
-    yield from _render_owed(inbox["owed"] | {"mentions": earlier}, paste)
+    yield from _render_owed(_owed_in(inbox) | {"mentions": earlier}, paste)
     for name, title in ("for_you", "For you:"), ("recent", "Other recent messages:"):
         if inbox[name]:
             yield from ("", title)
@@ -10886,7 +10891,7 @@ class _JsonForm:
         if operation == "owed":
             return _owed_for_model(shown)
         if operation == "inbox":
-            return shown | {"owed": _owed_for_model(shown["owed"])}
+            return shown | {"owed": _owed_for_model(_owed_in(shown))}
         if operation == "digest":
             return shown | {"board": _board_for_model(shown["board"])}
         return shown
@@ -13610,8 +13615,7 @@ class _ShellForm:
         return f"{_program()} {_command_to_paste(call, self.seat_words)}"
 
     def content(self, operation: str, reply: _Json) -> list[str]:
-        shown = _omitting(reply, ["has_more", "next_line"])
-        lines = _reply_lines(operation, shown, self.paste)
+        lines = _reply_lines(operation, reply, self.paste)
         if not lines:
             return ["Done." if _seat_operation(operation).method == "POST" else "Nothing to show."]
         return [part for line in lines for part in _wrapped(line)]

@@ -3296,10 +3296,12 @@ def test_inbox_takes_a_newcomer_to_its_message_in_one_call(web, as_ann):
     for number in range(300):
         web.bob.say(f"chatter {number}")
     web.bob.say("Ann, look.", mentions=["ann"])
-    for_you, recent = as_ann("inbox").split("For you:")[1].split("Other recent messages:")
+    owed, for_you, recent = re.split("For you:|Other recent messages:", as_ann("inbox"))
+    assert owed.strip() == "count: 0"
     assert "  | Ann, look." in for_you and "  | chatter 299" in recent
     assert "290 more messages" in recent
-    assert "For you:" not in as_ann("inbox")
+    again = as_ann("inbox")
+    assert "For you:" not in again and "Ending the turn" in again
 
 
 def test_digest_shows_the_board_one_line_a_task(web, as_ann):
