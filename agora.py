@@ -11836,6 +11836,10 @@ class _TurnResult(NamedTuple):
     fault: str = ""  # what went wrong, if anything did
     interruption: str = ""  # why the driver ended it early, through no fault of the seat
 
+    @property
+    def is_good(self) -> bool:
+        return not (self.fault or self.interruption)
+
 
 def _watch_turn(turn: _KeptTurn, seconds: int, halt: Callable[[], str]) -> tuple[str, str]:
     """Waits for the turn to end by itself; or returns the fault, or the halt, that must end it."""
@@ -12319,8 +12323,44 @@ class _Lookout:
         return str(reply["next_cursor"])
 
 
-def _doubled(seconds: float, times: int) -> float:
-    return float(min(_MAX_BACKOFF_SECONDS, seconds * 2 ** min(times, 10)))
+@dataclass
+class _Pace:
+    """The rests that a seat earns, each twice as long as the last, by turns that lead nowhere."""
+
+    clock: _Clock
+    first_backoff: int  # seconds
+    fault: str = ""  # of the last turn that failed
+    failures: int = 0  # in a row
+    fruitless_turns: int = 0  # in a row
+    rest_until: float = 0  # on the monotonic clock
+
+    def rest_left(self) -> float:
+        return max(0, self.rest_until - self.clock.monotonic())
+
+    def _rest(self, seconds: int, doublings: int) -> None:
+        rest = min(_MAX_BACKOFF_SECONDS, seconds * 2**doublings)
+        self.rest_until = self.clock.monotonic() + rest
+
+    def note_failure(self, fault: str) -> None:
+        self._rest(self.first_backoff, self.failures)
+        self.failures += 1
+        self.fault = fault
+
+    def note_fruitless_turn(self) -> None:
+        self.fruitless_turns += 1
+        if self.fruitless_turns >= _FRUITLESS_TURNS:
+            self._rest(_BACKOFF_SECONDS, self.fruitless_turns - _FRUITLESS_TURNS)
+
+    def is_hopeless(self) -> bool:
+        if self.failures and re.search(_LOGIN_FAULT, self.fault):
+            return True
+        return self.failures >= _HOPELESS_FAILURES
+
+
+def _work_in_hand(owed: _Json) -> set[tuple[str, str, int]]:
+    """Each piece with its count of steps. A seat that has only said "on it" holds a commission."""
+    held = (each for each in owed["commissions"] if each["state"] == "held")
+    return _active_claims(owed) | {(each["room_id"], each["thread_id"], 0) for each in held}
 
 
 def _is_summons(reason: _Json) -> bool:
@@ -12359,10 +12399,7 @@ class _Driver:
         self.status_lock = threading.Lock()
         self.reported_at = -math.inf
         self.has_reasons = True  # until the hub has said otherwise
-        self.fault = ""  # of the last turn
-        self.failures = 0  # in a row
-        self.fruitless_turns = 0  # in a row
-        self.rest_until = 0.0  # after either kind, on the monotonic clock
+        self.pace = _Pace(clock, _PLAIN_BACKOFF_SECONDS if setup.is_plain else _BACKOFF_SECONDS)
         self.heard = ""  # a cursor: no summons up to here can end the present rest
         self.meter = _Meter(**client._recall("meter") or {})
         first = {"reasons": [{"kind": "orientation"}]} if setup.is_plain else {}
@@ -12371,7 +12408,7 @@ class _Driver:
             self.state.host = setup.host.program
             self._forget_conversation()
 
-    # ---- Deciding on a turn
+    # ---- Deciding on a turn ----
 
     def run(self, once: bool = False) -> None:
         """Drives until it is told to stop. Raises Refusal if the seat is revoked."""
@@ -12411,8 +12448,8 @@ class _Driver:
         how long to wait before the next step, unless the bell rings."""
         news = self._ask_hub()
         self.has_reasons = bool(news["reasons"])
-        if self.has_reasons and self._is_resting() and self._is_summoned():
-            self.rest_until = 0
+        if self.has_reasons and self.pace.rest_left() and self._is_summoned():
+            self.pace.rest_until = 0
         hold = self._hold(news)
         if not hold.seconds and self.lookout.halt:  # it has yet to hear that the pause is over
             return _RETRY_SECONDS
@@ -12433,23 +12470,26 @@ class _Driver:
         except Refusal as refusal:
             if refusal.code != "bad_cursor":
                 raise
-            state.cursor = self.heard = ""
+            state.cursor = ""
+            self.heard = ""
             state.reasons = [{"kind": "gap"}]
             news = self.client._request("wake", {})
         if not news["owed"]:
             state.reasons = [each for each in state.reasons if each["kind"] not in _DEBT_REASONS]
-        elif self.purse.exhaustion() and {"kind": "owed"} not in state.reasons:
-            state.reasons.append({"kind": "owed"})  # so that it goes on once it has more budget
+        elif news["stoppage"] or self.purse.exhaustion():
+            self._keep_reason("owed")  # so that the seat goes on as soon as it may
         reasons = state.reasons + news["reasons"]
-        if not state.cursor:
+        if not state.cursor:  # a first poll cannot be repeated, so its reasons are stored
             state.reasons = reasons
-        if not (state.cursor and news["reasons"]):
+            state.cursor = news["next_cursor"]
+        elif not news["reasons"]:
             state.cursor = news["next_cursor"]
         self._save()
         return news | {"reasons": reasons}
 
-    def _is_resting(self) -> bool:
-        return self.clock.monotonic() < self.rest_until
+    def _keep_reason(self, kind: str) -> None:
+        if {"kind": kind} not in self.state.reasons:
+            self.state.reasons.append({"kind": kind})
 
     def _is_summoned(self) -> bool:
         """Whether the seat was rung, or an operator wrote to it, since its last turn began."""
@@ -12469,7 +12509,7 @@ class _Driver:
 
     def _hold(self, news: _Json) -> _SeatStatus:
         """The seat's status between turns. It keeps the next turn back if it has seconds."""
-        rest = max(0, self.rest_until - self.clock.monotonic())
+        rest = self.pace.rest_left()
         if exhaustion := self.purse.exhaustion():
             return _SeatStatus("stopped", exhaustion, math.inf)
         if stoppage := news["stoppage"]:  # not `stopped`, which would cost the seat its work
@@ -12478,20 +12518,17 @@ class _Driver:
             activity = "stopped" if wait > _LONG_HOLD_SECONDS else "waiting"
             limit = _amount("turns", self.setup.turns_per_hour)
             return _SeatStatus(activity, f"it has had its {limit} for this hour", wait)
-        if self.failures:
-            return _SeatStatus("failing", self.fault, rest)
+        if self.pace.failures:
+            return _SeatStatus("failing", self.pace.fault, rest)
         if rest and self.has_reasons:
             return _SeatStatus("waiting", _SLOWED, rest)
         return _SeatStatus("waiting")
 
     def need_of_person(self) -> str:
         """Why this seat will do nothing more by itself, if that is so."""
-        is_refused = self.failures and re.search(_LOGIN_FAULT, self.fault)
-        if is_refused or self.failures >= _HOPELESS_FAILURES:
-            return self.fault
-        return self.purse.exhaustion()
+        return self.pace.fault if self.pace.is_hopeless() else self.purse.exhaustion()
 
-    # ---- Taking a turn
+    # ---- Taking a turn ----
 
     def _book_and_take_turn(self, news: _Json) -> float:
         owed = self.client._request("owed", {})
@@ -12502,7 +12539,7 @@ class _Driver:
         began = time.time()
         self._begin_turn(news, owed)
         result = self._converse(news["reasons"], owed, left["dollars"])
-        if not (result.fault or result.interruption or self._has_looked(began)):
+        if result.is_good and not self._has_looked(began):
             result = result._replace(fault="it ended without looking at the hub")
         cost = self.meter.cost(result.output, estimate)
         self._end_turn(news, owed, result)
@@ -12510,7 +12547,7 @@ class _Driver:
         self._say_turn(news["reasons"], result, cost, time.time() - began)
         for warning in warnings:
             self._tell("budget", warning)
-        if result.fault and self.failures == 1:
+        if result.fault and self.pace.failures == 1:
             log = f"Its output is in {self.log.path}"
             self._tell("failing", f"{self.name} is failing: {result.fault}", log)
         self._plan_next_turn(news, owed, result)
@@ -12565,44 +12602,41 @@ class _Driver:
 
     def _end_turn(self, news: _Json, owed: _Json, result: _TurnResult) -> None:
         """Needs no hub, which may be away just now."""
-        well = not (result.fault or result.interruption)
-        self.client._end_turn(well)
-        if well:
+        self.client._end_turn(result.is_good)
+        if result.is_good:
             read_up_to = self.client._recall("inbox") or ""  # what came in mid-turn and was read
             self.state.cursor = _later_cursor(news["next_cursor"], read_up_to)
-            self.state.reasons = [{"kind": "claim_moved"}] if _active_claims(owed) else []
-            self.failures = 0
+            self.state.reasons = []
+            self.pace.failures = 0
         elif result.fault:
-            first = _PLAIN_BACKOFF_SECONDS if self.setup.is_plain else _BACKOFF_SECONDS
-            self.rest_until = self.clock.monotonic() + _doubled(first, self.failures)
-            self.failures += 1
-            self.fault = result.fault
+            self.pace.note_failure(result.fault)
+        if _work_in_hand(owed):
+            self._keep_reason("claim_moved")  # until the hub can say whether it did
         self._save()
 
     def _plan_next_turn(self, news: _Json, owed: _Json, result: _TurnResult) -> None:
-        """A claim that has moved earns another turn, as does one that a cut turn left behind.
-        Turns that change nothing earn a rest."""
-        claims = _active_claims(self.client._request("owed", {}))
-        after = self.client._request("wake", {"cursor": news["next_cursor"]})
+        """Work that has moved earns another turn, as does any that a bad turn left in hand.
+        Good turns that change nothing earn a rest."""
+        work = _work_in_hand(self.client._request("owed", {}))
+        after = self.client._request("wake", {"cursor": self.state.cursor})
+        if result.is_good:
+            work -= _work_in_hand(owed)
         self.state.reasons = [each for each in self.state.reasons if each["kind"] != "claim_moved"]
-        is_unfinished = result.fault or result.interruption
-        if claims if is_unfinished else claims - _active_claims(owed):
-            self.state.reasons.append({"kind": "claim_moved"})
+        if work:
+            self._keep_reason("claim_moved")
         self._save()
         if after["progress"] != news["progress"] or any(map(_is_summons, news["reasons"])):
-            self.fruitless_turns = 0
-        elif not is_unfinished:
-            self.fruitless_turns += 1
-            if (excess := self.fruitless_turns - _FRUITLESS_TURNS) >= 0:
-                self.rest_until = self.clock.monotonic() + _doubled(_BACKOFF_SECONDS, excess)
-        self.has_reasons = bool(self.state.reasons or after["reasons"] or is_unfinished)
+            self.pace.fruitless_turns = 0
+        elif result.is_good:
+            self.pace.note_fruitless_turn()
+        self.has_reasons = bool(self.state.reasons or after["reasons"])
         self._show(self._hold(after))
 
     def _save(self) -> None:
         self.client._remember("driver", asdict(self.state))
         self.client._remember("meter", asdict(self.meter))
 
-    # ---- Saying how it goes
+    # ---- Saying how it goes ----
 
     def _trace(self, line: str) -> None:
         """For `drive` alone, and not the same line twice running."""
@@ -12619,29 +12653,31 @@ class _Driver:
         spent = ", ".join([f"{seconds:.0f} s", *_amounts(cost, ("tokens", "dollars"))])
         if cost.estimated_turns:
             spent += ", estimated"
-        outcome, why = "done", ""
         if result.interruption:
-            outcome, why = "ended", f": {result.interruption}"
+            outcome = f"ended ({spent}): {result.interruption}"
         elif result.fault:
-            pause = self.rest_until - self.clock.monotonic()
-            outcome, why = "failed", f": {result.fault}; next try in {pause:.0f} s"
+            outcome = f"failed ({spent}): {result.fault}; next try in {self.pace.rest_left():.0f} s"
+        else:
+            outcome = f"done ({spent})"
         if self.herald.is_fleet:
             kinds = ", ".join(dict.fromkeys(reason["kind"] for reason in reasons))
-            turn = f"turn {self.purse.seat.spent.turns} for {kinds}"
-            self.herald.say(f"{self.name}: {turn} {outcome} ({spent}){why}")
+            self.herald.say(
+                f"{self.name}: turn {self.purse.seat.spent.turns} for {kinds} {outcome}"
+            )
         else:
-            self.herald.say(f"turn-{outcome} ({spent}){why}")
+            self.herald.say(f"turn-{outcome}")
 
     def _show(self, status: _SeatStatus) -> None:
         """Reports a change to the hub, and tells the owner of trouble once."""
-        before, self.status = self.status, status
+        before = self.status
+        self.status = status
         if (before.activity, before.detail) == (status.activity, status.detail):
             return
         self._report(self.client)
         if status.activity == "stopped":
             if not (self.purse.fleet and self.purse.fleet.exhaustion()):  # which is told once
                 self._tell("stopped", f"{self.name} has stopped: {status.detail}")
-        elif status.detail == _SLOWED and self.fruitless_turns == _FRUITLESS_TURNS:
+        elif status.detail == _SLOWED and self.pace.fruitless_turns == _FRUITLESS_TURNS:
             self._tell("slowed", f"{self.name} is {_SLOWED}")
 
     def _repeat_status(self, client: Client) -> None:
@@ -12969,7 +13005,7 @@ class _Fleet:
         """For the owner to paste, in the directory where they started the fleet."""
         return f"{_program()} {_shell_line([*words, *_data_words(self.data)])}"
 
-    # ---- Starting and stopping
+    # ---- Starting and stopping ----
 
     def admit(self) -> Path:
         """Returns the owner's seat file. A paused hub admits nobody, so this waits for `resume`."""
@@ -13076,7 +13112,7 @@ class _Fleet:
             items[_OPEN_ITEMS_SHOWN:] = [f"and {more} more"]
         return ["Still open:", *(f"  {item}" for item in items)] if items else []
 
-    # ---- Acting for the owner
+    # ---- Acting for the owner ----
 
     def attend(self, owner: Client) -> _Json:
         """Runs until Ctrl-C; or, with a commission to await, returns its row once it is settled."""
@@ -13321,7 +13357,8 @@ def _attach_lines(seat_file: Path) -> list[str]:
     seat = ["--seat", str(seat_file.absolute()), "--host", "claude"]
     attach = _shell_line([*_own_command(), "attach", *seat])
     drive = _shell_line([*_own_command(), "drive", *seat, "--turns", "50"])
-    return [f"  with you at the keyboard: {attach}", f"  on its own: {drive}"]
+    hosts = ", ".join(_HOSTS)
+    return [f"  with you at the keyboard: {attach}", f"  on its own (hosts: {hosts}): {drive}"]
 
 
 def _run_attached(options: argparse.Namespace) -> Iterable[str]:
@@ -13384,7 +13421,7 @@ def _run_driver(options: argparse.Namespace) -> Iterable[str]:
             while not wait([running], timeout=1).done:
                 pass
     running.result()
-    if options.once and driver.failures:
+    if options.once and driver.pace.failures:
         raise SetupError("the turn failed; its reasons are kept for the next pass")
     return []
 

@@ -3791,7 +3791,8 @@ def turns_taken(driver, *script):
 
 
 def test_a_claim_that_moved_gets_the_next_turn_and_a_parked_one_none(web, driven):
-    driver, bob = driven("bob"), web.bob
+    driver = driven("bob")
+    bob = web.bob
     web.boss.ring(fellow_id="bob")
     steps = [lambda: bob.claim(name="work", next_step="go", paths=["doc.md"]), lambda: bob.put("x")]
     steps += [lambda: bob.claim(name="work", next_step="part 2"), lambda: bob.claim(name="work")]
@@ -3799,6 +3800,20 @@ def test_a_claim_that_moved_gets_the_next_turn_and_a_parked_one_none(web, driven
     web.boss.ring(fellow_id="bob")
     park = {"name": "work", "next_step": "new", "status": "parked", "waiting_for": bob.ask("ann")}
     assert turns_taken(driver, lambda: bob.claim(**park), dict) == 1
+
+
+def test_a_seat_that_only_says_on_it_gets_one_more_turn(web, driven):
+    driver = driven("bob")
+    commission = web.boss.say("Write it.")["message_id"]
+    assert turns_taken(driver, lambda: web.bob.say("On it.", reply_to=commission), dict, dict) == 2
+
+
+def test_an_ask_that_a_pause_kept_from_being_answered_gets_another_turn(web, driven):
+    driver = driven("bob")
+    web.ann.ask("bob")
+    assert turns_taken(driver, web.steward.pause, dict) == 1
+    web.steward.resume()
+    assert turns_taken(driver, dict, dict) == 1
 
 
 def test_a_failed_turn_loses_no_mention_backs_off_and_says_why(web, driven):
@@ -3823,7 +3838,8 @@ def test_a_failed_turn_loses_no_mention_backs_off_and_says_why(web, driven):
 
 
 def test_a_turn_that_fails_holding_a_claim_is_tried_again_though_its_ask_is_settled(web, driven):
-    driver, ask = driven("bob"), web.ann.ask("bob")
+    driver = driven("bob")
+    ask = web.ann.ask("bob")
 
     def answer_claim_and_fail():
         web.bob.say("I will.", answers=[ask])
@@ -4433,14 +4449,21 @@ def test_a_question_reaches_the_owner_with_the_command_that_answers_it(fleet, tm
     assert question["id"] == "lab#2.1" and "Which $(colour)?" in question["text"]
 
 
-def test_a_fleet_never_exceeds_its_turns_and_says_that_it_needs_a_person(fleet):
-    seats = {f"seat{number}": "idle" for number in range(6)}
-    with fleet("--commission", "Go.", "--until-done", budget="turns = 2", **seats) as process:
-        process.expect("the fleet's budget of 2 turns is spent)")
-        assert process.wait(20) == 3
-    assert sum(" turn 1 for " in line for line in process.lines) == 2
-    assert ledger_of(fleet.data / "fleet")["turns"] == 2
-    assert Counter(news["kind"] for news in fleet.told()) == {"budget": 1, "stopped": 1}
+def test_a_fleet_never_exceeds_its_turns_and_goes_on_when_it_is_given_more(fleet):
+    flags = ["--commission", "Name a colour.", "--until-done"]
+    seats = {"chief": "lead", "hand": "answer", "third": "idle", "fourth": "idle"}
+    with agora.serve(fleet.data, port=0):
+        agora._as_steward(fleet.data, "pause")
+        with fleet(*flags, budget="turns = 2", **seats) as process:
+            process.expect("The hub is paused")
+            agora._as_steward(fleet.data, "resume")
+            process.expect("the fleet's budget of 2 turns is spent)")
+            assert process.wait(20) == 3
+        assert sum(": turn " in line for line in process.lines) == 2
+        assert ledger_of(fleet.data / "fleet")["turns"] == 2
+        assert sorted(news["kind"] for news in fleet.told()) == ["budget", "stopped"]
+        with fleet(*flags, **seats) as process:
+            process.expect("chief delivered lab#1:")
 
 
 @posix_only
@@ -4477,18 +4500,6 @@ def test_a_fleet_keeps_leases_alive_and_outlives_a_revoked_seat(fleet):
         for _ in range(2):
             until(lambda before=lease_end(): lease_end() > before)  # noqa: B008
         assert process.poll() is None
-
-
-def test_a_fleet_waits_for_a_paused_hub_and_goes_on_when_its_budget_is_raised(fleet):
-    flags = ["--commission", "Name a colour.", "--until-done"]
-    with agora.serve(fleet.data, port=0):
-        agora._as_steward(fleet.data, "pause")
-        with fleet(*flags, budget="turns = 1", chief="lead", hand="answer") as process:
-            process.expect("The hub is paused")
-            agora._as_steward(fleet.data, "resume")
-            assert process.wait(30) == 3
-        with fleet(*flags, chief="lead", hand="answer") as process:
-            process.expect("chief delivered lab#1:")
 
 
 def test_until_done_gives_up_on_work_that_no_seat_will_take(fleet):
