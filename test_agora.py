@@ -2810,11 +2810,12 @@ def test_the_usual_variables_choose_a_proxy_but_never_for_loopback(
     assert agora._proxy_for({"url": url, "proxy": ""}) == ""
 
 
-def test_a_seat_goes_through_a_proxy_and_the_steward_never_does(web, run, environment):
+def test_a_seat_goes_through_a_proxy_and_the_steward_never_does(web, run, environment, monkeypatch):
     with web_proxy(web.port) as proxy:
         environment("http_proxy", f"http://me:p%40ss@{proxy.address}")
-        run("overview", "--data", web.data)
         run("owed", "--seat", web.seat_file("ann"))
+        monkeypatch.setattr(agora, "_LOOPBACK_HOST", re.compile(""))  # as on a public address
+        run("overview", "--data", web.data)
         assert proxy.seen == []
         assert "lab#1" in run(
             "send", "--seat", web.seat_file("bob", "http://hub.test"), "--text", 1
@@ -3030,10 +3031,17 @@ def test_a_lease_that_ran_out_points_to_extend(web, ann):
     assert ann.call("owed")["count"] == 0
 
 
-def test_48_calls_at_once_after_a_restart_all_succeed(web, ann):
+def test_48_calls_at_once_after_a_restart_all_succeed_on_one_token(web, ann, monkeypatch):
+    def counted_connect(*words, connect=agora.Client._connect):
+        connects.append(words)
+        return connect(*words)
+
+    connects = []
     ann.call("owed")
     web.restart()
+    monkeypatch.setattr(agora.Client, "_connect", counted_connect)
     assert [reply["count"] for reply in in_parallel(ann._path, 48, "owed")] == [0] * 48
+    assert len(connects) == 1
 
 
 def test_a_room_that_cannot_be_joined_names_what_is_in_the_way(web):
