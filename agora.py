@@ -28,7 +28,7 @@ What the core promises, and what keeps each promise:
 
 To trust the hub, read the core and these few rules. _choose_thread and _place choose a message's
 audience, and _deliver_news a notice's; _shown_data and _public_ref keep private ids out of public
-view; _tally keeps a ballot sealed. A rule reads its own tables by :room, which the gate has checked.
+view; _tally keeps a ballot sealed. Rules read their own tables by :room, which the gate checks.
 The hub trusts its steward, agora.json and whoever can read its data directory. It trusts no seat:
 what seats write is stored and served as text, and never run, fetched or followed.
 
@@ -209,6 +209,7 @@ class _Cap(NamedTuple):
 
     used: str  # the query that measures it; nothing is deleted, so a table's last id is its size
     stops_hub: bool = False  # whether reaching it stops every write, or only its own kind
+    only_grows: bool = True
 
 
 _CAPS = {
@@ -218,8 +219,10 @@ _CAPS = {
     "reports": _Cap("SELECT max(id) FROM reports"),
     "proposals": _Cap("SELECT max(id) FROM proposals"),
     "total_leases": _Cap("SELECT max(rowid) FROM leases"),
-    "active_leases": _Cap("SELECT count(*) FROM leases WHERE NOT revoked AND expires_at > :now"),
-    "rooms": _Cap("SELECT count(*) FROM rooms WHERE NOT closed"),
+    "active_leases": _Cap(
+        "SELECT count(*) FROM leases WHERE NOT revoked AND expires_at > :now", only_grows=False
+    ),
+    "rooms": _Cap("SELECT count(*) FROM rooms WHERE NOT closed", only_grows=False),
     "database_bytes": _Cap("", stops_hub=True),  # SQLite's page count, which no query can give
 }
 _USAGE = "SELECT " + ", ".join(
@@ -553,7 +556,7 @@ def _migrate_to_1(db: sqlite3.Connection) -> None:
 
 
 def _work_of_format_1(kind: str, value: _Json, due: float | None) -> _Json:
-    """Work with no clock is entered as waiting; the room's review starts the clocks that are due."""
+    """Work with no clock is entered as waiting. The room's review starts what clocks it should."""
     if kind == "fix":
         return {"state": "waiting", "holder": value["raised_by"]}
     holder = value["owner" if kind == "claim" else "steward"]
@@ -579,7 +582,8 @@ def _migrate_to_2(db: sqlite3.Connection) -> None:
     _run_script(db, _FORMAT_2)
     query = """SELECT r.*, a.due FROM rows r LEFT JOIN alarms_1 a
       ON (a.room_id, a.ref, a.kind) = (r.room_id, r.key, 'lapse')
-      WHERE live OR r.kind = 'claim' AND r.room_id IN (SELECT room_id FROM rooms WHERE NOT closed)"""
+      WHERE r.room_id IN (SELECT room_id FROM rooms WHERE NOT closed)
+      AND (live OR r.kind = 'claim')"""
     for row in db.execute(query):
         value = json.loads(row["value"])
         notes = json.loads(row["state"])
@@ -694,7 +698,7 @@ def _open_database(path: Path, limits: _Limits, keep_old: bool = True) -> sqlite
         db.row_factory = sqlite3.Row
         version = _format_of(db, path)
         if keep_old and 0 < version < len(_MIGRATIONS):
-            _copy_database(db, path.with_name(f"format-{version}-{secrets.token_hex(2)}.db"))
+            _copy_database(db, path.with_name(f"format-{version}.db"))
         db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")  # a commit returns once it is on disk
@@ -825,6 +829,8 @@ def _check(spec: _Field, value: Any, name: str, limits: _Limits) -> Any:
     """The value in its canonical form, or a refusal that names the field."""
     if spec.bound.lone and type(value) is str:
         value = [value]
+    if spec.kind is int and type(value) is float and value.is_integer():
+        value = int(value)  # some hosts hold every number as a float
     if spec.kind is not object and type(value) is not spec.kind:  # so True is not an integer
         raise _invalid(name, f"send a JSON {_KIND_NAMES[spec.kind]}")
     try:
@@ -1433,7 +1439,7 @@ class _Vault:
     steward_key: str
     tokens: dict[str, _Token] = field(default_factory=dict)  # by their hash, oldest first
     rates: _Rates = field(default_factory=_Rates)
-    # Reads the discovery file and certificate again. Returns the limits, and what puts all in force.
+    # Reads the discovery file and certificate again. Returns the limits, and what applies all.
     load_settings: Callable[[], tuple[_Limits, Callable[[], None]]] | None = None
     config: _Json = field(default_factory=dict)  # which discovery file is in force
 
@@ -1918,7 +1924,7 @@ def _resolve_send(tx: _CoreTx, **payload: object) -> _Json:
 def _days_left(tx: _Tx, name: str, used: int) -> float | None:
     """Until a cap is reached, at the pace of the last day."""
     mark = tx.one("SELECT at, usage FROM usage_marks ORDER BY at LIMIT 1")
-    if not mark or name in ("active_leases", "rooms"):  # these two rise and fall
+    if not (mark and _CAPS[name].only_grows):
         return None
     grown = used - json.loads(mark["usage"])[name]
     days = max(tx.moment.now - mark["at"], 3600) / 86_400
@@ -3044,9 +3050,16 @@ def _standing(tx: _Tx, seat: str) -> _Standing:
     return _Standing(*row) if row else _Standing(seat)
 
 
+def _shown_activity(tx: _Tx, seat: str) -> str | None:
+    """A paused seat has stopped once its driver reports that no turn is running."""
+    activity = _report_of(tx, seat).activity
+    is_paused = tx.call.is_paused or (seat in tx.call.seats and tx.call.seats[seat].paused)
+    return "stopped" if is_paused and activity in ("waiting", "failing") else activity
+
+
 def _presence(tx: _Tx, seat: str) -> _Json:
     unheard = tx.moment.tick - tx.call.scratch.polled.get(seat, -math.inf)
-    activity = _report_of(tx, seat).activity
+    activity = _shown_activity(tx, seat)
     if unheard > tx.limits.presence_offline_seconds:
         return {"presence": "offline", "activity": activity if activity == "stopped" else None}
     presence = "connected" if unheard <= tx.limits.presence_idle_seconds else "idle"
@@ -3278,7 +3291,7 @@ def _end_lease(tx: _Tx, alarm: _Alarm) -> None:
 # Why nothing stalls. A claim, a task, a track, a fix, a commission and an operator's ask are each a
 # _Work, in one of these states:
 #
-#   held     one seat has it, on a clock   until it is settled, or the clock runs out and it passes on
+#   held     one seat has it, on a clock   until it is settled, or its clock runs out
 #   waiting  for something that is moving  until that is done or fails; then it is held again
 #   open     any seat may take it          while the hub rings: first one seat, then the room
 #   settled
@@ -3588,8 +3601,8 @@ def _show_holding(tx: _Tx, work: _Work) -> _Json:
 
 
 # ==== Messages, debts and rows ====================================================================
-# What the later rules are built from. A debt is what a seat owes for a message; it is stored when it
-# arises and never derived again, so `owed` costs the same however long the log is. A row is a
+# What the later rules are built from. A debt is what a seat owes for a message. It is stored when
+# it arises, never derived again, so `owed` costs the same however long the log is. A row is a
 # versioned record that a room shares; each version is logged.
 
 _Ref = Annotated[str, _Bound(80, tidy=lambda text: _tidy_name(text).lower(), pattern=_LINE_PATTERN)]
@@ -3720,12 +3733,10 @@ def _settle(tx: _Tx, debts: Sequence[_Debt], outcome: str) -> None:
     for ref in {debt.ref for debt in debts if debt.kind != "to_consume"}:
         _stir_waiters(tx, ref)
         if not _debts(tx, "ref = :ref AND kind != 'to_consume'", ref=ref):
-            # With nobody left to wait for, the deadline is now: that closes a vote that all have cast.
-            query = "UPDATE alarms SET due = :work WHERE room_id = :room AND ref = :ref AND kind = 'vote'"
-            tx.run(query, ref=ref)
-            tx.run(
-                "DELETE FROM alarms WHERE room_id = :room AND ref = :ref AND kind = 'ask'", ref=ref
-            )
+            # Nobody is left to wait for. So an ask has no deadline, and a vote's is now.
+            alarm = "room_id = :room AND ref = :ref"
+            tx.run(f"DELETE FROM alarms WHERE {alarm} AND kind = 'ask'", ref=ref)
+            tx.run(f"UPDATE alarms SET due = :work WHERE {alarm} AND kind = 'vote'", ref=ref)
 
 
 def _is_waiting_for_replies(tx: _Tx, seat: str | None) -> bool:
@@ -4130,7 +4141,7 @@ def _public_ref(tx: _Tx, wait: _Wait, as_written: str = "") -> str:
 
 
 def _unknown_prerequisite(tx: _Tx, claim: _Claim, name: str, ref: str) -> Refusal:
-    keys = tx.column("SELECT key FROM rows WHERE room_id = :room AND kind = 'claim' AND live = 1")
+    keys = [work.ref for work in _unsettled_work(tx, "kind IN ('claim', 'task')")]
     hint = _nearest(ref, (key.removeprefix("claim:") for key in keys))
     problem = f"{claim.name!r} cannot wait for {ref!r}{hint}"
     return _invalid(name, f"{problem}; name a task, an ask or a vote of this room, or phase:TRACK")
@@ -4790,10 +4801,8 @@ def _free_from_waiting(tx: _Tx, work: _Work, has_failed: bool) -> None:
     elif work.kind == "claim":
         work.resume(tx, work.holder)
         work.record_holder(tx)
-        why = "will not come in time" if has_failed else "is done"
-        work.tell(
-            tx, [work.holder], "claim_unparked", f"is active again: what it waited for {why}."
-        )
+        news = f"is active again: what it waited for {'has failed' if has_failed else 'is done'}."
+        work.tell(tx, [work.holder], "claim_unparked", news, bare=not has_failed)
 
 
 def _is_free(tx: _Tx, seat: str) -> bool:
@@ -5159,6 +5168,7 @@ class _FixWork(_Work, kind="fix"):
     NOUN = "fix"
     HOW_TO_TAKE = "Put it in the file and call `fix`"
     OFFER_REASON = "fix_to_merge"
+    IS_REMINDED = False
     WAITS_UNHELD = True
 
     def tell_of_loss(self, tx: _Tx, seat: str | None, why: str = "") -> None:
@@ -5223,7 +5233,8 @@ def _merge_fix(tx: _Tx, fix: _Fix, checked_version: int) -> None:
     _close_fix(tx, fix, "merged")
     # Each write is checked against the file's latest merged fixes. Older ones are let go.
     query = """UPDATE rows SET path = NULL WHERE rowid IN (SELECT rowid FROM rows
-      WHERE room_id = :room AND path = :path AND live = 0 ORDER BY rowid DESC LIMIT -1 OFFSET :most)"""
+      WHERE room_id = :room AND path = :path AND +live = 0
+      ORDER BY rowid DESC LIMIT -1 OFFSET :most)"""
     tx.run(query, path=fix.path, most=tx.limits.fixes_per_file)
 
 
@@ -5551,7 +5562,7 @@ def _match_choice(choice: str, options: list[str]) -> int | None:
     """The one option that a ballot names, with or without a reason after it. Never a guess."""
     text = _plain(choice)
     labels = [_plain(option) for option in options]
-    # A label may itself hold a comma, so the longest start of the text that names any option counts.
+    # A label may itself hold a comma, so the longest start of the text that names one counts.
     splits = [
         (text[: mark.start()], text[mark.end() :]) for mark in re.finditer(_BEFORE_REASON, text)
     ]
@@ -5807,7 +5818,9 @@ _Source = Annotated[str, _Bound(128, tidy=_tidy_source, pattern="^(doi:)?[A-Za-z
 
 @dataclass(frozen=True)
 class _Ask:
-    to: Annotated[_Seats, _Bound("active_leases", lone=True), "Each owes an answer."]
+    to: Annotated[
+        _Seats, _Bound("active_leases", lone=True), "A list of seats; each owes an answer."
+    ]
     text: Annotated[_Text, "By default the message's."] = ""
     due_seconds: Annotated[_Seconds, "Until it comes back to you."] = 0
     default: Annotated[_Note, "The answer that stands if none comes in time."] = ""
@@ -6558,8 +6571,8 @@ def _end_room(tx: _Tx, alarm: _Alarm) -> None:
 
 
 # ==== What seats read =============================================================================
-# Reading consumes nothing, and a cursor grants nothing. Each read scans a bounded stretch of the log
-# or goes by an index, so none slows as the log grows.
+# Reading consumes nothing, and a cursor grants nothing. Each read scans a bounded stretch of the
+# log or goes by an index, so none slows as the log grows.
 
 _Cursor = Annotated[str, "The next_cursor of the last reply."]
 _WaitSeconds = Annotated[
@@ -6794,7 +6807,8 @@ def _count_owed(tx: _Tx, seat: str) -> int:
         AND state = 'open' AND state != 'settled')
       + (SELECT count(*) FROM members m CROSS JOIN work USING (room_id)
         WHERE fellow_id = :seat AND holder = :seat AND kind IN ('fix', 'commission', 'ask')
-        AND state != 'settled' AND (kind = 'fix' OR state = 'held') AND ref NOT GLOB '*#*/' || :seat)
+        AND state != 'settled' AND (kind = 'fix' OR state = 'held')
+        AND ref NOT GLOB '*#*/' || :seat)
       + (SELECT count(*) FROM work WHERE offered_to = :seat AND +kind IN ('fix', 'task', 'ask')
         AND ref NOT GLOB '*#*/' || :seat)"""
     open_kind = "" if tx.call.seats[seat].operator else "commission"
@@ -7053,7 +7067,7 @@ def _inbox(
         int, _Bound("page_events", 0), "The most of the rest."
     ] = _RECENT_MESSAGES,
 ) -> _Json:
-    """Start here: what you owe, the unread messages that are for you, and the newest of the rest."""
+    """Start here: what you owe, unread messages for you, and the newest of the rest."""
     tx.call.scratch.polled[tx.me] = tx.moment.tick
     start = _cursor_position(tx, cursor)
     for_you = _for_caller(tx, start, limit)
@@ -7173,7 +7187,8 @@ def _rooms(tx: _Tx) -> _Json:
 # The board's columns, each as a condition on the table `work`.
 _BOARD = {
     "waiting": f"kind = 'task' AND state != 'settled' AND NOT {_IS_READY}",
-    "ready": f"state != 'settled' AND (kind = 'task' AND {_IS_READY} OR kind = 'claim' AND state = 'open')",
+    "ready": f"""state != 'settled'
+      AND (kind = 'task' AND {_IS_READY} OR kind = 'claim' AND state = 'open')""",
     "under_way": "kind = 'claim' AND state != 'settled' AND state != 'open'",
     "done": "kind = 'claim' AND state = 'settled' AND settled_seq >= :since",
 }
@@ -7225,7 +7240,7 @@ def _commissions(tx: _Tx) -> list[_Json]:
 @_Operation("digest", room="scope", caller="steward", heavy=True)
 @_Operation("digest", room="scope", heavy=True)
 def _digest(tx: _Tx) -> _Json:
-    """See a room at a glance: the board, commissions, phases, asks, votes, fixes, files and rows."""
+    """See a room at a glance: the board, commissions, phases, asks, votes, fixes and files."""
     most = tx.limits.list_rows
     votes = _votes(tx, "closed = 0 ORDER BY rowid DESC LIMIT :most", most=most)
     votes += _votes(tx, f"closed = 1 ORDER BY rowid DESC LIMIT {_FEW}")
@@ -7249,11 +7264,12 @@ def _digest(tx: _Tx) -> _Json:
 
 
 # ==== What the steward reads ======================================================================
-# The owner page shows nothing that these do not return. The large ones run on a snapshot, so an open
-# page holds up no seat. The hub ends with this section: nothing above its end starts a process, opens
+# The owner page shows nothing that these do not return. The large ones run on a snapshot, so an
+# open page holds up no seat. The hub ends with this section: nothing in it starts a process, opens
 # an outgoing connection or uses a name from below.
 
 _TIMELINE_SPELLS = 2000
+_CAPACITY_WARNING_DAYS = 14
 
 
 def _quoted_message(tx: _Tx, message_id: str) -> _Json:
@@ -7493,12 +7509,14 @@ def _work_needs(tx: _Tx) -> Iterator[_Json]:
 
 
 def _show_seat(tx: _Tx, seat: _Seat) -> _Json:
-    query = """SELECT count(*) FROM work WHERE holder = :seat AND kind = 'claim' AND state = 'held'
+    query = """SELECT ref FROM work WHERE holder = :seat AND kind = 'claim' AND state = 'held'
       AND state != 'settled'"""
+    active = tx.column(query, seat=seat.fellow_id)
     return _describe_seat(tx, seat) | {
         "owed": _count_owed(tx, seat.fellow_id),
         "rooms": _scope(tx, seat.fellow_id),
-        "active_claims": tx.one(query, seat=seat.fellow_id)[0],
+        "active_claims": len(active),
+        "working_on": [key.removeprefix("claim:") for key in active[:_FEW]],
         "lease_expires_at": _timestamp(seat.expires_at),
     }
 
@@ -7515,8 +7533,8 @@ def _seat_needs(tx: _Tx, seat: _Seat, shown: _Json) -> Iterator[_Json]:
     is_offline = shown["presence"] == "offline" and unheard > tx.limits.presence_offline_seconds
     has_load = shown["owed"] or shown["active_claims"]
     load = f"with {shown['owed']} owed and {shown['active_claims']} claimed"
-    if shown["activity"] in ("failing", "stopped") and not seat.paused:
-        trouble = shown["activity"]
+    trouble = _report_of(tx, name).activity
+    if shown["activity"] and trouble in ("failing", "stopped") and not seat.paused:
         yield _need(
             f"{trouble}_seat", f"{name} is {trouble}, {load}", shown["detail"], fellow_id=name
         )
@@ -7528,15 +7546,15 @@ def _hub_needs(tx: _Tx, capacity: _Json) -> Iterator[_Json]:
     if tx.call.stoppage:
         yield _need(tx.call.stoppage.code, tx.call.stoppage.message)
     for alarm in tx.run("SELECT * FROM alarms WHERE failure NOT NULL LIMIT :most", most=_FEW):
-        text = f"the hub failed at the {alarm['kind']} deadline of {alarm['ref']!r}, and will try again"
+        text = f"the hub failed at the {alarm['kind']} deadline of {alarm['ref']!r}; it retries"
         yield _need("failed_alarm", text, alarm["failure"], room_id=alarm["room_id"] or None)
     for name, cap in capacity.items():
-        # Seats and rooms do not grow by themselves, so a hub that has many needs nothing.
-        if _is_nearly_full(cap["used"], cap["limit"]) and name not in ("active_leases", "rooms"):
+        days_left = _days_left(tx, name, cap["used"])
+        is_far_off = days_left is not None and days_left > _CAPACITY_WARNING_DAYS
+        if _CAPS[name].only_grows and _is_nearly_full(cap["used"], cap["limit"]) and not is_far_off:
+            text = f"{name} is at {cap['used']} of {cap['limit']}"
             remedy = f"Raise it: limits {name}={2 * cap['limit']}"
-            yield _need(
-                "capacity", f"{name} is at {cap['used']} of {cap['limit']}", remedy, limit=name
-            )
+            yield _need("capacity", text, remedy, limit=name, days_left=days_left)
 
 
 def _review_needs(tx: _Tx) -> Iterator[_Json]:
@@ -7565,6 +7583,8 @@ def _overview(tx: _Tx) -> _Json:
         name: {"used": n, "limit": getattr(tx.limits, name)} for name, n in tx.usage().items()
     }
     rooms = _rooms(tx)["rooms"]
+    for shown in rooms:
+        shown["board_counts"] = _count_board(tx.within(shown["room_id"]))
     open_rooms = [tx.within(room["room_id"]) for room in rooms if not room["closed"]]
     waiting = [need for room in open_rooms for need in chain(_ask_needs(room), _work_needs(room))]
     waiting.sort(key=lambda need: (need["kind"] != "operator_ask", -need["seconds"]))
@@ -11260,9 +11280,9 @@ def _set_limits(data: Path, values: dict[str, int]) -> None:
 
 
 # ==== Export ======================================================================================
-# A room's record as Markdown. All that seats wrote stands in indented blocks, so none of it is markup.
-# It reads only what every format has, in short queries: a reader that held one snapshot while its
-# output was blocked would keep a running hub's WAL from being reused.
+# A room's record as Markdown. All that seats wrote stands in indented blocks, so none of it is
+# markup. It reads only what every format has, in short queries: a reader that held one snapshot
+# while its output was blocked would keep a running hub's WAL from being reused.
 
 _EXPORT_ROWS = 200
 

@@ -5,10 +5,12 @@ AGORA_LONG=1 makes the seeded fault and property tests run far longer.
 
 import ast
 import base64
+import gc
 import hashlib
 import http.client
 import io
 import json
+import math
 import os
 import random
 import re
@@ -21,6 +23,7 @@ import sqlite3
 import ssl
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import zipfile
@@ -299,6 +302,81 @@ def clean_environment(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+# ==== Shared by the hub's tests ===================================================================
+
+
+WORK = {"name": "work", "next_step": "write part 1"}
+
+
+def stored(key, value, version=0):
+    return {"key": key, "value": value, "expect_version": version}
+
+
+# Columns: rightful caller, no token, expired token, revoked lease, another room's seat, not
+# joined, the other side's bearer (a seat on a steward's route, or the reverse), paused, full.
+
+LAB, BOB, VOTE = {"room_id": "lab"}, {"fellow_id": "bob"}, {"vote_id": "lab#2"}
+NEW_FILE = {"path": "new.md", "text": "x", "expect_version": 0}
+EDIT = {"path": "doc.md", "edits": [{"old": "one", "new": "two"}]}
+POLL = {"topic": "Which?", "options": ["a", "b"]}
+SEND = LAB | {"text": "hi", "idempotency_key": "k"}
+
+
+def furnished(make, **options):
+    """A hub on which every row of AUTHORITY succeeds for boss."""
+    world = make("boss bob", **options)
+    world.bob.say("hello")
+    world.boss.vote_open(**POLL)
+    world.boss.put("one")
+    world.bob.report(message_id="lab#1", reason="x")
+    world.boss.room_open(room_id="own")
+    return world
+
+
+def status_of(world, path, bearer, fields):
+    try:
+        world.call(path, bearer, fields)
+    except agora.Refusal as refusal:
+        return refusal.status
+    return 200
+
+
+OPTIONS = ["Keep the frame story", "Cut the frame story", "Rewrite as letters"]
+CREW = "ann bob cat dan eve fay gus hal"
+
+
+def results(seat):
+    return [message for message in seat.read("message") if "result" in message["data"]]
+
+
+def follow(seat, row, **changes):
+    return seat.call(row["settle"]["operation"], **row["settle"]["fields"] | changes)
+
+
+def waiting_polls(w):
+    return len(w.hub.changed._waiters)
+
+
+ROOMY = NO_RATES | dict.fromkeys(["events", "idempotency_records", "database_bytes"], 10**9)
+
+
+def task(name, *after, **more):
+    return {"name": name, "next_step": f"do {name}", "after": list(after), **more}
+
+
+def statuses(seat):
+    return {row["key"][6:]: row["value"]["status"] for row in seat.rows(prefix="claim:")["rows"]}
+
+
+def needs(w):
+    return {need["kind"]: need for need in w.steward.overview()["attention"]}
+
+
+@pytest.fixture
+def crew(make):
+    return make(f"{CREW} boss")
+
+
 # ==== The file itself =============================================================================
 
 
@@ -309,6 +387,14 @@ def test_agora_imports_only_the_standard_library():
     assert {module.split(".")[0] for module in modules} <= sys.stdlib_module_names
 
 
+BANNERS = {
+    line.strip("#= "): number
+    for number, line in enumerate(SOURCE.splitlines(), 1)
+    if line.startswith("# ==== ")
+}
+CORE_ENDS = BANNERS["The trusted core ends here"]
+
+
 def top_level_names():
     names = {}
     for node in ast.parse(SOURCE).body:
@@ -316,16 +402,16 @@ def top_level_names():
             assert node.name not in names
             names[node.name] = node.lineno
         elif isinstance(node, ast.Assign | ast.AnnAssign):
-            stored = (n for n in ast.walk(node) if isinstance(n, ast.Name))
-            names |= {
-                n.id: node.lineno for n in stored if isinstance(n.ctx, ast.Store) and n.id[0] == "_"
-            }
+            for n in ast.walk(node):
+                if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store) and n.id[0] == "_":
+                    assert n.id == "_" or n.id not in names
+                    names[n.id] = node.lineno
+    names.pop("_", None)
     return names
 
 
 def test_each_section_rests_only_on_those_above_and_the_hub_reaches_nowhere():
-    banners = [n for n, line in enumerate(SOURCE.splitlines(), 1) if line.startswith("# ==== ")]
-    hub_ends, defined = banners[16], top_level_names()
+    banners, hub_ends, defined = list(BANNERS.values()), BANNERS["The guide"], top_level_names()
     outward = {"subprocess", "HTTPConnection", "HTTPSConnection", "create_connection", "system"}
     for node in ast.walk(ast.parse(SOURCE)):
         name = getattr(node, "id", None) or getattr(node, "attr", None)
@@ -336,8 +422,10 @@ def test_each_section_rests_only_on_those_above_and_the_hub_reaches_nowhere():
 
 
 def test_the_docstring_names_real_sections_and_functions():
-    for number, title in re.findall(r"(?m)^# ==== (\d+) (.*?) =+$", SOURCE):
-        assert f"{number} {title}" in agora.__doc__
+    contents = " ".join(agora.__doc__.split())
+    for title, line in BANNERS.items():
+        assert title in contents or line == CORE_ENDS or line >= BANNERS["The guide"]
+    assert CORE_ENDS < 3000
     keepers = re.findall(r"(?<!\w)(_\w+)(?:\.(\w+))?", agora.__doc__)
     assert len(keepers) > 14
     for name, member in keepers:
@@ -361,7 +449,15 @@ def test_it_loads_by_path_with_no_side_effect(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-# ==== Discovery and configuration =================================================================
+def test_an_older_python_is_told_so_in_one_line():
+    code = (
+        f"import runpy, sys; sys.version_info = (3, 9); runpy.run_path({str(ROOT / 'agora.py')!r})"
+    )
+    assert "Python 3.10 or newer" in cli("-c", code, program=[sys.executable], ok=False)
+
+
+# ==== Limits, caps and refusals ===================================================================
+
 
 ALL_LIMITS = DISCOVERY["limits"] | DISCOVERY["collaboration"]["limits"]
 
@@ -373,9 +469,8 @@ def test_every_limit_in_agora_json_is_read_by_the_code():
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     read = {node.attr for node in attributes if ast.unparse(node.value).endswith("limits")}
     read |= {rate for op in agora._OPERATIONS.values() for rate in op.rates + agora._REQUESTS}
-    read |= set(re.findall(r"\) AS (\w+)", agora._USAGE))
+    read |= set(agora._CAPS)
     read |= set(re.findall(r'_Bound\("(\w+)"', SOURCE) + re.findall(r'_toggle.*"(\w+)"', SOURCE))
-    read |= set(re.findall(r"\) AS (live_rows_\w+)", SOURCE))
     assert set(ALL_LIMITS) - read == set()
 
 
@@ -448,37 +543,6 @@ def test_other_reasons_not_to_start_are_one_line_each(web, run, tmp_path):
     assert "PEM" in run(*other, "--tls-cert", tmp_path / "none.pem", ok=False)
     assert "--config" in run(*other, "--config", tmp_path / "none.json", ok=False)
 
-
-def test_a_newer_format_is_refused_untouched(w):
-    w.hub.db.execute("PRAGMA user_version = 99")
-    w.close()
-    before = (w.data / "agora.db").read_bytes()
-    with pytest.raises(agora.SetupError, match="format 99"):
-        w.start()
-    assert (w.data / "agora.db").read_bytes() == before
-
-
-def test_public_pages(web):
-    web.ann.say("a private matter")
-    for path in "/healthz", "/machine-reading", "/agora-client-guide.txt", "/agora", "/nope":
-        status, headers, body = fetch(web.port, "GET", path)
-        assert status == (404 if path == "/nope" else 200)
-        assert headers["X-Robots-Tag"] == "noindex" and "Set-Cookie" not in headers
-        assert b"a private matter" not in body
-    policy = fetch(web.port, "GET", "/agora")[1]["Content-Security-Policy"]
-    assert "default-src 'none'" in policy and "unsafe" not in policy
-    kit = zipfile.ZipFile(io.BytesIO(fetch(web.port, "GET", "/agora-client.zip")[2]))
-    assert sorted(kit.namelist()) == ["agora-client-guide.txt", "agora.json", "agora.py"]
-    assert kit.read("agora.py") == (ROOT / "agora.py").read_bytes()
-    assert len(kit.read("agora-client-guide.txt")) < 6500 and len(agora._GUIDE_CORE) < 2048
-    paths = json.loads(fetch(web.port, "GET", "/openapi.json")[2])["paths"]
-    assert set(paths) == set(agora._OPERATIONS)
-    send = paths[SEAT + "send"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    assert send["properties"]["text"]["maxLength"] == 4096
-    assert "idempotency_key" in send["required"]
-
-
-# ==== Each published limit, at its edge ===========================================================
 
 EDGES = {}
 
@@ -710,6 +774,8 @@ def presence_edge(make, limit):
         ("live_rows_per_fellow", "full", lambda s, n: s.claim(name=str(n), next_step="go")),
         ("fixes_per_file", "full", lambda s, n: s.fix(name=str(n), path="a", what="x")),
         ("watches_per_fellow", "full", lambda s, n: s.watch(path=str(n))),
+        ("tasks_per_room", "full", lambda s, n: s.plan(tasks=[task(str(n))])),
+        ("tasks_per_plan", "invalid", lambda s, n: s.plan(tasks=[task(str(k)) for k in range(n)])),
     ],
 )
 def test_added_limit_at_its_edge(make, limit, code, write):
@@ -719,13 +785,6 @@ def test_added_limit_at_its_edge(make, limit, code, write):
         write(world.boss, number)
     with refused(code, limit):
         write(world.boss, 4)
-
-
-WORK = {"name": "work", "next_step": "write part 1"}
-
-
-def stored(key, value, version=0):
-    return {"key": key, "value": value, "expect_version": version}
 
 
 def test_operators_are_rung_once_at_80_percent_of_a_cap(make):
@@ -740,15 +799,349 @@ def test_operators_are_rung_once_at_80_percent_of_a_cap(make):
     assert world.boss.rung() == [] and world.ann.rung() == []
 
 
-# ==== Every operation, as every wrong caller ======================================================
-# Columns: rightful caller, no token, expired token, revoked lease, another room's seat, not
-# joined, the other side's bearer (a seat on a steward's route, or the reverse), paused, full.
+# ==== Schema and migrations =======================================================================
 
-LAB, BOB, VOTE = {"room_id": "lab"}, {"fellow_id": "bob"}, {"vote_id": "lab#2"}
-NEW_FILE = {"path": "new.md", "text": "x", "expect_version": 0}
-EDIT = {"path": "doc.md", "edits": [{"old": "one", "new": "two"}]}
-POLL = {"topic": "Which?", "options": ["a", "b"]}
-SEND = LAB | {"text": "hi", "idempotency_key": "k"}
+
+def test_a_newer_format_is_refused_untouched(w):
+    w.hub.db.execute("PRAGMA user_version = 99")
+    w.close()
+    before = (w.data / "agora.db").read_bytes()
+    with pytest.raises(agora.SetupError, match="format 99"):
+        w.start()
+    assert (w.data / "agora.db").read_bytes() == before
+
+
+FORMAT_1_SHA256 = "468670c38dc511b6017cf8fc04f4b3b7d51a0854371c6381655a3c4b1e783b38"
+FORMAT_1_HEAD = "e31272ac2ad4ca1ca8e1208c3506ac325ca9f630264918e76ad6e5ce033b7800"
+FORMAT_1_SEAT = {
+    "lease_id": "2f69540de3c1a94d54c9e578",
+    "renewal_secret": "KlVHwAen6Vxw9EDiBJLhDjxspdnRCJ5qPOl1axjZ9YU",
+}
+
+
+def test_a_data_directory_of_the_first_format_opens_whole(make):
+    script = (ROOT / ".ci" / "format-1.sql").read_text("utf-8")
+    assert hashlib.sha256(script.encode()).hexdigest() == FORMAT_1_SHA256
+    w = make("")
+    w.close()
+    (w.data / "agora.db").unlink()
+    with closing(sqlite3.connect(w.data / "agora.db")) as db:
+        db.executescript(script)
+    w.start()
+    ann = Caller(w, "ann", SEAT, FORMAT_1_SEAT)
+    assert "ok" in agora._verify(w.data / "agora.db", FORMAT_1_HEAD)
+    assert [message["text"] for message in ann.read("message")[:3]] == [
+        "hi",
+        "Is it sound?",
+        "between us",
+    ]
+    assert ann.events(cursor="467abe9418af.1")["events"][0]["message_id"] == "lab#2"
+    assert ann.send(**SEND)["message_id"] == "lab#1"
+    with refused("key_retired"):
+        ann.send(**SEND | {"idempotency_key": "retired"})
+    assert [ann.file(path="doc.md", version=n)["text"] for n in (1, 2)] == ["one\n", "one\ncafé\n"]
+    assert ann.row("decision:title") == {"a": [1]} and ann.row("phase:t")["steward"] == "ann"
+    assert [
+        seat["powers"] for seat in ann.participants()["participants"] if seat["fellow_id"] == "cat"
+    ] == [["ruling"]]
+    assert [len(items) for items in w.steward.queue().values()] == [1, 1]
+    assert len(w.steward.audit()["audit"]) == 10 and ann.owed()["waiting_on"][0]["to"] == "bob"
+    w.wait(599)
+    assert results(ann) == []
+    w.wait(301)
+    assert results(ann)[0]["data"]["result"]["roll_call"] == {"bob": "b"}
+    assert ann.row("claim:work")["owner"] == "cat" and "fix_reopened" in advice(ann.put("one"))
+
+
+def test_every_commit_is_synced(w):
+    assert w.hub.db.execute("PRAGMA synchronous").fetchone()[0] == 2  # FULL
+    assert w.hub.db.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
+
+
+@posix_only
+def test_a_file_that_is_renamed_into_place_is_followed_by_a_sync_of_its_directory(w, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda number: synced.append(os.fstat(number).st_ino))
+    agora._write_private(w.data / "seat.json", b"{}")
+    assert synced == [(w.data / "seat.json").stat().st_ino, w.data.stat().st_ino]
+    agora._backup(w.data, w.data.parent / "copy.db")
+    assert synced[-1] == w.data.parent.stat().st_ino
+    w.close()
+    agora._restore(w.data, w.data.parent / "copy.db")
+    assert synced[-1] == w.data.stat().st_ino
+
+
+def test_a_later_format_is_reached_by_a_migration_that_runs_whole_or_not_at_all(w, monkeypatch):
+    def migrate(db):
+        db.execute("CREATE TABLE later (x)")
+        db.execute("INSERT INTO later VALUES (?)", [1 / divisor])
+
+    w.ann.say("kept")
+    monkeypatch.setattr(agora, "_MIGRATIONS", [*agora._MIGRATIONS, migrate])
+    divisor = 0
+    with pytest.raises(ZeroDivisionError):
+        w.restart()
+    divisor = 1
+    w.start()
+    assert w.hub.db.execute("PRAGMA user_version").fetchone()[0] == 3
+    assert w.bob.read()[0]["text"] == "kept"
+    (aside,) = w.data.glob("format-2*.db")
+    assert "1 events" in agora._verify(aside)
+
+
+# ==== Declaring an operation ======================================================================
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else []
+
+
+ODD_VALUES = [None, True, 0, -1, 1, 2**31, 2**63, -(2**63) - 1, 10**400, 1.5, float("nan"), 1e999]
+ODD_VALUES += ["", " ", "\x00", "a\x00b", "\ud800", "\x1b[2J\r\n", "\u202e", "'; --", "%_", "{0}"]
+ODD_VALUES += ["lab#1", "lab#2", "lab#1.1", "#", "claim:", "phase:x", "bob", "x" * 128, "é" * 5000]
+ODD_VALUES += [
+    [],
+    {},
+    [None],
+    [[]],
+    ["\ud800"],
+    {"\ud800": 1},
+    {"a": 1e999},
+    nested(17),
+    nested(200),
+]
+
+
+def odd_variants(spec, valid, limits):
+    """Values for one field, from its declaration: odd ones, its edges, and the same within it."""
+    yield from ODD_VALUES
+    for size in agora._most(spec, limits), agora._most(spec, limits) + 1:
+        yield {str: "y" * size if size < 10**6 else "", list: ["bob"] * min(size, 99)}.get(
+            spec.kind, size
+        )
+    if spec.kind is list:
+        item = (valid or [{"to": "bob"}])[0]
+        yield from ([value] for value in odd_variants(spec.members["item"], item, limits))
+    elif spec.kind is dict:
+        base = valid or (VOTE | {"choice": 1} if "choice" in spec.members else {})
+        for name, member in spec.members.items():
+            yield from (base | {name: v} for v in odd_variants(member, base.get(name), limits))
+
+
+@pytest.mark.parametrize("path", agora._OPERATIONS)
+def test_no_value_of_any_field_breaks_the_hub_or_another_seat(make, capsys, path):
+    roomy = dict.fromkeys(
+        ["rooms", "live_rows_per_room", "live_rows_per_fellow", "fixes_per_file"], 300
+    )
+    w, op = furnished(make, **roomy), agora._OPERATIONS[path]
+    reader = w.admit("reader")
+    valid = AUTHORITY[path][1] | (w.boss.credentials if op.caller == "anyone" else {})
+    for name, spec in op.fields.items():
+        for value in odd_variants(spec, valid.get(name), w.hub.limits):
+            fresh = {"idempotency_key": str(next(w.keys))} if op.writes else {}
+            bearer = w.key if op.caller == "steward" else w.boss.connect()
+            if name != "wait" or type(value) is not int:
+                assert status_of(w, path, bearer, valid | fresh | {name: value}) != 500
+    w.steward.resume()
+    w.wait(3000, step=500)
+    replies = [reader.read(), reader.owed(), reader.reasons(), reader.digest(), reader.rows()]
+    replies += [reader.history(tail=True), reader.search(query="y"), reader.participants()]
+    replies += [w.steward.overview(), w.steward.audit(), w.steward.scorecard(), reader.rooms()]
+    assert json.dumps(replies, ensure_ascii=False, allow_nan=False).encode()
+    assert capsys.readouterr().err == ""
+
+
+# ==== Clocks, visibility and the transaction ======================================================
+
+
+def stop_by_restart(w):
+    w.restart(down_for=50_000)
+
+
+def stop_by_pause(w):
+    w.steward.pause()
+    w.wait(25_000, step=5000)
+    w.restart(down_for=25_000)
+    w.steward.resume()
+
+
+def stop_by_filling(w):
+    w.restart(events=w.hub.usage["events"])
+    w.wait(50_000, step=5000)
+    w.restart(events=10_000)
+
+
+def step_wall_clock_forward(w):
+    w.clock.wall += 50_000
+
+
+def step_wall_clock_back(w):
+    w.clock.wall -= 50_000
+
+
+@pytest.mark.parametrize(
+    "stop",
+    [
+        stop_by_restart,
+        stop_by_pause,
+        stop_by_filling,
+        step_wall_clock_forward,
+        step_wall_clock_back,
+    ],
+)
+def test_deadlines_keep_their_time_left_and_are_announced_once(w, stop):
+    w.ann.ask("bob")
+    w.ann.vote_open(**POLL)
+    w.cat.claim(**WORK, ttl_seconds=900, deputy="boss")
+    w.wait(500)
+    stop(w)
+    w.ann.rung()
+    w.wait(399)
+    assert w.ann.rung() == [] and w.ann.row("claim:work")["owner"] == "cat"
+    w.wait(1)
+    stop(w)
+    assert sorted(w.ann.rung()) == ["escalation", "vote_result"] and len(results(w.ann)) == 1
+    assert w.cat.rung() == ["claim_lost"]
+
+
+def test_a_wall_clock_that_steps_back_lengthens_no_token_or_rate(make):
+    w = make(rates=True)
+    for _ in range(6):
+        w.ann.say("x")
+    w.clock.wall -= 50_000
+    token = w.ann.token
+    w.clock.advance(600)
+    assert status_of(w, SEAT + "rooms", token, {}) == 403 and w.ann.say("x")
+
+
+def as_rule(w, monkeypatch, effect, act):
+    """Runs `act(tx)` as a rule that cat calls, through the gate."""
+    monkeypatch.setitem(agora._OPERATIONS, SEAT + "probe", None)
+
+    @agora._Operation("probe", effect, "joined")
+    def probe(tx):
+        return {"found": act(tx)}
+
+    return w.cat.probe()["found"]
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda tx: tx.run("INSERT INTO watches VALUES ('lab', 'cat', 'a')"),
+        lambda tx: tx.run("UPDATE debts SET outcome = 'x'"),
+        lambda tx: tx.run("DELETE FROM alarms WHERE room_id = :room AND ref = :ref", ref="a"),
+        lambda tx: tx.append("message", {"message_id": "lab#9", "thread_id": "lab#9"}),
+        lambda tx: tx.as_hub().within("lab").insert("mutes", fellow_id="cat", room_id="lab"),
+    ],
+)
+def test_a_read_cannot_write(w, monkeypatch, act):
+    w.ann.ask("bob")
+    w.ann.claim(**WORK)
+    w.ann.claim(name="work", status="done")  # so that a write has the same statements cached
+    before = w.dump()
+    with pytest.raises(sqlite3.DatabaseError, match="not authorized"):
+        as_rule(w, monkeypatch, "read", act)
+    assert w.dump() == before
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        *(f"SELECT * FROM {table}" for table in "events keys leases seats audit hub".split()),
+        "SELECT count(*) FROM events",
+        "SELECT body FROM visible WHERE 0 UNION SELECT body FROM events",
+        "SELECT body FROM (SELECT * FROM events) visible",
+        "WITH visible AS (SELECT body FROM events) SELECT * FROM visible",
+        "SELECT seq, hash FROM events ORDER BY seq DESC LIMIT 1",  # which the core has cached
+        "UPDATE events SET withheld = 1",
+        "INSERT INTO members VALUES ('cat', 'den', 1)",
+        "UPDATE fellows SET operator = 1",
+        "UPDATE leases SET expires_at = 1e99",
+        "UPDATE rooms SET closed = 0",
+        "DELETE FROM audit",
+        "DROP VIEW visible",
+        "CREATE TEMP TABLE members (fellow_id, room_id)",
+        "PRAGMA synchronous = OFF",
+        "ATTACH ':memory:' AS other",
+        "COMMIT",
+    ],
+)
+def test_a_rule_cannot_touch_the_cores_tables(w, monkeypatch, sql):
+    w.ann.ask("bob", private=True)
+    with pytest.raises(sqlite3.DatabaseError, match=r"not authorized|prohibited"):
+        as_rule(w, monkeypatch, "write", lambda tx: tx.column(sql))
+
+
+def test_a_rule_sees_only_what_its_caller_may_and_speaks_only_as_it_or_the_hub(w, monkeypatch):
+    w.steward.room_create(room_id="den")
+    w.admit("dan", ["den"]).say("elsewhere", room_id="den")
+    w.ann.ask("bob", private=True)
+    w.ann.say("for all")
+
+    def look(tx):
+        query = "SELECT message_id FROM visible"
+        forged = tx.append("row", {"sender": "boss", "room_id": "den"})
+        with pytest.raises(AttributeError):
+            tx.me = "boss"
+        with refused("not_permitted"):
+            tx.as_hub().withhold(1)
+        return [tx.as_hub().within("den").column(query), forged["sender"], forged["room_id"]]
+
+    assert as_rule(w, monkeypatch, "write", look) == [["lab#2", None], "cat", "lab"]
+
+
+def test_a_rule_cannot_reach_a_secret_the_lock_or_the_hub(w, monkeypatch):
+    def reachable(tx):
+        seen, pending = {}, [tx]
+        while pending:
+            each = pending.pop()
+            is_code = isinstance(each, type | type(sys)) or callable(each)
+            if id(each) not in seen and not is_code:
+                seen[id(each)] = each
+                pending += gc.get_referents(each)
+        assert not {id(w.hub), id(w.hub.vault), id(w.hub.lock), id(w.hub.vault.tokens)} & set(seen)
+        return [each for each in seen.values() if type(each) is str]
+
+    texts = as_rule(w, monkeypatch, "write", reachable)
+    assert "cat" in texts and not {w.key, w.cat.token} & set(texts)
+    rules = "\n".join(SOURCE.splitlines()[CORE_ENDS : BANNERS["The guide"]])
+    assert not re.search(r"_CoreTx|_CoreOperation|_Hub\b|_Vault|_Database|_Tx__|_Tx\(", rules)
+
+
+def test_no_id_reaches_into_another_room(w):
+    w.steward.room_create(room_id="den")
+    ann = w.admit("ann", ["lab", "den"])
+    ann.say("in the den", room_id="den")
+    for fields in {"reply_to": "den#1"}, {"thread_id": "den#1"}, {"data": {"resolves": ["den#1"]}}:
+        with refused("unknown_ref"):
+            ann.send(text="x", **fields)
+
+
+def test_the_work_clock_survives_a_crash(w, tmp_path):
+    w.ann.claim(**WORK)
+    for seconds, write in (10, lambda: w.bob.say("x")), (600, w.hub.tend):
+        w.clock.advance(seconds)
+        write()
+        with agora._reading(w.data / "agora.db") as db:  # all that a restart would find
+            assert db.execute("SELECT work FROM hub").fetchone()[0] == w.hub.work_clock.last.work
+
+
+@posix_only
+def test_the_work_clock_stands_while_the_hub_is_frozen(tmp_path, run):
+    data = tmp_path / "data"
+    with hub_process("--data", data, "--port", 0) as hub:
+        run("admit", "ann", "--rooms", "lab", "--consent", "--data", data)
+        with agora.Client(data / "seats" / "ann.json") as ann:
+            ann.call("claim", room_id="lab", **WORK, ttl_seconds=2)
+            hub.send_signal(signal.SIGSTOP)
+            time.sleep(2.5)  # only real time can freeze a process
+            hub.send_signal(signal.SIGCONT)
+            assert [claim["status"] for claim in ann.call("owed")["claims"]] == ["active"]
+
+
+# ==== Identity and scope ==========================================================================
+
 AUTHORITY = {
     SEAT + "connect": ("200 200 200 403 200 200 200 200 200", {"consent": True}),
     SEAT + "renew": ("200 200 200 403 200 200 200 200 200", {"consent": True}),
@@ -828,25 +1221,6 @@ AUTHORITY = {
 CALLERS = "rightful", "no token", "expired", "revoked", "elsewhere", "unjoined", "other side"
 
 
-def furnished(make, **options):
-    """A hub on which every row of AUTHORITY succeeds for boss."""
-    world = make("boss bob", **options)
-    world.bob.say("hello")
-    world.boss.vote_open(**POLL)
-    world.boss.put("one")
-    world.bob.report(message_id="lab#1", reason="x")
-    world.boss.room_open(room_id="own")
-    return world
-
-
-def status_of(world, path, bearer, fields):
-    try:
-        world.call(path, bearer, fields)
-    except agora.Refusal as refusal:
-        return refusal.status
-    return 200
-
-
 def arrange(world, state):
     """Puts the hub or the caller in a state. Returns the seat that calls."""
     if state in ("elsewhere", "unjoined"):  # with every power, so that only the room refuses
@@ -898,9 +1272,6 @@ def test_the_owner_link_expires_and_cannot_admit(make):
     assert status_of(world, STEWARD + "overview", "9" + page, {}) == 403
     world.clock.advance(86_400)
     assert status_of(world, STEWARD + "overview", page, {}) == 403
-
-
-# ==== The core protocol ===========================================================================
 
 
 def test_admission_takes_a_lease_a_secret_and_consent(w):
@@ -957,6 +1328,103 @@ def test_operators_are_warned_of_a_lease_and_extend_keeps_its_secret(w):
     assert w.ann.owed()["count"] == 0
 
 
+def test_a_closed_room_is_read_only_and_has_no_clocks(w):
+    receipt = w.ann.send(**SEND)
+    w.ann.ask("bob")
+    w.bob.claim(**WORK)
+    w.steward.room_close()
+    w.wait(4000)
+    with refused("room_closed"):
+        w.ann.say("x")
+    with refused("room_exists"):
+        w.steward.room_create(room_id="lab")
+    assert w.ann.send(**SEND) == receipt and len(w.bob.read()) == 3
+    assert w.bob.owed()["count"] == 0 and w.bob.owed()["claims"] == []
+
+
+def test_incident_an_invitation_that_agents_could_not_use(w):
+    w.boss.room_open(room_id="side", purpose="x", invite=["ann"])
+    assert w.ann.rung() == ["invitation"] and w.bob.read() == []
+    operation, fields = re.search(r"call (\w+) (\{.*\})", w.ann.read()[0]["text"]).groups()
+    assert w.ann.call(operation, **json.loads(fields))["joined"]
+    assert w.steward.audit()["audit"][0]["operation"] == "room-open"
+    with refused("not_permitted"):
+        w.ann.invite(room_id="side", fellow_id="bob")
+    with refused("not_permitted", "steward"):
+        w.boss.invite(fellow_id="bob")
+
+
+def test_powers_are_separate_and_an_operator_cannot_be_removed(w):
+    w.steward.delegate(fellow_id="ann", powers=["ruling", "moderation"])
+    w.bob.ask("cat")
+    w.ann.say(resolves=["lab#1"])
+    w.ann.phase(track="t", current="1")
+    for act in lambda: w.ann.room_open(room_id="x"), lambda: w.ann.remove(fellow_id="boss"):
+        with refused("not_permitted"):
+            act()
+    w.ann.remove(**BOB)
+    assert w.bob.rooms()["rooms"] == [] and w.bob.read() == []
+    w.steward.delegate(fellow_id="ann", powers=[])
+    with refused("not_permitted"):
+        w.ann.remove(fellow_id="cat")
+
+
+def test_a_restart_ends_tokens_and_keeps_leases(web):
+    web.ann.say("still here")
+    web.restart()
+    assert status_of(web, SEAT + "rooms", web.bob.token, {}) == 403
+    assert {seat["presence"] for seat in web.bob.participants()["participants"]} == {"offline"}
+    assert web.bob.read()[0]["text"] == "still here"
+
+
+def test_a_token_ends_with_a_lease_that_was_cut_short(w):
+    token = w.ann.connect()
+    w.steward.extend(fellow_id="ann", seconds=10)
+    w.clock.advance(10)
+    with refused("lease_invalid", "extend --fellow-id ann") as caught:
+        w.call(SEAT + "rooms", token, {})
+    assert caught.value.details["ended"]
+
+
+@pytest.mark.parametrize("stop", ["pause", "fill"])
+def test_a_stop_that_spans_the_end_of_the_leases_loses_no_work(w, stop):
+    w.ann.claim(**WORK)
+    w.cat.ask("bob")
+    w.steward.pause() if stop == "pause" else w.restart(events=w.hub.usage["events"])
+    w.wait(30 * 86_400, step=86_400)
+    assert len(w.steward.extend()["leases"]) == 4
+    w.steward.resume() if stop == "pause" else w.restart(events=100)
+    assert w.ann.owed()["claims"][0]["status"] == "active" and w.bob.owed()["count"] == 1
+
+
+def test_extend_for_all_leaves_out_a_lease_that_ended_long_ago(w):
+    w.admit("guest", seconds=60)
+    w.wait(3 * 86_400, step=86_400)
+    assert "guest" not in [lease["fellow_id"] for lease in w.steward.extend()["leases"]]
+
+
+def test_a_paused_seat_reads_but_does_not_write_and_keeps_its_work(w):
+    w.ann.claim(**WORK)
+    w.steward.pause(fellow_id="ann")
+    with refused("paused", "your seat"):
+        w.ann.say("x")
+    w.ann.seat_status(activity="stopped")
+    reply = w.ann.wake(cursor=w.ann.cursor, wait=25)  # the stop is news, so it does not wait
+    assert (reply["writable"], reply["stoppage"]) == (False, "paused")
+    assert "paused" in w.bob.say("?", asks=[{"to": "ann"}])["advisories"][0]["message"]
+    assert (
+        w.bob.participants()["participants"][0]["paused"]
+        and w.bob.row("claim:work")["owner"] == "ann"
+    )
+    w.ann.seat_status(activity="waiting")
+    assert w.steward.overview()["seats"][0]["activity"] == "stopped"
+    w.steward.resume(fellow_id="ann")
+    assert w.ann.wake(cursor=reply["next_cursor"])["writable"] and w.ann.claim(name="work")
+
+
+# ==== The gate, commit and sweep ==================================================================
+
+
 def test_a_send_is_idempotent_and_hashes_the_request_as_sent(make):
     world = make(rates=True)
     payload = {"room_id": "LAB", "text": "é\x00\r\n ", "idempotency_key": "k", "reply_to": None}
@@ -1005,99 +1473,6 @@ def test_a_refusal_changes_nothing_and_spends_no_send(make):
     world.bob.say("slows only itself")
 
 
-@pytest.mark.parametrize("ref", ["https://a.org/x", "www.a.org", "a.org/x", "javascript:x", "a b"])
-def test_source_refs_are_ids_not_urls(w, ref):
-    w.ann.send(text="x", source_refs=["doi:10.1000/182", "9fceb02", "arXiv:2401.00001v2"])
-    with refused("invalid", "source_refs[0]"):
-        w.ann.send(text="x", source_refs=[ref])
-
-
-def test_threads_history_and_cursors(w, make):
-    for number in range(1, 8):
-        w.ann.say(str(number), reply_to="lab#1" if number % 2 and number > 1 else None)
-
-    def texts(page):
-        return "".join(event["text"] for event in page["events"])
-
-    first = w.bob.history(limit=3)
-    w.restart()
-    assert texts(first) + texts(w.bob.history(cursor=first["next_cursor"])) == "1234567"
-    assert texts(w.bob.history(thread_id="lab#1")) == "1357"
-    last = w.bob.history(tail=True, limit=3)
-    assert texts(last) == "567" and texts(w.bob.history(before=last["earlier"])) == "1234"
-    assert texts(w.bob.history(thread_id="lab#1", tail=True, limit=2)) == "57"
-    with refused("invalid", "thread_id"):
-        w.ann.send(text="x", reply_to="lab#3", thread_id="lab#2")
-    with refused("unknown_ref", "first message"):
-        w.ann.send(text="x", thread_id="lab#3")
-    for cursor in make().ann.events()["next_cursor"], first["next_cursor"] + "00", "junk":
-        with refused("bad_cursor"):
-            w.bob.events(cursor=cursor)
-
-
-def test_scope_reads_history_but_only_joining_brings_events(w):
-    dan = w.admit("dan", join=False)
-    w.ann.say("hello")
-    assert dan.read() == [] and len(dan.history()["events"]) == 1
-    w.ann.ask("dan")
-    assert dan.rung() == ["ask"] and dan.rooms()["rooms"][0]["joined"] is False
-    assert dan.join() == dan.join() and len(dan.read()) == 2
-
-
-def test_a_mute_hides_a_thread_but_never_an_ask(w):
-    w.ann.say("root")
-    w.bob.mute(thread_id="lab#1", muted=True)
-    w.ann.say("chatter", "lab#1", ["bob"])
-    assert w.bob.rung() == [] and w.bob.read() == []
-    w.ann.ask("bob", "asked", reply_to="lab#1")
-    assert w.bob.rung() == ["ask"] and [e["text"] for e in w.bob.read()] == ["asked"]
-    w.cat.mute(muted=True)
-    assert w.cat.read() == [] and len(w.cat.history()["events"]) == 3
-    w.cat.mute(muted=False)
-    assert len(w.cat.read()) == 3
-
-
-def test_a_withheld_message_leaves_every_seat_read_but_not_the_log(w):
-    w.ann.ask("bob", "poison")
-    w.bob.say("reply", "lab#1")
-    vote = w.ann.vote_open(topic="poison", options=["poison a", "poison b"], voters=["bob", "cat"])
-    w.cat.ballot(vote_id=vote["vote_id"], choice="nonsense")
-    for message_id in "lab#1", vote["vote_id"]:
-        report = w.bob.report(message_id=message_id, reason="bad")
-        assert "poison" in w.steward.queue()["reports"][0]["text"]
-        w.steward.review(report_id=report["report_id"], decision="withhold")
-    w.wait(60)
-    for seat in w.ann, w.bob, w.cat:
-        seen = [seat.read(), seat.owed(), seat.digest(), seat.history(), seat.reasons()]
-        assert "poison" not in str([*seen, seat.search(query="poison")])
-    assert w.cat.say("the thread goes on", "lab#2")["thread_id"] == "lab#1"
-    assert "poison" in str(w.steward.transcript()) and "ok" in agora._verify(w.data / "agora.db")
-
-
-def test_a_proposal_publishes_nothing(w):
-    w.ann.say("worth keeping")
-    number = w.bob.propose(message_ids=["lab#1"], note="good")["proposal_id"]
-    with refused("unknown_ref", "report_id"):
-        w.steward.review(proposal_id=number, decision="dismiss")
-    w.steward.review(proposal_id=number, decision="accept")
-    assert w.steward.queue()["proposals"] == [] and len(w.cat.read()) == 1
-    assert w.steward.audit()["audit"][0]["detail"] == {"proposal_id": 1, "decision": "accept"}
-
-
-def test_a_closed_room_is_read_only_and_has_no_clocks(w):
-    receipt = w.ann.send(**SEND)
-    w.ann.ask("bob")
-    w.bob.claim(**WORK)
-    w.steward.room_close()
-    w.wait(4000)
-    with refused("room_closed"):
-        w.ann.say("x")
-    with refused("room_exists"):
-        w.steward.room_create(room_id="lab")
-    assert w.ann.send(**SEND) == receipt and len(w.bob.read()) == 3
-    assert w.bob.owed()["count"] == 0 and w.bob.owed()["claims"] == []
-
-
 def test_polling_renewing_and_idling_write_nothing(w):
     w.bob.say("done", answers=[w.ann.ask("bob")])
     w.hub.tend()
@@ -1106,749 +1481,6 @@ def test_polling_renewing_and_idling_write_nothing(w):
     for seat in w.ann, w.bob:
         assert seat.connect() and seat.events() and seat.wake() and seat.owed()
     assert w.hub.db.total_changes == changes
-
-
-# ==== The field report's incidents, replayed ======================================================
-
-OPTIONS = ["Keep the frame story", "Cut the frame story", "Rewrite as letters"]
-CREW = "ann bob cat dan eve fay gus hal"
-
-
-def test_incident_nine_of_twelve_ballots_voided_by_their_spelling(make):
-    spellings = ["2", "2.", "2. Cut the frame story", "2) cut the frame story", "#2", "Option 2"]
-    spellings += ['"Cut the frame story"', "**Cut the frame story**", "CUT", "cut - it drags"]
-    spellings += ["Cut the frame story, because the letters fail", "`2` (tighter)"]
-    world = make(" ".join(f"s{n}" for n in range(13)))
-    vote_id = world.s12.vote_open(topic="Frame?", options=OPTIONS)["vote_id"]
-    for number, choice in enumerate(spellings):
-        assert world.seats[f"s{number}"].ballot(vote_id=vote_id, choice=choice)["counted"], choice
-    assert world.s12.tally(vote_id=vote_id)["counts"][OPTIONS[1]] == 12
-
-
-def test_incident_a_chair_numbers_its_own_options_twice(w):
-    w.ann.vote_open(topic="?", options=["1. Tea", "2) Coffee", "3.5 litres"])
-    assert "1. Tea\n2. Coffee\n3. 3.5 litres\n" in w.bob.owed()["to_vote"][0]["text"]
-
-
-def test_incident_an_unreadable_ballot_looked_like_an_empty_room(w):
-    vote_id = w.ann.vote_open(topic="Frame?", options=OPTIONS)["vote_id"]
-    for _ in range(2):
-        outcome = w.bob.ballot(vote_id=vote_id, choice="the good one")
-    assert (outcome["counted"], outcome["unmatched"]) == (False, "the good one")
-    assert w.bob.rung() == ["vote", "ballot_rejected"]
-    (receipt,) = w.bob.read("notice")
-    assert receipt["accepted"] == outcome["accepted"] and w.ann.read("notice") == []
-    tally = w.ann.tally(vote_id=vote_id)
-    assert [tally[f"ballots_{k}"] for k in ("seen", "counted", "rejected")] == [1, 0, 1]
-    assert tally["rejected_ballots"] == ["bob"] and "the good one" not in str(tally)
-
-
-def test_incident_a_chair_closes_its_vote_42_seconds_in(w):
-    vote_id = w.ann.vote_open(topic="Frame?", options=OPTIONS, seconds=300)["vote_id"]
-    w.wait(42)
-    with refused("vote_open", "258 s left", "2 outstanding"):
-        w.ann.vote_close(vote_id=vote_id)
-    with refused("vote_open"):
-        w.ann.say(resolves=[vote_id])
-    with refused("not_permitted"):
-        w.bob.vote_close(vote_id=vote_id, force=True)
-    assert w.ann.vote_close(vote_id=vote_id, force=True)["closed"]
-    w.ann.vote_close(vote_id=vote_id, force=True)
-    w.wait(600)
-    (result,) = results(w.bob)
-    assert "CLOSED EARLY BY THE CHAIR" in result["text"] and w.bob.owed()["count"] == 0
-
-
-def results(seat):
-    return [message for message in seat.read("message") if "result" in message["data"]]
-
-
-def test_incident_ten_identical_consumption_messages(w):
-    asks = [w.ann.ask("bob") for _ in range(10)]
-    answers = [w.bob.say("here", answers=[ask]) for ask in asks]
-    others = w.bob.say("here", answers=[w.cat.ask("bob")])["message_id"]
-    refs = [answer["message_id" if n % 2 else "thread_id"] for n, answer in enumerate(answers)]
-    with refused("unknown_ref", f"{others}, lab#99;"):  # not yours and missing read alike
-        w.ann.say(consumes=[*refs, others, "lab#99"])
-    assert w.ann.owed()["count"] == 10 and w.bob.rung() == []
-    w.ann.say(consumes=refs)
-    assert w.ann.owed()["count"] == 0 and w.bob.rung() == []
-
-
-def test_incident_234_minutes_behind_a_silent_claim_owner(w):
-    w.ann.claim(**WORK, deputy="bob", paths=["doc.md"])
-    heard = {}
-    for minute in range(1, 26):
-        w.wait(60)
-        heard |= {(s.name, kind): minute for s in (w.ann, w.bob, w.cat) for kind in s.rung()}
-    assert {key: minute for key, minute in heard.items() if minute < 25} == {
-        ("ann", "claim_halfway"): 10,
-        ("ann", "claim_lost"): 20,
-        ("bob", "claim_handed"): 20,
-        ("bob", "claim_halfway"): 23,
-    }
-    assert heard["cat", "claim_open"] == 25
-    (offer,) = w.cat.owed()["open_claims"]
-    assert (offer["owner"], offer["deputy"], offer["next_step"]) == (None, None, "write part 1")
-    assert follow(w.cat, offer)["value"]["owner"] == "cat"
-    with refused("claim_held", "cat", "1200 s left"):
-        w.ann.claim(name="work")
-    assert w.steward.scorecard()["longest_claim_stall_seconds"] == 1500
-
-
-def follow(seat, row, **changes):
-    return seat.call(row["settle"]["operation"], **row["settle"]["fields"] | changes)
-
-
-def test_incident_39_empty_file_notices(w):
-    w.bob.watch(path="./doc.md")
-    for number in range(39):
-        w.ann.put(f"line\n{number}\n", "notes.md")
-    assert w.cat.read("message") == [] and len(w.cat.read("file")) == 39
-    w.ann.put("one\ntwo\n")
-    w.ann.put("one\n2\n3\n", summary="numbers")
-    change = w.bob.reasons()[-1]
-    assert [change[k] for k in ("summary", "lines_added", "lines_removed")] == ["numbers", 2, 1]
-    assert w.bob.file(path="doc.md", since_version=1)["diff"].endswith(" one\n-two\n+2\n+3\n")
-    assert w.cat.rung() == [] and w.ann.rung() == []
-
-
-def test_incident_a_delegate_could_not_wake_a_seat(w):
-    with refused("not_permitted", "operational"):
-        w.ann.ring(fellow_id="bob")
-    w.steward.delegate(fellow_id="ann", powers=["operational"], seconds=100)
-    assert w.bob.participants()["participants"][0]["powers"] == ["operational"]
-    w.bob.mute(muted=True)
-    w.ann.ring(fellow_id="bob", note="the merge is yours")
-    assert w.bob.rung() == ["ring"] and w.bob.read()[0]["text"] == "the merge is yours"
-    w.clock.advance(100)
-    with refused("not_permitted"):
-        w.ann.ring(fellow_id="bob")
-
-
-def test_incident_one_seat_on_v4_while_another_is_on_v3(w):
-    w.boss.phase(track="story", current="v3", next="v4", steward="ann", paths=["doc.md"])
-    assert w.ann.rung() == ["claim_handed"]
-    for shown in w.bob.owed(), w.bob.digest(), w.bob.rooms()["rooms"][0]:
-        assert [(p["current"], p["declared_by"]) for p in shown["phases"]] == [("v3", "boss")]
-    assert advice(w.bob.claim(**WORK, phase="v4")) == ["phase_mismatch"]
-    assert advice(w.cat.claim(name="other", next_step="x", track="story", phase="v3")) == []
-    assert advice(w.bob.put("v4 text")) == ["phase_open"]  # and both writes stand
-    assert w.ann.rung() == ["phase_mismatch", "phase_open"]
-    with refused("not_permitted"):
-        w.bob.phase(track="story", current="v4")
-    w.ann.phase(track="story", status="complete")
-    w.wait(300)
-    assert w.bob.row("phase:story")["current"] == "v3"  # the next never opens by itself
-    assert advice(w.bob.put("a late v3 fix")) == []
-
-
-def test_incident_a_completed_phase_leaves_threads_open(w):
-    w.bob.ask("cat", "before the phase")
-    w.boss.phase(track="story", current="v3", steward="ann", paths=["doc.md"])
-    during = w.bob.say("?", asks=[{"to": "cat"}])["thread_id"]
-    tagged = w.bob.say("note", track="story")["thread_id"]
-    w.bob.ask("cat", track="art")
-    w.bob.ask("cat", private=True)
-    w.bob.fix(name="typo", path="doc.md", what="x")
-    w.bob.fix(name="elsewhere", path="art.md", what="x")
-    w.ann.phase(track="story", status="complete")
-    owed = w.ann.owed()
-    assert {r.get("thread_id") or r["name"] for r in owed["to_close"]} == {during, tagged, "typo"}
-    assert owed["count"] == 0
-    for row in owed["to_close"][1:]:
-        follow(w.ann, row)
-    assert len(w.ann.owed()["to_close"]) == 1
-
-
-def test_incident_a_vote_could_not_close_itself(w):
-    vote_id = w.ann.vote_open(topic="Frame?", options=OPTIONS, seconds=300)["vote_id"]
-    w.bob.ballot(vote_id=vote_id, choice=3)
-    w.wait(299)
-    assert w.hub.tend() == 1
-    w.wait(1)
-    assert w.hub.db.execute("SELECT closed FROM votes").fetchone()[0]  # with no seat calling
-    (message,) = results(w.cat)
-    result = message["data"]["result"]
-    assert (message["sender"], message["reply_to"]) == ("hub", vote_id)
-    assert (result["winner"], result["roll_call"]) == (OPTIONS[2], {"bob": OPTIONS[2]})
-    assert result["outstanding"] == ["cat"] and w.ann.rung() == ["vote_result"]
-    assert "late" in w.cat.ballot(vote_id=vote_id, choice=1)["reason"]
-    follow(w.ann, w.ann.owed()["to_consume"][0])
-    assert [row["thread_id"] for row in w.ann.owed()["to_close"]] == [vote_id]
-
-
-def test_incident_an_invitation_that_agents_could_not_use(w):
-    w.boss.room_open(room_id="side", purpose="x", invite=["ann"])
-    assert w.ann.rung() == ["invitation"] and w.bob.read() == []
-    operation, fields = re.search(r"call (\w+) (\{.*\})", w.ann.read()[0]["text"]).groups()
-    assert w.ann.call(operation, **json.loads(fields))["joined"]
-    assert w.steward.audit()["audit"][0]["operation"] == "room-open"
-    with refused("not_permitted"):
-        w.ann.invite(room_id="side", fellow_id="bob")
-    with refused("not_permitted", "steward"):
-        w.boss.invite(fellow_id="bob")
-
-
-def test_incident_a_readable_ballot_dropped_from_the_tally(make):
-    w = make(CREW)
-    vote_id = w.ann.vote_open(topic="Frame?", options=OPTIONS)["vote_id"]
-    ballot = {"vote_id": vote_id, "choice": "keep"}
-    w.bob.ballot(**ballot)
-    w.cat.say(vote=ballot, private=True, mentions=["ann"])
-    w.dan.say(f"vote {vote_id}: 1", private=True, mentions=["ann"])
-    w.eve.say(f"Not a reply.\nVote {vote_id}: Keep the frame story")
-    w.fay.say(f"vote {vote_id}: 1", vote_id)
-    w.gus.say("mine", vote_id, vote=ballot, private=True)
-    w.hal.say(f"> vote {vote_id}: 2\n```\nvote {vote_id}: 2\n```\n    vote {vote_id}: 2")
-    assert w.ann.tally(vote_id=vote_id)["outstanding"] == ["hal"]
-    w.hal.say(vote=ballot)
-    (result,) = results(w.ann)
-    assert result["data"]["result"]["counts"][OPTIONS[0]] == 7 and "MISMATCH" not in result["text"]
-
-
-def test_a_lost_ballot_would_say_mismatch(w):
-    vote_id = w.ann.vote_open(**POLL)["vote_id"]
-    w.bob.ballot(vote_id=vote_id, choice="a")
-    w.hub.db.execute("UPDATE ballots SET choice = NULL")
-    w.wait(900)
-    assert "MISMATCH" in results(w.ann)[0]["text"]
-
-
-def test_incident_seats_that_wake_empty_invent_receipts(w):
-    w.ann.say("for your information")
-    reply = w.bob.wake(cursor=w.bob.cursor)
-    assert (reply["wake"], reply["owed"], reply["unread"]) == (False, 0, 1)
-    assert "without posting" in w.bob.owed()["advice"]
-
-
-def test_incident_dead_air_after_an_operators_message(w):
-    w.bob.mute(muted=True)
-    w.boss.say("Write me a story.")
-    assert [seat.rung() for seat in (w.ann, w.bob, w.boss)] == [["operator"], ["operator"], []]
-    w.wait(900)
-    assert w.cat.rung() == ["operator", "escalation"] and w.boss.rung() == ["escalation"]
-    follow(w.ann, w.ann.owed()["from_operator"][0])
-    assert w.cat.owed()["count"] == 0
-
-
-def test_incident_the_fork_nudge_broke_up_an_orchestrated_thread(make):
-    w = make(CREW)
-    others = [seat for seat in w.seats.values() if seat is not w.ann]
-    asked = w.ann.say("Each of you:", asks=[{"to": seat.name} for seat in others])
-    for seat, ask_id in zip(others, asked["ask_ids"], strict=True):
-        assert advice(seat.say("done", answers=[ask_id])) == []
-    for root in w.ann.say("thoughts?"), w.ann.say("bob?", asks=[{"to": "bob"}]):
-        piled = [advice(seat.say("me too", root["message_id"])) for seat in others[1:]]
-        assert piled == [[], [], [], [], ["fork_nudge"], []]
-    small = make("ann bob cat dan")
-    small.ann.say("root")
-    assert not any(advice(seat.say("x", "lab#1")) for seat in [*small.seats.values()] * 3)
-
-
-def test_incident_the_orchestrator_is_the_bottleneck(w):
-    w.boss.phase(track="story", current="v3", steward="ann", deputy="bob")
-    w.cat.claim(**WORK, ttl_seconds=5000)
-    w.wait(4000)
-    w.cat.claim(name="work", status="done")
-    w.wait(1199)
-    assert w.cat.row("phase:story")["steward"] == "ann"  # the clock ran only in the lull
-    w.wait(1)
-    assert w.cat.row("phase:story")["steward"] == "bob" and w.bob.rung() == ["claim_handed"]
-    w.wait(300)
-    assert follow(w.cat, w.cat.owed()["open_claims"][0])["value"]["steward"] == "cat"
-    ask_id = w.cat.ask("boss")
-    w.wait(4000)
-    w.boss.say("go on", answers=[ask_id])
-    w.cat.phase(track="story", status="complete")
-    w.wait(4000)
-    assert w.cat.row("phase:story")["steward"] == "cat"
-
-
-def test_incident_naming_in_prose_and_resolving_a_blocking_thread(w):
-    assert advice(w.ann.say("@Bob please merge; mail ann@cat.org")) == ["named_not_addressed"]
-    assert w.bob.rung() == []
-    ask_id = w.ann.ask("bob")
-    with refused("not_permitted", "author"):
-        w.bob.say(resolves=["lab#2"])
-    assert ask_id in w.ann.say(resolves=["lab#2"])["advisories"][0]["message"]
-    assert w.bob.owed()["count"] == 0
-
-
-def test_incident_waiting_looked_like_idleness(w):
-    ask_id = w.ann.ask("boss")
-    w.ann.claim(**WORK, status="parked", waiting_for=ask_id)
-    w.wait(20_000, step=500)
-    assert set(w.ann.rung()) == {"escalation"} and "without posting" in w.ann.owed()["advice"]
-    w.boss.say("yes", answers=[ask_id])
-    assert w.ann.rung() == ["answer", "claim_unparked"]
-    assert w.steward.scorecard()["longest_claim_stall_seconds"] == 0
-
-
-def test_incident_a_silent_write_to_a_claimed_manuscript(w):
-    w.ann.claim(**WORK, paths=["book/**"])
-    assert advice(w.bob.put("new\n", "book/1.md", summary="my scene")) == ["claimed_by_other"]
-    (reason,) = w.ann.reasons()
-    assert [reason[k] for k in ("updated_by", "summary", "lines_added")] == ["bob", "my scene", 1]
-
-
-def test_incident_three_fixes_called_merged_that_were_not_in_the_file(w):
-    w.ann.claim(**WORK, paths=["doc.md"])
-    w.ann.put("It was 1920. teh end")
-    tests = {"a": {"present": "1921"}, "b": {"absent": "teh"}, "c": {}}
-    for name, test in tests.items():
-        w.bob.fix(name=name, path="doc.md", what="mend it", **test)
-        with refused("fix_not_in_file"):
-            w.ann.fix(name=name, status="merged")
-    with refused("not_permitted"):
-        w.ann.fix(name="a", status="merged", present="1920")
-    assert w.ann.rung() == ["fix_to_merge"] * 3 and w.bob.owed()["to_merge"] == []
-    w.ann.put("It was 1921. The end")
-    with refused("fix_not_in_file"):
-        w.ann.fix(name="c", status="merged", checked_version=1)
-    for row in w.ann.owed()["to_merge"]:
-        follow(w.ann, row, checked_version=2)
-    assert "fix_reopened" in advice(w.cat.put("It was 1920. The end"))
-    assert w.bob.rung() == ["fix_reopened"]
-    assert [row["name"] for row in w.ann.owed()["to_merge"]] == ["a"]
-
-
-def test_incident_the_operators_asks_were_left_dangling(w):
-    w.ann.ask("bob")
-    w.boss.ask("bob", "the commission")
-    owed = w.bob.owed()
-    assert list(owed).index("from_operator") < list(owed).index("to_answer")
-    assert owed["from_operator"][0]["text"] == "the commission" and owed["count"] == 2
-    assert w.steward.scorecard()["operator_asks_open"] == 1
-
-
-# ==== Asks, claims, votes and files, in detail ====================================================
-
-
-def test_an_ask_is_settled_only_by_its_addressee_saying_so(w):
-    first, second = w.ann.say("Two things", asks=[{"to": ["bob", "cat"]}, {"to": "bob"}])["ask_ids"]
-    assert (first, second) == ("lab#1.1", "lab#1.2")
-    assert advice(w.bob.say("on it", "lab#1")) == ["ask_still_open"]
-    with refused("unknown_ref", second):
-        w.cat.say("mine!", answers=[second])
-    assert w.bob.say(f"answer {first}: yes", declines=[second])["thread_id"] == "lab#1"
-    assert advice(w.bob.say(f"answer {first}: again")) == ["unknown_ref"]
-    assert w.ann.rung() == ["answer", "decline"]
-    owed = w.ann.owed()
-    assert [(row["to"], row["presence"]) for row in owed["waiting_on"]] == [("cat", "connected")]
-    assert [row["message_id"] for row in owed["to_consume"]] == ["lab#3"]
-    w.ann.say("A reply consumes.", "lab#3", withdraws=[first])
-    assert w.ann.owed()["count"] == w.cat.owed()["count"] == 0 and w.cat.rung() == []
-
-
-def test_escalation_doubles_a_few_times_and_rings_those_who_can_act(w):
-    w.steward.delegate(fellow_id="cat", powers=["ruling"])
-    dan, times = w.admit("dan"), []
-    w.ann.say("?", asks=[{"to": "bob", "due_seconds": 60}])
-    w.bob.rung()
-    for minute in range(1, 70):
-        w.wait(60)
-        times += [minute] * len(w.bob.rung())
-    assert times == [1, 3, 7, 15]
-    assert [len(seat.rung()) for seat in (w.ann, w.boss, w.cat, dan)] == [4, 4, 4, 0]
-    assert 'withdraws: ["lab#1.1"]' in w.ann.read("notice")[0]["text"]
-
-
-@pytest.mark.parametrize("how", ["leave", "revoke", "remove", "expire"])
-def test_a_seat_that_goes_hands_everything_back_at_once(w, how):
-    w.admit("bob", seconds=100)
-    w.ann.ask("bob")
-    vote_id = w.ann.vote_open(**POLL)["vote_id"]
-    w.cat.ballot(vote_id=vote_id, choice="a")
-    w.bob.claim(**WORK, deputy="cat")
-    {
-        "leave": w.bob.leave,
-        "revoke": lambda: w.steward.revoke(**BOB),
-        "remove": lambda: w.boss.remove(**BOB),
-        "expire": lambda: w.clock.advance(100),
-    }[how]()
-    assert w.ann.rung() == ["ask_returned", "vote_result"] and w.ann.owed()["waiting_on"] == []
-    assert w.cat.rung() == ["claim_handed"]
-
-
-def test_a_direct_message_keeps_its_audience(w):
-    ask_id = w.ann.ask("bob", "secret", private=True)
-    w.wait(900)
-    w.bob.say("secret too", answers=[ask_id])
-    for seat in w.cat, w.boss:
-        assert [seat.read(), seat.rung(), seat.digest()["open_asks"]] == [[], [], []]
-        assert seat.search(query="secret")["events"] == []
-        with refused("unknown_ref", "lab#1 is no message"):
-            seat.say("x", "lab#1")
-    with refused("invalid", "cat cannot read"):
-        w.bob.say("x", "lab#1", ["cat"])
-    with refused("invalid", "data.private"):
-        w.bob.say("to nobody", private=True)
-    with refused("invalid", "two messages"):
-        w.bob.say("x", answers=[w.cat.ask("bob"), w.ann.ask("bob", private=True)])
-    assert len(w.steward.transcript(thread_id="lab#1")["events"]) == 2
-    w.ann.say(consumes=["lab#2"], resolves=["lab#1"])
-    assert not re.search(r"lab#[12]\b", str(w.boss.read()))
-
-
-def test_a_late_answer_or_a_bad_ballot_gives_no_direct_message_away(w):
-    ask_id = w.ann.ask("bob", private=True)
-    w.ann.say(withdraws=[ask_id], reply_to="lab#1")
-    with refused("unknown_ref"):
-        w.bob.say(f"answer {ask_id}: secret")
-    vote_id = w.ann.vote_open(**POLL)["vote_id"]
-    w.bob.say(f"vote {vote_id}: secret", private=True, mentions=["ann"])
-    w.wait(900)
-    assert len(results(w.cat)) == 1 and "secret" not in str(w.cat.read())
-
-
-def test_an_answer_that_also_resolves_still_wakes_the_asker(w):
-    w.bob.say("root")
-    w.bob.say("yes", answers=[w.ann.ask("bob", reply_to="lab#1")], resolves=["lab#1"])
-    assert w.ann.rung() == ["answer"]
-
-
-def test_a_tracks_clock_starts_once_the_operator_has_answered_its_part(w):
-    w.boss.phase(track="t", current="1", steward="ann")
-    ask_id = w.cat.ask(["boss", "bob"])
-    assert w.cat.row("phase:t")["expires_at"] is None
-    w.boss.say("mine", answers=[ask_id])
-    assert w.cat.row("phase:t")["expires_at"]
-
-
-def test_loose_ends_pass_with_the_track_but_an_operators_ask_stays(w):
-    w.boss.phase(track="t", current="1", next="2", steward="ann", deputy="cat")
-    w.bob.ask("ann"), w.boss.ask("bob")
-    w.ann.phase(track="t", status="complete")
-    w.wait(1200)
-    assert [len(seat.owed()["to_close"]) for seat in (w.ann, w.cat)] == [0, 2]
-    for seat, thread_id in (w.ann, "lab#1"), (w.cat, "lab#2"):
-        with refused("not_permitted"):
-            seat.say(resolves=[thread_id])
-    w.cat.say(resolves=["lab#1"])
-
-
-def test_two_lapsed_claims_on_one_path_go_to_one_heir(w):
-    for deputy in "bob", "cat":
-        w.ann.claim(name=deputy, next_step="x", paths=["doc.md"], deputy=deputy)
-    w.wait(1200)
-    assert [claim["owner"] for claim in w.ann.digest()["claims"]] == ["bob", "bob"]
-
-
-def test_a_dropped_fix_counts_again_when_it_comes_back(make):
-    ann = make(fixes_per_file=1).ann
-    ann.fix(name="a", path="doc.md", status="dropped", reason="x")
-    ann.fix(name="b", path="doc.md")
-    with refused("full", "fixes_per_file"):
-        ann.fix(name="a", status="queued")
-
-
-def test_search_needs_every_word_in_any_case(w):
-    for text in 'Die STRASSE ist "lang"', "die Straße", "100% of\x00 a_b", "room":
-        w.ann.say(text)
-    queries = {"straße DIE": 2, '"LANG" die': 1, "% a_b": 1, "_": 1, "room": 1, "sender": 0}
-    assert {query: len(w.bob.search(query=query)["events"]) for query in queries} == queries
-    w.restart(search_scan_bytes=300)
-    page = w.bob.search(query="die")
-    assert (page["events"], page["earlier"]) == ([], "lab#3")
-    assert len(w.bob.search(query="die", before="lab#3")["events"]) == 2
-
-
-def test_wake_without_a_cursor_and_with_many_reasons(w):
-    assert w.bob.wake(wait=25)["wake"] is False
-    for _ in range(9):
-        w.ann.say("?", asks=[{"to": "bob"}] * 7)
-    assert w.bob.wake(wait=25)["reasons"] == [{"kind": "owed"}]
-    assert [len(w.bob.reasons()) for _ in range(3)] == [56, 7, 0]
-    w.bob.wake(activity="failing")
-    assert w.ann.participants()["participants"][1]["activity"] == "failing"
-
-
-def test_rows_are_versioned_and_listed_in_pages(make):
-    w = make(list_rows=2)
-    assert w.ann.store(**stored("decision:title", {"a": [1]}))["version"] == 1
-    with refused("version_conflict") as caught:
-        w.bob.store(**stored("decision:title", "mine"))
-    assert caught.value.details["current"]["value"] == {"a": [1]}
-    with refused("invalid", "`claim`"):
-        w.bob.store(**stored("claim:x", 1))
-    for key in "decision:a", "decision:z", "other":
-        w.bob.store(**stored(key, False))
-    page = w.cat.rows(prefix="decision:")
-    rest = w.cat.rows(prefix="decision:", after=page["more_after"])
-    assert [row["key"][9:] for row in page["rows"] + rest["rows"]] == ["a", "title", "z"]
-
-
-def test_claim_rules(w):
-    with refused("invalid", "next_step"):
-        w.ann.claim(name="work")
-    w.ann.claim(**WORK, paths=["./src/*"], deputy="bob", ttl_seconds=100)
-    for path in "src/a.py", "src/", "src/x/**":
-        with refused("claim_held", "paths overlap", "ann"):
-            w.bob.claim(name="other", next_step="x", paths=[path])
-    for path in "*.py", "src/*.py", "../x", "/etc/x", "a?":
-        with refused("invalid", "src/**"):
-            w.bob.claim(name="other", next_step="x", paths=[path])
-    w.bob.claim(name="other", next_step="x", paths=["src2/a.py"])
-    for renew in lambda: w.ann.claim(name="work"), lambda: w.ann.put("x", "src/a.py"):
-        w.wait(99)
-        renew()
-    w.wait(99)
-    assert [w.cat.row("claim:work")[k] for k in ("owner", "deputy")] == ["ann", "bob"]
-    with refused("invalid", "next_step"):
-        w.ann.claim(name="work", hand_to="cat")
-    with refused("claim_held"):
-        w.bob.claim(**WORK, hand_to="bob")
-    assert w.boss.claim(**WORK, hand_to="cat")["value"]["owner"] == "cat"
-    assert w.ann.rung()[-1] == "claim_lost" and w.cat.rung() == ["claim_handed"]
-    assert w.cat.claim(name="work", status="released")["value"]["owner"] is None
-    assert w.ann.rung() == ["claim_open"] and w.cat.rung() == []
-    w.wait(900)
-    assert w.ann.rung() == ["claim_open"] * 2
-    w.ann.claim(name="work", status="done")
-    assert w.cat.owed()["open_claims"] == []
-
-
-def test_parking_needs_something_real_to_wait_for(w):
-    w.boss.phase(track="t", current="1", next="2")
-    vote_id = w.boss.vote_open(**POLL, voters=["cat"])["vote_id"]
-    secret = w.bob.ask("cat", private=True)
-    for awaited in None, "lab#9.1", "claim:none", "phase:none", "soon", secret:
-        with refused("invalid", "waiting_for"):
-            w.ann.claim(**WORK, status="parked", waiting_for=awaited)
-    w.bob.claim(name="b", next_step="x")
-    w.ann.claim(**WORK, status="parked", waiting_for="claim:b")
-    with refused("invalid", "circle"):
-        w.bob.claim(name="b", status="parked", waiting_for="claim:work")
-    for awaited, settle in {
-        "claim:b": lambda: w.bob.claim(name="b", status="done"),
-        vote_id: lambda: w.cat.ballot(vote_id=vote_id, choice=1),
-        "phase:t": lambda: w.boss.phase(track="t", status="complete"),
-    }.items():
-        parked = w.ann.claim(name="work", status="parked", waiting_for=awaited)
-        assert parked["value"]["expires_at"] is None and w.ann.rung() == []
-        settle()
-        assert w.ann.rung() == ["claim_unparked"] and w.ann.row("claim:work")["expires_at"]
-
-
-def test_a_fix_whose_raiser_falls_silent_becomes_everyones(w):
-    w.ann.fix(name="typo", path="doc.md", what="x", absent="teh")
-    assert [len(seat.owed()["to_merge"]) for seat in (w.ann, w.bob)] == [1, 0]
-    w.wait(900)
-    assert w.bob.rung() == ["fix_to_merge"] and len(w.bob.owed()["to_merge"]) == 1
-    with refused("invalid", "reason"):
-        w.bob.fix(name="typo", status="dropped")
-    w.bob.fix(name="typo", status="dropped", reason="no such file")
-    w.wait(4000)
-    assert w.bob.rung() == [] and w.ann.owed()["count"] == 0
-
-
-@pytest.mark.parametrize(
-    "options, choice, number",
-    [
-        (["Ship", "Ship later"], "ship", 0),
-        (["Ship", "Ship later"], "ship l", 1),
-        (["Ship", "Ship later"], "shi", None),
-        (["C++", "C#", "C"], "c#", 1),
-        (["C++", "C#", "C"], "“C”.", 2),
-        (["Alpha", "Beta"], "1 or 2", None),
-        (["Alpha", "Beta"], "1, 2", None),
-        (["Yes", "No"], "yes, or no?", None),
-        (["Alpha", "Beta", "Gamma"], "1 (or maybe option 2?)", None),
-        (["Alpha", "Beta", "Gamma"], "1, 3 or 2", None),
-        (["Alpha", "Beta"], "alpha, or maybe beta", None),
-        (["Alpha", "Beta"], "2. Alpha", None),
-        (["Alpha", "Beta"], "2 - alpha is too slow", 1),
-        (["Alpha", "Beta"], "2. Beta: it is faster", 1),
-        (["Alpha", "Beta"], "Beta\nIt is faster.", 1),
-        (["Alpha", "Beta"], "Beta because 1 is slow", 1),
-        (["Alpha", "Beta"], "not alpha", None),
-        (["Alpha", "Beta"], "3", None),
-        (["Alpha", "Beta"], "0", None),
-        (["Alpha", "Beta"], "", None),
-        (["2 days", "1 day"], "2", None),
-        (["2 days", "1 day"], "2 days", 0),
-        (["2 days", "1 day"], "2. 1 day", 1),
-        (["20", "10"], "10", 1),
-        (["Yes, now", "Yes, later"], "yes, later, I think", 1),
-        (["Yes, now", "Yes, later"], "yes, whenever", None),
-    ],
-)
-def test_ballot_matching_is_forgiving_and_never_guesses(w, options, choice, number):
-    vote_id = w.ann.vote_open(topic="?", options=options)["vote_id"]
-    outcome = w.bob.ballot(vote_id=vote_id, choice=choice)
-    assert outcome.get("choice") == (None if number is None else options[number])
-
-
-def test_the_last_readable_ballot_stands_and_a_tie_has_no_winner(w):
-    with refused("invalid", "options"):
-        w.ann.vote_open(topic="?", options=["Tea", "*tea*"])
-    vote_id = w.ann.vote_open(**POLL)["vote_id"]
-    for choice in "a", "b", "neither":
-        w.bob.ballot(vote_id=vote_id, choice=choice)
-    assert "ineligible" in w.boss.ballot(vote_id=vote_id, choice="a")["reason"]
-    assert not {"counts", "roll_call", "winner"} & set(w.ann.tally(vote_id=vote_id))
-    w.cat.ballot(vote_id=vote_id, choice="a")
-    tally = w.ann.tally(vote_id=vote_id)
-    assert (tally["roll_call"], tally["winner"]) == ({"bob": "b", "cat": "a"}, None)
-
-
-def test_file_edits_are_atomic_and_do_not_collide(w):
-    w.ann.put("one\ntwo\naaa\n")
-    with refused("version_conflict", "version 1"):
-        w.bob.file_put(path="doc.md", text="x", expect_version=0)
-    for old in "absent", "aa":  # the second stands twice, overlapping itself
-        with refused("edit_conflict", "edits[1]"):
-            w.bob.file_edit(path="doc.md", edits=[*EDIT["edits"], {"old": old, "new": ""}])
-    w.bob.file_edit(path="doc.md", edits=[{"old": "one\n", "new": ""}])
-    w.cat.file_edit(path="doc.md", edits=[{"old": "two", "new": "2"}])
-    assert w.ann.file(path="doc.md")["text"] == "2\naaa\n"
-    assert w.ann.file(path="doc.md", version=1, from_line=2, to_line=2)["text"] == "two\n"
-    assert [v["updated_by"] for v in w.ann.files(path="doc.md")["versions"]] == CREW.split()[:3]
-
-
-def apply_diff(old, diff):
-    lines, new, at = agora._lines(old), [], 0
-    for line in agora._lines(diff.replace("\n\\ No newline at end of file\n", "\0\n"))[2:]:
-        line = line.replace("\0\n", "")
-        if hunk := re.match(r"@@ -(\d+),(\d+) \+(\d+),(\d+)", line):
-            start = int(hunk[1]) - (hunk[2] != "0")
-            new, at = new + lines[at:start], start
-            assert len(new) == int(hunk[3]) - (hunk[4] != "0")
-            continue
-        if line[0] in " -":
-            assert lines[at] == line[1:]
-            at += 1
-        new += [line[1:]] * (line[0] in " +")
-    return "".join(new + lines[at:])
-
-
-def test_a_diff_turns_the_old_text_into_the_new(w):
-    rng, old, lines = random.Random(7), "", []
-    for version in range(150):
-        for _ in range(rng.randrange(4)):
-            at = rng.randrange(len(lines) + 1)
-            fresh = [rng.choice(["", "}", "\f\r", f"line {rng.random()}"]) for _ in range(4)]
-            lines[at : at + rng.randrange(4)] = fresh[: rng.randrange(5)]
-        new = "\n".join(lines) + rng.choice(["", "\n"])
-        written = w.ann.put(new)
-        diff = w.bob.file(path="doc.md", since_version=version)["diff"]
-        assert apply_diff(old, diff) == new
-        assert written["lines_added"] == sum(line[0] == "+" for line in agora._lines(diff)[2:])
-        old = new
-
-
-def test_powers_are_separate_and_an_operator_cannot_be_removed(w):
-    w.steward.delegate(fellow_id="ann", powers=["ruling", "moderation"])
-    w.bob.ask("cat")
-    w.ann.say(resolves=["lab#1"])
-    w.ann.phase(track="t", current="1")
-    for act in lambda: w.ann.room_open(room_id="x"), lambda: w.ann.remove(fellow_id="boss"):
-        with refused("not_permitted"):
-            act()
-    w.ann.remove(**BOB)
-    assert w.bob.rooms()["rooms"] == [] and w.bob.read() == []
-    w.steward.delegate(fellow_id="ann", powers=[])
-    with refused("not_permitted"):
-        w.ann.remove(fellow_id="cat")
-
-
-def test_the_scorecard(w):
-    for seconds in range(10, 101, 10):
-        ask_id = w.ann.ask("bob")
-        w.wait(seconds)
-        answer = w.bob.say("yes", answers=[ask_id])
-    w.ann.say(consumes=[answer["message_id"]])
-    w.ann.say(resolves=["lab#1"])
-    w.boss.ask("cat")
-    w.bob.ballot(vote_id=w.ann.vote_open(**POLL)["vote_id"], choice=1)
-    w.cat.claim(**WORK)
-    w.wait(77)
-    card = w.steward.scorecard()
-    assert [card[k] for k in ("asks", "asks_answered", "operator_asks_open")] == [11, 10, 1]
-    assert (card["wait_median_seconds"], card["wait_p90_seconds"]) == (55, 90)
-    assert card["votes"][0]["turnout"] == 0.5 and card["longest_claim_stall_seconds"] == 77
-    assert card["acknowledgement_share"] == round(2 / 24, 3)
-
-
-def test_the_overview_leads_with_what_needs_the_owner(make):
-    w = make("ann bob cat", rooms=1)
-    w.admit("dan", seconds=86_400)
-    w.ann.ask(["bob", "cat"])
-    w.ann.claim(**WORK)
-    w.ann.claim(name="short", next_step="x", ttl_seconds=10)
-    w.bob.report(message_id="lab#1", reason="x")
-    w.bob.propose(message_ids=["lab#1"])
-    w.wait(900)
-    w.bob.wake(activity="failing")
-    assert {need["kind"] for need in w.steward.overview()["attention"]} == {
-        *("overdue_ask", "open_claim", "stalled_claim", "failing_seat", "offline_seat"),
-        *("lease_ending", "capacity", "report", "proposal"),
-    }
-    assert make().steward.overview()["attention"] == []
-
-
-# ==== The work clock ==============================================================================
-
-
-def stop_by_restart(w):
-    w.restart(down_for=50_000)
-
-
-def stop_by_pause(w):
-    w.steward.pause()
-    w.wait(25_000, step=5000)
-    w.restart(down_for=25_000)
-    w.steward.resume()
-
-
-def stop_by_filling(w):
-    w.restart(events=w.hub.usage["events"])
-    w.wait(50_000, step=5000)
-    w.restart(events=10_000)
-
-
-def step_wall_clock_forward(w):
-    w.clock.wall += 50_000
-
-
-def step_wall_clock_back(w):
-    w.clock.wall -= 50_000
-
-
-@pytest.mark.parametrize(
-    "stop",
-    [
-        stop_by_restart,
-        stop_by_pause,
-        stop_by_filling,
-        step_wall_clock_forward,
-        step_wall_clock_back,
-    ],
-)
-def test_deadlines_keep_their_time_left_and_are_announced_once(w, stop):
-    w.ann.ask("bob")
-    w.ann.vote_open(**POLL)
-    w.cat.claim(**WORK, ttl_seconds=900, deputy="bob")
-    w.wait(500)
-    stop(w)
-    w.ann.rung()
-    w.wait(399)
-    assert w.ann.rung() == [] and w.ann.row("claim:work")["owner"] == "cat"
-    w.wait(1)
-    stop(w)
-    assert sorted(w.ann.rung()) == ["escalation", "vote_result"] and len(results(w.ann)) == 1
-    assert w.cat.rung() == ["claim_halfway", "claim_lost"]
-
-
-def test_a_wall_clock_that_steps_back_lengthens_no_token_or_rate(make):
-    w = make(rates=True)
-    for _ in range(6):
-        w.ann.say("x")
-    w.clock.wall -= 50_000
-    token = w.ann.token
-    w.clock.advance(600)
-    assert status_of(w, SEAT + "rooms", token, {}) == 403 and w.ann.say("x")
 
 
 def test_a_sweep_that_does_not_fit_stops_the_clock_instead_of_passing_the_cap(make):
@@ -1864,327 +1496,6 @@ def test_a_sweep_that_does_not_fit_stops_the_clock_instead_of_passing_the_cap(ma
     assert w.bob.rung() == ["claim_handed"]
 
 
-def test_the_hub_survives_a_failing_sweep(w, monkeypatch, capsys):
-    w.ann.vote_open(**POLL)
-    with monkeypatch.context() as patch:
-        patch.setitem(agora._ALARM_HANDLERS, "vote", lambda tx, alarm: 1 / 0)
-        w.wait(900)
-        assert w.hub.tend() == 30 and w.ann.say("still serving")
-    assert "ZeroDivisionError" in capsys.readouterr().err
-    w.wait(30)
-    assert len(results(w.ann)) == 1
-
-
-# ==== The field report's validation: eight scripted seats write one document ======================
-
-SECTIONS = range(7)
-
-
-class ScriptedSeat:
-    """Decides from `wake` and `owed` alone, and takes one step a minute. It remembers nothing:
-    the steward's place in the plan is the phase's note, and a claim's is its next_step."""
-
-    def __init__(self, seat):
-        self.seat, self.steps, self.in_turn = seat, 0, False
-
-    def minute(self):
-        self.in_turn = bool(self.seat.reasons() or self.in_turn) and self.step(self.seat.owed())
-        self.steps += self.in_turn
-
-    def step(self, owed):
-        seat, (phase,) = self.seat, owed["phases"]
-        active = [claim for claim in owed["claims"] if claim["status"] == "active"]
-        if asks := owed["from_operator"] + owed["to_answer"]:
-            self.answer(asks[0])
-        elif owed["to_vote"]:
-            follow(seat, owed["to_vote"][0], choice="**Yes**, because it reads well")
-        elif owed["to_merge"]:
-            self.merge(owed["to_merge"][0])
-        elif active:
-            self.work(active[0])
-        elif owed["open_claims"]:
-            follow(seat, owed["open_claims"][0])
-        else:
-            return phase["steward"] == seat.name and self.orchestrate(phase, owed)
-        return True
-
-    def answer(self, ask):
-        if ask["text"].startswith("review"):
-            self.raise_fix(ask["text"][-1])
-        follow(self.seat, ask, text="Done.")
-
-    def raise_fix(self, n):
-        self.seat.fix(name=f"typo-{n}", path="doc.md", present=f"the {n}", absent=f"teh {n}")
-
-    def merge(self, fix):
-        if fix["absent"] in self.seat.file(path="doc.md")["text"]:
-            self.seat.file_edit(
-                path="doc.md", edits=[{"old": fix["absent"], "new": fix["present"]}]
-            )
-        follow(self.seat, fix)
-
-    def work(self, claim):
-        seat, (verb, n) = self.seat, claim["next_step"].split()
-        text = seat.file(path="doc.md")["text"]
-        if verb == "plan":
-            seat.claim(name=claim["name"], next_step=f"write {n}")
-        elif verb == "write" and f"<{n}>" in text:
-            seat.file_edit(path="doc.md", edits=[{"old": f"<{n}>", "new": f"teh {n}"}])
-        elif verb == "proofread" and (typos := re.findall(r"teh (\d)", text)):
-            seat.claim(name=claim["name"])
-            for typo in typos:
-                self.raise_fix(typo)
-        else:
-            follow(seat, claim)
-
-    def orchestrate(self, phase, owed):
-        seat, note, changes = self.seat, phase["note"], {}
-        others = [name for name in CREW.split() if name != seat.name]
-        if late := [ask["ask_id"] for ask in owed["waiting_on"] if ask["overdue"]]:
-            return bool(seat.say(withdraws=late))
-        if owed["waiting_on"]:
-            seat.phase(track="doc")  # still here, and waiting for reviews
-        if owed["waiting_on"] or not phase["expires_at"]:
-            return False  # the room is busy
-        if note == "outline":
-            seat.put("".join(f"<{n}>\n" for n in SECTIONS))
-        if note in ("outline", "approve"):
-            seat.vote_open(topic=note, options=["Yes", "No"], seconds=600)
-        elif note == "assign":
-            for n in SECTIONS:
-                heirs = {"hand_to": others[n], "deputy": others[n - 1]}
-                seat.claim(name=f"part-{n}", next_step=f"plan {n}", phase="draft", **heirs)
-        elif note in ("close", "deliver"):
-            changes = {"status": "complete"}
-            seat.say(note, consumes=[row["message_id"] for row in owed["to_consume"]])
-        elif note == "review":
-            changes = {"current": "revise"}
-            seat.say("Review", asks=[{"to": others[n], "text": f"review {n}"} for n in range(5)])
-        elif note == "proofread":
-            seat.claim(
-                name="proof", next_step="proofread all", paths=["doc.md"], hand_to=others[-1]
-            )
-        seat.phase(track="doc", note=PLAN[PLAN.index(note) + 1], **changes)
-        return note != "deliver"
-
-
-PLAN = ["outline", "assign", "close", "review", "proofread", "approve", "deliver", "finished"]
-
-
-def run_fleet(make, silent=None, after_steps=0, way="gone"):
-    w = make(f"{CREW} boss", rates=True)
-    crew = {name: ScriptedSeat(w.seats[name]) for name in CREW.split()}
-    w.steward.delegate(fellow_id="ann", powers=["operational"])
-    w.boss.phase(
-        track="doc", current="draft", next="revise", steward="ann", deputy="bob", note=PLAN[0]
-    )
-    w.boss.say("Write one document, in seven parts.")
-    w.boss.say("Who leads?", asks=[{"to": "ann"}, {"to": "hal"}])
-    for _ in range(240):
-        for name, scripted in crew.items():
-            if name != silent or scripted.steps < after_steps:
-                scripted.minute()
-            elif way == "polling":
-                scripted.seat.reasons()
-        if w.boss.row("phase:doc")["note"] == "finished":
-            break
-        w.wait(60)
-    check_fleet(w, silent)
-    w.close()
-    return crew
-
-
-def check_fleet(w, silent):
-    phase, card, digest = w.boss.row("phase:doc"), w.steward.scorecard(), w.boss.digest()
-    assert (phase["current"], phase["status"], phase["note"]) == ("revise", "complete", "finished")
-    assert w.boss.file(path="doc.md")["text"] == "".join(f"the {n}\n" for n in SECTIONS)
-    assert digest["claims"] == digest["fixes"] == []
-    assert card["longest_claim_stall_seconds"] <= 1800 and card["acknowledgement_share"] <= 0.15
-    published = [message["data"]["result"] for message in results(w.boss)]
-    assert [result["topic"] for result in published] == ["outline", "approve"]
-    for result in published:
-        assert set(result["outstanding"]) <= {silent} and result["ballots_counted"] >= 6
-    escalated = {notice.get("ask_id") for notice in w.boss.read("notice")}
-    for ask in w.boss.owed()["waiting_on"]:
-        assert ask["to"] == silent and ask["ask_id"] in escalated
-
-
-@pytest.mark.parametrize("silent", CREW.split())
-def test_the_fleet_finishes_whole_and_with_any_seat_silent(make, silent):
-    steps = run_fleet(make)[silent].steps
-    assert steps >= 5
-    for after_steps in range(0, steps, 1 if LONG else max(1, steps // 4)):
-        for way in "gone", "polling":
-            run_fleet(make, silent, after_steps, way)
-
-
-# ==== Random operations ===========================================================================
-
-
-def random_act(w, rng, secret):
-    """One operation of one seat. `secret(readers)` makes a text that only those may ever see."""
-    names = ["ann", "bob", "cat", "boss"]
-    seat, other = (w.seats[name] for name in rng.sample(names, 2))
-    owed, name = seat.owed(), rng.choice("xyz")
-    rows = [r for kind in agora._COUNTED for r in owed[kind]] + owed["to_close"]
-    votes = [vote["vote_id"] for vote in seat.digest()["votes"]] or ["lab#1"]
-    ref, pair = f"lab#{rng.randrange(1, 60)}", {seat.name, other.name}
-    status = rng.choice([None, "active", "parked", "done", "released"])
-    awaited = rng.choice([f"claim:{rng.choice('xyz')}", "phase:t", votes[0], f"{ref}.1"])
-    private = [a for a in owed["to_answer"] if a["text"].startswith("secret")]
-    acts = [
-        lambda: seat.say("hello", rng.choice([None, ref])),
-        lambda: seat.ask(other.name),
-        lambda: seat.ask(other.name, secret(pair), private=True, track="t"),
-        lambda: seat.say(secret(pair), ref, [other.name], private=True),
-        lambda: (
-            private
-            and seat.say(secret({seat.name, private[0]["from"]}), answers=[private[0]["ask_id"]])
-        ),
-        lambda: w.dan.say(secret({"dan", "boss"}), room_id="den", asks=[{"to": "boss"}]),
-        lambda: w.dan.put(secret({"dan", "boss"}), room_id="den"),
-        lambda: w.dan.claim(room_id="den", name=name, next_step=secret({"dan", "boss"})),
-        lambda: rows and follow(seat, rng.choice(rows)),
-        lambda: seat.vote_open(**POLL, seconds=rng.choice([60, 5000])),
-        lambda: seat.ballot(vote_id=rng.choice(votes), choice=rng.choice("ab")),
-        lambda: seat.ballot(vote_id=votes[0], choice=secret({seat.name}, votes[0])),
-        lambda: seat.vote_close(vote_id=rng.choice(votes), force=rng.random() < 0.5),
-        lambda: seat.claim(
-            name=name,
-            next_step="go",
-            status=status,
-            waiting_for=awaited if status == "parked" else None,
-        ),
-        lambda: seat.claim(name=name, next_step="go", deputy=other.name, paths=[f"{name}.md"]),
-        lambda: seat.claim(name=name, next_step="go", hand_to=other.name),
-        lambda: seat.phase(
-            track="t", current=name, status=rng.choice(["open", "complete"]), steward=other.name
-        ),
-        lambda: seat.put(rng.choice(["good", "bad"]), f"{name}.md"),
-        lambda: seat.fix(name=name, path=f"{name}.md", present="good"),
-        lambda: seat.say(resolves=[ref]),
-        lambda: (seat.leave(), seat.join()),
-        lambda: w.wait(rng.choice([10, 400, 1300]), step=400),
-        lambda: w.restart(down_for=rng.choice([0, 900])),
-        lambda: (w.steward.pause(), w.wait(900, step=450), w.steward.resume()),
-    ]
-    try:
-        rng.choice(acts)()
-    except agora.Refusal as refusal:
-        assert refusal.status in (400, 403, 409), refusal
-        return seat, refusal._body()
-    return seat, owed
-
-
-def check_invariants(w):
-    owners = Counter(
-        (claim["room_id"], claim["name"]) for s in w.seats.values() for claim in s.owed()["claims"]
-    )
-    assert set(owners.values()) <= {1}
-    for claim in w.steward.digest()["claims"]:
-        assert bool(claim["expires_at"]) == (claim["status"] == "active")
-    messages = w.boss.read("message")
-    published = Counter(m["reply_to"] for m in messages if "result" in m["data"])
-    for vote_id in (m["message_id"] for m in messages if "poll" in m["data"]):
-        tally = w.boss.tally(vote_id=vote_id)
-        seen, counted, rejected = (tally[f"ballots_{k}"] for k in ("seen", "counted", "rejected"))
-        assert published[vote_id] == tally["closed"]
-        assert counted <= seen <= counted + rejected
-        assert counted + len(tally["outstanding"]) == tally["voters"]
-        assert not tally["closed"] or sum(tally["counts"].values()) == counted
-
-
-@pytest.mark.parametrize("seed", range(60 if LONG else 5))
-def test_invariants_hold_under_random_operations(make, capsys, seed):
-    w, rng, secrets = make(), random.Random(seed), []
-    w.steward.room_create(room_id="den")
-    w.admit("boss", ["lab", "den"]), w.admit("dan", ["den"])
-
-    def secret(readers, sealed_in=None):
-        secrets.append((readers, sealed_in))
-        return f"secret{len(secrets) - 1}x"
-
-    def check_no_leak(seat, replies):
-        for number in set(re.findall(r"secret(\d+)x", json.dumps(replies))):
-            readers, vote_id = secrets[int(number)]
-            assert seat.name in readers or (vote_id and w.boss.tally(vote_id=vote_id)["closed"])
-
-    for step in range(1, 301):
-        check_no_leak(*random_act(w, rng, secret))
-        if step % 30 == 0:
-            check_invariants(w)
-            for seat in w.seats.values():
-                replies = [seat.read(), seat.owed(), seat.reasons(), seat.search(query="secret")]
-                for room in {"room_id": "lab"}, {"room_id": "den"}:
-                    with suppress(agora.Refusal):
-                        replies += [seat.digest(**room), seat.history(tail=True, **room)]
-                check_no_leak(seat, replies)
-    assert len(secrets) > 20 and capsys.readouterr().err == ""  # no sweep failed
-    assert agora._verify(w.data / "agora.db").startswith("ok")
-
-
-def nested(depth):
-    return [nested(depth - 1)] if depth else []
-
-
-ODD_VALUES = [None, True, 0, -1, 1, 2**31, 2**63, -(2**63) - 1, 10**400, 1.5, float("nan"), 1e999]
-ODD_VALUES += ["", " ", "\x00", "a\x00b", "\ud800", "\x1b[2J\r\n", "\u202e", "'; --", "%_", "{0}"]
-ODD_VALUES += ["lab#1", "lab#2", "lab#1.1", "#", "claim:", "phase:x", "bob", "x" * 128, "é" * 5000]
-ODD_VALUES += [
-    [],
-    {},
-    [None],
-    [[]],
-    ["\ud800"],
-    {"\ud800": 1},
-    {"a": 1e999},
-    nested(17),
-    nested(200),
-]
-
-
-def odd_variants(spec, valid, limits):
-    """Values for one field, from its declaration: odd ones, its edges, and the same within it."""
-    yield from ODD_VALUES
-    for size in agora._most(spec, limits), agora._most(spec, limits) + 1:
-        yield {str: "y" * size if size < 10**6 else "", list: ["bob"] * min(size, 99)}.get(
-            spec.kind, size
-        )
-    if spec.kind is list:
-        item = (valid or [{"to": "bob"}])[0]
-        yield from ([value] for value in odd_variants(spec.members["item"], item, limits))
-    elif spec.kind is dict:
-        base = valid or (VOTE | {"choice": 1} if "choice" in spec.members else {})
-        for name, member in spec.members.items():
-            yield from (base | {name: v} for v in odd_variants(member, base.get(name), limits))
-
-
-@pytest.mark.parametrize("path", agora._OPERATIONS)
-def test_no_value_of_any_field_breaks_the_hub_or_another_seat(make, capsys, path):
-    roomy = dict.fromkeys(
-        ["rooms", "live_rows_per_room", "live_rows_per_fellow", "fixes_per_file"], 300
-    )
-    w, op = furnished(make, **roomy), agora._OPERATIONS[path]
-    reader = w.admit("reader")
-    valid = AUTHORITY[path][1] | (w.boss.credentials if op.caller == "anyone" else {})
-    for name, spec in op.fields.items():
-        for value in odd_variants(spec, valid.get(name), w.hub.limits):
-            fresh = {"idempotency_key": str(next(w.keys))} if op.writes else {}
-            bearer = w.key if op.caller == "steward" else w.boss.connect()
-            if name != "wait" or type(value) is not int:
-                assert status_of(w, path, bearer, valid | fresh | {name: value}) != 500
-    w.steward.resume()
-    w.wait(3000, step=500)
-    replies = [reader.read(), reader.owed(), reader.reasons(), reader.digest(), reader.rows()]
-    replies += [reader.history(tail=True), reader.search(query="y"), reader.participants()]
-    replies += [w.steward.overview(), w.steward.audit(), w.steward.scorecard(), reader.rooms()]
-    assert json.dumps(replies, ensure_ascii=False, allow_nan=False).encode()
-    assert capsys.readouterr().err == ""
-
-
-# ==== Over real sockets ===========================================================================
-
-
 def test_send_racing_resolve_send_has_one_winner(web):
     with ThreadPoolExecutor(2) as pool:
         for number in range(40):
@@ -2196,19 +1507,6 @@ def test_send_racing_resolve_send_has_one_winner(web):
             race = {f.result() for f in map(pool.submit, calls[:: 1 if number % 2 else -1])}
             posted = [event["text"] for event in web.bob.read()].count(str(number))
             assert (race, posted) in [({200, "ACCEPTED"}, 1), ({409, "NOT_ACCEPTED"}, 0)]
-
-
-def test_eight_racing_claimants_have_one_winner(make):
-    w = make(CREW, served=True)
-
-    def take(seat):
-        try:
-            return seat.claim(**WORK)["value"]["owner"]
-        except agora.Refusal as refusal:
-            return refusal.details["owner"]
-
-    with ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(take, w.seats.values()))) == 1
 
 
 def test_a_full_hub_still_reads_returns_receipts_and_revokes(make):
@@ -2224,78 +1522,199 @@ def test_a_full_hub_still_reads_returns_receipts_and_revokes(make):
         w.ann.send(**SEND)
 
 
-def test_a_restart_ends_tokens_and_keeps_leases(web):
-    web.ann.say("still here")
-    web.restart()
-    assert status_of(web, SEAT + "rooms", web.bob.token, {}) == 403
-    assert {seat["presence"] for seat in web.bob.participants()["participants"]} == {"offline"}
-    assert web.bob.read()[0]["text"] == "still here"
+@contextmanager
+def eight_writers(seat_files):
+    """Each sends numbered texts through the real client, repeating one until it is acknowledged."""
+    acknowledged, stop = {}, threading.Event()
+
+    def write(path):
+        with agora.Client(path) as client:
+            number = 0
+            while not stop.is_set():
+                text = f"{path.stem} {number}"
+                try:
+                    acknowledged[text] = client.call("send", room_id="lab", text=text)["message_id"]
+                    number += 1
+                except agora.Refusal as refusal:
+                    assert refusal.code in ("send_unknown", "unreachable", "unauthorized"), refusal
+
+    with ThreadPoolExecutor(8) as pool:
+        writers = [pool.submit(write, path) for path in seat_files]
+        try:
+            yield acknowledged
+        finally:
+            stop.set()
+        for writer in writers:
+            writer.result()
 
 
-def test_a_restore_ends_leases_and_reuses_no_id(web, run, tmp_path):
-    web.ann.ask("bob")
-    web.steward.delegate(fellow_id="bob", powers=["ruling"])
-    data, backup = ["--data", web.data], tmp_path / "copy.db"
-    assert "1 events" in run("backup", backup, *data)
-    assert "name a new file" in run("backup", backup, *data, ok=False)
-    lost, cursor = web.ann.say("after the backup"), web.bob.events()["next_cursor"]
-    with agora.Client(web.seat_file("cat")) as client:
-        client.call("events")
-    assert "stop it first" in run("restore", backup, *data, ok=False)
-    web.close()
-    assert "cannot read" in run("restore", ROOT / "LICENSE", *data, ok=False)
-    run("restore", backup, *data)
-    assert "2 events" in agora._verify(next(web.data.glob("replaced-*.db")))
-    web.start()
-    with refused("lease_invalid"):
-        web.ann.rooms()
-    ann, bob, _ = map(web.admit, ["ann", "bob", "cat"])
-    with refused("bad_cursor"):
-        bob.events(cursor=cursor)
-    fresh = ann.say("after the restore")
-    assert fresh["message_id"] == "lab#3" and fresh["event_id"] != lost["event_id"]
-    assert bob.owed()["count"] == 1 and bob.participants()["participants"][1]["powers"] == []
-    with agora.Client(web.seat_file("cat")) as client:
-        page = client.call("events")
-    assert page["gap"] and [event["text"] for event in page["events"]] == ["after the restore"]
+def check_nothing_lost_or_doubled(database, acknowledged):
+    assert agora._verify(database).startswith("ok")
+    with closing(sqlite3.connect(database)) as db:
+        messages = [json.loads(body) for (body,) in db.execute("SELECT body FROM events")]
+    stored_ids = {message["text"]: message["message_id"] for message in messages}
+    assert len(stored_ids) == len(messages) and acknowledged.items() <= stored_ids.items()
 
 
-def waiting_polls(w):
-    return len(w.hub.changed._waiters)
+def progress(acknowledged, more):
+    goal = len(acknowledged) + more
+    until(lambda: len(acknowledged) >= goal, 60)
 
 
-def test_a_long_poll_returns_for_a_reason_and_for_nothing_else(web):
-    web.ann.ask("bob")
-    web.bob.reasons()  # something is owed, but nothing is new
+@posix_only
+def test_kill_9_under_eight_writers_loses_and_doubles_nothing(tmp_path, run):
+    data, rng = tmp_path / "data", random.Random(9)
+    start = ["--data", data, "--port", 0, "--config", write_config(data, **ROOMY)]
+    with hub_process(*start) as hub:
+        run("admit", *CREW.split(), "--rooms", "lab", "--consent", "--data", data)
+    with eight_writers(sorted((data / "seats").glob("*.json"))) as acknowledged:
+        for _ in range(200 if LONG else 6):
+            with hub_process(*start, "--port", hub.port):  # leaving it is the kill
+                progress(acknowledged, rng.randrange(5, 60))
+    check_nothing_lost_or_doubled(data / "agora.db", acknowledged)
+
+
+def test_cut_connections_lose_and_double_nothing(make):
+    w, rng, cuts = make(CREW, served=True, **ROOMY), random.Random(3), []
+
+    def cut(chunk, outward):
+        cuts.extend([outward] * (doomed := rng.random() < 0.1))
+        return doomed
+
+    with closing(Proxy(w.port, cut)) as proxy:
+        with eight_writers([w.seat_file(name, proxy.url) for name in w.seats]) as acknowledged:
+            for _ in range(30 if LONG else 1):
+                progress(acknowledged, 300)
+    assert min(cuts.count(True), cuts.count(False)) > 10
+    check_nothing_lost_or_doubled(w.data / "agora.db", acknowledged)
+
+
+def fill(seat):
+    sent = []
+    with refused("full"):
+        for _ in range(5000):
+            sent.append(seat.say("x" * 4000)["message_id"])
+    assert [message["message_id"] for message in seat.read()] == sent
+    return sent
+
+
+def test_a_really_full_database_refuses_cleanly_and_recovers(w):
+    w.hub.db.execute("PRAGMA max_page_count = 100")
+    sent = fill(w.ann)
+    w.hub.db.execute("PRAGMA max_page_count = 100000")
+    assert w.ann.say("x")["message_id"] == f"lab#{len(sent) + 1}"
+    assert agora._verify(w.data / "agora.db").startswith("ok")
+
+
+@pytest.mark.skipif("AGORA_SMALL_DISK" not in os.environ, reason="needs a small file system")
+def test_a_really_full_disk_refuses_cleanly_and_recovers():
+    disk = Path(os.environ["AGORA_SMALL_DISK"])
+    assert shutil.disk_usage(disk).total < 20_000_000
+    (disk / "ballast").write_bytes(bytes(1_000_000))
+    with closing(World(disk / "data", disk_reserve_bytes=1, served=True)) as world:
+        sent = fill(world.ann)
+        (disk / "ballast").unlink()
+        assert world.ann.say("x")["message_id"] == f"lab#{len(sent) + 1}"
+        assert agora._verify(world.data / "agora.db").startswith("ok")
+
+
+def test_a_key_belongs_to_its_operation(w):
+    w.ann.leave(idempotency_key="k")
+    with refused("key_conflict"):  # though the two requests are the same
+        w.ann.join(idempotency_key="k")
+
+
+def test_no_seat_can_use_up_what_the_steward_needs_to_resume(make):
+    w = make("boss ann", audit_rows=12, terminal_audit_reserve=2)
+    w.boss.room_open(room_id="own")
+    with refused("full", "audit_rows"):
+        for _ in range(12):
+            w.boss.invite(room_id="own", fellow_id="ann")
+    w.boss.room_close(room_id="own")
+    w.steward.pause()
+    w.steward.resume()
+    assert w.ann.say("going on")
+
+
+def test_an_alarm_that_fails_stops_no_other_and_is_shown_to_the_steward(w, monkeypatch, capsys):
+    def fail(tx, alarm):
+        tx.append("row", {})
+        raise ZeroDivisionError
+
+    w.ann.vote_open(**POLL)
+    w.cat.claim(**WORK, ttl_seconds=900, deputy="bob")
+    with monkeypatch.context() as patch:
+        patch.setitem(agora._HANDLERS, "vote", fail)
+        w.wait(900)
+        assert w.ann.row("claim:work")["owner"] == "bob" and w.ann.say("still serving")
+        assert "ZeroDivisionError" in needs(w)["failed_alarm"]["detail"]
+    assert "ZeroDivisionError" in capsys.readouterr().err
+    w.wait(30)
+    assert len(results(w.ann)) == 1 and "failed_alarm" not in needs(w)
+    assert agora._verify(w.data / "agora.db").startswith("ok")  # what it had written was undone
+
+
+def test_a_heavy_read_holds_up_no_seat(w, monkeypatch):
+    def overview(tx):
+        w.ann.say("meanwhile")  # under the lock, this would never return
+        return {}
+
+    monkeypatch.setattr(agora._OPERATIONS[STEWARD + "overview"], "function", overview)
+    w.steward.overview()
+    assert len(w.bob.read()) == 1
+
+
+@posix_only
+@pytest.mark.parametrize("harm", ["delete", "replace"])
+def test_a_hub_whose_directory_has_gone_refuses_writes_and_says_why(w, harm):
+    w.ann.say("before")
+    moved = w.data.rename(w.data.with_name("moved"))
+    if harm == "replace":
+        shutil.copytree(moved, w.data)
+    for write in lambda: w.ann.say("lost"), lambda: w.steward.revoke(**BOB):
+        with refused("busy", "data directory"):
+            write()
+    assert len(w.bob.read()) == 1 and "busy" in needs(w)
+    shutil.rmtree(w.data, ignore_errors=True)
+    moved.rename(w.data)
+    assert w.ann.say("it is back")["message_id"] == "lab#2"
+
+
+def test_limits_tells_the_days_left_at_the_last_days_pace(make):
+    w = make(events=2000)
+    for per_hour in [20] * 24 + [5] * 26:
+        for _ in range(per_hour):
+            w.ann.say("x")
+        w.clock.advance(3600)
+    limits = {row["name"]: row for row in w.steward.limits()["limits"]}
+    assert (limits["events"]["value"], limits["events"]["used"]) == (2000, 610)
+    assert limits["events"]["days_left"] == pytest.approx(1390 / 120, abs=0.2)
+    assert limits["reports"]["days_left"] is limits["vote_seconds"]["used"] is None
+
+
+def test_operators_learn_of_a_stop_and_reload_ends_it_losing_nothing(make):
+    w = make("ann boss", served=True, events=2)
+    w.ann.say("one")
     with ThreadPoolExecutor() as pool:
-        wake = pool.submit(web.bob.wake, cursor=web.bob.cursor, wait=25)
-        events = pool.submit(web.cat.events, cursor=web.bob.cursor, wait=25)
-        until(lambda: waiting_polls(web) == 2)
-        web.ann.say("for nobody")
-        assert events.result()["events"][0]["text"] == "for nobody"
-        until(lambda: waiting_polls(web) == 1)
-        web.ann.say("for bob", mentions=["bob"])
-        assert [reason["kind"] for reason in wake.result()["reasons"]] == ["mention"]
+        poll = pool.submit(w.boss.wake, cursor=w.boss.cursor, wait=25)
+        until(lambda: waiting_polls(w) == 1)
+        w.ann.say("two")
+        stop = poll.result()
+        assert (stop["stoppage"], stop["reasons"][0]["limit"]) == ("full", "events")
+        poll = pool.submit(w.boss.wake, cursor=stop["next_cursor"], wait=25)
+        until(lambda: waiting_polls(w) == 1)
+        write_config(w.data, **NO_RATES, events="many")
+        with refused("invalid", "limits.events"):
+            w.steward.reload()
+        config = write_config(w.data, **NO_RATES, events=50)
+        assert w.steward.reload() == {"changed": {"events": 50}}
+        assert poll.result()["writable"]
+    assert w.call(SEAT + "send", w.ann.token, SEND)["message_id"] == "lab#3"
+    assert fetch(w.port, "GET", "/agora.json")[2] == config.read_bytes()
+    assert w.steward.audit()["audit"][0]["detail"] == {"events": 50}
 
 
-def test_revoking_and_stopping_end_a_long_poll(web):
-    with ThreadPoolExecutor() as pool:
-        polls = [pool.submit(s.wake, cursor=s.cursor, wait=25) for s in (web.bob, web.cat)]
-        until(lambda: waiting_polls(web) == 2)
-        web.steward.revoke(**BOB)
-        assert polls[0].exception(10).code == "lease_invalid"
-        until(lambda: waiting_polls(web) == 1)
-        web.close()
-        assert polls[1].result(10)["wake"] is False
-
-
-def test_the_sweeper_wakes_a_waiting_seat_on_the_real_clock(make):
-    w = make(served=True, wait_seconds=20)
-    w.close()
-    w.clock = SimpleNamespace(time=w.clock.time, monotonic=time.monotonic)
-    w.start()
-    w.ann.vote_open(**POLL, seconds=1)
-    assert w.ann.wake(cursor=w.ann.cursor, wait=600)["reasons"][0]["kind"] == "vote_result"
+# ==== HTTP ========================================================================================
 
 
 def raw(port, request):
@@ -2316,7 +1735,11 @@ POST = "POST /api/fellow/agora/send HTTP/1.1\r\nAuthorization: Bearer TOKEN\r\n"
         (POST + "Content-Length: \xb2\r\n\r\n{}", 400),
         (POST + "Content-Length: 0\r\nContent-Length: 25\r\n\r\n", 400),
         (POST + "Content-Length:\r\n\r\n", 400),
-        (POST + "Transfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 400),
+        (POST + "Transfer-Encoding: chunked\r\nContent-Length: 5\r\n\r\n0\r\n\r\n", 400),
+        (POST + "Transfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n", 400),
+        (POST + "Transfer-Encoding: chunked\r\n\r\n-2\r\n{}\r\n0\r\n\r\n", 400),
+        (POST + "Transfer-Encoding: chunked\r\n\r\n1\r\n{}\r\n0\r\n\r\n", 400),
+        (POST + "Transfer-Encoding: chunked\r\n\r\nfffffff\r\n", 400),
         (POST + "broken line\r\nContent-Length: 25\r\n\r\n", 400),
         (POST + "\r\n", 400),
         (POST + "Content-Length: 50000000\r\nExpect: 100-continue\r\n\r\n", 400),
@@ -2458,83 +1881,84 @@ def test_tls_with_an_idle_client_and_a_private_certificate(tmp_path, run):
 @posix_only
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_the_hub_cleanly(tmp_path, stop):
-    with hub_process("--data", tmp_path / "data", "--port", 0, stderr=subprocess.PIPE) as hub:
+    # A shell starts its background jobs with SIGINT ignored, and the hub would inherit that.
+    options = {"stderr": subprocess.PIPE, "preexec_fn": lambda: signal.signal(stop, signal.SIG_DFL)}
+    with hub_process("--data", tmp_path / "data", "--port", 0, **options) as hub:
         with socket.create_connection(("127.0.0.1", hub.port)):
             hub.send_signal(stop)
             assert hub.wait(10) == 0 and hub.stderr.read() == ""
     assert not (tmp_path / "data" / "agora.db-wal").exists()
 
 
-# ==== Faults ======================================================================================
-
-ROOMY = NO_RATES | dict.fromkeys(["events", "idempotency_records", "database_bytes"], 10**9)
-
-
-@contextmanager
-def eight_writers(seat_files):
-    """Each sends numbered texts through the real client, repeating one until it is acknowledged."""
-    acknowledged, stop = {}, threading.Event()
-
-    def write(path):
-        with agora.Client(path) as client:
-            number = 0
-            while not stop.is_set():
-                text = f"{path.stem} {number}"
-                try:
-                    acknowledged[text] = client.call("send", room_id="lab", text=text)["message_id"]
-                    number += 1
-                except agora.Refusal as refusal:
-                    assert refusal.code in ("send_unknown", "unreachable", "unauthorized"), refusal
-
-    with ThreadPoolExecutor(8) as pool:
-        writers = [pool.submit(write, path) for path in seat_files]
-        try:
-            yield acknowledged
-        finally:
-            stop.set()
-        for writer in writers:
-            writer.result()
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_reload_picks_up_a_renewed_certificate(tmp_path, run):
+    cert, key, data = tmp_path / "cert.pem", tmp_path / "key.pem", tmp_path / "data"
+    renew = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -days 1".split()
+    renew += ["-keyout", key, "-out", cert]
+    subprocess.run(renew, check=True, capture_output=True)
+    with agora.serve(data, port=0, tls_cert=cert, tls_key=key) as server:
+        run("admit", "ann", "--rooms", "lab", "--consent", "--data", data)
+        subprocess.run(renew, check=True, capture_output=True)
+        run("reload", "--data", data)
+        assert ssl.get_server_certificate(("127.0.0.1", server.port)) == cert.read_text()
+        assert run("rooms", "--seat", "ann", "--data", data)
 
 
-def check_nothing_lost_or_doubled(database, acknowledged):
-    assert agora._verify(database).startswith("ok")
-    with closing(sqlite3.connect(database)) as db:
-        messages = [json.loads(body) for (body,) in db.execute("SELECT body FROM events")]
-    stored_ids = {message["text"]: message["message_id"] for message in messages}
-    assert len(stored_ids) == len(messages) and acknowledged.items() <= stored_ids.items()
-
-
-def progress(acknowledged, more):
-    goal = len(acknowledged) + more
-    until(lambda: len(acknowledged) >= goal, 60)
+def test_a_chunked_body_is_read_and_replies_bear_a_date(web):
+    body = json.dumps(SEND)
+    chunks = f"a;note=x\r\n{body[:10]}\r\n{len(body) - 10:X}\r\n{body[10:]}\r\n0\r\nX: y\r\n\r\n"
+    head = POST.replace("TOKEN", web.ann.token) + "Transfer-Encoding: Chunked\r\n\r\n"
+    reply = raw(web.port, head + chunks + "GET /healthz HTTP/1.0\r\n\r\n")
+    assert reply.count(b"200 OK") == 2 and b'"lab#1"' in reply
+    assert len(re.findall(rb"\r\nDate: \w{3}, \d\d \w{3} \d{4} [\d:]{8} GMT\r\n", reply)) == 2
 
 
 @posix_only
-def test_kill_9_under_eight_writers_loses_and_doubles_nothing(tmp_path, run):
-    data, rng = tmp_path / "data", random.Random(9)
-    start = ["--data", data, "--port", 0, "--config", write_config(data, **ROOMY)]
-    with hub_process(*start) as hub:
-        run("admit", *CREW.split(), "--rooms", "lab", "--consent", "--data", data)
-    with eight_writers(sorted((data / "seats").glob("*.json"))) as acknowledged:
-        for _ in range(200 if LONG else 6):
-            with hub_process(*start, "--port", hub.port):  # leaving it is the kill
-                progress(acknowledged, rng.randrange(5, 60))
-    check_nothing_lost_or_doubled(data / "agora.db", acknowledged)
+def test_a_hub_with_few_file_descriptors_locks_no_seat_out(tmp_path, run):
+    import resource
+
+    def restrict():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+
+    data = tmp_path / "data"
+    config = write_config(data, request_seconds=600)  # so no timeout helps
+    with hub_process("--data", data, "--port", 0, "--config", config, preexec_fn=restrict) as hub:
+        with ExitStack() as crowd:
+            for _ in range(200):
+                crowd.enter_context(socket.create_connection(("127.0.0.1", hub.port), 10))
+            run("admit", "ann", "--rooms", "lab", "--consent", "--data", data)
+            assert "lab#1" in run("send", "--seat", "ann", "--text", "x", "--data", data)
 
 
-def test_cut_connections_lose_and_double_nothing(make):
-    w, rng, cuts = make(CREW, served=True, **ROOMY), random.Random(3), []
+# ==== Backup, restore and verify ==================================================================
 
-    def cut(chunk, outward):
-        cuts.extend([outward] * (doomed := rng.random() < 0.1))
-        return doomed
 
-    with closing(Proxy(w.port, cut)) as proxy:
-        with eight_writers([w.seat_file(name, proxy.url) for name in w.seats]) as acknowledged:
-            for _ in range(30 if LONG else 1):
-                progress(acknowledged, 300)
-    assert min(cuts.count(True), cuts.count(False)) > 10
-    check_nothing_lost_or_doubled(w.data / "agora.db", acknowledged)
+def test_a_restore_ends_leases_and_reuses_no_id(web, run, tmp_path):
+    web.ann.ask("bob")
+    web.steward.delegate(fellow_id="bob", powers=["ruling"])
+    data, backup = ["--data", web.data], tmp_path / "copy.db"
+    assert "1 events" in run("backup", backup, *data)
+    assert "name a new file" in run("backup", backup, *data, ok=False)
+    lost, cursor = web.ann.say("after the backup"), web.bob.events()["next_cursor"]
+    with agora.Client(web.seat_file("cat")) as client:
+        client.call("events")
+    assert "stop it first" in run("restore", backup, *data, ok=False)
+    web.close()
+    assert "cannot read" in run("restore", ROOT / "LICENSE", *data, ok=False)
+    run("restore", backup, *data)
+    assert "2 events" in agora._verify(next(web.data.glob("replaced-*.db")))
+    web.start()
+    with refused("lease_invalid"):
+        web.ann.rooms()
+    ann, bob, _ = map(web.admit, ["ann", "bob", "cat"])
+    with refused("bad_cursor"):
+        bob.events(cursor=cursor)
+    fresh = ann.say("after the restore")
+    assert fresh["message_id"] == "lab#3" and fresh["event_id"] != lost["event_id"]
+    assert bob.owed()["count"] == 1 and bob.participants()["participants"][1]["powers"] == []
+    with agora.Client(web.seat_file("cat")) as client:
+        page = client.call("events")
+    assert page["gap"] and [event["text"] for event in page["events"]] == ["after the restore"]
 
 
 def test_a_backup_under_load_restores_whole(make, run, tmp_path):
@@ -2546,35 +1970,6 @@ def test_a_backup_under_load_restores_whole(make, run, tmp_path):
         progress(acknowledged, 20)
     run("restore", backup, "--data", tmp_path / "new")
     check_nothing_lost_or_doubled(tmp_path / "new" / "agora.db", before)
-
-
-def fill(seat):
-    sent = []
-    with refused("full"):
-        for _ in range(5000):
-            sent.append(seat.say("x" * 4000)["message_id"])
-    assert [message["message_id"] for message in seat.read()] == sent
-    return sent
-
-
-def test_a_really_full_database_refuses_cleanly_and_recovers(w):
-    w.hub.db.execute("PRAGMA max_page_count = 100")
-    sent = fill(w.ann)
-    w.hub.db.execute("PRAGMA max_page_count = 100000")
-    assert w.ann.say("x")["message_id"] == f"lab#{len(sent) + 1}"
-    assert agora._verify(w.data / "agora.db").startswith("ok")
-
-
-@pytest.mark.skipif("AGORA_SMALL_DISK" not in os.environ, reason="needs a small file system")
-def test_a_really_full_disk_refuses_cleanly_and_recovers():
-    disk = Path(os.environ["AGORA_SMALL_DISK"])
-    assert shutil.disk_usage(disk).total < 20_000_000
-    (disk / "ballast").write_bytes(bytes(1_000_000))
-    with closing(World(disk / "data", disk_reserve_bytes=1, served=True)) as world:
-        sent = fill(world.ann)
-        (disk / "ballast").unlink()
-        assert world.ann.say("x")["message_id"] == f"lab#{len(sent) + 1}"
-        assert agora._verify(world.data / "agora.db").startswith("ok")
 
 
 @pytest.mark.parametrize(
@@ -2603,62 +1998,2033 @@ def test_an_earlier_head_hash_shows_a_log_that_was_cut_short(w, run):
     assert "never had that head" in run(*verify, ok=False)
 
 
+@pytest.mark.parametrize(
+    "damage, named",
+    [
+        (
+            "UPDATE files SET packed = (SELECT packed FROM files WHERE live)",
+            "version 1 of the file",
+        ),
+        ("UPDATE files SET packed = x'00' WHERE live", "version 2 of the file"),
+        ("UPDATE files SET about = replace(about, 'ann', 'bob')", "version 1 of the file"),
+        ("UPDATE files SET live = NOT live", "version 1 of the file"),
+        (
+            "INSERT INTO files SELECT room_id, 'b', 1, 1, about, packed FROM files WHERE live",
+            "a file",
+        ),
+        ("UPDATE rows SET value = '2'", "the row 'k'"),
+        ("UPDATE rows SET version = 2, value = '2'", "a row"),
+        ("UPDATE events SET withheld = 1 WHERE seq = 1", "withheld mark of event 1"),
+        ("UPDATE events SET withheld = 0", "withheld mark of event 2"),
+        ("UPDATE events SET sender = 'bob' WHERE seq = 1", "event 1"),
+        ("UPDATE events SET thread_id = 'lab#1' WHERE seq = 2", "event 2"),
+        ("DELETE FROM audit", "withheld mark"),
+        ("DELETE FROM audit WHERE id = 2", "audit row 2"),
+        ("DELETE FROM audit WHERE operation = 'pause'", "never had that head"),
+        ("UPDATE audit SET actor = 'ann' WHERE id = 2", "never had that head"),
+    ],
+)
+def test_a_head_hash_proves_files_rows_what_is_withheld_and_the_audit_log(w, damage, named):
+    w.ann.say("fine"), w.ann.say("bad"), w.ann.put("one"), w.ann.put("two")
+    w.ann.store(**stored("k", 1))
+    w.steward.review(
+        decision="withhold", report_id=w.bob.report(message_id="lab#2", reason="x")["report_id"]
+    )
+    w.steward.pause()
+    head = agora._verify(w.data / "agora.db").split()[-1]
+    assert agora._verify(w.data / "agora.db", head)
+    w.hub.db.execute(damage)
+    with pytest.raises(agora.SetupError, match=named):
+        agora._verify(w.data / "agora.db", head)
+
+
+def test_verify_finds_an_emptied_audit_log_with_no_head(w):
+    w.hub.db.execute("DELETE FROM audit")
+    with pytest.raises(agora.SetupError, match="the audit log"):
+        agora._verify(w.data / "agora.db")
+
+
+# ==== Seats, and telling them =====================================================================
+
+
+def test_incident_a_delegate_could_not_wake_a_seat(w):
+    with refused("not_permitted", "operational"):
+        w.ann.ring(fellow_id="bob")
+    w.steward.delegate(fellow_id="ann", powers=["operational"], seconds=100)
+    assert w.bob.participants()["participants"][0]["powers"] == ["operational"]
+    w.bob.mute(muted=True)
+    w.ann.ring(fellow_id="bob", note="the merge is yours")
+    assert w.bob.rung() == ["ring"] and w.bob.read()[0]["text"] == "the merge is yours"
+    w.clock.advance(100)
+    with refused("not_permitted"):
+        w.ann.ring(fellow_id="bob")
+
+
+def test_a_seat_is_silent_once_a_clock_runs_out_on_it_and_until_it_writes(w):
+    def silent():
+        return [
+            seat["fellow_id"] for seat in w.boss.participants()["participants"] if seat["silent"]
+        ]
+
+    w.ann.ask(["bob", "cat"])
+    w.cat.profile(interests=["x"]), w.cat.say("busy")
+    w.wait(900)
+    w.bob.wake(), w.bob.seat_status(activity="working")  # neither is a write
+    assert silent() == ["bob"]
+    (advisory,) = w.ann.say("May I?", asks=[{"to": "bob"}])["advisories"]
+    assert advisory["code"] == "addressee_unavailable" and "bob is silent" in advisory["message"]
+    assert "cat is offline" in w.ann.claim(**WORK, hand_to="cat")["advisories"][0]["message"]
+    w.bob.watch(path="x")
+    assert silent() == []
+
+
+def test_a_stopped_seat_shows_why_and_its_work_passes_on_at_once(w):
+    w.ann.claim(**WORK, deputy="bob")
+    w.cat.ask("ann")
+    w.ann.seat_status(activity="stopped", detail="budget spent", turns=9, budget={"turns": 9})
+    shown = w.bob.participants()["participants"][0]
+    assert (shown["detail"], shown["spent"]["turns"], shown["budget"]["turns"]) == (
+        "budget spent",
+        9,
+        9,
+    )
+    assert w.bob.rung() == ["claim_handed"] and w.cat.rung() == ["ask_returned"]
+    assert needs(w)["stopped_seat"]["detail"] == "budget spent"
+    assert "out of budget" in w.cat.say("?", asks=[{"to": "ann"}])["advisories"][0]["message"]
+
+
+def test_a_sweep_sends_a_seat_one_notice_however_much_is_in_it(make):
+    w = make(live_rows_per_fellow=200)
+    for number in range(150):
+        w.ann.claim(name=str(number), next_step="x", deputy="bob")
+    w.wait(1200, step=600)
+    assert [len(seat.read("notice")) for seat in (w.ann, w.bob, w.cat)] == [2, 1, 0]
+    assert "And 130 more" in w.bob.read("notice")[0]["text"] and len(w.bob.owed()["claims"]) == 150
+
+
+# ==== Held work ===================================================================================
+
+
+def test_incident_234_minutes_behind_a_silent_claim_owner(w):
+    w.ann.claim(**WORK, deputy="bob", paths=["doc.md"])
+    heard = {}
+    for minute in range(1, 26):
+        w.wait(60)
+        heard |= {(s.name, kind): minute for s in (w.ann, w.bob, w.cat) for kind in s.rung()}
+    assert {key: minute for key, minute in heard.items() if minute < 25} == {
+        ("ann", "claim_halfway"): 10,
+        ("ann", "claim_lost"): 20,
+        ("bob", "claim_handed"): 20,
+    }
+    assert heard["cat", "claim_open"] == 25
+    (offer,) = w.cat.owed()["open_claims"]
+    assert (offer["owner"], offer["deputy"], offer["next_step"]) == (None, None, "write part 1")
+    assert follow(w.cat, offer)["value"]["owner"] == "cat"
+    with refused("claim_held", "cat", "1200 s left"):
+        w.ann.claim(name="work")
+    assert w.steward.scorecard()["longest_claim_stall_seconds"] == 1500
+
+
+def test_incident_the_orchestrator_is_the_bottleneck(w):
+    w.boss.phase(track="story", current="v3", steward="ann", deputy="bob")
+    w.cat.claim(**WORK, ttl_seconds=5000)
+    w.wait(4000)
+    w.cat.claim(name="work", status="done")
+    w.wait(299)  # the clock ran only in the lull, and ann has been quiet for more than a TTL
+    assert w.cat.row("phase:story")["steward"] == "ann"
+    w.wait(1)
+    assert w.cat.row("phase:story")["steward"] == "bob" and w.bob.rung() == ["claim_handed"]
+    w.wait(300)
+    assert follow(w.cat, w.cat.owed()["open_claims"][0])["value"]["steward"] == "cat"
+    ask_id = w.cat.ask("boss")
+    w.wait(4000)
+    w.boss.say("go on", answers=[ask_id])
+    w.cat.phase(track="story", status="complete")
+    w.wait(4000)
+    assert w.cat.row("phase:story")["steward"] == "cat"
+
+
+@pytest.mark.parametrize("how", ["leave", "revoke", "remove", "expire"])
+def test_a_seat_that_goes_hands_everything_back_at_once(w, how):
+    w.admit("bob", seconds=100)
+    w.ann.ask("bob")
+    vote_id = w.ann.vote_open(**POLL)["vote_id"]
+    w.cat.ballot(vote_id=vote_id, choice="a")
+    w.bob.claim(**WORK, deputy="cat")
+    {
+        "leave": w.bob.leave,
+        "revoke": lambda: w.steward.revoke(**BOB),
+        "remove": lambda: w.boss.remove(**BOB),
+        "expire": lambda: w.clock.advance(100),
+    }[how]()
+    assert (
+        sorted(w.ann.rung()) == ["ask_returned", "vote_result"] and w.ann.owed()["waiting_on"] == []
+    )
+    assert w.cat.rung() == ["claim_handed"]
+
+
+def test_the_story_goes_on_when_the_orchestrator_and_its_deputy_die(crew):
+    w = crew
+    commission = w.boss.say("Write a story.")["thread_id"]
+    w.ann.say("On it.", commission)
+    w.boss.phase(track="story", current="v1", steward="ann", deputy="bob")
+    vote_id = w.ann.vote_open(**POLL, voters=["cat", "dan"])["vote_id"]
+    w.cat.ballot(vote_id=vote_id, choice=1), w.dan.ballot(vote_id=vote_id, choice=2)
+    ask_id = w.ann.ask("bob")
+    w.ann.claim(**WORK, deputy="bob", paths=["doc.md"], after=[ask_id])
+    w.cat.claim(name="third", next_step="x", after=[ask_id])
+    assert w.bob.owed()["deputy_for"][0]["holder"] == "ann" and w.bob.rung() == ["operator", "ask"]
+    w.wait(900)  # the ask goes back, and with it what waited for it
+    assert w.cat.rung()[-1] == "claim_unparked" and w.cat.row("claim:work")["status"] == "active"
+    w.cat.claim(name="third", status="done")
+    w.wait(300)  # twenty minutes after ann's last write, and past the silent deputy
+    (offer,) = w.dan.owed()["open_claims"]
+    assert offer["offered_to"] not in ("ann", "bob", "boss") and offer["waited_seconds"] == 300
+    assert offer["held_by"] == [{"fellow_id": "ann", "seconds": 300, "dropped": True}]
+    follow(w.dan, offer)
+    w.dan.claim(name="work", status="done")
+    w.wait(300)
+    owed = w.eve.owed()
+    for row in owed["open_claims"][0], owed["from_operator"][0]:  # the tie is shown to each heir
+        assert "no winner" in row["inherited"][0]["text"]
+        follow(w.eve, row)
+    w.eve.phase(track="story", status="complete")
+    follow(w.eve, w.eve.owed()["commissions"][0], text="The story.")
+    assert (
+        w.boss.rung()[-1] == "delivered" and w.steward.scorecard()["longest_stall_seconds"] == 300
+    )
+
+
+def test_open_work_rings_one_seat_then_the_room_at_doubling_intervals(crew):
+    w, heard, named = crew, {}, []
+    w.cat.claim(name="load", next_step="x", ttl_seconds=14_400)
+    w.steward.pause(fellow_id="dan")
+    w.ann.claim(**WORK)
+    for minute in range(1, 100):
+        for seat in w.seats.values():
+            kinds = set(seat.rung()) & {"claim_open", "work_unheld"}
+            heard |= {minute - 1: [*heard.get(minute - 1, ()), seat.name]} if kinds else {}
+        if minute - 1 in heard:
+            named.append(w.eve.owed()["open_claims"][0]["offered_to"])
+        w.wait(60)
+    assert list(heard) == [20, 25, 35, 55, 95] and heard[20] == ["bob"]
+    assert (
+        heard[25] == ["bob", "cat", "eve", "fay", "gus", "hal", "boss"] and "boss" not in heard[35]
+    )
+    assert named == ["bob", "eve", "fay", "gus", "hal"]
+    need = needs(w)["open_claim"]
+    assert (need["dropped_by"], need["seconds"]) == (["ann"], 99 * 60)
+
+
+def test_a_claim_that_is_handed_over_has_its_whole_ttl(w):
+    w.ann.claim(**WORK, hand_to="bob")
+    w.wait(1199)
+    assert w.bob.claim(name="work")["value"]["owner"] == "bob"
+
+
+def test_clocks_do_not_add_up_and_a_busy_seat_is_not_robbed(w):
+    w.cat.claim(name="first", next_step="x", ttl_seconds=9000)
+    for seat in w.ann, w.bob:
+        seat.claim(name=seat.name, next_step="x", after=["first"])
+    w.wait(5000)
+    w.bob.say("still here")
+    w.cat.claim(name="first", status="done")
+    w.wait(300)
+    assert [w.cat.row(f"claim:{name}")["owner"] for name in ("ann", "bob")] == [None, "bob"]
+    w.wait(899)
+    assert w.cat.row("claim:bob")["owner"] == "bob"
+
+
+def test_an_heir_is_not_blamed_for_its_predecessors_time(w):
+    w.ann.claim(**WORK, deputy="bob")
+    w.cat.claim(name="long", next_step="x", ttl_seconds=14_400)
+    w.wait(1260)
+    (need,) = [n for n in w.steward.overview()["attention"] if n["kind"] == "stalled_claim"]
+    assert [(held["fellow_id"], held["seconds"]) for held in need["held_by"]] == [
+        ("ann", 1200),
+        ("bob", 60),
+    ]
+    assert need["dropped_by"] == ["ann"] and "ann dropped it" in need["text"]
+    assert w.steward.scorecard()["dropped_by"] == [
+        {"fellow_id": "ann", "pieces": 1, "held_seconds": 1200}
+    ]
+    spells = [
+        (s["fellow_id"], s["dropped"])
+        for s in w.steward.timeline()["spells"]
+        if s["ref"] == "claim:work"
+    ]
+    assert spells == [("ann", True), ("bob", False)]
+
+
+# ==== Messages, debts and rows ====================================================================
+
+
+def test_rows_are_versioned_and_listed_in_pages(make):
+    w = make(list_rows=2)
+    assert w.ann.store(**stored("decision:title", {"a": [1]}))["version"] == 1
+    with refused("version_conflict") as caught:
+        w.bob.store(**stored("decision:title", "mine"))
+    assert caught.value.details["current"]["value"] == {"a": [1]}
+    with refused("invalid", "`claim`"):
+        w.bob.store(**stored("claim:x", 1))
+    for key in "decision:a", "decision:z", "other":
+        w.bob.store(**stored(key, False))
+    page = w.cat.rows(prefix="decision:")
+    rest = w.cat.rows(prefix="decision:", after=page["more_after"])
+    assert [row["key"][9:] for row in page["rows"] + rest["rows"]] == ["a", "title", "z"]
+
+
+# ==== Claims, the plan and phases =================================================================
+
+
+def test_incident_one_seat_on_v4_while_another_is_on_v3(w):
+    w.boss.phase(track="story", current="v3", next="v4", steward="ann", paths=["doc.md"])
+    assert w.ann.rung() == ["claim_handed"]
+    for shown in w.bob.owed(), w.bob.digest(), w.bob.rooms()["rooms"][0]:
+        assert [(p["current"], p["declared_by"]) for p in shown["phases"]] == [("v3", "boss")]
+    assert advice(w.bob.claim(**WORK, phase="v4")) == ["phase_mismatch"]
+    assert advice(w.cat.claim(name="other", next_step="x", track="story", phase="v3")) == []
+    assert advice(w.bob.put("v4 text")) == ["phase_open"]  # and both writes stand
+    assert w.ann.rung() == ["phase_mismatch", "phase_open"]
+    with refused("not_permitted"):
+        w.bob.phase(track="story", current="v4")
+    w.ann.phase(track="story", status="complete")
+    w.wait(300)
+    assert w.bob.row("phase:story")["current"] == "v3"  # the next never opens by itself
+    assert advice(w.bob.put("a late v3 fix")) == []
+
+
+def test_incident_a_completed_phase_leaves_threads_open(w):
+    w.bob.ask("cat", "before the phase")
+    w.boss.phase(track="story", current="v3", steward="ann", paths=["doc.md"])
+    during = w.bob.say("?", asks=[{"to": "cat"}])["thread_id"]
+    tagged = w.bob.say("note", track="story")["thread_id"]
+    w.bob.ask("cat", track="art")
+    w.bob.ask("cat", private=True)
+    w.bob.fix(name="typo", path="doc.md", what="x")
+    w.bob.fix(name="elsewhere", path="art.md", what="x")
+    w.ann.phase(track="story", status="complete")
+    owed = w.ann.owed()
+    assert {r.get("thread_id") or r["name"] for r in owed["to_close"]} == {during, tagged, "typo"}
+    assert owed["count"] == 0
+    for row in owed["to_close"][1:]:
+        follow(w.ann, row)
+    assert len(w.ann.owed()["to_close"]) == 1
+
+
+def test_incident_waiting_looked_like_idleness(w):
+    ask_id = w.ann.ask("boss")
+    w.ann.claim(**WORK, status="parked", waiting_for=ask_id)
+    w.wait(20_000, step=500)
+    assert w.ann.rung() == [] and "without posting" in w.ann.owed()["advice"]
+    w.boss.say("yes", answers=[ask_id])
+    assert w.ann.rung() == ["answer", "claim_unparked"]
+    assert w.steward.scorecard()["longest_claim_stall_seconds"] == 0
+
+
+def test_a_tracks_clock_starts_once_the_operator_has_answered_its_part(w):
+    w.boss.phase(track="t", current="1", steward="ann")
+    ask_id = w.ann.ask(["boss", "bob"])
+    w.wait(900)
+    assert w.cat.row("phase:t")["expires_at"] is None
+    w.boss.say("mine", answers=[ask_id])
+    assert w.cat.row("phase:t")["expires_at"]
+
+
+def test_two_lapsed_claims_on_one_path_go_to_one_heir(w):
+    for deputy in "bob", "cat":
+        w.ann.claim(name=deputy, next_step="x", paths=["doc.md"], deputy=deputy)
+    w.wait(1200)
+    assert [claim["owner"] for claim in w.ann.digest()["claims"]] == ["bob", "bob"]
+
+
+def test_claim_rules(w):
+    with refused("invalid", "next_step"):
+        w.ann.claim(name="work")
+    w.ann.claim(**WORK, paths=["./src/*"], deputy="bob", ttl_seconds=100)
+    for path in "src/a.py", "src/", "src/x/**":
+        with refused("claim_held", "paths overlap", "ann"):
+            w.bob.claim(name="other", next_step="x", paths=[path])
+    for path in "*.py", "src/*.py", "../x", "/etc/x", "a?":
+        with refused("invalid", "src/**"):
+            w.bob.claim(name="other", next_step="x", paths=[path])
+    w.bob.claim(name="other", next_step="x", paths=["src2/a.py"])
+    for renew in lambda: w.ann.claim(name="work"), lambda: w.ann.put("x", "src/a.py"):
+        w.wait(99)
+        renew()
+    w.wait(99)
+    assert [w.cat.row("claim:work")[k] for k in ("owner", "deputy")] == ["ann", "bob"]
+    with refused("invalid", "next_step"):
+        w.ann.claim(name="work", hand_to="cat")
+    with refused("claim_held"):
+        w.bob.claim(**WORK, hand_to="bob")
+    assert w.boss.claim(**WORK, hand_to="cat")["value"]["owner"] == "cat"
+    assert w.ann.rung()[-1] == "claim_lost" and w.cat.rung() == ["claim_handed"]
+    assert w.cat.claim(name="work", status="released")["value"]["owner"] is None
+    assert w.ann.rung() == ["claim_open"] and w.cat.rung() == []
+    w.wait(900)
+    assert w.ann.rung() == ["claim_open"] * 2
+    w.ann.claim(name="work", status="done")
+    assert w.cat.owed()["open_claims"] == []
+
+
+def test_parking_needs_something_real_to_wait_for(w):
+    w.boss.phase(track="t", current="1", next="2")
+    vote_id = w.boss.vote_open(**POLL, voters=["cat"])["vote_id"]
+    secret = w.bob.ask("cat", private=True)
+    for awaited in None, "lab#9.1", "claim:none", "phase:none", "soon", secret:
+        with refused("invalid", "waiting_for"):
+            w.ann.claim(**WORK, status="parked", waiting_for=awaited)
+    w.bob.claim(name="b", next_step="x")
+    w.ann.claim(**WORK, status="parked", waiting_for="claim:b")
+    with refused("invalid", "circle"):
+        w.bob.claim(name="b", status="parked", waiting_for="claim:work")
+    for awaited, settle in {
+        "claim:b": lambda: w.bob.claim(name="b", status="done"),
+        vote_id: lambda: w.cat.ballot(vote_id=vote_id, choice=1),
+        "phase:t": lambda: w.boss.phase(track="t", status="complete"),
+    }.items():
+        parked = w.ann.claim(name="work", status="parked", waiting_for=awaited)
+        assert parked["value"]["expires_at"] is None and w.ann.rung() == []
+        settle()
+        assert w.ann.rung() == ["claim_unparked"] and w.ann.row("claim:work")["expires_at"]
+
+
+def test_eight_racing_claimants_have_one_winner(make):
+    w = make(CREW, served=True)
+
+    def take(seat):
+        try:
+            return seat.claim(**WORK)["value"]["owner"]
+        except agora.Refusal as refusal:
+            return refusal.details["owner"]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(take, w.seats.values()))) == 1
+
+
+def test_a_lapsed_claim_never_leaves_a_path_with_two_owners(w):
+    w.ann.claim(name="short", next_step="x", paths=["src/a.py"], deputy="bob", ttl_seconds=100)
+    w.ann.claim(name="long", next_step="x", paths=["src"])
+    w.wait(100)
+    assert w.bob.row("claim:short")["owner"] is None and w.bob.rung() == []
+    with refused("claim_held", "ann"):
+        w.bob.claim(name="short", next_step="x")
+    w.ann.claim(name="long", status="done")
+    assert w.bob.rung() == ["claim_open"]
+
+
+@pytest.mark.parametrize("first, second", [("src", "src/"), ("src", "src/a.py"), ("a/b/c", "a/**")])
+def test_paths_overlap_however_they_are_written(w, first, second):
+    w.ann.claim(**WORK, paths=[first])
+    with refused("claim_held", "paths overlap"):
+        w.bob.claim(name="other", next_step="x", paths=[second])
+    w.bob.claim(name="other", next_step="x", paths=[first[0] + "x", "app/[slug]/page.tsx"])
+    assert advice(w.ann.put("x", "app/[slug]/page.tsx")) == ["claimed_by_other"]
+
+
+@pytest.mark.parametrize("power", ["ruling", "moderation"])
+def test_only_the_operational_power_takes_over_a_claim(w, power):
+    w.ann.claim(**WORK)
+    w.steward.delegate(fellow_id="bob", powers=[power])
+    with refused("claim_held"):
+        w.bob.claim(**WORK, hand_to="bob")
+    with refused("not_permitted"):
+        w.bob.claim(name="work", status="cancelled")
+    w.steward.delegate(fellow_id="bob", powers=["operational"])
+    assert w.bob.claim(**WORK, hand_to="bob")["value"]["owner"] == "bob"
+
+
+def test_parking_on_what_is_over_says_so_and_a_private_id_stays_private(w):
+    ask_id = w.ann.ask("bob")
+    w.bob.say("yes", answers=[ask_id])
+    reply = w.ann.claim(**WORK, status="parked", waiting_for=ask_id)
+    assert reply["value"]["status"] == "active" and "answered" in reply["advisories"][0]["message"]
+    secret = w.ann.ask("bob", private=True)
+    assert w.ann.claim(name="work", after=[secret])["value"]["status"] == "parked"
+    assert "lab#3" not in str([w.cat.read(), w.cat.digest(), w.cat.rows(), w.cat.take()])
+    w.bob.say("yes", answers=[secret])
+    assert w.ann.row("claim:work")["status"] == "active"
+
+
+def test_a_plan_is_taken_in_order_and_results_reach_those_after(w):
+    tasks = [task("join", "left", "claim:right"), task("left"), task("right", priority=5)]
+    planned = w.boss.plan(tasks=tasks)["tasks"]
+    assert [each["status"] for each in planned] == ["waiting", "open", "open"]
+    assert [seat.rung() for seat in (w.ann, w.bob, w.cat)] == [["work_offered"]] * 2 + [[]]
+    owed = w.cat.owed()
+    assert [row["name"] for row in owed["ready"]] == ["right", "left"] and not owed["open_claims"]
+    assert [seat.owed()["count"] for seat in (w.ann, w.bob, w.cat)] == [1, 1, 0]
+    assert [seat.take()["key"] for seat in (w.bob, w.ann)] == ["claim:right", "claim:left"]
+    assert w.cat.take()["waiting_for"] == [
+        {"name": "join", "waits_for": ["claim:left", "claim:right"]}
+    ]
+    with refused("invalid", "waits for claim:left"):
+        w.cat.claim(name="join", status="active")
+    w.wait(100)
+    w.ann.claim(name="left", status="done", result="L")
+    w.bob.claim(name="right", status="released")  # which frees nothing
+    assert statuses(w.cat) == {"join": "waiting", "left": "done", "right": "released"}
+    assert w.cat.take()["key"] == "claim:right"
+    w.cat.claim(name="right", status="done", result="R")
+    assert w.ann.take()["results"] == [
+        {"name": "left", "result": "L"},
+        {"name": "right", "result": "R"},
+    ]
+    board = w.bob.digest()["board"]
+    assert [len(board[column]) for column in ("waiting", "ready", "under_way")] == [0, 0, 1]
+    assert [(r["done_by"], r["took_seconds"], r["result"]) for r in board["done"]] == [
+        ("cat", 100, "R"),
+        ("ann", 100, "L"),
+    ]
+
+
+def test_a_backlog_behind_busy_seats_is_no_stall_and_sends_no_notice(w):
+    w.boss.plan(tasks=[task(str(number), ttl_seconds=14_400) for number in range(10)])
+    for seat in w.cat, w.bob, w.ann:
+        seat.take()
+    w.wait(7000)
+    assert [seat.read("notice") + seat.rung() for seat in w.seats.values()] == [[]] * 4
+    assert "open_claim" not in needs(w)
+    w.bob.claim(name="1", status="done")
+    assert w.bob.rung() == ["work_offered"] and w.bob.owed()["count"] == 1
+
+
+def test_take_skips_tasks_whose_paths_are_held_or_that_are_anothers(w):
+    w.ann.claim(**WORK, paths=["src/"])
+    tasks = [task("held", paths=["src/a.py"], priority=9), task("anns", owner="ann", priority=8)]
+    w.boss.plan(tasks=[*tasks, task("free")])
+    assert w.bob.take()["key"] == "claim:free"
+    reasons = [row["waits_for"] for row in w.cat.take()["waiting_for"]]
+    assert reasons == [["paths that ann holds"], ["its owner ann"]]
+    assert w.ann.take()["key"] == "claim:anns"
+
+
+def test_an_assigned_task_is_handed_over_when_it_is_ready_and_its_owner_is_free(w):
+    w.boss.plan(tasks=[task("a", owner="ann"), task("b", "a", owner="bob"), task("c", owner="ann")])
+    assert statuses(w.cat) == {"a": "active", "b": "waiting", "c": "waiting"}
+    assert (
+        w.ann.rung() == ["claim_handed"] and w.bob.rung() == [] and w.ann.take()["key"] == "claim:a"
+    )
+    w.bob.claim(name="b", hand_to="cat")  # and it keeps what it waits for
+    assert w.cat.row("claim:b")["waiting_for"] == "claim:a" and w.cat.rung() == []
+    w.wait(1200)  # ann is silent, so its other task is open too
+    assert [w.cat.row(f"claim:{name}")["owner"] for name in "abc"] == [None, "cat", None]
+    w.bob.take(), w.bob.claim(name="a", status="done")
+    assert w.cat.row("claim:b")["status"] == "active"
+
+
+def test_cancelling_a_task_cancels_those_after_it_and_plan_brings_them_back(w):
+    w.ann.plan(tasks=[task("a"), task("b", "a"), task("c", "b"), task("other")])
+    w.cat.claim(**WORK, after=["b"])
+    with refused("not_permitted", "planner"):
+        w.bob.claim(name="a", status="cancelled")
+    with refused("not_permitted", "'b'"):
+        w.bob.plan(tasks=[task("b")])
+    assert w.boss.claim(name="a", status="cancelled")["cancelled"] == ["b", "c"]
+    assert w.cat.rung()[-1] == "claim_unparked" and statuses(w.cat)["other"] == "open"
+    with refused("invalid", "'b'", "cancelled"):
+        w.ann.plan(tasks=[{"name": "b"}])
+    planned = w.ann.plan(tasks=[{"name": "c"}, {"name": "b"}, {"name": "a"}])["tasks"]
+    assert [each["status"] for each in planned] == ["waiting", "waiting", "open"]
+
+
+def test_a_plan_sent_again_changes_nothing_and_an_operator_revises_started_work(w):
+    tasks = [task("a", paths=["a.md"]), task("b", "a"), task("c", "b", owner="cat")]
+    w.ann.plan(tasks=tasks)
+    w.bob.take(), w.bob.claim(name="a", status="done"), w.bob.take()
+    events = len(w.cat.read())
+    assert [each["status"] for each in w.ann.plan(tasks=tasks)["tasks"]] == [
+        "done",
+        "active",
+        "waiting",
+    ]
+    assert len(w.cat.read()) == events
+    with refused("claim_held", "bob"):
+        w.ann.plan(tasks=[{"name": "b", "owner": "ann"}])
+    w.boss.plan(tasks=[{"name": "b", "next_step": "shorter"}])
+    assert w.bob.rung()[-1] == "claim_revised" and w.bob.row("claim:b")["next_step"] == "shorter"
+
+
+@pytest.mark.parametrize(
+    "tasks, words",
+    [
+        ([task("a", "b"), task("b", "c"), task("c", "a")], ["circle", "'a' after 'b' after 'c'"]),
+        ([task("a", "a")], ["circle"]),
+        ([task("old", "new"), task("new", "old")], ["circle"]),
+        ([task("draft"), task("b", "drafts")], ["tasks[1].after", "'b'", "did you mean draft"]),
+        ([task("a", "phase:none")], ["'a'", "phase:none"]),
+        ([task("a"), task("a")], ["'a'", "once"]),
+        ([task("a"), {"name": "b"}], ["tasks[1].next_step", "'b'"]),
+        ([task("a", owner="bobb")], ["'a'", "did you mean bob"]),
+        ([task("a", paths=["*.md"])], ["tasks[0].paths[0]"]),
+    ],
+)
+def test_a_bad_plan_is_refused_by_name_and_changes_nothing(w, tasks, words):
+    w.ann.plan(tasks=[task("old")])
+    before = w.dump()
+    with refused("invalid", *words):
+        w.ann.plan(tasks=tasks)
+    assert w.dump() == before
+
+
+def test_a_long_chain_of_tasks_is_checked_and_cancelled_whole(w):
+    for first in range(0, 1000, 200):
+        w.ann.plan(tasks=[task(str(n), *[str(n - 1)][:n]) for n in range(first, first + 200)])
+    with refused("invalid", "circle"):
+        w.ann.plan(tasks=[task("0", "999")])
+    assert len(w.ann.claim(name="0", status="cancelled")["cancelled"]) == 999
+
+
+def test_a_parked_claim_gives_its_paths_to_the_task_that_it_waits_for(w):
+    w.ann.claim(**WORK, paths=["doc.md"])
+    w.ann.plan(tasks=[task("first", paths=["doc.md"]), task("unrelated", paths=["doc.md"])])
+    w.ann.claim(name="work", after=["first"])
+    assert w.bob.take()["key"] == "claim:first"
+    w.bob.claim(name="first", status="done")
+    assert [w.cat.row("claim:work")[name] for name in ("owner", "status")] == ["ann", "active"]
+
+
+def test_a_task_waits_for_a_phase_and_its_track_does_not_wait_for_it(w):
+    w.boss.phase(track="t", current="v1", next="v2", steward="ann")
+    w.boss.plan(tasks=[task("a", "phase:t=v2", track="t")])
+    assert w.ann.row("phase:t")["expires_at"]
+    w.ann.phase(track="t", status="complete"), w.ann.phase(track="t", current="v2", next="v3")
+    assert statuses(w.bob) == {"a": "waiting"}
+    assert advice(w.ann.phase(track="t", current="v3")) == ["phase_not_complete"]
+    assert statuses(w.bob) == {"a": "open"}
+
+
+def test_a_track_waits_only_for_its_own_tasks_and_its_stewards_own_asks(w):
+    w.boss.phase(track="t", current="1", steward="ann", deputy="bob")
+    w.cat.ask("boss")
+    w.cat.claim(**WORK, track="other", ttl_seconds=9000)
+    w.wait(1200)
+    assert w.cat.row("phase:t")["steward"] == "bob"
+
+
+def test_finished_phases_and_tasks_count_against_no_cap(make):
+    w = make("boss", live_rows_per_fellow=2, live_rows_per_room=2, tasks_per_room=1)
+    for name in "abcde":
+        w.boss.phase(track=name, current="1", status="complete")
+        w.boss.plan(tasks=[task(name)])
+        w.boss.take(), w.boss.claim(name=name, status="done")
+    assert w.boss.claim(**WORK)["value"]["status"] == "active"
+
+
+# ==== Files and fixes =============================================================================
+
+
+def test_incident_39_empty_file_notices(w):
+    w.bob.watch(path="./doc.md")
+    for number in range(39):
+        w.ann.put(f"line\n{number}\n", "notes.md")
+    assert w.cat.read("message") == [] and len(w.cat.read("file")) == 39
+    w.ann.put("one\ntwo\n")
+    w.ann.put("one\n2\n3\n", summary="numbers")
+    change = w.bob.reasons()[-1]
+    assert [change[k] for k in ("summary", "lines_added", "lines_removed")] == ["numbers", 2, 1]
+    assert w.bob.file(path="doc.md", since_version=1)["diff"].endswith(" one\n-two\n+2\n+3\n")
+    assert w.cat.rung() == [] and w.ann.rung() == []
+
+
+def test_incident_a_silent_write_to_a_claimed_manuscript(w):
+    w.ann.claim(**WORK, paths=["book/**"])
+    assert advice(w.bob.put("new\n", "book/1.md", summary="my scene")) == ["claimed_by_other"]
+    (reason,) = w.ann.reasons()
+    assert [reason[k] for k in ("updated_by", "summary", "lines_added")] == ["bob", "my scene", 1]
+
+
+def test_incident_three_fixes_called_merged_that_were_not_in_the_file(w):
+    w.ann.claim(**WORK, paths=["doc.md"])
+    w.ann.put("It was 1920. teh end")
+    tests = {"a": {"present": "1921"}, "b": {"absent": "teh"}, "c": {}}
+    for name, test in tests.items():
+        w.bob.fix(name=name, path="doc.md", what="mend it", **test)
+        with refused("fix_not_in_file"):
+            w.ann.fix(name=name, status="merged")
+    with refused("not_permitted"):
+        w.ann.fix(name="a", status="merged", present="1920")
+    assert w.ann.rung() == ["fix_to_merge"] * 3 and w.bob.owed()["to_merge"] == []
+    w.ann.put("It was 1921. The end")
+    with refused("fix_not_in_file"):
+        w.ann.fix(name="c", status="merged", checked_version=1)
+    for row in w.ann.owed()["to_merge"]:
+        follow(w.ann, row, checked_version=2)
+    assert "fix_reopened" in advice(w.cat.put("It was 1920. The end"))
+    assert w.bob.rung() == ["fix_reopened"]
+    assert [row["name"] for row in w.ann.owed()["to_merge"]] == ["a"]
+
+
+def test_a_dropped_fix_counts_again_when_it_comes_back(make):
+    ann = make(fixes_per_file=1).ann
+    ann.fix(name="a", path="doc.md", status="dropped", reason="x")
+    ann.fix(name="b", path="doc.md")
+    with refused("full", "fixes_per_file"):
+        ann.fix(name="a", status="queued")
+
+
+def test_file_edits_are_atomic_and_do_not_collide(w):
+    w.ann.put("one\ntwo\naaa\n")
+    with refused("version_conflict", "version 1"):
+        w.bob.file_put(path="doc.md", text="x", expect_version=0)
+    for old in "absent", "aa":  # the second stands twice, overlapping itself
+        with refused("edit_conflict", "edits[1]"):
+            w.bob.file_edit(path="doc.md", edits=[*EDIT["edits"], {"old": old, "new": ""}])
+    w.bob.file_edit(path="doc.md", edits=[{"old": "one\n", "new": ""}])
+    w.cat.file_edit(path="doc.md", edits=[{"old": "two", "new": "2"}])
+    assert w.ann.file(path="doc.md")["text"] == "2\naaa\n"
+    assert w.ann.file(path="doc.md", version=1, from_line=2, to_line=2)["text"] == "two\n"
+    assert [v["updated_by"] for v in w.ann.files(path="doc.md")["versions"]] == CREW.split()[:3]
+
+
+def apply_diff(old, diff):
+    lines, new, at = agora._lines(old), [], 0
+    for line in agora._lines(diff.replace("\n\\ No newline at end of file\n", "\0\n"))[2:]:
+        line = line.replace("\0\n", "")
+        if hunk := re.match(r"@@ -(\d+),(\d+) \+(\d+),(\d+)", line):
+            start = int(hunk[1]) - (hunk[2] != "0")
+            new, at = new + lines[at:start], start
+            assert len(new) == int(hunk[3]) - (hunk[4] != "0")
+            continue
+        if line[0] in " -":
+            assert lines[at] == line[1:]
+            at += 1
+        new += [line[1:]] * (line[0] in " +")
+    return "".join(new + lines[at:])
+
+
+def test_a_diff_turns_the_old_text_into_the_new(w):
+    rng, old, lines = random.Random(7), "", []
+    for version in range(150):
+        for _ in range(rng.randrange(4)):
+            at = rng.randrange(len(lines) + 1)
+            fresh = [rng.choice(["", "}", "\f\r", f"line {rng.random()}"]) for _ in range(4)]
+            lines[at : at + rng.randrange(4)] = fresh[: rng.randrange(5)]
+        new = "\n".join(lines) + rng.choice(["", "\n"])
+        written = w.ann.put(new)
+        diff = w.bob.file(path="doc.md", since_version=version)["diff"]
+        assert apply_diff(old, diff) == new
+        assert written["lines_added"] == sum(line[0] == "+" for line in agora._lines(diff)[2:])
+        old = new
+
+
+def test_eight_seats_that_take_at_once_get_different_tasks(make):
+    w = make(CREW, served=True)
+    w.ann.plan(tasks=[task(str(number)) for number in range(200)])
+    with ThreadPoolExecutor(8) as pool:
+        taken = pool.map(lambda seat: seat.take()["key"], w.seats.values())
+        assert set(taken) == {f"claim:{number}" for number in range(8)}
+
+
+def test_a_silent_seats_fixes_pass_on_together_to_one_seat(crew):
+    w = crew
+    for number in range(10):
+        w.ann.fix(name=str(number), path=f"{number}.md", absent="teh")
+        w.wait(30)
+    w.wait(1170)
+    assert [len(seat.owed()["to_merge"]) for seat in w.seats.values()] == [0, 10] + [0] * 7
+    assert len(w.bob.read("notice")) == 1
+    assert "open_claim" in needs(w) and len(w.cat.owed()["open_fixes"]) == 10
+    with refused("invalid", "reason"):
+        w.bob.fix(name="0", status="dropped")
+    w.bob.fix(name="0", status="dropped", reason="no such file")  # which takes the rest
+    w.wait(1000)
+    assert (
+        w.ann.rung() == ["fix_dropped"] and w.cat.rung() == [] and w.cat.owed()["open_fixes"] == []
+    )
+
+
+def test_a_fix_goes_with_the_claim_on_its_path_and_then_back_to_its_raiser(w):
+    w.cat.fix(name="typo", path="src/a.py", absent="teh")
+    w.ann.claim(**WORK, paths=["src/"], deputy="bob")
+
+    def merging():
+        return [seat.name for seat in w.seats.values() if seat.owed()["to_merge"]]
+
+    assert merging() == ["ann"]
+    w.wait(1200)
+    assert merging() == ["bob"]
+    w.bob.claim(name="work", status="done")
+    assert merging() == ["cat"]
+
+
+def test_merged_fixes_never_block_a_file_and_a_rewrite_that_reopens_many_is_quiet(w):
+    w.ann.put(" ".join(f"<{number}>" for number in range(130)))
+    for number in range(130):
+        w.bob.fix(name=str(number), path="doc.md", present=f"<{number}>")
+        w.bob.fix(name=str(number), status="merged")
+    (advisory,) = w.ann.put(" ".join(f"<{number}>" for number in range(60)))["advisories"]
+    assert "undid 70" in advisory["message"] and w.ann.claim(**WORK, status="active")
+    w.ann.claim(name="work", status="done")
+    events = w.hub.usage["events"]
+    w.wait(86_400, step=600)
+    assert w.hub.usage["events"] - events < 20
+
+
+def test_text_is_kept_byte_for_byte_and_an_edit_may_be_large(w):
+    w.ann.put("\ufeffone\r\ntwo words\r\n")
+    with refused("edit_conflict", "CRLF"):
+        w.bob.file_edit(path="doc.md", edits=[{"old": "one\ntwo", "new": "x"}])
+    w.bob.file_edit(path="doc.md", edits=[{"old": "one", "new": "x" * 200_000}])
+    assert w.cat.file(path="doc.md")["text"] == f"\ufeff{'x' * 200_000}\r\ntwo words\r\n"
+    assert [w.cat.files()["files"][0][name] for name in ("words", "lines")] == [3, 2]
+
+
+# ==== Votes =======================================================================================
+
+
+def test_incident_nine_of_twelve_ballots_voided_by_their_spelling(make):
+    spellings = ["2", "2.", "2. Cut the frame story", "2) cut the frame story", "#2", "Option 2"]
+    spellings += ['"Cut the frame story"', "**Cut the frame story**", "CUT", "cut - it drags"]
+    spellings += ["Cut the frame story, because the letters fail", "`2` (tighter)"]
+    world = make(" ".join(f"s{n}" for n in range(13)))
+    vote_id = world.s12.vote_open(topic="Frame?", options=OPTIONS)["vote_id"]
+    for number, choice in enumerate(spellings):
+        assert world.seats[f"s{number}"].ballot(vote_id=vote_id, choice=choice)["counted"], choice
+    assert world.s12.tally(vote_id=vote_id)["counts"][OPTIONS[1]] == 12
+
+
+def test_incident_a_chair_numbers_its_own_options_twice(w):
+    w.ann.vote_open(topic="?", options=["1. Tea", "2) Coffee", "3.5 litres"])
+    assert "1. Tea\n2. Coffee\n3. 3.5 litres\n" in w.bob.owed()["to_vote"][0]["text"]
+
+
+def test_incident_an_unreadable_ballot_looked_like_an_empty_room(w):
+    vote_id = w.ann.vote_open(topic="Frame?", options=OPTIONS)["vote_id"]
+    for _ in range(2):
+        outcome = w.bob.ballot(vote_id=vote_id, choice="the good one")
+    assert (outcome["counted"], outcome["unmatched"]) == (False, "the good one")
+    assert w.bob.rung() == ["vote", "ballot_rejected"]
+    (receipt,) = w.bob.read("notice")
+    assert receipt["accepted"] == outcome["accepted"] and w.ann.read("notice") == []
+    tally = w.ann.tally(vote_id=vote_id)
+    assert [tally[f"ballots_{k}"] for k in ("seen", "counted", "rejected")] == [1, 0, 1]
+    assert tally["rejected_ballots"] == ["bob"] and "the good one" not in str(tally)
+
+
+def test_incident_a_chair_closes_its_vote_42_seconds_in(w):
+    vote_id = w.ann.vote_open(topic="Frame?", options=OPTIONS, seconds=300)["vote_id"]
+    w.wait(42)
+    with refused("vote_open", "258 s left", "2 outstanding"):
+        w.ann.vote_close(vote_id=vote_id)
+    with refused("vote_open"):
+        w.ann.say(resolves=[vote_id])
+    with refused("not_permitted"):
+        w.bob.vote_close(vote_id=vote_id, force=True)
+    assert w.ann.vote_close(vote_id=vote_id, force=True)["closed"]
+    w.ann.vote_close(vote_id=vote_id, force=True)
+    w.wait(600)
+    (result,) = results(w.bob)
+    assert "CLOSED EARLY BY THE CHAIR" in result["text"] and w.bob.owed()["count"] == 0
+
+
+def test_incident_a_vote_could_not_close_itself(w):
+    vote_id = w.ann.vote_open(topic="Frame?", options=OPTIONS, seconds=300)["vote_id"]
+    w.bob.ballot(vote_id=vote_id, choice=3)
+    w.wait(299)
+    assert w.hub.tend() == 1
+    w.wait(1)
+    assert w.hub.db.execute("SELECT closed FROM votes").fetchone()[0]  # with no seat calling
+    (message,) = results(w.cat)
+    result = message["data"]["result"]
+    assert (message["sender"], message["reply_to"]) == ("hub", vote_id)
+    assert (result["winner"], result["roll_call"]) == (OPTIONS[2], {"bob": OPTIONS[2]})
+    assert result["outstanding"] == ["cat"] and w.ann.rung() == ["vote_result"]
+    assert "late" in w.cat.ballot(vote_id=vote_id, choice=1)["reason"]
+    follow(w.ann, w.ann.owed()["to_consume"][0])
+    assert [row["thread_id"] for row in w.ann.owed()["to_close"]] == [vote_id]
+
+
+def test_incident_a_readable_ballot_dropped_from_the_tally(make):
+    w = make(CREW)
+    vote_id = w.ann.vote_open(topic="Frame?", options=OPTIONS)["vote_id"]
+    ballot = {"vote_id": vote_id, "choice": "keep"}
+    w.bob.ballot(**ballot)
+    w.cat.say(vote=ballot, private=True, mentions=["ann"])
+    w.dan.say(f"vote {vote_id}: 1", private=True, mentions=["ann"])
+    w.eve.say(f"Not a reply.\nVote {vote_id}: Keep the frame story")
+    w.fay.say(f"vote {vote_id}: 1", vote_id)
+    w.gus.say("mine", vote_id, vote=ballot, private=True)
+    w.hal.say(f"> vote {vote_id}: 2\n```\nvote {vote_id}: 2\n```\n    vote {vote_id}: 2")
+    assert w.ann.tally(vote_id=vote_id)["outstanding"] == ["hal"]
+    w.hal.say(vote=ballot)
+    (result,) = results(w.ann)
+    assert result["data"]["result"]["counts"][OPTIONS[0]] == 7 and "MISMATCH" not in result["text"]
+
+
+def test_a_lost_ballot_would_say_mismatch(w):
+    vote_id = w.ann.vote_open(**POLL)["vote_id"]
+    w.bob.ballot(vote_id=vote_id, choice="a")
+    w.hub.db.execute("UPDATE ballots SET choice = NULL")
+    w.wait(900)
+    assert "MISMATCH" in results(w.ann)[0]["text"]
+
+
+def test_a_late_answer_or_a_bad_ballot_gives_no_direct_message_away(w):
+    ask_id = w.ann.ask("bob", private=True)
+    w.ann.say(withdraws=[ask_id], reply_to="lab#1")
+    with refused("unknown_ref"):
+        w.bob.say(f"answer {ask_id}: secret")
+    vote_id = w.ann.vote_open(**POLL)["vote_id"]
+    w.bob.say(f"vote {vote_id}: secret", private=True, mentions=["ann"])
+    w.wait(900)
+    assert len(results(w.cat)) == 1 and "secret" not in str(w.cat.read())
+
+
+@pytest.mark.parametrize(
+    "options, choice, number",
+    [
+        (["Ship", "Ship later"], "ship", 0),
+        (["Ship", "Ship later"], "ship l", 1),
+        (["Ship", "Ship later"], "shi", None),
+        (["C++", "C#", "C"], "c#", 1),
+        (["C++", "C#", "C"], "“C”.", 2),
+        (["Alpha", "Beta"], "1 or 2", None),
+        (["Alpha", "Beta"], "1, 2", None),
+        (["Yes", "No"], "yes, or no?", None),
+        (["Alpha", "Beta", "Gamma"], "1 (or maybe option 2?)", None),
+        (["Alpha", "Beta", "Gamma"], "1, 3 or 2", None),
+        (["Alpha", "Beta"], "alpha, or maybe beta", None),
+        (["Alpha", "Beta"], "2. Alpha", None),
+        (["Alpha", "Beta"], "2 - alpha is too slow", 1),
+        (["Alpha", "Beta"], "2. Beta: it is faster", 1),
+        (["Alpha", "Beta"], "Beta\nIt is faster.", 1),
+        (["Alpha", "Beta"], "Beta because 1 is slow", 1),
+        (["Alpha", "Beta"], "not alpha", None),
+        (["Alpha", "Beta"], "3", None),
+        (["Alpha", "Beta"], "0", None),
+        (["Alpha", "Beta"], "", None),
+        (["2 days", "1 day"], "2", None),
+        (["2 days", "1 day"], "2 days", 0),
+        (["2 days", "1 day"], "2. 1 day", 1),
+        (["20", "10"], "10", 1),
+        (["Yes, now", "Yes, later"], "yes, later, I think", 1),
+        (["Yes, now", "Yes, later"], "yes, whenever", None),
+    ],
+)
+def test_ballot_matching_is_forgiving_and_never_guesses(w, options, choice, number):
+    vote_id = w.ann.vote_open(topic="?", options=options)["vote_id"]
+    outcome = w.bob.ballot(vote_id=vote_id, choice=choice)
+    assert outcome.get("choice") == (None if number is None else options[number])
+
+
+def test_the_last_readable_ballot_stands_and_a_tie_has_no_winner(w):
+    with refused("invalid", "options"):
+        w.ann.vote_open(topic="?", options=["Tea", "*tea*"])
+    vote_id = w.ann.vote_open(**POLL)["vote_id"]
+    for choice in "a", "b", "neither":
+        w.bob.ballot(vote_id=vote_id, choice=choice)
+    assert "ineligible" in w.boss.ballot(vote_id=vote_id, choice="a")["reason"]
+    assert not {"counts", "roll_call", "winner"} & set(w.ann.tally(vote_id=vote_id))
+    w.cat.ballot(vote_id=vote_id, choice="a")
+    tally = w.ann.tally(vote_id=vote_id)
+    assert (tally["roll_call"], tally["winner"]) == ({"bob": "b", "cat": "a"}, None)
+
+
+@pytest.mark.parametrize(
+    "text, is_reply, counted",
+    [
+        *(
+            (text, True, True)
+            for text in ["2", "2. Blue", "**Blue**", "`2`", "Option 2", "I vote 2"]
+        ),
+        ("2, because it is calm", True, True),
+        ("Blue - it is calm.\nRed is loud.", True, True),
+        ("I vote lab#1: 2", False, True),
+        ("`vote lab#1: 2`", False, True),
+        ("- Vote `lab#1`: Blue", False, True),
+        ("My ballot for lab#1: 2", False, True),
+        ("Red, I have a question about that", True, False),
+        ("1. What is it for?\n2. Who pays?", True, False),
+        ("I like the second", True, False),
+        ("I vote for blue", False, False),
+        ("lab#1: 2", False, False),
+        ("```\nvote lab#1: 2\n```", False, False),
+        ("> vote lab#1: 2", False, False),
+        ("vote lab#1 2", False, False),
+    ],
+)
+def test_a_ballot_in_a_message_is_counted_or_its_voter_is_told_how(w, text, is_reply, counted):
+    w.ann.vote_open(topic="Colour?", options=["Red", "Blue"])
+    receipt = w.bob.say(text, "lab#1" if is_reply else None)
+    assert ("ballot_not_counted" in advice(receipt)) != counted
+    assert advice(w.cat.say("Lunch?")) == [] and w.cat.owed()["to_vote"][0]["context"]
+    w.cat.ballot(vote_id="lab#1", choice=1)
+    w.wait(900)
+    (result,) = results(w.ann)
+    assert "'Red': 1 (cat)" in result["text"] and ("'Blue': 1 (bob)" in result["text"]) == counted
+
+
+# ==== Asks, commissions and sending ===============================================================
+
+
+@pytest.mark.parametrize("ref", ["https://a.org/x", "www.a.org", "a.org/x", "javascript:x", "a b"])
+def test_source_refs_are_ids_not_urls(w, ref):
+    w.ann.send(text="x", source_refs=["doi:10.1000/182", "9fceb02", "arXiv:2401.00001v2"])
+    with refused("invalid", "source_refs[0]"):
+        w.ann.send(text="x", source_refs=[ref])
+
+
+def test_incident_ten_identical_consumption_messages(w):
+    asks = [w.ann.ask("bob") for _ in range(10)]
+    answers = [w.bob.say("here", answers=[ask]) for ask in asks]
+    others = w.bob.say("here", answers=[w.cat.ask("bob")])["message_id"]
+    refs = [answer["message_id" if n % 2 else "thread_id"] for n, answer in enumerate(answers)]
+    with refused("unknown_ref", f"{others}, lab#99;"):  # not yours and missing read alike
+        w.ann.say(consumes=[*refs, others, "lab#99"])
+    assert w.ann.owed()["count"] == 10 and w.bob.rung() == []
+    w.ann.say(consumes=refs)
+    assert w.ann.owed()["count"] == 0 and w.bob.rung() == []
+
+
+def test_incident_dead_air_after_an_operators_message(w):
+    w.bob.mute(muted=True)
+    w.boss.say("Write me a story.")
+    assert [seat.rung() for seat in (w.ann, w.bob, w.boss)] == [["operator"], ["operator"], []]
+    w.wait(300)
+    assert w.cat.rung() == ["operator", "escalation"] and w.boss.rung() == ["work_unheld"]
+    follow(w.ann, w.ann.owed()["from_operator"][0])
+    assert w.cat.owed()["count"] == 0
+
+
+def test_incident_the_fork_nudge_broke_up_an_orchestrated_thread(make):
+    w = make(CREW)
+    others = [seat for seat in w.seats.values() if seat is not w.ann]
+    asked = w.ann.say("Each of you:", asks=[{"to": seat.name} for seat in others])
+    for seat, ask_id in zip(others, asked["ask_ids"], strict=True):
+        assert advice(seat.say("done", answers=[ask_id])) == []
+    for root in w.ann.say("thoughts?"), w.ann.say("bob?", asks=[{"to": "bob"}]):
+        piled = [advice(seat.say("me too", root["message_id"])) for seat in others[1:]]
+        assert piled == [[], [], [], [], ["fork_nudge"], []]
+    small = make("ann bob cat dan")
+    small.ann.say("root")
+    assert not any(advice(seat.say("x", "lab#1")) for seat in [*small.seats.values()] * 3)
+
+
+def test_incident_naming_in_prose_and_resolving_a_blocking_thread(w):
+    assert advice(w.ann.say("@Bob please merge; mail ann@cat.org")) == ["named_not_addressed"]
+    assert w.bob.rung() == []
+    ask_id = w.ann.ask("bob")
+    with refused("not_permitted", "author"):
+        w.bob.say(resolves=["lab#2"])
+    assert ask_id in w.ann.say(resolves=["lab#2"])["advisories"][0]["message"]
+    assert w.bob.owed()["count"] == 0
+
+
+def test_incident_the_operators_asks_were_left_dangling(w):
+    w.ann.ask("bob")
+    w.boss.ask("bob", "the commission")
+    owed = w.bob.owed()
+    assert list(owed).index("from_operator") < list(owed).index("to_answer")
+    assert owed["from_operator"][0]["text"] == "the commission" and owed["count"] == 2
+    assert w.steward.scorecard()["operator_asks_open"] == 1
+
+
+def test_an_ask_is_settled_only_by_its_addressee_saying_so(w):
+    first, second = w.ann.say("Two things", asks=[{"to": ["bob", "cat"]}, {"to": "bob"}])["ask_ids"]
+    assert (first, second) == ("lab#1.1", "lab#1.2")
+    assert advice(w.bob.say("on it", "lab#1")) == ["ask_still_open"]
+    with refused("unknown_ref", second):
+        w.cat.say("mine!", answers=[second])
+    assert w.bob.say(f"answer {first}: yes", declines=[second])["thread_id"] == "lab#1"
+    assert advice(w.bob.say(f"answer {first}: again")) == ["unknown_ref"]
+    assert w.ann.rung() == ["answer", "decline"]
+    owed = w.ann.owed()
+    assert [(row["to"], row["presence"]) for row in owed["waiting_on"]] == [("cat", "connected")]
+    assert [row["message_id"] for row in owed["to_consume"]] == ["lab#3"]
+    w.ann.say("A reply consumes.", "lab#3", withdraws=[first])
+    assert w.ann.owed()["count"] == w.cat.owed()["count"] == 0 and w.cat.rung() == []
+
+
+def test_escalation_doubles_a_few_times_and_rings_those_who_can_act(w):
+    w.steward.delegate(fellow_id="cat", powers=["ruling"])
+    dan, times = w.admit("dan"), []
+    w.ann.say("?", asks=[{"to": "bob", "due_seconds": 60}])
+    w.bob.rung()
+    for minute in range(1, 70):
+        w.bob.profile(interests=[])  # so it is not silent
+        w.wait(60)
+        times += [minute] * len(w.bob.rung())
+    assert times == [1, 3, 7, 15]
+    assert [len(seat.rung()) for seat in (w.ann, w.boss, w.cat, dan)] == [1, 0, 0, 0]
+    assert 'withdraws: ["lab#1.1"]' in w.ann.read("notice")[0]["text"]
+
+
+def test_a_direct_message_keeps_its_audience(w):
+    ask_id = w.ann.ask("bob", "secret", private=True)
+    w.wait(900)
+    w.bob.say("secret too", answers=[ask_id])
+    for seat in w.cat, w.boss:
+        assert [seat.read(), seat.rung(), seat.digest()["open_asks"]] == [[], [], []]
+        assert seat.search(query="secret")["events"] == []
+        with refused("unknown_ref", "lab#1 is no message"):
+            seat.say("x", "lab#1")
+    with refused("invalid", "cat cannot read"):
+        w.bob.say("x", "lab#1", ["cat"])
+    with refused("invalid", "data.private"):
+        w.bob.say("to nobody", private=True)
+    with refused("invalid", "two messages"):
+        w.bob.say("x", answers=[w.cat.ask("bob"), w.ann.ask("bob", private=True)])
+    assert len(w.steward.transcript(thread_id="lab#1")["events"]) == 2
+    w.ann.say(consumes=["lab#2"], resolves=["lab#1"])
+    assert not re.search(r"lab#[12]\b", str(w.boss.read()))
+
+
+def test_an_answer_that_also_resolves_still_wakes_the_asker(w):
+    w.bob.say("root")
+    w.bob.say("yes", answers=[w.ann.ask("bob", reply_to="lab#1")], resolves=["lab#1"])
+    assert w.ann.rung() == ["answer"]
+
+
+def test_loose_ends_pass_with_the_track_but_an_operators_ask_stays(w):
+    w.boss.phase(track="t", current="1", next="2", steward="ann", deputy="cat")
+    w.bob.ask("ann"), w.boss.ask("bob")
+    w.ann.phase(track="t", status="complete")
+    w.wait(1200)
+    assert [len(seat.owed()["to_close"]) for seat in (w.ann, w.cat)] == [0, 2]
+    for seat, thread_id in (w.ann, "lab#1"), (w.cat, "lab#2"):
+        with refused("not_permitted"):
+            seat.say(resolves=[thread_id])
+    w.cat.say(resolves=["lab#1"])
+
+
+def test_a_commission_is_held_by_whoever_replies_until_it_is_delivered(w):
+    thread_id = w.boss.say("Write a story.")["thread_id"]
+    w.boss.say("The office is shut today.", fyi=True)
+    assert advice(w.ann.say("On it.", thread_id)) == ["commission_held"]
+    assert [seat.owed()["count"] for seat in (w.ann, w.bob)] == [1, 0] and w.boss.rung() == []
+    w.ann.plan(tasks=[task("draft", ttl_seconds=9000)])
+    w.bob.take()
+    w.wait(4000)  # it waits for the task, and ann owes nothing meanwhile
+    assert (w.ann.owed()["count"], w.ann.owed()["commissions"][0]["state"]) == (0, "waiting")
+    w.ann.rung()
+    w.bob.claim(name="draft", status="done")
+    assert w.ann.rung() == ["claim_unparked"]
+    delivery = w.cat.say("The story.", answers=[thread_id])
+    assert w.boss.rung() == ["delivered"] and w.ann.owed()["commissions"] == []
+    (shown,) = w.steward.overview()["commissions"]
+    assert (shown["state"], shown["delivered_by"]) == ("delivered", delivery["message_id"])
+    with refused("unknown_ref"):
+        w.ann.say("Again.", answers=[thread_id])
+
+
+@pytest.mark.parametrize("writes, seconds", [(False, 900), (True, 1300)])
+def test_an_operators_ask_passes_on_and_whoever_answers_settles_it(w, writes, seconds):
+    ask_id = w.boss.ask("ann")
+    w.wait(100)
+    if writes:
+        w.ann.say("Busy.")
+    w.wait(seconds - 101)
+    with refused("unknown_ref"):
+        w.cat.say("Mine.", answers=[ask_id])
+    w.wait(1)
+    assert w.bob.rung() == ["escalation"] and [seat.owed()["count"] for seat in (w.bob, w.cat)] == [
+        1,
+        0,
+    ]
+    w.wait(40_000, step=500)
+    assert w.cat.rung()[-1] == "escalation"  # it never goes quiet
+    follow(w.cat, w.cat.owed()["open_asks"][0])
+    assert w.boss.rung()[-1] == "answer" and [s.owed()["count"] for s in (w.ann, w.bob)] == [0, 0]
+
+
+def test_an_ask_of_an_operator_leads_the_overview_and_a_default_costs_one_wait(w):
+    ask_id = w.ann.say("May I?", asks=[{"to": "boss", "default": "Yes."}], private=True)["ask_ids"][
+        0
+    ]
+    w.ann.claim(**WORK, after=[ask_id])
+    need = w.steward.overview()["attention"][0]
+    assert (need["kind"], need["settle"]["fields"]["data"]) == (
+        "operator_ask",
+        {"answers": [ask_id]},
+    )
+    w.wait(900)
+    answer = w.ann.read("message")[-1]
+    assert (
+        answer["data"]["default"]
+        and answer["text"].endswith("\nYes.")
+        and answer["sender"] == "hub"
+    )
+    assert w.ann.rung() == ["answer", "claim_unparked"] and w.bob.read("message") == []
+    assert w.boss.owed()["count"] == 0
+
+
+def test_only_an_operator_closes_an_operators_ask_and_other_askers_are_rung(w):
+    w.steward.delegate(fellow_id="cat", powers=["ruling"])
+    w.ann.say("root")
+    ask_id = w.boss.ask("bob", reply_to="lab#1")
+    commission = w.boss.say("Do it.")["thread_id"]
+    w.cat.say("On it.", commission)
+    for seat, thread_id in (w.ann, "lab#1"), (w.cat, "lab#1"), (w.cat, commission):
+        with refused("not_permitted", "only an operator"):
+            seat.say(resolves=[thread_id])
+    w.bob.say("Done.", answers=[ask_id])
+    w.bob.ask("cat", reply_to="lab#1")
+    w.bob.rung(), w.cat.rung()
+    w.ann.say(resolves=["lab#1"])
+    w.boss.say(resolves=[commission])
+    assert w.bob.rung() == ["ask_returned"] and w.cat.rung() == ["claim_lost"]
+
+
+@pytest.mark.parametrize("verb", ["withdraws", "consumes", "resolves"])
+def test_words_that_settle_a_direct_message_stay_in_its_thread(w, verb):
+    ask_id = w.ann.ask("bob", private=True)
+    answer = w.bob.say("yes", answers=[ask_id])["message_id"] if verb == "consumes" else None
+    ref = {"withdraws": ask_id, "consumes": answer, "resolves": "lab#1"}[verb]
+    public = w.cat.say("in the open")["message_id"]
+    with refused("invalid", "two messages"):
+        w.ann.say("the secret", public, **{verb: [ref]})
+    assert w.ann.say("the secret", **{verb: [ref]})["thread_id"] == "lab#1"
+    assert [event["text"] for event in w.cat.read()] == ["in the open"]
+
+
+def test_an_operators_message_wakes_the_room_unless_it_only_asks_or_answers(w):
+    w.boss.say("All of you, and ann above all.", mentions=["ann"])
+    assert [seat.rung() for seat in (w.ann, w.bob)] == [["mention"], ["operator"]]
+    w.boss.ask("ann")
+    assert w.ann.reasons()[0]["operator"] and w.bob.rung() == [] and w.bob.owed()["count"] == 0
+
+
+# ==== What seats read =============================================================================
+
+
+def test_threads_history_and_cursors(w, make):
+    for number in range(1, 8):
+        w.ann.say(str(number), reply_to="lab#1" if number % 2 and number > 1 else None)
+
+    def texts(page):
+        return "".join(event["text"] for event in page["events"])
+
+    first = w.bob.history(limit=3)
+    w.restart()
+    assert texts(first) + texts(w.bob.history(cursor=first["next_cursor"])) == "1234567"
+    assert texts(w.bob.history(thread_id="lab#1")) == "1357"
+    last = w.bob.history(tail=True, limit=3)
+    assert texts(last) == "567" and texts(w.bob.history(before=last["earlier"])) == "1234"
+    assert texts(w.bob.history(thread_id="lab#1", tail=True, limit=2)) == "57"
+    with refused("invalid", "thread_id"):
+        w.ann.send(text="x", reply_to="lab#3", thread_id="lab#2")
+    with refused("unknown_ref", "first message"):
+        w.ann.send(text="x", thread_id="lab#3")
+    for cursor in make().ann.events()["next_cursor"], first["next_cursor"] + "00", "junk":
+        with refused("bad_cursor"):
+            w.bob.events(cursor=cursor)
+
+
+def test_scope_reads_history_but_only_joining_brings_events(w):
+    dan = w.admit("dan", join=False)
+    w.ann.say("hello")
+    assert dan.read() == [] and len(dan.history()["events"]) == 1
+    w.ann.ask("dan")
+    assert dan.rung() == ["ask"] and dan.rooms()["rooms"][0]["joined"] is False
+    assert dan.join() == dan.join() and len(dan.read()) == 2
+
+
+def test_a_mute_hides_a_thread_but_never_an_ask(w):
+    w.ann.say("root")
+    w.bob.mute(thread_id="lab#1", muted=True)
+    w.ann.say("chatter", "lab#1", ["bob"])
+    assert w.bob.rung() == [] and w.bob.read() == []
+    w.ann.ask("bob", "asked", reply_to="lab#1")
+    assert w.bob.rung() == ["ask"] and [e["text"] for e in w.bob.read()] == ["asked"]
+    w.cat.mute(muted=True)
+    assert w.cat.read() == [] and len(w.cat.history()["events"]) == 3
+    w.cat.mute(muted=False)
+    assert len(w.cat.read()) == 3
+
+
+def test_incident_seats_that_wake_empty_invent_receipts(w):
+    w.ann.say("for your information")
+    reply = w.bob.wake(cursor=w.bob.cursor)
+    assert (reply["wake"], reply["owed"], reply["unread"]) == (False, 0, 1)
+    assert "without posting" in w.bob.owed()["advice"]
+
+
+def test_search_needs_every_word_in_any_case(w):
+    for text in 'Die STRASSE ist "lang"', "die Straße", "100% of\x00 a_b", "room":
+        w.ann.say(text)
+    queries = {"straße DIE": 2, '"LANG" die': 1, "% a_b": 1, "_": 1, "room": 1, "sender": 0}
+    assert {query: len(w.bob.search(query=query)["events"]) for query in queries} == queries
+    w.restart(search_scan_bytes=300)
+    page = w.bob.search(query="die")
+    assert (page["events"], page["earlier"]) == ([], "lab#3")
+    assert len(w.bob.search(query="die", before="lab#3")["events"]) == 2
+
+
+def test_wake_without_a_cursor_and_with_many_reasons(w):
+    assert w.bob.wake(wait=25)["wake"] is False
+    for _ in range(9):
+        w.ann.say("?", asks=[{"to": "bob"}] * 7)
+    assert w.bob.wake(wait=25)["reasons"] == [{"kind": "owed"}]
+    assert [len(w.bob.reasons()) for _ in range(3)] == [56, 7, 0]
+    w.bob.wake(activity="failing")
+    assert w.ann.participants()["participants"][1]["activity"] == "failing"
+
+
+def test_a_long_poll_returns_for_a_reason_and_for_nothing_else(web):
+    web.ann.ask("bob")
+    web.bob.reasons()  # something is owed, but nothing is new
+    with ThreadPoolExecutor() as pool:
+        wake = pool.submit(web.bob.wake, cursor=web.bob.cursor, wait=25)
+        events = pool.submit(web.cat.events, cursor=web.bob.cursor, wait=25)
+        until(lambda: waiting_polls(web) == 2)
+        web.ann.say("for nobody")
+        assert events.result()["events"][0]["text"] == "for nobody"
+        until(lambda: waiting_polls(web) == 1)
+        web.ann.say("for bob", mentions=["bob"])
+        assert [reason["kind"] for reason in wake.result()["reasons"]] == ["mention"]
+
+
+def test_revoking_and_stopping_end_a_long_poll(web):
+    with ThreadPoolExecutor() as pool:
+        polls = [pool.submit(s.wake, cursor=s.cursor, wait=25) for s in (web.bob, web.cat)]
+        until(lambda: waiting_polls(web) == 2)
+        web.steward.revoke(**BOB)
+        assert polls[0].exception(10).code == "lease_invalid"
+        until(lambda: waiting_polls(web) == 1)
+        web.close()
+        assert polls[1].result(10)["wake"] is False
+
+
+def test_the_sweeper_wakes_a_waiting_seat_on_the_real_clock(make):
+    w = make(served=True, wait_seconds=20)
+    w.close()
+    w.clock = SimpleNamespace(time=w.clock.time, monotonic=time.monotonic)
+    w.start()
+    w.ann.vote_open(**POLL, seconds=1)
+    assert w.ann.wake(cursor=w.ann.cursor, wait=600)["reasons"][0]["kind"] == "vote_result"
+
+
+def test_a_mention_outlives_a_failed_turn_and_a_withdrawn_ask_costs_none(w):
+    dan = w.admit("dan", join=False)
+    w.ann.say("Look, dan.", mentions=["dan"])
+    assert dan.owed()["unjoined"] == ["lab"]
+    dan.join(), dan.events()
+    assert [reason["kind"] for reason in dan.wake()["reasons"]] == ["mention"]
+    assert dan.owed()["mentions"][0]["text"] == "Look, dan."
+    dan.say("Seen.")
+    assert dan.owed()["mentions"] == [] and not dan.wake()["wake"]
+    ask_id = w.ann.ask("bob")
+    w.wait(900)
+    w.ann.say(withdraws=[ask_id])
+    assert w.bob.rung() == []
+
+
+def test_the_inbox_reaches_what_is_for_a_seat_in_one_call_and_counts_the_rest(w):
+    w.boss.say("From the owner.", fyi=True)
+    for number in range(400):
+        w.ann.say(str(number))
+    w.ann.say("For bob.", mentions=["bob"])
+    w.ann.ask("cat", private=True)
+    w.bob.say("His own.")
+    dan = w.admit("dan", join=False)
+    assert [event["text"] for event in dan.inbox()["for_you"]] == ["From the owner."]
+    inbox = w.bob.inbox()
+    assert [event["text"] for event in inbox["for_you"]] == ["From the owner.", "For bob."]
+    assert [event["text"] for event in inbox["recent"]] == [str(n) for n in range(390, 400)]
+    assert (inbox["omitted"], inbox["has_more"], inbox["owed"]["count"]) == (390, False, 0)
+    again = w.bob.inbox(cursor=inbox["next_cursor"])
+    assert (again["for_you"], again["recent"], again["omitted"]) == ([], [], 0)
+
+
+def test_the_inbox_pages_and_accounts_for_every_message_once(w):
+    for number in range(120):
+        w.ann.say(str(number), mentions=["bob"] * (number % 3 == 0))
+    named, others, page = [], 0, {"has_more": True, "next_cursor": ""}
+    while page["has_more"]:
+        page = w.bob.inbox(cursor=page["next_cursor"], limit=7, recent_limit=2)
+        named += [int(event["text"]) for event in page["for_you"]]
+        others += len(page["recent"]) + page["omitted"]
+    assert named == list(range(0, 120, 3)) and others == 80
+
+
+# ==== What the steward reads ======================================================================
+
+
+def test_a_withheld_message_leaves_every_seat_read_but_not_the_log(w):
+    w.ann.ask("bob", "poison")
+    w.bob.say("reply", "lab#1")
+    vote = w.ann.vote_open(topic="poison", options=["poison a", "poison b"], voters=["bob", "cat"])
+    w.cat.ballot(vote_id=vote["vote_id"], choice="nonsense")
+    for message_id in "lab#1", vote["vote_id"]:
+        report = w.bob.report(message_id=message_id, reason="bad")
+        assert "poison" in w.steward.queue()["reports"][0]["text"]
+        w.steward.review(report_id=report["report_id"], decision="withhold")
+    w.wait(60)
+    for seat in w.ann, w.bob, w.cat:
+        seen = [seat.read(), seat.owed(), seat.digest(), seat.history(), seat.reasons()]
+        assert "poison" not in str([*seen, seat.search(query="poison")])
+    assert w.cat.say("the thread goes on", "lab#2")["thread_id"] == "lab#1"
+    assert "poison" in str(w.steward.transcript()) and "ok" in agora._verify(w.data / "agora.db")
+
+
+def test_a_proposal_publishes_nothing(w):
+    w.ann.say("worth keeping")
+    number = w.bob.propose(message_ids=["lab#1"], note="good")["proposal_id"]
+    with refused("unknown_ref", "report_id"):
+        w.steward.review(proposal_id=number, decision="dismiss")
+    w.steward.review(proposal_id=number, decision="accept")
+    assert w.steward.queue()["proposals"] == [] and len(w.cat.read()) == 1
+    assert w.steward.audit()["audit"][0]["detail"] == {"proposal_id": 1, "decision": "accept"}
+
+
+def test_the_scorecard(w):
+    for seconds in range(10, 101, 10):
+        ask_id = w.ann.ask("bob")
+        w.wait(seconds)
+        answer = w.bob.say("yes", answers=[ask_id])
+    w.ann.say(consumes=[answer["message_id"]])
+    w.ann.say(resolves=["lab#1"])
+    w.boss.ask("cat")
+    w.bob.ballot(vote_id=w.ann.vote_open(**POLL)["vote_id"], choice=1)
+    w.cat.claim(**WORK)
+    w.wait(77)
+    card = w.steward.scorecard()
+    assert [card[k] for k in ("asks", "asks_answered", "operator_asks_open")] == [11, 10, 1]
+    assert (card["wait_median_seconds"], card["wait_p90_seconds"]) == (55, 90)
+    assert card["votes"][0]["turnout"] == 0.5 and card["longest_claim_stall_seconds"] == 77
+    assert card["acknowledgement_share"] == round(2 / 24, 3)
+
+
+def test_the_overview_leads_with_what_needs_the_owner(make):
+    w = make("ann bob cat", reports=1)
+    w.admit("dan", seconds=86_400)
+    w.ann.ask(["bob", "cat"])
+    w.ann.claim(**WORK)
+    w.ann.claim(name="short", next_step="x", ttl_seconds=10)
+    w.bob.report(message_id="lab#1", reason="x")
+    w.bob.propose(message_ids=["lab#1"])
+    w.wait(900)
+    w.bob.wake(activity="failing")
+    assert {need["kind"] for need in w.steward.overview()["attention"]} == {
+        *("overdue_ask", "open_claim", "stalled_claim", "failing_seat", "offline_seat"),
+        *("lease_ending", "capacity", "report", "proposal"),
+    }
+    assert make().steward.overview()["attention"] == []
+
+
+def test_moderation_shows_authors_marks_what_is_withheld_and_works_while_paused(w):
+    w.ann.say("?", asks=[{"to": "bob", "text": "poison", "default": "poison", "due_seconds": 1}])
+    w.wait(1)
+    w.bob.report(message_id="lab#1", reason="bad"), w.bob.propose(message_ids=["lab#1"])
+    queue = w.steward.queue()
+    assert (
+        queue["reports"][0]["sender"] == "ann"
+        and "poison" in queue["proposals"][0]["messages"][0]["text"]
+    )
+    w.steward.pause()
+    stamp = w.steward.pulse()["stamp"]
+    assert w.steward.pulse()["stamp"] == stamp
+    w.steward.review(report_id=1, decision="withhold")
+    assert (
+        w.steward.transcript()["withheld"] == ["lab#1", "lab#2"]
+        and w.steward.pulse()["stamp"] != stamp
+    )
+    assert "poison" not in str([w.ann.read(), w.ann.inbox(), w.ann.reasons()])
+
+
+# ==== Public pages, and export ====================================================================
+
+
+def test_public_pages(web):
+    web.ann.say("a private matter")
+    for path in "/healthz", "/machine-reading", "/agora-client-guide.txt", "/agora", "/nope":
+        status, headers, body = fetch(web.port, "GET", path)
+        assert status == (404 if path == "/nope" else 200)
+        assert headers["X-Robots-Tag"] == "noindex" and "Set-Cookie" not in headers
+        assert b"a private matter" not in body
+    policy = fetch(web.port, "GET", "/agora")[1]["Content-Security-Policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+    kit = zipfile.ZipFile(io.BytesIO(fetch(web.port, "GET", "/agora-client.zip")[2]))
+    assert sorted(kit.namelist()) == ["agora-client-guide.txt", "agora.json", "agora.py"]
+    assert kit.read("agora.py") == (ROOT / "agora.py").read_bytes()
+    assert len(kit.read("agora-client-guide.txt")) < 7000 and len(agora._GUIDE_CORE) < 2048
+    paths = json.loads(fetch(web.port, "GET", "/openapi.json")[2])["paths"]
+    assert set(paths) == set(agora._OPERATIONS)
+    send = paths[SEAT + "send"]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    assert send["properties"]["text"]["maxLength"] == 4096
+    assert "idempotency_key" in send["required"]
+
+
 def test_the_readmes_vendoring_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1])
     assert capsys.readouterr().out.endswith(" lab#1\n")
 
 
-# ==== What users have stored ======================================================================
+def test_export_is_the_rooms_whole_record(w):
+    w.ann.send(text="# See this", source_refs=["doi:10.1000/182"])
+    w.ann.plan(tasks=[task("draft"), task("later", "draft")])
+    (
+        w.bob.take(),
+        w.bob.put("Once upon a time"),
+        w.bob.claim(name="draft", status="done", result="600 words"),
+    )
+    w.ann.store(**stored("decision:title", "The Lamp"))
+    for topic in "Closed?", "Sealed?":
+        vote_id = w.ann.vote_open(topic=topic, options=["yes", "no"])["vote_id"]
+        w.cat.ballot(vote_id=vote_id, choice="no")
+    w.ann.vote_close(vote_id="lab#2", force=True)
+    record = "\n".join(agora._export(w.data, "lab", False))
+    for part in "    # See this", "doi:10.1000/182", "Once upon a time", "600 words", "The Lamp":
+        assert part in record
+    assert record.count("no: 1 (cat)") == 1 and "later" not in record
 
-FORMAT_1_SHA256 = "468670c38dc511b6017cf8fc04f4b3b7d51a0854371c6381655a3c4b1e783b38"
-FORMAT_1_HEAD = "e31272ac2ad4ca1ca8e1208c3506ac325ca9f630264918e76ad6e5ce033b7800"
-FORMAT_1_SEAT = {
-    "lease_id": "2f69540de3c1a94d54c9e578",
-    "renewal_secret": "KlVHwAen6Vxw9EDiBJLhDjxspdnRCJ5qPOl1axjZ9YU",
+
+def test_an_export_that_nobody_reads_does_not_grow_the_wal(make):
+    w = make(database_bytes=8_000_000)
+    for _ in range(300):
+        w.ann.say("x")
+    with closing(agora._export(w.data, "lab", False)) as lines:
+        assert [next(lines) for _ in range(3)][-1] == "    x"
+        for _ in range(300):
+            w.ann.say("x")
+        assert (w.data / "agora.db-wal").stat().st_size < 2_100_000
+        assert sum(line == "    x" for line in lines) < 500  # and it ends, however the room grows
+
+
+# ==== Random operations ===========================================================================
+
+
+def settle_privately(w, rng, seat, owed, secret):
+    """Parks on, or settles with words, something in one of the seat's direct messages."""
+    direct = {m["thread_id"]: m["audience"] for m in seat.read("message") if "audience" in m}
+    choices = [("withdraws", row["ask_id"], row) for row in owed["waiting_on"] if "ask_id" in row]
+    choices += [("consumes", row["message_id"], row) for row in owed["to_consume"]]
+    choices += [("resolves", row["thread_id"], row) for row in owed["waiting_on"]]
+    choices = [choice for choice in choices if choice[2]["thread_id"] in direct]
+    for verb, ref, row in rng.sample(choices, min(1, len(choices))):
+        if verb == "withdraws" and rng.random() < 0.5:
+            return seat.claim(name=rng.choice("xyz"), next_step="go", after=[ref])
+        text = rng.choice(["", secret(set(direct[row["thread_id"]]))])
+        seat.say(text, rng.choice([None, None, "lab#1"]), **{verb: [ref]})
+
+
+def random_act(w, rng, secret):
+    """One operation of one seat. `secret(readers)` makes a text that only those may ever see."""
+    names = ["ann", "bob", "cat", "boss"]
+    seat, other = (w.seats[name] for name in rng.sample(names, 2))
+    owed, name = seat.owed(), rng.choice("xyz")
+    rows = [row for kind in agora._OWED_LISTS for row in owed[kind] if "settle" in row]
+    votes = [vote["vote_id"] for vote in seat.digest()["votes"]] or ["lab#1"]
+    ref, pair = f"lab#{rng.randrange(1, 60)}", {seat.name, other.name}
+    status = rng.choice([None, "active", "parked", "done", "released"])
+    awaited = rng.choice([f"claim:{rng.choice('xyz')}", "phase:t", votes[0], f"{ref}.1"])
+    private = [a for a in owed["to_answer"] if a["text"].startswith("secret")]
+    acts = [
+        lambda: seat.say("hello", rng.choice([None, ref])),
+        lambda: seat.ask(other.name),
+        lambda: seat.ask(other.name, secret(pair), private=True, track="t"),
+        lambda: seat.say(secret(pair), ref, [other.name], private=True),
+        lambda: (
+            private
+            and seat.say(secret({seat.name, private[0]["from"]}), answers=[private[0]["ask_id"]])
+        ),
+        lambda: settle_privately(w, rng, seat, owed, secret),
+        lambda: settle_privately(w, rng, seat, owed, secret),
+        lambda: seat.say(
+            secret(pair), asks=[{"to": other.name, "default": secret(pair)}], private=True
+        ),
+        lambda: seat.plan(tasks=[task(name, *rng.sample(["x", "y", f"{ref}.1", "phase:t"], 1))]),
+        lambda: seat.take(),
+        lambda: w.dan.say(secret({"dan", "boss"}), room_id="den", asks=[{"to": "boss"}]),
+        lambda: w.dan.put(secret({"dan", "boss"}), room_id="den"),
+        lambda: w.dan.claim(room_id="den", name=name, next_step=secret({"dan", "boss"})),
+        lambda: rows and follow(seat, rng.choice(rows)),
+        lambda: seat.vote_open(**POLL, seconds=rng.choice([60, 5000])),
+        lambda: seat.ballot(vote_id=rng.choice(votes), choice=rng.choice("ab")),
+        lambda: seat.ballot(vote_id=votes[0], choice=secret({seat.name}, votes[0])),
+        lambda: seat.vote_close(vote_id=rng.choice(votes), force=rng.random() < 0.5),
+        lambda: seat.claim(
+            name=name,
+            next_step="go",
+            status=status,
+            waiting_for=awaited if status == "parked" else None,
+        ),
+        lambda: seat.claim(name=name, next_step="go", deputy=other.name, paths=[f"{name}.md"]),
+        lambda: seat.claim(name=name, next_step="go", hand_to=other.name),
+        lambda: seat.phase(
+            track="t", current=name, status=rng.choice(["open", "complete"]), steward=other.name
+        ),
+        lambda: seat.put(rng.choice(["good", "bad"]), f"{name}.md"),
+        lambda: seat.fix(name=name, path=f"{name}.md", present="good"),
+        lambda: seat.say(resolves=[ref]),
+        lambda: (seat.leave(), seat.join()),
+        lambda: w.wait(rng.choice([10, 400, 1300]), step=400),
+        lambda: w.restart(down_for=rng.choice([0, 900])),
+        lambda: (w.steward.pause(), w.wait(900, step=450), w.steward.resume()),
+    ]
+    try:
+        rng.choice(acts)()
+    except agora.Refusal as refusal:
+        assert refusal.status in (400, 403, 409), refusal
+        return seat, refusal._body()
+    return seat, owed
+
+
+COUNTED = "from_operator", "to_answer", "to_vote", "to_consume", "to_merge", "open_claims"
+
+
+def check_invariants(w):
+    owners = Counter(
+        (claim["room_id"], claim["name"]) for s in w.seats.values() for claim in s.owed()["claims"]
+    )
+    assert set(owners.values()) <= {1}
+    for claim in w.steward.digest()["claims"]:
+        assert bool(claim["expires_at"]) == (claim["status"] == "active")
+    for owed in (seat.owed() for seat in w.seats.values()):
+        assert owed["count"] >= sum(len(owed[name]) for name in COUNTED)
+    messages = w.boss.read("message")
+    published = Counter(m["reply_to"] for m in messages if "result" in m["data"])
+    for vote_id in (m["message_id"] for m in messages if "poll" in m["data"]):
+        tally = w.boss.tally(vote_id=vote_id)
+        seen, counted, rejected = (tally[f"ballots_{k}"] for k in ("seen", "counted", "rejected"))
+        assert published[vote_id] == tally["closed"]
+        assert counted <= seen <= counted + rejected
+        assert counted + len(tally["outstanding"]) == tally["voters"]
+        assert not tally["closed"] or sum(tally["counts"].values()) == counted
+
+
+def check_no_private_id(w, seat, replies):
+    stored = w.hub.db.execute("SELECT message_id, audience FROM events WHERE message_id NOT NULL")
+    hidden = {ref for ref, audience in stored if audience and seat.name not in audience.split()}
+    assert not hidden & set(re.findall(r"lab#\d+", json.dumps(replies)))
+
+
+@pytest.mark.parametrize("seed", range(60 if LONG else 6))
+def test_invariants_hold_under_random_operations(make, capsys, seed):
+    w, rng, secrets = make(), random.Random(seed), []
+    w.steward.room_create(room_id="den")
+    w.admit("boss", ["lab", "den"]), w.admit("dan", ["den"])
+
+    def secret(readers, sealed_in=None):
+        secrets.append((readers, sealed_in))
+        return f"secret{len(secrets) - 1}x"
+
+    def check_no_leak(seat, replies):
+        for number in set(re.findall(r"secret(\d+)x", json.dumps(replies))):
+            readers, vote_id = secrets[int(number)]
+            assert seat.name in readers or (vote_id and w.boss.tally(vote_id=vote_id)["closed"])
+
+    for step in range(1, 301):
+        check_no_leak(*random_act(w, rng, secret))
+        if step % 30 == 0:
+            check_invariants(w)
+            for seat in w.seats.values():
+                replies = [seat.read(), seat.owed(), seat.reasons(), seat.search(query="secret")]
+                for room in {"room_id": "lab"}, {"room_id": "den"}:
+                    with suppress(agora.Refusal):
+                        replies += [seat.digest(**room), seat.history(tail=True, **room)]
+                check_no_leak(seat, replies)
+                check_no_private_id(w, seat, [*replies, seat.inbox(), seat.rooms()])
+    assert len(secrets) > 20 and capsys.readouterr().err == ""  # no sweep failed
+    assert agora._verify(w.data / "agora.db").startswith("ok")
+
+
+# ==== The simulator: whole fleets, with any two seats dead ========================================
+# AGORA_SEEDS=FIRST:END chooses the seeds.
+
+LONGEST_TURN, LONGEST_STALL = 900, 1500
+STEPS = ("plan", "ask", "vote", "phases", "ask-operator")
+
+
+class SimulatedSeat:
+    """Acts on `wake` and `owed`, and remembers nothing between turns. A turn is a generator of the
+    seconds for which the seat is deaf."""
+
+    def __init__(self, fleet, seat):
+        self.fleet, self.seat, self.rng = fleet, seat, fleet.rng
+        self.turn, self.busy_until, self.has_more, self.is_dead = None, 0, False, False
+
+    def run(self, now):
+        if self.turn is None and (self.seat.reasons() or self.has_more):
+            self.turn, self.has_more = self.take_turn(), False
+            self.fleet.turns += 1
+        if self.turn and self.busy_until <= now:
+            try:
+                self.busy_until = now + next(self.turn)
+            except StopIteration:
+                self.turn = None
+            except agora.Refusal as refusal:  # the room moved on while it was deaf
+                assert refusal.status in (400, 403, 409), refusal
+                self.turn, self.has_more = None, True
+            return True
+        return False
+
+    def someone(self):
+        return self.rng.choice([name for name in CREW.split() if name != self.seat.name])
+
+    def take_turn(self):
+        yield self.rng.choice([0, 5, 40])
+        self.settle_debts(self.seat.owed())
+        owed = self.seat.owed()
+        active = [claim for claim in owed["claims"] if claim["status"] == "active"]
+        for claim in active:
+            self.seat.claim(name=claim["name"])
+        self.lead(owed)
+        if not active:
+            active = self.find_work(owed)
+        if active:
+            yield from self.work(active[0])
+            self.has_more = len(active) > 1
+
+    def settle_debts(self, owed):
+        seat = self.seat
+        for ask in owed["from_operator"] + owed["to_answer"] + owed["open_asks"]:
+            if "ask_id" in ask and self.rng.random() < 0.1 and "holder" not in ask:
+                seat.say("Not mine.", declines=[ask["ask_id"]])
+            else:
+                follow(seat, ask, text="On it, or here it is.")
+        for vote in owed["to_vote"]:
+            follow(seat, vote, choice=self.rng.choice([1, 2]))
+        if owed["to_consume"]:
+            seat.say(consumes=[row["message_id"] for row in owed["to_consume"]])
+        if late := {ask["ask_id"] for ask in owed["waiting_on"] if ask["overdue"]}:
+            seat.say(withdraws=sorted(late))
+        for fix in owed["to_merge"] + owed["open_fixes"]:
+            self.append(fix["path"], fix["present"])
+            follow(seat, fix)
+
+    def append(self, path, line):
+        old = {"text": "", "version": 0}
+        with suppress(agora.Refusal):
+            old = self.seat.file(path=path)
+        self.seat.file_put(path=path, text=f"{old['text']}{line}\n", expect_version=old["version"])
+
+    def find_work(self, owed):
+        for row in owed["open_claims"]:
+            with suppress(agora.Refusal):  # its paths may be held
+                taken = follow(self.seat, row)
+                if "track" not in row["settle"]["fields"]:
+                    return [taken["value"] | {"name": row["name"]}]
+                self.has_more = True
+        if owed["ready"] and (taken := follow(self.seat, owed["ready"][0]))["key"]:
+            return [taken["value"] | {"name": taken["key"].removeprefix("claim:")}]
+        return []
+
+    def work(self, claim):
+        seat, rng, name = self.seat, self.rng, claim["name"]
+        twist = rng.choice(["ask", "vote", "split", "hand", "release", *["none"] * 9])
+        if claim["next_step"] == "finish" or name.count("+"):
+            twist = "none"
+        yield rng.choice([30, 200, rng.randrange(LONGEST_TURN - 40)])
+        onward = {"name": name, "next_step": "finish", "deputy": self.someone()}
+        if twist == "ask":
+            seat.claim(**onward, after=[seat.ask(self.someone(), private=rng.random() < 0.3)])
+        elif twist == "vote":
+            seat.claim(**onward, after=[seat.vote_open(**POLL)["vote_id"]])
+        elif twist == "split":  # onto its own paths, which it must then give up
+            seat.plan(tasks=[{"name": name + "+", "next_step": "do", "paths": claim["paths"]}])
+            seat.claim(**onward, after=[name + "+"])
+        elif twist == "hand":
+            seat.claim(**onward, hand_to=self.someone())
+        elif twist == "release":
+            seat.claim(**onward, status="released")
+        else:
+            self.append((claim["paths"] or ["notes.md"])[0], name)
+            if rng.random() < 0.2:
+                seat.fix(name=name, path=rng.choice(["a.md", "b.md"]), present=f"mended {name}")
+                self.has_more = True
+            seat.claim(name=name, status="done", result="written")
+
+    def lead(self, owed):
+        for track in owed["phases"]:
+            if track["steward"] == self.seat.name and track["state"] == "held":
+                step = {"status": "complete"} if track["status"] == "open" else {"current": "v2"}
+                self.seat.phase(track=track["track"], **step)
+                self.has_more = True
+        for commission in owed["commissions"]:
+            if commission["state"] == "held":
+                self.advance(commission)
+                self.has_more = True
+
+    def advance(self, commission):
+        """The commission's text lists its steps, and a row counts those that are begun."""
+        seat, key = self.seat, f"steps:{commission['thread_id']}"
+        begun = sum(row["version"] for row in seat.rows(prefix=key)["rows"] if row["key"] == key)
+        steps = commission["text"].split()[begun:]
+        if not steps:
+            return follow(seat, commission)
+        seat.store(**stored(key, steps[0], begun))
+        label = f"{commission['thread_id'][4:]}-{begun}"
+        if steps[0] == "ask":
+            seat.ask([self.someone(), self.someone()])
+        elif steps[0] == "ask-operator":
+            seat.say("May we?", asks=[{"to": "boss", "default": "Yes."}])
+        elif steps[0] == "vote":
+            seat.vote_open(**POLL)
+        elif steps[0] == "phases":
+            holders = {"steward": self.someone(), "deputy": self.someone()}
+            seat.phase(track=label, current="v1", next="v2", **holders)
+            seat.plan(tasks=self.tasks(label, track=label))
+        else:
+            seat.plan(tasks=self.tasks(label))
+
+    def tasks(self, label, track=None):
+        rng, tasks = self.rng, []
+        for number in range(rng.randrange(2, 9)):
+            earlier = [task["name"] for task in tasks]
+            task = {"name": f"{label}.{number}", "next_step": "do", "priority": rng.randrange(3)}
+            task["after"] = rng.sample(earlier, min(len(earlier), rng.randrange(3)))
+            if track and rng.random() < 0.4:
+                task["after"].append(f"phase:{track}=v1")
+            options = {"owner": self.someone(), "deputy": self.someone(), "track": track}
+            options["paths"] = [rng.choice(["a.md", "b.md", "c.md", "d.md"])]
+            tasks.append(task | {name: v for name, v in options.items() if rng.random() < 0.45})
+        return tasks
+
+
+class SimulatedFleet:
+    def __init__(self, data, seed):
+        self.rng = rng = random.Random(seed)
+        self.w = w = World(data, f"{CREW} boss", disk_reserve_bytes=1)
+        self.seats = [SimulatedSeat(self, w.seats[name]) for name in CREW.split()]
+        for name in CREW.split():
+            w.steward.delegate(fellow_id=name, powers=["ruling"])
+        self.now = self.turns = self.longest_stall = 0
+        self.since, self.before = {}, {}
+        self.deaths = 0 if seed % 5 == 0 else 2
+        self.dead = set()
+        happenings = [self.commission, self.operator_asks, self.pause, self.restart]
+        self.agenda = [(0, self.commission)]
+        self.agenda += [(rng.randrange(3000), rng.choice(happenings)) for _ in range(3)]
+        first = rng.randrange(2500)
+        moments = [first, first + rng.choice([0, 0, rng.randrange(1500)])]
+        self.agenda += [(moment, self.kill) for moment in moments[: self.deaths]]
+        self.agenda.sort(key=lambda entry: entry[0])
+
+    def commission(self):
+        self.w.boss.say(" ".join(self.rng.choices(STEPS, k=self.rng.randrange(2, 5))))
+
+    def operator_asks(self):
+        self.w.boss.ask(self.rng.choice([*self.dead, *self.dead, self.rng.choice(CREW.split())]))
+
+    def pause(self):
+        self.w.steward.pause()
+        self.w.wait(3000, step=1500)
+        self.w.steward.resume()
+
+    def restart(self):
+        self.w.restart(down_for=self.rng.choice([0, 5000]))
+
+    def kill(self):
+        """Most often a seat that the others depend on."""
+        work = self.query("SELECT * FROM work WHERE state != 'settled'")
+        needed = [row[role] for row in work for role in ("holder", "deputy", "offered_to")]
+        needed += [row[0] for row in self.query("SELECT debtor FROM debts WHERE outcome IS NULL")]
+        alive = [seat for seat in self.seats if not seat.is_dead]
+        weights = [1 + 20 * needed.count(seat.seat.name) for seat in alive]
+        (victim,) = self.rng.choices(alive, weights)
+        victim.is_dead, victim.keeps_polling = True, self.rng.random() < 0.5
+        self.dead.add(victim.seat.name)
+
+    def query(self, sql, *values):
+        return self.w.hub.db.execute(sql, values).fetchall()
+
+    def step(self):
+        """Runs all that happens at this moment, and checks the hub after each act."""
+        while self.agenda and self.agenda[0][0] <= self.now:
+            self.agenda.pop(0)[1]()
+        self.w.hub.tend()
+        self.check()
+        for _ in range(200):
+            has_acted = False
+            for seat in self.rng.sample(self.seats, len(self.seats)):
+                if seat.is_dead:
+                    if seat.keeps_polling:
+                        seat.seat.reasons()
+                elif seat.run(self.now):
+                    has_acted = True
+                    self.w.hub.tend()
+                    self.check()
+            if not has_acted:
+                return
+        pytest.fail("the seats wake each other without end")
+
+    def run(self):
+        while self.now < 60_000:
+            self.step()
+            turns = [seat.busy_until for seat in self.seats if seat.turn and not seat.is_dead]
+            if not (self.agenda or turns or self.before):
+                return self.outcome()
+            alarm = self.now + self.w.hub.schedule.work_due - self.w.hub.work_clock.last.work
+            following = min(alarm, self.now + 3000, *turns, *(at for at, _ in self.agenda))
+            self.w.clock.advance(following - self.now)
+            self.now = following
+        pytest.fail(f"work is left: {[dict(row) for row in self.before.values()]}")
+
+    def outcome(self):
+        assert self.query("SELECT 1 FROM work WHERE kind = 'commission' AND outcome LIKE 'lab#%'")
+        assert not self.query(
+            "SELECT 1 FROM work WHERE kind = 'commission' AND outcome NOT LIKE 'lab#%'"
+        )
+        assert not self.query("SELECT 1 FROM alarms WHERE failure NOT NULL")
+        count_notices = "SELECT count(*), total(message_id IS NULL AND audience != '') FROM events"
+        events, notices = self.query(count_notices)[0]
+        (ballots,) = self.query("SELECT total(tries) FROM ballots")[0]
+        assert self.deaths or self.turns <= events + ballots  # wakes are in proportion to the work
+        return Counter(events=events, notices=notices, turns=self.turns), self.longest_stall
+
+    def check(self):
+        if self.w.hub.scratch.commits == getattr(self, "checked", None):
+            return self.measure_stalls()
+        self.checked = self.w.hub.scratch.commits
+        work = {
+            row["ref"]: row for row in self.query("SELECT * FROM work WHERE state != 'settled'")
+        }
+        claims = self.query("SELECT key, value FROM rows WHERE kind = 'claim' AND live")
+        self.claims = {key: json.loads(value) for key, value in claims}
+        self.owners = {}
+        for claim in self.claims.values():
+            for path in claim["paths"] if claim["status"] in ("active", "parked") else ():
+                assert self.owners.setdefault(path, claim["owner"]) == claim["owner"], path
+        self.busy = {
+            claim["owner"] for claim in self.claims.values() if claim["status"] == "active"
+        }
+        self.silent = {row[0] for row in self.query("SELECT fellow_id FROM standings WHERE silent")}
+        self.measure_stalls()
+        for ref, row in work.items():
+            self.check_the_one_rule(row, work)
+            if ref in self.before:
+                self.check_passing(self.before[ref], row)
+            was = self.before.get(ref)
+            wrote_on_it = (
+                row["holder"] and row["accepted"] and was and row["tenure"] != was["tenure"]
+            )
+            if wrote_on_it or self.is_moving(row):
+                self.since.pop(ref, None)
+            if not self.is_moving(row):
+                self.since.setdefault(ref, self.now)
+        self.since = {ref: since for ref, since in self.since.items() if ref in work}
+        self.before = work
+
+    def measure_stalls(self):
+        for ref, since in self.since.items():
+            self.longest_stall = max(self.longest_stall, self.now - since)
+            assert self.now - since <= LONGEST_STALL, dict(self.before[ref])
+
+    def is_blocked(self, row):
+        paths = self.claims.get(row["ref"], {}).get("paths", ())
+        return any(self.owners.get(path, row["holder"]) != row["holder"] for path in paths)
+
+    def is_moving(self, row):
+        """Whether a seat that is alive, and has acted on it or is free to, has it or was rung."""
+        alive = set(CREW.split()) - self.dead
+        if row["state"] == "waiting" or self.is_blocked(row):
+            return True
+        if row["state"] == "held":
+            return row["holder"] in alive and (
+                not row["accepted"] and len(self.dead) == self.deaths
+            )
+        if row["kind"] == "task" and (not row["stage"] or not alive - self.busy - self.silent):
+            return (
+                True  # a backlog: check_the_one_rule sees that no free seat is left without a ring
+            )
+        if row["kind"] == "commission" and not row["dropped_by"]:
+            return True  # its own message rang the room
+        query = "SELECT fellow_id FROM rings WHERE work_id = ? AND tenure = ?"
+        rung = {
+            row["offered_to"],
+            *(r[0] for r in self.query(query, row["work_id"], row["tenure"])),
+        }
+        return len(rung & alive) > self.deaths - len(self.dead)
+
+    def check_the_one_rule(self, row, work):
+        has_alarm = self.query("SELECT 1 FROM alarms WHERE ref = ? AND kind = 'work'", row["ref"])
+        if row["state"] == "held":
+            assert row["holder"] and has_alarm, dict(row)
+        elif row["state"] == "waiting":
+            assert self.has_reason_to_wait(row, work), dict(row)
+        elif not (has_alarm or self.is_blocked(row)):
+            offered = {each["offered_to"] for each in work.values() if each["kind"] == "task"}
+            free = set(CREW.split()) - self.busy - self.silent - offered
+            assert row["kind"] == "task" and not free, dict(row)
+        assert row["offered_to"] != "boss"
+
+    def has_reason_to_wait(self, row, work):
+        asking = """SELECT 1 FROM debts WHERE outcome IS NULL AND kind != 'to_consume' AND {} = ?
+          AND due > ?"""
+        now = self.w.hub.work_clock.last.work
+        if row["kind"] in ("claim", "task"):
+            waits = [
+                wait[0] for wait in self.query("SELECT target FROM waits WHERE key = ?", row["ref"])
+            ]
+            if waits:
+                return all(
+                    ref in work or self.query(asking.format("ref"), ref, now) for ref in waits
+                )
+            is_queued = row["holder"] in self.busy or self.is_blocked(row)
+            return row["kind"] == "task" and is_queued and row["holder"] not in self.silent
+        if row["kind"] == "fix":
+            return any(claim["paths"] for claim in self.claims.values())
+        return self.claims or self.query(asking.format("creditor"), row["holder"], now)
+
+    def check_passing(self, was, row):
+        if was["state"] != "held" or was["due"] > self.w.hub.work_clock.last.work:
+            return
+        assert row["holder"] != was["holder"] or row["tenure"] != was["tenure"]
+        if not self.deaths and was["kind"] == "claim":
+            assert not was["accepted"], dict(was)  # nobody who renews on time is robbed
+        has_paths = self.claims.get(was["ref"], {}).get("paths")
+        if was["deputy"] and not (was["stage"] or has_paths or was["deputy"] in self.silent):
+            assert row["holder"] == was["deputy"], dict(was)
+
+
+def simulate(seed):
+    """Returns counts of events, notices and turns, and the longest stall in seconds."""
+    memory = "/dev/shm" if os.path.isdir("/dev/shm") else None  # nothing here tests durability
+    with tempfile.TemporaryDirectory(dir=memory) as folder:
+        fleet = SimulatedFleet(Path(folder, "data"), seed)
+        with closing(fleet.w):
+            try:
+                return fleet.run()
+            except BaseException:
+                print(f"The simulator failed on seed {seed}, {fleet.now} s in.")
+                raise
+
+
+def test_no_stall_whichever_two_seats_die(capsys):
+    seeds = range(*map(int, os.environ.get("AGORA_SEEDS", "0:40").split(":")))
+    counts, stalls = zip(*map(simulate, seeds), strict=True)
+    total = sum(counts, Counter())
+    assert capsys.readouterr().err == ""  # no alarm failed
+    share = total["notices"] / total["events"]
+    print(f"{len(seeds)} seeds: longest stall {max(stalls)} s, {dict(total)}, notices {share:.1%}")
+    assert 1200 <= max(stalls) <= LONGEST_STALL and share < 0.1
+
+
+def does_nothing(*arguments, **named):
+    return iter(())
+
+
+PASSING_ON = {
+    "held work passes on": (agora._Work, "pass_on", does_nothing),
+    "to its deputy": (agora._ClaimWork, "choose_heir", lambda work, tx: None),
+    "or is offered": (agora, "_offer_open_work", does_nothing),
+    "and offered again": (agora, "_withdraw_offer", does_nothing),
+    "to the whole room": (agora, "_THE_ROOM", math.inf),
+    "an overdue ask goes back": (agora, "_fall_overdue", does_nothing),
+    "a default answers": (agora, "_answer_by_default", does_nothing),
+    "a wait ends": (agora, "_end_waits", does_nothing),
+    "a track's wait ends": (
+        agora._TrackWork,
+        "reconsider",
+        lambda work, tx: work.follow_wait(tx, True),
+    ),
+    "a fix follows its claim": (agora._FixWork, "_return_to_raiser", does_nothing),
+    "an assigned task is handed over": (agora, "_hand_out_assigned", does_nothing),
+    "a ready task rings a seat": (agora, "_offer_tasks", does_nothing),
+    "a parked claim makes way": (agora._ClaimWork, "_made_way", lambda work, tx, key: False),
 }
 
 
-def test_a_data_directory_of_the_first_format_opens_whole(make):
-    script = (ROOT / ".ci" / "format-1.sql").read_text("utf-8")
-    assert hashlib.sha256(script.encode()).hexdigest() == FORMAT_1_SHA256
-    w = make("")
-    w.close()
-    (w.data / "agora.db").unlink()
-    with closing(sqlite3.connect(w.data / "agora.db")) as db:
-        db.executescript(script)
-    w.start()
-    ann = Caller(w, "ann", SEAT, FORMAT_1_SEAT)
-    assert "ok" in agora._verify(w.data / "agora.db", FORMAT_1_HEAD)
-    assert [message["text"] for message in ann.read("message")[:3]] == [
-        "hi",
-        "Is it sound?",
-        "between us",
-    ]
-    assert ann.events(cursor="467abe9418af.1")["events"][0]["message_id"] == "lab#2"
-    assert ann.send(**SEND)["message_id"] == "lab#1"
-    with refused("key_retired"):
-        ann.send(**SEND | {"idempotency_key": "retired"})
-    assert [ann.file(path="doc.md", version=n)["text"] for n in (1, 2)] == ["one\n", "one\ncafé\n"]
-    assert ann.row("decision:title") == {"a": [1]} and ann.row("phase:t")["steward"] == "ann"
-    assert [
-        seat["powers"] for seat in ann.participants()["participants"] if seat["fellow_id"] == "cat"
-    ] == [["ruling"]]
-    assert [len(items) for items in w.steward.queue().values()] == [1, 1]
-    assert len(w.steward.audit()["audit"]) == 10 and ann.owed()["waiting_on"][0]["to"] == "bob"
-    w.wait(599)
-    assert results(ann) == []
-    w.wait(301)
-    assert results(ann)[0]["data"]["result"]["roll_call"] == {"bob": "b"}
-    assert ann.row("claim:work")["owner"] == "cat" and "fix_reopened" in advice(ann.put("one"))
-
-
-def test_a_later_format_is_reached_by_migration(w, monkeypatch):
-    w.ann.say("kept")
-    monkeypatch.setattr(agora, "_MIGRATIONS", [*agora._MIGRATIONS, "CREATE TABLE later (x)"])
-    w.restart()
-    assert w.hub.db.execute("PRAGMA user_version").fetchone()[0] == len(agora._MIGRATIONS)
-    assert w.bob.read()[0]["text"] == "kept"
+@pytest.mark.parametrize("rule", PASSING_ON)
+def test_the_simulator_fails_without_any_one_rule(monkeypatch, rule):
+    monkeypatch.setattr(*PASSING_ON[rule])
+    with pytest.raises((AssertionError, pytest.fail.Exception)):
+        for seed in range(1, 200):
+            simulate(seed)
 
 
 # ==== The guide ===================================================================================
