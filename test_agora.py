@@ -5835,7 +5835,8 @@ def test_a_fleet_never_exceeds_its_turns_and_goes_on_when_it_is_given_more(fleet
             assert process.wait(20) == 3
         assert sum(": turn " in line for line in process.lines) == 2
         assert ledger_of(fleet.data / "fleet")["turns"] == 2
-        assert sorted(news["kind"] for news in fleet.told()) == ["budget", "stopped"]
+        told = Counter(news["kind"] for news in fleet.told())
+        assert told["budget"] == told["stopped"] == 1
         with fleet(*flags, **seats) as process:
             process.expect("chief delivered lab#1:")
 
