@@ -517,12 +517,12 @@ CREATE INDEX unreviewed_proposals ON proposals (id) WHERE decision IS NULL;
 -- What format 1 holds is carried over. Its claims, tracks and fixes follow in Python.
 INSERT INTO alarms (room_id, ref, kind, on_wall, due, round)
   SELECT room_id, ref, replace(kind, 'departure', 'seat'), on_wall, due, round FROM alarms_1
-  WHERE kind IN ('lease_ended', 'lease_ending', 'ask', 'vote', 'departure');
+  WHERE kind IN ('lease_ended', 'lease_ending', 'vote', 'departure');
 INSERT INTO alarms (room_id, ref, kind, on_wall, due)
   SELECT room_id, '', 'review', 0, work FROM rooms, hub WHERE NOT closed;
 UPDATE rings SET kind = substr(reason, 11, instr(substr(reason, 11), '"') - 1);
-UPDATE debts SET overdue = 1 WHERE outcome IS NULL AND due <= (SELECT work FROM hub)
-  AND kind IN ('from_operator', 'to_answer');
+REPLACE INTO alarms (room_id, ref, kind, on_wall, due) SELECT room_id, ref, 'ask', 0, due FROM debts
+  WHERE outcome IS NULL AND kind IN ('from_operator', 'to_answer');
 INSERT INTO standings (fellow_id, wrote_work, wrote_seq)
   SELECT sender, work, max(seq) FROM events JOIN fellows ON fellow_id = sender, hub GROUP BY sender;
 INSERT INTO operator_posts SELECT seq FROM events JOIN fellows ON fellow_id = sender
@@ -547,7 +547,8 @@ def _run_script(db: sqlite3.Connection, script: str) -> None:
             statement = ""
 
 
-def _insert_statement(verb: str, table: str, columns: Collection[str]) -> str:
+@cache
+def _insert_statement(verb: str, table: str, *columns: str) -> str:
     return f"{verb} INTO {table} ({', '.join(columns)}) VALUES (:{', :'.join(columns)})"
 
 
@@ -592,7 +593,7 @@ def _migrate_to_2(db: sqlite3.Connection) -> None:
         work |= {"ttl": value.get("ttl_seconds"), "steps": notes.get("progress", 0)}
         work["track"] = value.get("track")
         work |= {"still_since": notes.get("moved"), "longest_stall": notes.get("stood", 0)}
-        db.execute(_insert_statement("INSERT", "work", work), work)
+        db.execute(_insert_statement("INSERT", "work", *work), work)
         if row["kind"] == "claim" and row["live"]:
             _carry_over_claim(db, row)
     db.execute("DROP TABLE alarms_1")
@@ -1180,6 +1181,7 @@ class _Call:
     stoppage: Refusal | None = None  # why the caller cannot write, if it cannot
     is_paused: bool = False  # the whole hub
     first_head: int = 0  # the log's last event when the call began
+    appended: int = 0  # events since then
     may_wait: bool = False  # whether a long poll may go on waiting
     has_waited: bool = False  # whether it is a long poll that looks again
     payload_sha256: str = ""
@@ -1260,7 +1262,7 @@ class _Tx:
         return [row[0] for row in self.__run(self.__privilege, sql, values)]
 
     def insert(self, table: str, verb: str = "INSERT", /, **row: Any) -> int:
-        return self.run(_insert_statement(verb, table, row), **row).lastrowid or 0
+        return self.run(_insert_statement(verb, table, *row), **row).lastrowid or 0
 
     def advise(self, code: str, message: str) -> None:
         self.call.advisories.append({"code": code, "message": message})
@@ -1272,8 +1274,7 @@ class _Tx:
 
     def head(self) -> int:
         """The number of the log's last event."""
-        query = "SELECT ifnull(max(seq), 0) FROM events"
-        return int(self.__run(self.__core, query, {}).fetchone()[0])
+        return self.call.first_head + self.call.appended
 
     def usage(self) -> dict[str, int]:
         """How much is used of each cap."""
@@ -1316,7 +1317,8 @@ class _Tx:
         row = _index_of(event)
         row |= {"asker": marks.get("asker"), "acknowledges": marks.get("acknowledges")}
         row |= {"hash": hashlib.sha256(last_hash + body).digest(), "body": body}
-        self.__run(self.__core, _insert_statement("INSERT", "events", row), row)
+        self.__run(self.__core, _insert_statement("INSERT", "events", *row), row)
+        self.call.appended += 1
         return event
 
     def withhold(self, seq: int) -> None:
@@ -2197,7 +2199,10 @@ class _Hub:
             yield
             usage = _check_caps(tx, effect, before)
             schedule = _Schedule(*tx.one(_SCHEDULE))
-            if self.db.total_changes > changes and tx.moment.work != self.stored_work:
+            # With no deadline pending, a crash may set the work clock back by under a second.
+            is_stale = tx.moment.work > self.stored_work + (1 if schedule.work_due == _NEVER else 0)
+            stores_clock = is_stale and self.db.total_changes > changes
+            if stores_clock:
                 tx.run("UPDATE hub SET work = :work")
             seats = self._read_seats() if may_admit else self.seats
             self.db.execute("COMMIT")
@@ -2208,7 +2213,7 @@ class _Hub:
         finally:
             if self.db.in_transaction:  # a full disk has rolled back by itself
                 self.db.execute("ROLLBACK")
-        if self.db.total_changes > changes:
+        if stores_clock:
             self.stored_work = tx.moment.work
         if schedule.work_due <= tx.moment.work + _HEARTBEAT_SECONDS:
             self.rearm.set()  # sooner than the sweeper would look by itself
@@ -2285,6 +2290,7 @@ class _Hub:
         alarm = tx.one(query, on_wall=True, due=now) or tx.one(query, on_wall=False, due=work)
         if not alarm:
             return False
+        appended = tx.call.appended
         tx.run("SAVEPOINT alarm")
         try:
             tx.run("DELETE FROM alarms WHERE rowid = :id", id=alarm["rowid"])
@@ -2295,6 +2301,7 @@ class _Hub:
                 raise
             traceback.print_exc()
             tx.run("ROLLBACK TO alarm")
+            tx.call.appended = appended
             retry = (now if alarm["on_wall"] else work) + self.limits.sweep_seconds
             query = "UPDATE alarms SET due = :due, failure = :failure WHERE rowid = :id"
             tx.run(query, id=alarm["rowid"], due=retry, failure=ascii(error)[:200])
@@ -2926,6 +2933,7 @@ def _end_authority(db: sqlite3.Connection, source: str) -> None:
     (work,) = db.execute("SELECT work FROM hub").fetchone()
     call = _Call(_Limits(), _Moment(time.time(), 0, work), "", {}, _Scratch())
     tx = _CoreTx(_Database(db), "core", call, _Seat(_STEWARD))
+    call.first_head = tx.usage()["events"]
     for fellow_id in tx.column("SELECT fellow_id FROM seats"):
         _revoke(tx, fellow_id)
     tx.run("UPDATE fellows SET powers = ''")
@@ -3114,27 +3122,24 @@ def _warn_if_unavailable(tx: _Tx, seats: Iterable[str]) -> None:
             tx.advise("addressee_unavailable", f"{seat} is {why}; consider another seat")
 
 
-def _mark_if_silent(tx: _Tx, seat: str, clock_from: float, clock_seq: int) -> bool:
-    """Called when a clock that began then has run out on the seat."""
-    standing = _standing(tx, seat)
-    if standing.has_written_since(clock_from, clock_seq):
-        return False
-    tx.insert("standings", "REPLACE", **vars(standing) | {"silent": True})
-    return True
-
-
-def _note_progress(tx: _Tx) -> None:
-    """A file, a task or a debt has changed: a driver tells work from chatter by this count."""
-    tx.call.scratch.progress[tx.me] += 1
-
-
 def _stir(tx: _Tx) -> None:
     """Has the room reviewed: at the end of this write, or after the alarms that are due."""
     _set_alarm(tx, "review", "", tx.after(0))
 
 
-def _has_logged(tx: _Tx) -> bool:
-    return tx.head() > tx.call.first_head
+def _mark_if_silent(tx: _Tx, seat: str, clock_from: float, clock_seq: int) -> None:
+    """Called when a clock that began then has run out on the seat."""
+    standing = _standing(tx, seat)
+    if not standing.has_written_since(clock_from, clock_seq):
+        standing.silent = True
+        tx.insert("standings", "REPLACE", **vars(standing))
+        for room_id in _scope(tx, seat):  # what it holds or is assigned there may now pass on
+            _stir(tx.within(room_id))
+
+
+def _note_progress(tx: _Tx) -> None:
+    """A file, a task or a debt has changed: a driver tells work from chatter by this count."""
+    tx.call.scratch.progress[tx.me] += 1
 
 
 class _News(NamedTuple):
@@ -3185,7 +3190,7 @@ def _deliver_news(tx: _Tx) -> None:
         return
     tx.run("DELETE FROM news WHERE room_id = :room")
     # A ring needs an event that no cursor has passed. A bare one borrows any that is new.
-    may_borrow = _has_logged(tx)
+    may_borrow = tx.call.appended > 0
     rows_by_seat = defaultdict(list)
     for seat, *row in dict.fromkeys(map(tuple, rows)):
         news = _stored_news(row)
@@ -5879,6 +5884,13 @@ class _AskWork(_CommissionWork, kind="ask"):
     def tell_of_loss(self, tx: _Tx, seat: str | None, why: str = "") -> None:
         """Its addressee may still answer."""
 
+    def reconsider(self, tx: _Tx) -> None:
+        is_overdue = _debts(tx, "ref = :ask_id AND overdue", **self.ids())
+        if is_overdue and self.holder and _standing(tx, self.holder).silent:
+            self.pass_on(tx)
+        else:
+            super().reconsider(tx)
+
 
 def _asked_of_me(tx: _Tx, ref: str) -> list[_Debt]:
     return _debts(tx, f"+room_id = :room AND ref = :ref AND debtor = :me AND {_IS_ASK}", ref=ref)
@@ -6027,7 +6039,8 @@ def _may_be_meant_as_ballot(tx: _Tx, vote: _Vote, text: str, parent: str, of_vot
 def _informal_ballots(tx: _Tx, text: str, parent: str, cast: Collection[str]) -> _Json:
     """A voter's reply to a vote that is itself a choice. Whatever else may have been meant as a
     ballot draws an advisory, so that none is lost without a word."""
-    speaks_of_voting = re.search(r"(?i)\b(vot(e|ing)|ballot)", text)
+    lowered = text.lower()
+    speaks_of_voting = any(word in lowered for word in ("vote", "voting", "ballot"))
     if not (parent or speaks_of_voting or "#" in text):
         return {}
     where = "vote_id IN (SELECT vote_id FROM ballots WHERE vote_id = votes.vote_id AND voter = :me)"
@@ -6037,7 +6050,7 @@ def _informal_ballots(tx: _Tx, text: str, parent: str, cast: Collection[str]) ->
             continue
         if vote.vote_id == parent and (choice := _choice_in_reply(text, vote.options)):
             ballots[vote.vote_id] = choice
-        elif _may_be_meant_as_ballot(tx, vote, text, parent, bool(speaks_of_voting)):
+        elif _may_be_meant_as_ballot(tx, vote, text, parent, speaks_of_voting):
             how = f"call `ballot`, or write a line of its own: vote {vote.vote_id}: NUMBER"
             tx.advise(
                 "ballot_not_counted", f"this message is no ballot in {vote.vote_id}; to vote, {how}"
@@ -6085,6 +6098,8 @@ def _places_of(tx: _Tx, name: str, thread_ids: Iterable[str]) -> list[_Place]:
 
 def _choose_thread(tx: _Tx, named: str, settlement: _Settlement, has_words: bool) -> _Place:
     """The thread that a message joins, if it joins one."""
+    if not (named or settlement.askers or settlement.threads_tidied()):
+        return _Place("")
     joined = _places_of(tx, "thread_id", [*settlement.threads_replied_to(), named])
     tidied = _places_of(tx, "data.resolves", settlement.threads_tidied())
     private = [place for place in tidied if place.audience]
@@ -6307,6 +6322,8 @@ def _take_by_replying(tx: _Tx, thread_id: str) -> None:
 def _follow_up_reply(tx: _Tx, message: _Json, has_ballots: bool) -> None:
     """What a message does to the thread that it joins, beyond what its `data` says."""
     thread_id = message["thread_id"]
+    where = "ref = :id AND +debtor = :me AND kind = 'to_consume'"
+    _settle(tx, _debts(tx, where, id=message["reply_to"]), "consumed")  # by replying to it
     if not tx.is_operator:
         _take_by_replying(tx, thread_id)
     where = f"thread_id = :id AND +debtor = :me AND {_IS_ASK}"
@@ -6317,9 +6334,6 @@ def _follow_up_reply(tx: _Tx, message: _Json, has_ballots: bool) -> None:
 
 
 def _act_on_data(tx: _Tx, message: _Json, data: _Data, settlement: _Settlement) -> None:
-    if reply_to := message["reply_to"]:  # replying to an answer consumes it
-        where = "ref = :id AND +debtor = :me AND kind = 'to_consume'"
-        _settle(tx, _debts(tx, where, id=reply_to), "consumed")
     _close_asks(tx, message, settlement)
     for commission in settlement.delivered:
         _deliver(tx, message, commission)
@@ -6373,8 +6387,9 @@ def _send(
     only_names_seats = (data.asks or settlement.askers) and not mentions
     is_aside = bool(place.audience or ballots or settlement.withdrawn or only_names_seats)
     _ring_bystanders(tx, message, data, addressed, is_aside)
-    _act_on_data(tx, message, data, settlement)
-    if place.thread_id:
+    if data is not _NO_DATA:
+        _act_on_data(tx, message, data, settlement)
+    if place.thread_id or reply_to:
         _follow_up_reply(tx, message, bool(ballots))
     receipt = {name: message[name] for name in ("message_id", "event_id", "thread_id", "at")}
     receipt["ask_ids"] = [ask["ask_id"] for ask in message["data"].get("asks", ())]
@@ -6407,14 +6422,10 @@ def _answer_by_default(tx: _Tx, debts: list[_Debt], question: _Json, default: st
     _ring_for(tx, [ask.creditor], "answer", answer, debt_id, ask_id=ask.ref)
 
 
-def _fall_overdue(tx: _Tx, debt: _Debt, is_silent: bool) -> None:
-    """It goes back to its asker; or on, if its asker is an operator and its addressee is silent."""
+def _fall_overdue(tx: _Tx, debt: _Debt) -> None:
+    """It goes back to its asker, and so does whatever waited for it."""
     tx.run("UPDATE debts SET overdue = 1 WHERE debt_id = :id", id=debt.debt_id)
     _stir_waiters(tx, debt.ref)
-    where = "ref = :ref AND holder = :debtor"
-    for work in _unsettled_work(tx, where, ref=debt.work_ref, debtor=debt.debtor):
-        if is_silent:
-            work.pass_on(tx)
 
 
 def _remind_of_ask(tx: _Tx, debts: list[_Debt], is_first_time: bool) -> None:
@@ -6445,9 +6456,8 @@ def _run_ask_out(tx: _Tx, alarm: _Alarm) -> None:
     for debt in debts:
         # An ask made of an operator waits for that person, however long.
         if not debt.overdue and debt.debtor not in _operators(tx):
-            is_silent = _mark_if_silent(tx, debt.debtor, debt.opened, debt.seq)
-            if not default:
-                _fall_overdue(tx, debt, is_silent)
+            _mark_if_silent(tx, debt.debtor, debt.opened, debt.seq)
+            _fall_overdue(tx, debt)
     if default:
         _answer_by_default(tx, debts, question, default)
         return
@@ -6506,19 +6516,28 @@ def _mark_usage(tx: _Tx) -> None:
         tx.insert("usage_marks", at=tx.moment.now, usage=json.dumps(tx.usage()))
 
 
+_MY_COMMISSIONS = "holder = :me AND kind IN ('commission', 'ask') AND state = 'held'"
+# One query, since every write pays for it.
+_AFTER_WRITE = f"""SELECT (SELECT silent FROM standings WHERE fellow_id = :me),
+  (SELECT 1 FROM work WHERE room_id = :room AND state != 'settled' AND {_MY_COMMISSIONS}),
+  (SELECT 1 FROM alarms WHERE room_id = :room AND ref = '' AND kind = 'review')"""
+
+
 @_on("write")
 def _follow_write(tx: _Tx, alarm: _Alarm) -> None:
     """Any write ends a seat's silence, and is work on the commissions that it holds in the room."""
-    standing = _standing(tx, tx.me)
-    seq = tx.call.first_head + 1 if _has_logged(tx) else standing.wrote_seq
-    tx.insert("standings", "REPLACE", **vars(_Standing(tx.me, tx.moment.now, tx.moment.work, seq)))
-    if standing.silent:
+    was_silent, holds_commission, is_stirred = tx.one(_AFTER_WRITE)
+    query = """INSERT INTO standings VALUES (:me, :now, :work, :seq, 0) ON CONFLICT (fellow_id)
+      DO UPDATE SET wrote_at = :now, wrote_work = :work,
+      wrote_seq = max(wrote_seq, :seq), silent = 0"""
+    tx.run(query, seq=tx.call.first_head + 1 if tx.call.appended else 0)
+    if was_silent:
         for room_id in _scope(tx, tx.me):
             _stir(tx.within(room_id))
-    where = "holder = :me AND kind IN ('commission', 'ask') AND state = 'held'"
-    for work in _unsettled_work(tx, where):
-        work.give(tx, tx.me)
-    if tx.one("SELECT 1 FROM alarms WHERE room_id = :room AND ref = '' AND kind = 'review'"):
+    if holds_commission:
+        for work in _unsettled_work(tx, _MY_COMMISSIONS):
+            work.give(tx, tx.me)
+    if is_stirred or was_silent:
         _review_room(tx.as_hub(), alarm)
     _mark_usage(tx)
 
@@ -6527,7 +6546,7 @@ def _return_debts(tx: _Tx, gone: str) -> None:
     where = "debtor = :seat AND +room_id = :room AND kind != 'to_consume'"
     for debt in _debts(tx, where, seat=gone):
         if _unsettled_work(tx, "ref = :ref", ref=debt.work_ref):  # an operator's ask passes on
-            _fall_overdue(tx, debt, is_silent=True)
+            _fall_overdue(tx, debt)
             continue
         _settle(tx, [debt], "returned")
         if debt.kind != "to_vote":
@@ -6797,14 +6816,14 @@ _OWED_LISTS = """phases from_operator to_answer to_vote to_consume to_merge open
   open_asks ready open_fixes claims deputy_for mentions to_close waiting_on""".split()
 
 
-def _count_owed(tx: _Tx, seat: str) -> int:
-    """Its debts, open claims, tracks and commissions, and the other work that it holds or is
-    offered. Its own claims and tracks are not debts."""
+def _count_owed(tx: _Tx, seat: str, with_open_work: bool = True) -> int:
+    """Its debts; the claims, tracks and commissions that are open to all; and the other work that
+    it holds or is offered. Its own claims and tracks are not debts."""
     query = """SELECT (SELECT count(*) FROM debts d CROSS JOIN members m
         ON (m.fellow_id, m.room_id) = (:seat, d.room_id) WHERE debtor = :seat AND outcome IS NULL)
       + (SELECT count(*) FROM members m CROSS JOIN work USING (room_id)
         WHERE fellow_id = :seat AND joined AND kind IN ('claim', 'phase', :open_kind)
-        AND state = 'open' AND state != 'settled')
+        AND state = 'open' AND state != 'settled' AND (:with_open_work OR offered_to = :seat))
       + (SELECT count(*) FROM members m CROSS JOIN work USING (room_id)
         WHERE fellow_id = :seat AND holder = :seat AND kind IN ('fix', 'commission', 'ask')
         AND state != 'settled' AND (kind = 'fix' OR state = 'held')
@@ -6812,7 +6831,7 @@ def _count_owed(tx: _Tx, seat: str) -> int:
       + (SELECT count(*) FROM work WHERE offered_to = :seat AND +kind IN ('fix', 'task', 'ask')
         AND ref NOT GLOB '*#*/' || :seat)"""
     open_kind = "" if tx.call.seats[seat].operator else "commission"
-    return int(tx.one(query, seat=seat, open_kind=open_kind)[0])
+    return int(tx.one(query, seat=seat, open_kind=open_kind, with_open_work=with_open_work)[0])
 
 
 def _how(operation: str, **fields: object) -> _Json:
@@ -7513,7 +7532,7 @@ def _show_seat(tx: _Tx, seat: _Seat) -> _Json:
       AND state != 'settled'"""
     active = tx.column(query, seat=seat.fellow_id)
     return _describe_seat(tx, seat) | {
-        "owed": _count_owed(tx, seat.fellow_id),
+        "owed": _count_owed(tx, seat.fellow_id, with_open_work=False),
         "rooms": _scope(tx, seat.fellow_id),
         "active_claims": len(active),
         "working_on": [key.removeprefix("claim:") for key in active[:_FEW]],

@@ -3129,6 +3129,16 @@ def test_an_operators_ask_passes_on_and_whoever_answers_settles_it(w, writes, se
     assert w.boss.rung()[-1] == "answer" and [s.owed()["count"] for s in (w.ann, w.bob)] == [0, 0]
 
 
+def test_an_operators_ask_does_not_wait_for_the_rooms_tasks_once_its_addressee_is_silent(w):
+    w.cat.claim(**WORK, ttl_seconds=14_400)
+    w.boss.ask("ann")
+    w.ann.claim(name="hers", next_step="x")
+    w.wait(1199)
+    assert w.bob.owed()["open_asks"] == []
+    w.wait(1)
+    assert w.bob.owed()["open_asks"][0]["offered_to"] == "bob"
+
+
 def test_an_ask_of_an_operator_leads_the_overview_and_a_default_costs_one_wait(w):
     ask_id = w.ann.say("May I?", asks=[{"to": "boss", "default": "Yes."}], private=True)["ask_ids"][
         0
