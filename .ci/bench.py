@@ -1,6 +1,6 @@
 """The benchmark: this hub, agorahub and a bare floor, in one run on Linux. It asserts nothing.
 
-python .ci/bench.py [SECTION...], where the sections are: start rates owed growth waking idle files
+python .ci/bench.py [SECTION...], where the sections are: start rates owed waking idle files
 """
 
 import random
@@ -15,26 +15,16 @@ from pathlib import Path
 from statistics import median
 
 from bench_hubs import Agora, Compiled, Floor, Hub, Line, Peer
+from bench_report import in_turns, report, seconds_of
 
-ROUNDS, API = 5, Agora.API
+ROUNDS = 5
+API = Agora.API
 
 
 @contextmanager
 def running(kind: type[Hub]) -> Iterator[Hub]:
     with tempfile.TemporaryDirectory() as folder, closing(kind(Path(folder))) as hub:
         yield hub
-
-
-def report(measure: str, figures: str, value: float, least: float = 0, most: float = 1e9) -> None:
-    target = f"at least {least}" if least else f"at most {most}"
-    verdict = "met" if least <= value <= most else "MISSED"
-    print(f"{measure:34}{value:8.2f}  {verdict:7}({target})  {figures}", flush=True)
-
-
-def seconds_of(job: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    job()
-    return time.perf_counter() - started
 
 
 def per_second(jobs: list[Callable[[], object]]) -> float:
@@ -52,12 +42,6 @@ def per_second(jobs: list[Callable[[], object]]) -> float:
         return sum(pool.map(repeat, jobs)) / (time.perf_counter() - started)
 
 
-def in_turns(rounds: int, *measures: Callable[[], float]) -> list[float]:
-    """The median of each, taken in turns so that the machine's moods hit all alike."""
-    taken = [[measure() for measure in measures] for _ in range(rounds)]
-    return [median(each) for each in zip(*taken, strict=True)]
-
-
 def start() -> None:
     def once(kind: type[Hub], figure: str) -> float:
         with running(kind) as hub:
@@ -68,8 +52,9 @@ def start() -> None:
     figures = f"{ours:.0f} ms, agorahub {peer:.0f}, floor {floor:.0f}"
     report("start to listening, x agorahub", figures, ours / peer, most=0.25)
     ours, peer, floor = (once(kind, "memory") for kind in (Agora, Peer, Floor))
-    report("idle memory, MB", f"agorahub {peer:.0f}, floor {floor:.0f}", ours, most=35)
-    report("idle memory from bytecode, MB", "", once(Compiled, "memory"), most=35)
+    figures = f"{ours:.0f} MB, agorahub {peer:.0f}, floor {floor:.0f}"
+    report("idle memory as a script, x agorahub", figures, ours / peer, most=1)
+    report("idle memory from bytecode, MB", "", once(Compiled, "memory"), most=30)
 
 
 def rates() -> None:
@@ -81,10 +66,10 @@ def rates() -> None:
 
     with running(Agora) as agora, running(Peer) as agorahub, running(Floor) as bare:
         for title, what, clients, target in [
-            ("sends, 1 client", "sends", 1, 6),
+            ("sends, 1 client", "sends", 1, 8),
             ("sends, 8 clients", "sends", 8, 10),
-            ("empty polls", "empty", 1, 8),
-            ("50-event pages", "page", 1, 14),
+            ("empty polls", "empty", 1, 12),
+            ("50-event pages", "page", 1, 18),
         ]:
             measures = [partial(measure, hub, what, clients) for hub in (agora, agorahub, bare)]
             ours, peer, floor = in_turns(ROUNDS, *measures)
@@ -114,24 +99,6 @@ def owed() -> None:
         converse(agorahub, 10_000), converse(agora, 10_000)
         ours, peer = in_turns(ROUNDS, partial(once, agora), partial(once, agorahub))
     report("owed at 10,000, x agorahub", f"{ours:.2f} ms, agorahub {peer:.1f}", peer / ours, 50)
-
-
-def growth() -> None:
-    def jobs(hub: Agora) -> dict[str, Callable[[], object]]:
-        bob = hub.seat("ann")  # the asker has the longer `owed`
-        epoch, _, head = bob.json(API + "wake")["next_cursor"].partition(".")
-        cursor = f"?cursor={epoch}.{int(head) - 500}"
-        reads = {"events": cursor, "wake": cursor, "owed": "", "digest": "?room_id=lab"}
-        calls = {name: partial(bob.raw, API + name + query) for name, query in reads.items()}
-        return calls | {"send": partial(hub.send, bob)}
-
-    with running(Agora) as small, running(Agora) as large:
-        converse(large, 100_000), converse(small, 1000)
-        few, many = jobs(small), jobs(large)
-        for name in few:
-            low, high = in_turns(400, *(partial(seconds_of, each[name]) for each in (few, many)))
-            figures = f"{high * 1000:.2f} ms against {low * 1000:.2f}"
-            report(f"{name} at 100,000, x at 1,000", figures, high / low, most=1.25)
 
 
 def waking() -> None:
@@ -205,7 +172,7 @@ def files() -> None:
 
 
 if __name__ == "__main__":
-    sections = {job.__name__: job for job in (start, rates, owed, growth, waking, idle, files)}
+    sections = {job.__name__: job for job in (start, rates, owed, waking, idle, files)}
     if set(sys.argv[1:]) - set(sections):
         sys.exit(__doc__)
     for chosen in sys.argv[1:] or sections:

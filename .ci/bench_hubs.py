@@ -98,8 +98,11 @@ class Agora(Hub):
         flags = ["--data", "data", "--config", "config.json", "--port", str(self.port)]
         return [sys.executable, ROOT / "agora.py", *flags], {}
 
+    def steward(self) -> Line:
+        return Line(self.port, (self.folder / "data/steward.key").read_text().strip())
+
     def seat(self, name: str) -> Line:
-        steward = Line(self.port, (self.folder / "data/steward.key").read_text().strip())
+        steward = self.steward()
         if not self.keys:
             steward.raw("/api/steward/agora/room-create", {"room_id": "lab"})
         if name not in self.keys:

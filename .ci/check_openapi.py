@@ -10,6 +10,7 @@ import hypothesis
 import pytest
 import schemathesis
 from gate import no_caps
+from hypothesis.configuration import set_hypothesis_home_dir
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import (
     content_type_conformance,
@@ -45,7 +46,8 @@ KNOWN = {
 
 
 @pytest.fixture
-def hub(make):
+def hub(make, tmp_path_factory):
+    set_hypothesis_home_dir(tmp_path_factory.getbasetemp() / "hypothesis")
     hub = make("ann bob boss", served=True, wait_seconds=1, **no_caps(agora))
     hub.ann.ask("boss")
     hub.boss.vote_open(topic="Which?", options=["This", "That"], voters=["ann", "bob"])

@@ -23,7 +23,7 @@ def old(tmp_path_factory):
 def write_messages(hub, ann, bob, cat, boss):
     """Returns the ids of what it wrote, by name."""
     ids = {"overdue": ann.ask("dan", "Are you there?")}
-    ids["operator's"] = boss.ask("dan", "How far along?")
+    ids["operator's"] = boss.ask("fay", "How far along?")
     ids["replied"] = boss.send(text="Write a poem.")["message_id"]
     bob.send(text="On it.", reply_to=ids["replied"])
     ids["unreplied"] = boss.send(text="Write a story.")["message_id"]
@@ -81,6 +81,7 @@ def hub(old, tmp_path):
         ann, bob, cat, dan, _, boss = hub.open_room(
             "lab", "ann", "bob", "cat", "dan", "eve", "boss"
         )
+        hub.admit("fay", "lab")  # who never writes
         hub.ids = write_messages(hub, ann, bob, cat, boss) | write_votes(ann, bob, cat)
         write_work(ann, bob, cat, dan, boss, hub.ids["overdue"])
         hub.steward.delegate(fellow_id="eve", powers=["ruling"], seconds=86_400)

@@ -1,12 +1,15 @@
 """A hub in this process on an injected clock, called at its gate. It takes any release's module."""
 
 import json
+import sys
 import time
 from functools import partial
 from itertools import count
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that a script finds agora
 
 SEAT = "/api/fellow/agora/"
 STEWARD = "/api/steward/agora/"

@@ -1,0 +1,195 @@
+"""The longest hold of the hub's one lock, for each kind of call and sweep. It asserts nothing.
+
+python .ci/bench_lock.py [ROUNDS]
+
+Sixteen seats fill eight rooms to the default caps on live work, through the gate, and then make the
+largest calls that the limits allow. Rates and the caps on the log are lifted, so that it can go on.
+Commits are synced to the disk that holds TMPDIR. Each figure is the median over ROUNDS hubs.
+"""
+
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from bench_report import report
+from gate import OPERATOR, Caller, Hub, no_caps
+
+import agora
+
+LIMITS = agora._Limits()
+ROOMS = ["lab", *(f"room{n}" for n in range(1, LIMITS.rooms))]
+NAMES = [f"seat{n}" for n in range(LIMITS.active_leases - 1)]
+TEXT = "The second chapter still contradicts the timeline in the first. " * 3
+MOST_MS = 50
+SHOWN_ABOVE_MS = 10
+
+
+class TimedLock:
+    """Stands in for the hub's lock, and keeps the longest hold under each label."""
+
+    def __init__(self, lock: Any) -> None:
+        self.lock = lock
+        self.label = ""
+        self.longest: dict[str, float] = defaultdict(float)
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+        self.taken = time.perf_counter()
+
+    def __exit__(self, *exception: object) -> None:
+        held = time.perf_counter() - self.taken
+        self.longest[self.label] = max(self.longest[self.label], held * 1000)
+        self.lock.release()
+
+
+class TimedHub(Hub):
+    """Sweeps after each call, so that no call is charged for the sweep that another made due."""
+
+    def __init__(self, data: Path) -> None:
+        super().__init__(agora, data, **no_caps(agora))
+        self.lock = self.gate.lock = TimedLock(self.gate.lock)
+        self.untimed_call = self.gate.call
+        self.gate.call = self.timed_call
+
+    def timed_call(self, op: Any, *request: Any) -> bytes:
+        self.lock.label = op.name
+        reply = self.untimed_call(op, *request)
+        self.sweep("sweep after a write", 0)
+        return reply
+
+    def sweep(self, label: str, seconds: float) -> None:
+        self.lock.label = label
+        self.wait(seconds, step=LIMITS.claim_accept_seconds)
+
+
+def fill_rooms(seats: list[Caller]) -> None:
+    for room in ROOMS:
+        for n in range(LIMITS.live_rows_per_room):
+            terms = {"paths": [f"src/{n}/"], "deputy": NAMES[(n + 1) % len(NAMES)]}
+            seats[n % len(seats)].claim(room_id=room, name=f"claim{n}", next_step=TEXT, **terms)
+
+
+def fill_with_talk(seats: list[Caller], boss: Caller) -> None:
+    """Each seat gets more asks than `owed` lists."""
+    asks = [{"to": NAMES[1:]}] * LIMITS.asks_per_message
+    for _ in range(LIMITS.list_rows // len(asks) + 1):
+        seats[0].send(text="x" * LIMITS.message_utf8_bytes, data={"asks": asks})
+    for seat in seats:
+        thread = boss.send(text=TEXT)["message_id"]
+        seat.send(text="On it.", reply_to=thread)
+        boss.ask(seat.name)
+        seat.vote_open(topic="Which?", options=["This", "That"])
+    for n in range(LIMITS.list_rows):
+        seats[0].report(message_id="lab#1", reason=TEXT)
+        seats[0].store(key=f"decision:{n}", value=TEXT, expect_version=0)
+
+
+def fill_with_plans(planner: Caller) -> None:
+    """Each plan is one chain of tasks, but the last, whose tasks all wait for one claim."""
+    size = LIMITS.tasks_per_plan
+    for first in range(0, LIMITS.tasks_per_room, size):
+        is_last = first + size >= LIMITS.tasks_per_room
+        tasks = []
+        for n in range(first, first + size):
+            chain = [f"task{n - 1}"] if n > first else []
+            terms = {"after": ["claim0"] if is_last else chain, "paths": [f"docs/{n}.md"]}
+            tasks.append({"name": f"task{n}", "next_step": TEXT, **terms})
+        planner.plan(tasks=tasks)
+
+
+def large_text(word: str) -> str:
+    lines = (f"{word} line {n:05}\n" for n in range(LIMITS.file_utf8_bytes // 16))
+    return "".join(lines)[: LIMITS.file_utf8_bytes]
+
+
+def fill_with_fixes_and_tracks(seats: list[Caller], boss: Caller) -> None:
+    seats[0].file_put(path="book.md", text=large_text("some"), expect_version=0)
+    for n in range(LIMITS.fixes_per_file):
+        fix = {"name": f"merged{n}", "path": "book.md", "present": f"some line {n:05}"}
+        seats[n % len(seats)].fix(**fix, status="merged")
+    for n in range(LIMITS.live_rows_per_room):
+        seat = seats[n % len(seats)]
+        seat.file_put(path=f"src/{n}/a.py", text=TEXT, expect_version=0)
+        seat.fix(name=f"fix{n}", path=f"src/{n}/a.py", what=TEXT, present="mended")
+        boss.phase(track=f"track{n}", current="v1", steward=seat.name)
+
+
+def read_everything(hub: Hub, seat: Caller) -> None:
+    start = f"{hub.gate.epoch}.0"
+    for name in "owed", "inbox", "wake", "events", "history", "rooms", "participants":
+        seat.call(name)
+    for name in "rows", "digest", "files":
+        seat.call(name)
+    seat.wake(cursor=start)
+    seat.search(query="nowhere")
+    for name in "overview", "scorecard", "timeline", "queue", "audit", "pulse", "transcript":
+        hub.steward.call(name)
+    hub.steward.call("limits")
+
+
+def write_the_largest(seats: list[Caller], boss: Caller) -> None:
+    first = seats[0]
+    first.file_put(path="book.md", text=large_text("else"), expect_version=1)  # reopens each fix
+    first.file_edit(path="book.md", edits=[{"old": "line 00007", "new": "line seven"}])
+    first.file(path="book.md", since_version=1)
+    first.claim(name="claim0", status="done")  # frees a whole plan
+    first.take()
+    first.claim(name="task0", status="cancelled")  # and with it a whole plan
+    first.phase(track="track0", status="complete", next="v2")
+    first.send(data={"resolves": [f"lab#{n}" for n in range(1, 7)]})
+    for vote in seats[1].owed()["to_vote"]:
+        seats[1].ballot(vote_id=vote["vote_id"], choice="1")
+        seats[1].tally(vote_id=vote["vote_id"])
+    boss.ring(fellow_id=first.name)
+
+
+def lose_seats(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
+    hub.steward.review(decision="withhold", report_id=1)
+    hub.steward.pause()
+    hub.steward.resume()
+    hub.steward.extend()
+    seats.pop().leave()
+    boss.remove(fellow_id=seats.pop().name)
+    hub.steward.revoke(fellow_id=seats.pop().name)
+    hub.steward.room_close(room_id=ROOMS[-1])
+
+
+def longest_holds() -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder, closing(TimedHub(Path(folder))) as hub:
+        for room in ROOMS:
+            hub.steward.room_create(room_id=room)
+        boss = hub.admit(OPERATOR, *ROOMS)
+        seats = [hub.admit(name, *ROOMS) for name in NAMES]
+        fill_rooms(seats)
+        fill_with_talk(seats, boss)
+        fill_with_plans(seats[0])
+        fill_with_fixes_and_tracks(seats, boss)
+        read_everything(hub, seats[1])
+        write_the_largest(seats, boss)
+        lose_seats(hub, seats, boss)
+        hub.sweep("sweep: reminders, asks and votes due", LIMITS.ask_due_seconds)
+        hub.sweep("sweep: all work passes on, and is offered", LIMITS.claim_ttl_seconds)
+        read_everything(hub, seats[1])
+        seats[1].take()
+        hub.clock.advance(LIMITS.lease_seconds)
+        hub.sweep("sweep: every lease ends", 0)
+        hub.steward.room_close(room_id="lab")
+        return hub.lock.longest
+
+
+def main(rounds: int) -> None:
+    runs = [longest_holds() for _ in range(rounds)]
+    holds = {label: median(run[label] for run in runs) for label in runs[0]}
+    short = sorted(label for label in holds if holds[label] <= SHOWN_ABOVE_MS)
+    for label in sorted(holds.keys() - short, key=holds.get, reverse=True):
+        report(f"{label}, ms", "", holds[label], most=MOST_MS)
+    print(f"At most {SHOWN_ABOVE_MS} ms: {', '.join(short)}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 3)
