@@ -74,7 +74,7 @@ class Fleet:
         vote_id = chair.vote_open(**poll, voters=[voter.name for voter in voters])["vote_id"]
         for voter in voters:
             voter.ballot(vote_id=vote_id, choice="1")
-        chair.send(data={"consumes": [vote_id]})
+        chair.send(data={"consumes": [vote_id], "resolves": [vote_id]})
 
     def start(self, seat: Caller, name: str) -> str:
         if self.has_plan:

@@ -32,7 +32,6 @@ CHECKS = [
 BEYOND_THE_SCHEMA = {
     r"bytes of (UTF-8|JSON)": "the schema counts characters, and has no size for a record",
     r"finite numbers below|levels deep": "the schema lets free-form JSON be anything",
-    r"send a JSON integer": "to JSON Schema, 1.0 is an integer",
 }
 # Things that exist, so that a random request gets past the gate and reaches its rule.
 KNOWN = {

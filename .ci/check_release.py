@@ -12,6 +12,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from functools import partial
+from itertools import count
 from urllib.parse import urlencode
 
 import pytest
@@ -19,8 +20,9 @@ from gate import SEAT, STEWARD, Clock, no_rates
 from released import load_released
 
 import agora
-from test_agora import fetch, write_config
+from test_agora import cli, fetch, write_config
 
+request_ids = count()
 SEATS = ["ann", "bob", "cat", "dan", "boss"]
 # Values that are random, are prose, or are a place in the log. Only their types are compared.
 VOLATILE = {
@@ -62,16 +64,19 @@ def run_main(program, *words):
 # ==== Four ways to reach a hub. Each returns the reply, or {"error": ...}. ========================
 
 
+def released_operation(stage, who, operation):
+    return stage.released._OPERATIONS[(STEWARD if who == "steward" else SEAT) + operation]
+
+
 def by_http(stage, who, operation, fields):
-    path = (STEWARD if who == "steward" else SEAT) + operation
-    method = stage.released._OPERATIONS[path].method
+    op = released_operation(stage, who, operation)
     if operation in ("connect", "renew"):
         fields = stage.secrets(who) | fields
     if operation == "send":
         fields = {"idempotency_key": f"key-{len(stage.replies)}"} | fields
-    query = "?" + urlencode(fields) if method == "GET" else ""
+    query = "?" + urlencode(fields) if op.method == "GET" else ""
     body = None if query else json.dumps(fields)
-    status, _, reply = fetch(stage.server.port, method, path + query, body, stage.bearer(who))
+    status, _, reply = fetch(stage.server.port, op.method, op.path + query, body, stage.bearer(who))
     return json.loads(reply) | {"http_status": status}
 
 
@@ -92,13 +97,17 @@ def flattened(fields):
 
 
 def by_command_line(stage, who, operation, fields):
-    words = [operation, "--json", "--data", stage.data]
+    words = [operation, "--data", stage.data]
     if who != "steward":
         words += ["--seat", who]
     for name, value in flattened(fields).items():
         words += ["--" + name.replace("_", "-"), value if type(value) is str else json.dumps(value)]
-    status, printed = run_main(stage.client, *words)
-    return {"error": {"code": printed.split(": ")[1]}} if status else json.loads(printed)
+    status, printed = run_main(stage.client, *words, "--json")
+    if status:
+        return {"error": {"code": printed.split(": ")[1]}}
+    if released_operation(stage, who, operation).method == "GET":
+        assert run_main(stage.client, *words)[0] == 0  # as text too
+    return json.loads(printed)
 
 
 def by_mcp(stage, who, operation, fields):
@@ -120,9 +129,11 @@ def start_bridge(program, seat_file):
 
 
 def rpc(bridge, method, **params):
-    request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+    request = {"jsonrpc": "2.0", "id": next(request_ids), "method": method, "params": params}
     print(json.dumps(request), file=bridge.stdin, flush=True)
-    return json.loads(bridge.stdout.readline())["result"]
+    response = json.loads(bridge.stdout.readline())
+    assert "result" in response, response
+    return response["result"]
 
 
 class Stage:
@@ -167,11 +178,10 @@ class Stage:
         return self.tokens[who]
 
     def call(self, who, operation, /, refused=None, **fields):
-        path = (STEWARD if who == "steward" else SEAT) + operation
-        op = self.released._OPERATIONS[path]
+        op = released_operation(self, who, operation)
         if op.room and "room_id" in op.fields:
             fields.setdefault("room_id", "lab")
-        self.fields_sent |= {(path, name) for name in ["", *fields, *fields.get("data", ())]}
+        self.fields_sent |= {(op.path, name) for name in ["", *fields, *fields.get("data", ())]}
         reply = self.way(self, who, operation, fields)
         code = reply.get("error", {}).get("code")
         assert code == refused, (who, operation, reply)
@@ -418,6 +428,24 @@ def test_either_client_works_with_either_hub(old, as_released, tmp_path, way, ne
     hub = agora if "hub" in new else old
     client = agora if "client" in new else old
     assert_nothing_lost(as_released(way), converse(tmp_path, old, hub, client, way))
+
+
+@pytest.mark.parametrize("new", ["hub", "client"])
+def test_either_driver_wakes_a_seat_of_either_hub_once(old, tmp_path, new):
+    hub, client = (agora, old) if new == "hub" else (old, agora)
+    stage = Stage(tmp_path, old, hub, client, by_client)
+    program = (sys.executable, client.__file__)
+
+    def one_pass():
+        return cli(
+            "drive", "--once", "--seat", stage.seat_file("bob"), "--", "cat", program=program
+        )
+
+    with stage.resources:
+        assert "first turn" in one_pass()
+        ask = stage.call("ann", "send", text="Well?", data={"asks": [{"to": "bob"}]})["ask_ids"][0]
+        assert ask in one_pass()
+        assert one_pass() == ""
 
 
 # ==== Declarations ================================================================================

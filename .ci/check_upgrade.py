@@ -166,7 +166,7 @@ def test_the_old_database_is_copied_aside_once_and_the_release_can_go_back_to_it
     hub.start(agora)
     hub.restart()
     hub.close()
-    (copy,) = hub.data.glob("format-1-*.db")
+    (copy,) = hub.data.glob("format-1*.db")
     assert dump(copy) == before
     assert copy.stat().st_mode & 0o077 == 0
     with pytest.raises(old.SetupError, match="newer"):

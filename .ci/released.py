@@ -3,6 +3,7 @@
 import importlib.util
 import subprocess
 import sys
+import typing
 from pathlib import Path
 from types import ModuleType
 
@@ -16,5 +17,8 @@ def load_released(folder: Path) -> ModuleType:
         (folder / name).write_bytes(content)
     spec = importlib.util.spec_from_file_location("released_agora", folder / "agora.py")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # typing caches annotations by value, and would hand it the equal bounds of an earlier load.
+    for clear_cache in typing._cleanups:
+        clear_cache()
     spec.loader.exec_module(module)
     return module
