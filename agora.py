@@ -7756,8 +7756,8 @@ def _guide(limits: _Limits) -> str:
 #   act     makes every write, once
 #   refresh asks the hub's `pulse`, and reads again only after a change or half a minute
 #
-# What a seat wrote stands in a `quote` or a `named`, and the page's own words never do. To add a
-# view, give VIEWS a row with a function that reads and a function that draws.
+# What a seat wrote stands only in a `quote`, a `named` or a file's lines, never among the labels.
+# To add a view, give VIEWS a row with a function that reads and a function that draws.
 
 _PAGE_STYLE = """
 :root {
@@ -7805,7 +7805,8 @@ button, .link {
   border: 1px solid var(--line); border-radius: 8px; background: var(--card); color: inherit;
   font-size: .9rem; font-weight: 500; cursor: pointer;
 }
-button:hover, .link:hover, .link[aria-current] { background: var(--well); border-color: var(--soft) }
+button:hover, .link:hover { background: var(--well) }
+.link[aria-current] { border-color: var(--blue); color: var(--blue) }
 button[aria-disabled] { opacity: .5; cursor: progress }
 button.bad { color: var(--red) }
 :is(button, .link).quiet {
@@ -7817,12 +7818,15 @@ input {
   padding: 0 .7rem; border: 1px solid var(--soft); border-radius: 8px; background: var(--card);
   color: inherit; font-size: 1rem;
 }
+input::placeholder { color: var(--soft) }
 input[type=search] { flex: 1 }
 input[type=number] { width: 5rem }
 
 /* The frame */
-header { position: sticky; top: 0; z-index: 1; background: var(--card) }
-header { border-bottom: 1px solid var(--line) }
+header {
+  position: sticky; top: 0; z-index: 1; border-bottom: 1px solid var(--line);
+  background: var(--card);
+}
 .bar, main { max-width: 78rem; margin: auto; padding: 0 1.25rem }
 .bar { display: flex; align-items: center; gap: 0 .75rem }
 .tabs { display: flex; flex: 1; margin-left: 1rem }
@@ -7840,13 +7844,13 @@ header { border-bottom: 1px solid var(--line) }
 }
 .notice:empty { padding: 0 }
 main { padding-block: 1.25rem 4rem }
+main:has(.narrow) { max-width: 52rem }
 main.old { filter: grayscale(1) }
 
 /* Layout */
 .stack { display: grid; gap: 1rem; align-content: start }
 .split { display: grid; gap: 1rem; grid-template-columns: 1fr 23rem; align-items: start }
 .grid { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)) }
-.narrow { width: 100%; max-width: 50rem; margin: auto }
 .row { display: flex; flex-wrap: wrap; align-items: center; gap: .25rem .5rem }
 .row > .end { margin-left: auto }
 .panel, .tile {
@@ -7855,7 +7859,8 @@ main.old { filter: grayscale(1) }
 }
 .panel, article { display: grid; gap: .4rem; align-content: start }
 .panel > article { padding-top: .7rem; margin-top: .3rem; border-top: 1px solid var(--line) }
-.panel > article > .row > .quiet { margin-block: -.6rem }
+.panel > article > .row > .quiet { margin: -.6rem 0 -.6rem auto }
+.panel > article > .row > .quiet:first-child { margin-left: 0 }
 .empty { color: var(--soft) }
 .chip {
   padding: .1rem .55rem; border-radius: .7rem; color: var(--tone); font-size: .78rem;
@@ -7865,8 +7870,10 @@ main.old { filter: grayscale(1) }
   content: ""; display: inline-block; width: .55em; height: .55em; margin-right: .45em;
   border-radius: 50%; background: var(--tone); vertical-align: .08em;
 }
-.meter { display: flex; gap: 2px; height: 8px; border-radius: 4px; overflow: hidden }
-.meter { background: var(--well) }
+.meter {
+  display: flex; gap: 2px; height: 6px; border-radius: 3px; background: var(--well);
+  overflow: hidden;
+}
 .meter span { background: var(--tone) }
 
 /* Seats' text has a look of its own, and is clipped to its box. */
@@ -7886,15 +7893,19 @@ code {
   flex: 1 1 12rem; padding: .6rem .7rem; border: 1px dashed var(--soft); border-radius: 8px;
   font: .82rem/1.5 var(--mono); user-select: all;
 }
+code span { display: inline-block }
 
 /* Now */
 .tiles { display: grid; gap: 1rem; grid-template-columns: repeat(3, 1fr) }
 .tile { display: grid; gap: .3rem; align-content: start }
 .tile strong { font-size: 1.9rem; font-weight: 650; line-height: 1.15; letter-spacing: -.02em }
 .tile:is(.warn, .good) strong { color: var(--tone) }
-.tile.warn { border-color: var(--tone) }
+.tile.warn { border-color: color-mix(in srgb, var(--tone) 50%, var(--card)) }
+.panel > .seat { margin-top: 0; padding-top: .4rem }
 
 /* Work */
+.mosaic { display: flex; flex-wrap: wrap; gap: 3px }
+.mosaic span { width: 14px; height: 14px; border-radius: 3px; background: var(--tone) }
 .board { display: grid; gap: 1rem; grid-template-columns: repeat(4, 1fr); margin-top: .6rem }
 .column { display: grid; gap: .5rem; align-content: start }
 .card {
@@ -7903,12 +7914,14 @@ code {
 }
 
 /* Timeline */
-.lane { display: grid; grid-template-columns: 7rem 1fr; align-items: center }
+.lane { display: grid; gap: .4rem; grid-template-columns: 6rem 1fr; align-items: center }
 .lane:has(button) { border-top: 1px solid var(--line) }
 .lanes .stack { gap: .4rem; padding: .3rem 0 .8rem }
 .track { position: relative; height: 100%; overflow: clip }
-.tick { position: absolute; height: 100%; border-left: 1px solid var(--line); padding-left: 3px }
-.tick { white-space: nowrap }
+.tick {
+  position: absolute; height: 100%; padding-left: 3px; border-left: 1px solid var(--line);
+  white-space: nowrap;
+}
 .spells { position: relative; height: 22px; margin: 3px 0 }
 .spells:nth-child(1 of .spells) { margin-top: 11px }
 .spells:last-child { margin-bottom: 11px }
@@ -7919,8 +7932,9 @@ code {
 }
 
 /* Files */
-.lines { font: .82rem/1.55 var(--mono); border-radius: 8px; background: var(--well) }
-.lines { padding: .4rem 0 }
+.lines {
+  padding: .4rem 0; border-radius: 8px; background: var(--well); font: .82rem/1.55 var(--mono);
+}
 .line { display: grid; grid-template-columns: 3.2em 1fr; white-space: pre-wrap; overflow: clip }
 .line > :first-child { padding-right: .8em; color: var(--soft); text-align: end; user-select: none }
 .line:is(.good, .bad, .busy) { background: color-mix(in srgb, var(--tone) 14%, var(--card)) }
@@ -7935,13 +7949,14 @@ code {
 }
 @media (max-width: 36rem) {
   main { padding: .75rem .75rem 3rem }
-  .bar button { padding: 0 .6rem }
+  button, .link { padding: 0 .6rem }
   .board, .grid { grid-template-columns: 1fr }
   .panel { padding: .8rem }
   .tiles { gap: .5rem }
   .tile { padding: .6rem }
   .tile strong { font-size: 1.25rem }
-  .lane { grid-template-columns: 4.5rem 1fr }
+  .mosaic span { width: 9px; height: 9px; border-radius: 2px }
+  .lane { grid-template-columns: 4rem 1fr }
   .tick:nth-child(even) { display: none }
   .spell { font-size: 0 }
 }
@@ -7953,6 +7968,7 @@ _PAGE_SCRIPT = r"""
 // ---- What the page knows ----
 
 const API = location.origin + location.pathname.replace(/agora\/?$/, "api/steward/agora/");
+const PROGRAM = "python agora.py";
 const POLL_MS = 2000;
 const REREAD_MS = 30000; // durations grow, and deadlines near, with no write
 const PULSE_TIMEOUT_MS = 4000;
@@ -7961,6 +7977,7 @@ const DOUBLE_CLICK_MS = 700;
 const NOTICE_MS = 5000;
 const MOST_MESSAGE_PAGES = 10;
 const ITEMS_PER_OPENING = 1000;
+const SPARE_ITEMS = 50; // so far may news push an item that is in use past its list's cut
 const EXCERPT = /^(?:[^\n]{0,90}\n?){1,7}/u; // about seven lines
 
 const state = {
@@ -8016,9 +8033,8 @@ function read(operation, fields = {}) {
 
 function problemOf(error) {
   if (error.code === "unauthorized") {
-    const remedy = "Run the command owner-link, and open the link that it prints.";
-    const hasPass = localStorage.getItem(API);
-    return {title: hasPass ? "This link has expired." : "This page needs a link.", remedy};
+    const title = localStorage.getItem(API) ? "This link has expired." : "This page needs a link.";
+    return {title, remedy: `Open the one that ${PROGRAM} owner-link prints.`};
   }
   if (error.status) return {title: "The hub cannot answer.", remedy: `It says: ${error.message}.`};
   return {title: "The hub does not answer.", remedy: "Check that it runs. This page keeps trying."};
@@ -8034,7 +8050,8 @@ const sum = values => values.reduce((total, value) => total + value, 0);
 const dollars = cents => `$${(cents / 100).toFixed(2)}`;
 const compact = value => value.toLocaleString("en", {notation: "compact"});
 const clockTime = at => new Date(at).toLocaleTimeString([], {timeStyle: "short"});
-const dateTime = at => new Date(at).toLocaleString([], {dateStyle: "medium", timeStyle: "short"});
+const day = at => new Date(at).toLocaleDateString([], {month: "short", day: "numeric"});
+const dateTime = at => `${day(at)}, ${clockTime(at)}`;
 
 function duration(seconds) {
   if (seconds < 60) return `${Math.round(seconds)} s`;
@@ -8057,12 +8074,11 @@ function relative(at) {
 
 // ---- Making nodes ----
 
-// Characters that hide, reorder or pile up. Joiners stay where emoji and other scripts need them.
-const UNSEEN = new RegExp([
-  /(?<=\p{M}{4})\p{M}+/u,
-  /(?<![^\0-\x7f])[\u200c\u200d\ufe0f]/u,
-  /(?:(?![\n\t\u200c\u200d\ufe0f]|\r\n)[\p{Cc}\p{Zl}\p{Zp}\p{DI}\ufff9-\ufffb])+/u,
-].map(part => part.source).join("|").replace(/.*/, "($&)"), "u");
+// Characters that are shown by their number. Joiners stay where emoji and other scripts need them.
+const PILED_MARKS = /(?<=\p{M}{4})\p{M}+/u;
+const STRAY_JOINER = /(?<!\P{ASCII})[\u200c\u200d\ufe0f]/u;
+const HIDDEN = /(?:(?![\n\t\u200c\u200d\ufe0f]|\r\n)[\p{Cc}\p{Zl}\p{Zp}\p{DI}\ufff9-\ufffb])+/u;
+const UNSEEN = new RegExp(`(${PILED_MARKS.source}|${STRAY_JOINER.source}|${HIDDEN.source})`, "u");
 
 function markFor(run) {
   const [first, ...rest] = run;
@@ -8268,11 +8284,12 @@ function threadLink(label, {room_id, thread_id}) {
 }
 
 function opener(key, label, times) {
-  function onclick() {
+  function onclick(event) {
     state.opened.set(key, times);
     draw();
+    if (!times) event.target.scrollIntoView({block: "nearest"});
   }
-  return el("button.quiet", {"data-key": key, onclick}, label);
+  return el("button.quiet", {"data-key": key, "aria-expanded": String(!times), onclick}, label);
 }
 
 // A passage that a seat wrote.
@@ -8289,14 +8306,17 @@ function quote(text) {
 function some(key, things, few, drawOne) {
   const times = state.opened.get(key) ?? 0;
   const most = few + times * ITEMS_PER_OPENING;
-  const left = things.length - most;
-  const label = `Show ${number(Math.min(left, ITEMS_PER_OPENING))} more`;
-  return [things.slice(0, most).map(drawOne), left > 0 && opener(key, label, times + 1)];
+  const inUse = [...document.querySelectorAll("article")].filter(isInUse);
+  const nodes = things.slice(0, most + SPARE_ITEMS).map(drawOne).filter((node, index) =>
+    index < most || inUse.some(each => each.dataset.key === node.dataset.key));
+  const left = things.length - nodes.length;
+  if (!left) return [nodes, times && opener(key, "Show fewer", 0)];
+  return [nodes, opener(key, `Show ${number(Math.min(left, ITEMS_PER_OPENING))} more`, times + 1)];
 }
 
 function listPanel(title, things, drawOne, ifNone) {
   if (!things.length) return ifNone && panel(title, empty(ifNone));
-  return panel(title, some(title, things, 8, drawOne));
+  return panel(title, some(title, things, 5, drawOne));
 }
 
 // Parts are [tone, amount]. The words beside a meter say the same, so it is only a picture.
@@ -8338,6 +8358,7 @@ const MEASURES = [
   {name: "tokens", unit: " tokens", format: compact},
   {name: "turns", unit: " turns", format: number},
 ];
+const NO_SEATS = `None yet. ${PROGRAM} admit adds one.`;
 const WRITING_SECONDS = 120; // a seat that wrote so lately is at work, whether or not it polls
 
 const taskCount = counts => sum(Object.values(counts));
@@ -8361,8 +8382,13 @@ function amounts(spenders, budget) {
 }
 
 function spending(spenders, budget) {
-  return amounts(spenders, budget).map(({spent, rest, bar}) =>
-    [el("p", el("b", spent), el("small", rest)), bar]);
+  const all = amounts(spenders, budget);
+  const budgeted = all.filter(amount => amount.bar);
+  const others = all.filter(amount => !amount.bar);
+  return [
+    budgeted.map(({spent, rest, bar}) => [el("p", el("b", spent), el("small", rest)), bar]),
+    facts(...others.map(({spent, rest}) => spent + rest)),
+  ];
 }
 
 function seatChip(seat) {
@@ -8390,6 +8416,8 @@ const NEED_LABELS = {
   full: "hub full",
 };
 
+const needLabel = need => NEED_LABELS[need.kind] ?? spaced(need.kind);
+
 function shellWord(word) {
   return /^\w[\w.#-]*$/.test(word) ? word : `"${word.replace(/[^\w .#-]/g, "?")}"`;
 }
@@ -8400,8 +8428,10 @@ function command({settle, fellow_id}) {
   const seat = settle.operation === "send" ? {seat: fellow_id} : {};
   const flags = Object.entries({...seat, ...data, ...fields}).map(([name, value]) =>
     `--${name.replaceAll("_", "-")} ${shellWord(String(value))}`);
-  const line = ["python agora.py", settle.operation, ...flags].join(" ");
-  return row(el("code", line), el("button", {onclick: () => copy(line, "Copied.")}, "Copy"));
+  const words = [PROGRAM, settle.operation, ...flags];
+  const onclick = () => copy(words.join(" "), "Copied. Add --data if the hub was started with it.");
+  return row(el("code", joined(words.map(word => el("span", word)), " ")),
+    el("button", {onclick}, "Copy"));
 }
 
 function needHeadline(need) {
@@ -8423,13 +8453,20 @@ function needItem(need) {
   const key = [need.kind, need.room_id, need.work, subject, need.report_id, need.proposal_id];
   const when = need.next_at ? ` ${relative(need.next_at)}` : "";
   return item(key.join(),
-    row(chip(NEED_LABELS[need.kind] ?? spaced(need.kind), "warn"), el("h3", needHeadline(need))),
+    row(chip(needLabel(need), "warn"), el("h3", needHeadline(need))),
     quote(need.detail),
     need.default && el("p", "Its default: ", named(need.default)),
     need.settle && command(need),
     row(facts(need.room_id, waited !== null && `waiting for ${duration(waited)}`, holders(need),
       need.offered_to && `offered to ${need.offered_to}`, need.next && `next, ${need.next}${when}`),
     needLink(need)));
+}
+
+// The kinds are counted first, so that none is out of sight below the list's cut.
+function needsPanel(needs) {
+  if (!needs.length) return panel("Needs you", empty("Nothing needs you."));
+  const kinds = [...Map.groupBy(needs, needLabel)].map(([label, all]) => `${label}: ${all.length}`);
+  return panel("Needs you", needs.length > 4 && facts(...kinds), some("needs", needs, 4, needItem));
 }
 
 const COMMISSION_CHIPS = {
@@ -8460,16 +8497,16 @@ function needsTile({attention}) {
   if (!attention.length) return tile("Needs you", "good", "Nothing");
   const longest = Math.max(...attention.map(need => need.seconds ?? 0));
   return tile("Needs you", "warn", number(attention.length),
-    facts(longest && `one for ${duration(longest)}`));
+    facts(longest && `oldest ${duration(longest)}`));
 }
 
 function progressTile({rooms}) {
-  const open = rooms.filter(room => !room.closed);
-  const totals = COLUMNS.map(({name}) => [name, sum(open.map(room => room.board_counts?.[name] ?? 0))]);
+  const boards = rooms.filter(room => !room.closed).map(room => room.board_counts);
+  const totals = COLUMNS.map(({name}) => [name, sum(boards.map(board => board[name]))]);
   const counts = Object.fromEntries(totals);
   const total = taskCount(counts);
   if (!total) return tile("Done", "plain", "No tasks");
-  return tile("Done", "plain", percent(Math.floor(100 * counts.done / total) / 100),
+  return tile("Done", "plain", `${Math.floor(100 * counts.done / total)}%`,
     facts(`${number(counts.done)} of ${counted(total, "task")}`), progressMeter(counts));
 }
 
@@ -8480,34 +8517,41 @@ function spendingTile({seats, fleet_budget}) {
 }
 
 function seatLine(seat) {
-  const [task] = seat.working_on ?? [];
-  return el("article", {"data-key": seat.fellow_id},
+  const [task] = seat.working_on;
+  return el("article.seat", {"data-key": seat.fellow_id},
     row(el("b", seat.fellow_id), seatChip(seat),
       el("small.end", task ? named(task) : lastWrite(seat))));
 }
 
 function drawNow({hub}) {
-  const spent = spending(hub.seats, hub.fleet_budget);
+  const hasSpending = amounts(hub.seats, hub.fleet_budget).length;
   return [
     el("div.tiles", needsTile(hub), progressTile(hub), spendingTile(hub)),
     split([
-      listPanel("Needs you", hub.attention, needItem, "Nothing needs you."),
+      needsPanel(hub.attention),
       listPanel("Commissions", hub.commissions, commissionItem,
         "None yet. An operator's message that addresses nobody is a commission."),
     ], [
-      spent.length && panel("Spending", spent),
-      panel("Seats", hub.seats.map(seatLine), !hub.seats.length && empty("The command admit adds one.")),
+      hasSpending && panel("Spending", spending(hub.seats, hub.fleet_budget)),
+      panel("Seats", hub.seats.length ? hub.seats.map(seatLine) : empty(NO_SEATS)),
     ]),
   ];
 }
 
 // ---- Work ----
 
-function taskCard(task) {
+// A task that needs the owner stands out from its column.
+function taskTone(task, column, hub) {
+  const needs = hub.attention.filter(need => ["claim", "task"].includes(need.work));
+  const isNeed = needs.some(need => need.room_id === task.room_id && need.name === task.name);
+  return isNeed ? "warn" : column.tone;
+}
+
+function taskCard(task, tone) {
   const isOver = task.state === "settled";
   const awaited = (task.waits_for ?? []).map(ref => named(ref.replace(/^claim:/, "")));
   const hasChangedHands = task.held_by.some(held => held.dropped || held.fellow_id !== task.owner);
-  return el("article.card", {"data-key": task.name},
+  return el(`article.card.${tone}`, {"data-key": task.name},
     row(el("h4", named(task.name)), task.status === "cancelled" && chip("cancelled")),
     quote(isOver ? task.result : task.next_step),
     facts(
@@ -8523,13 +8567,19 @@ function taskCard(task) {
     facts(hasChangedHands && holders(task)));
 }
 
-function boardColumn({name, title, tone}, digest) {
+function mosaic(digest, hub) {
+  return el("div.mosaic", COLUMNS.map(column =>
+    digest.board[column.name].map(task => el(`span.${taskTone(task, column, hub)}`))));
+}
+
+function boardColumn(column, digest, hub) {
+  const {name, title, tone} = column;
   const tasks = digest.board[name];
   const count = digest.board_counts[name];
   const everyTask = {view: "records", room: digest.room_id, prefix: "claim:"};
   return el(`div.column.${tone}`, {"data-key": name},
     el("h3.dot", `${title} `, el("small", number(count))),
-    some(name, tasks, 4, taskCard),
+    some(name, tasks, 4, task => taskCard(task, taskTone(task, column, hub))),
     count > tasks.length && link(`Only ${tasks.length} are here. See all`, everyTask));
 }
 
@@ -8587,10 +8637,10 @@ function recordItem({key, value, version, updated_by, updated_at}) {
     quote(typeof value === "string" ? value : JSON.stringify(value, null, 2)));
 }
 
-function drawWork({data: digest, place: {room}}) {
+function drawWork({hub, data: digest, place: {room}}) {
   return [
-    panel("The plan", progressMeter(digest.board_counts),
-      el("div.board", COLUMNS.map(column => boardColumn(column, digest)))),
+    panel("The plan", mosaic(digest, hub),
+      el("div.board", COLUMNS.map(column => boardColumn(column, digest, hub)))),
     split([
       listPanel("Open asks", digest.open_asks, askItem, "No ask is open."),
       listPanel("Queued fixes", digest.fixes, fixItem),
@@ -8599,8 +8649,8 @@ function drawWork({data: digest, place: {room}}) {
       listPanel("Phases", digest.phases, phaseItem),
       listPanel("Votes", digest.votes, voteItem),
     ]),
-    row(link("Every task, fix and decision as stored", {view: "records", room}),
-      link("Every vote's result", {view: "talk", room, query: "Result of vote ballots counted"})),
+    row(choice("All stored rows", {view: "records", room}),
+      choice("All results of votes", {view: "talk", room, query: "Result of vote Ballots:"})),
   ];
 }
 
@@ -8612,7 +8662,7 @@ function drawRecords({data, place}) {
 
 // ---- Timeline ----
 
-const RANGES = [["1 hour", 3600], ["6 hours", 21600], ["A day", 86400], ["A week", 604800]];
+const RANGES = [["Fit"], ["1 h", "3600"], ["6 h", "21600"], ["Day", "86400"], ["Week", "604800"]];
 const TICK_MINUTES = [1, 2, 5, 10, 15, 30, 60, 120, 240, 720, 1440];
 const SPELL_TONES = {held: "busy", waiting: "faint", dropped: "bad", open: "warn"};
 const SHORTEST_SCALE_MS = 600000;
@@ -8642,9 +8692,8 @@ function ticks(scale, hasLabels) {
   const marks = [];
   for (let at = Math.ceil((scale.start - zone) / step) * step + zone; at < scale.end; at += step) {
     const share = (at - scale.start) / scale.length;
-    const weekday = new Date(at).toLocaleDateString([], {weekday: "short"});
-    const label = minutes < 1440 ? clockTime(at) : weekday;
-    marks.push(el("small.tick", {style: `left: ${100 * share}%`}, hasLabels && share < 0.9 && label));
+    const label = hasLabels && share < 0.85 && (minutes < 1440 ? clockTime(at) : day(at));
+    marks.push(el("small.tick", {style: `left: ${100 * share}%`}, label));
   }
   return marks;
 }
@@ -8686,7 +8735,6 @@ function lane(seat, spells, scale) {
   const key = `lane ${seat}`;
   const isOpen = state.opened.get(key);
   const name = opener(key, seat ?? "(nobody)", isOpen ? 0 : 1);
-  name.ariaExpanded = Boolean(isOpen);
   const bars = packed(spells).map(each => el("div.spells", each.map(one => spellBar(one, scale))));
   return [
     el("article.lane", {"data-key": key},
@@ -8725,8 +8773,8 @@ function drawTimeline({hub, place, data: {timeline, scorecard}}) {
   const names = [...members, ...spells].map(each => each.fellow_id).filter(Boolean);
   const lanes = [...new Set(names.sort()), null].map(seat =>
     lane(seat, spells.filter(spell => spell.fellow_id === seat), scale));
-  const ranges = [["Fit", undefined], ...RANGES].map(([label, seconds]) =>
-    choice(label, {...place, seconds}, place.seconds === seconds?.toString()));
+  const ranges = RANGES.map(([label, seconds]) =>
+    choice(label, {...place, seconds}, place.seconds === seconds));
   const legend = Object.entries(SPELL_TONES).map(([name, tone]) => el(`small.dot.${tone}`, name));
   return split(
     panel("Who held what",
@@ -8810,7 +8858,7 @@ function drawTalk(shown) {
 
 // ---- Files ----
 
-const DIFF_TONES = {"+": "good", "-": "bad", "@": "busy"};
+const DIFF_TONES = {"+": "good", "-": "bad"};
 const VERSIONS_BEFORE = 100; // a page of versions starts so far before the one that is read
 
 async function readFiles({room, path, version, from, after}) {
@@ -8836,7 +8884,8 @@ function fileItem(file, room) {
 function versionItem(file, room) {
   const place = {view: "files", room, path: file.path, version: file.version};
   return item(file.version,
-    row(link(`Version ${file.version}`, place), link("Changes", {...place, from: file.version - 1})),
+    row(link(`Version ${file.version}`, place),
+      link("Changes", {...place, from: file.version - 1})),
     versionFacts(file),
     quote(file.summary));
 }
@@ -8848,6 +8897,8 @@ function textLine(line, index) {
 // The sign has a column of its own, where no text can imitate it.
 function diffLine(line) {
   const sign = line[0];
+  const [, start] = line.match(/^@@ \S+ \+(\d+)/) ?? [];
+  if (start) return el("div.line.busy", el("span", "@"), el("span", `line ${start}`));
   const tone = DIFF_TONES[sign] ?? "plain";
   return el(`div.line.${tone}`, el("span", sign), el("span", line.slice(1)));
 }
@@ -8869,17 +8920,19 @@ function drawFile({data: {file, versions, more_after}, place: {room, path, from}
   const title = from ? `From version ${from} to ${file.version}` : `Version ${file.version}`;
   const isOutdated = versions.at(-1).version > file.version;
   const thisFile = {view: "files", room, path};
+  const first = versions[0].version;
   return split(
     panel(title,
-      row(named(file.path), isOutdated && chip("not the latest", "warn"), versionFacts(file),
+      row(named(file.path), isOutdated && chip("not the latest", "warn"),
+        !from && versionFacts(file),
         !from && el("button.end", {onclick: () => download(file)}, "Download")),
       fileLines(file)),
     [
       panel("Compare", addressForm(thisFile, versionInput("From", "from", from),
         versionInput("to", "version", file.version), el("button", "Show"))),
       listPanel("Versions", versions.toReversed(), each => versionItem(each, room)),
-      more_after && link("Later versions", thisFile),
-      versions[0].version > 1 && link("Earlier versions", {...thisFile, version: versions[0].version}),
+      more_after && link("Later versions", {...thisFile, version: more_after}),
+      first > 1 && link("Earlier versions", {...thisFile, version: first}),
     ]);
 }
 
@@ -8906,17 +8959,19 @@ function seatCard(seat) {
     row(el("h2", fellow_id), seatChip(seat), el("small.end", lastWrite(seat))),
     quote(seat.detail),
     seat.silent && el("p", "It let a deadline pass, and has written nothing since."),
-    seat.working_on?.length && el("p", "On ", joined(seat.working_on.map(named), " ")),
+    seat.working_on.length && el("p", "On ", joined(seat.working_on.map(named), " ")),
     spending([seat], seat.budget),
-    facts(seat.presence === "offline" ? "not polling" : "polling", seat.owed && `owes ${seat.owed}`,
-      `in ${seat.rooms.join(", ")}`, `lease to ${dateTime(seat.lease_expires_at)}`,
+    facts(!seat.operator && seat.presence === "offline" && "not polling",
+      seat.owed && `owes ${seat.owed}`,
+      `in ${seat.rooms.join(", ")}`,
+      `lease to ${dateTime(seat.lease_expires_at)}`,
       !seat.operator && seat.powers.length && `powers: ${seat.powers.join(", ")}`),
     facts(seat.interests.length && joined(seat.interests.map(named), " ")),
     row(pauseButton(seat.paused, fellow_id), actionButton("Revoke", revoke, "bad")));
 }
 
 function drawSeats({hub}) {
-  if (!hub.seats.length) return panel("Seats", empty("The command admit adds one."));
+  if (!hub.seats.length) return panel("Seats", empty(NO_SEATS));
   return el("div.grid", hub.seats.map(seatCard));
 }
 
@@ -8958,7 +9013,8 @@ function proposalItem(proposal) {
     row(el("h3", `${proposal.by} proposes to keep this`), facts(relative(proposal.at))),
     quote(proposal.note),
     proposal.messages.map(quotedMessage),
-    row(decisionButton("Accept", {proposal_id}, what), decisionButton("Decline", {proposal_id}, what)));
+    row(decisionButton("Accept", {proposal_id}, what),
+      decisionButton("Decline", {proposal_id}, what)));
 }
 
 function auditItem({id, at, actor, operation, detail}) {
@@ -8984,7 +9040,7 @@ function drawReview({data: {reports, proposals, audit, limits}, place}) {
       some("audit", audit, 12, auditItem),
       oldest > 1 && link("Earlier page", {view: "review", before: oldest})),
   ], panel("Capacity", limits.filter(limit => limit.used !== null).map(capacityLine),
-    facts("Time left is at the pace of the last day. The command limits raises one.")));
+    facts(`Time left is at the last day's pace. ${PROGRAM} limits raises a limit.`)));
 }
 
 // ---- The whole page ----
@@ -9027,8 +9083,8 @@ function warning({title, remedy}) {
 }
 
 function copyLink() {
-  const link = new URL(`#${localStorage.getItem(API)}/${location.hash.slice(1)}`, location.href);
-  copy(link.href, "Copied. Whoever has this link can read everything, until it expires.");
+  const address = new URL(`#${localStorage.getItem(API)}/${location.hash.slice(1)}`, location);
+  copy(address.href, "Copied. Until it expires, this link can do all that this page can.");
 }
 
 function header() {
@@ -9045,6 +9101,7 @@ function header() {
 }
 
 function roomPicker({hub, view, place}) {
+  if (hub.rooms.length < 2 && !hub.rooms[0]?.closed) return null;
   const rooms = hub.rooms.map(({room_id, closed}) => choice(
     closed ? `${room_id} (closed)` : room_id,
     {view: view.name, room: room_id},
@@ -9053,13 +9110,22 @@ function roomPicker({hub, view, place}) {
   return el("nav.row", {"aria-label": "Rooms"}, rooms, facts(purpose && named(purpose)));
 }
 
+// A view that fails says so: the last one, left in place, would pass for live.
+function viewBody(shown) {
+  if (shown.data.refusal) return panel("Nothing to show", quote(shown.data.refusal));
+  try {
+    return shown.view.draw(shown);
+  } catch (error) {
+    reportError(error);
+    return panel("This view cannot be drawn", quote(String(error)));
+  }
+}
+
 function content(shown) {
   if (!shown) return null;
   if (state.problem && shown.address !== location.hash) return empty("This view is not loaded.");
-  const {view, data} = shown;
   return el("div.stack", {"data-key": shown.address},
-    view.hasRoom && roomPicker(shown),
-    data.refusal ? panel("Nothing to show", empty(data.refusal)) : view.draw(shown));
+    shown.view.hasRoom && roomPicker(shown), viewBody(shown));
 }
 
 function wholePage() {
@@ -9090,7 +9156,7 @@ async function readPage(stamp) {
   const place = currentPlace();
   const hub = await read("overview");
   const readAt = Date.now();
-  place.room ??= hub.rooms[0]?.room_id;
+  place.room ||= hub.rooms[0]?.room_id;
   return {address, view, place, hub, stamp, readAt, data: await readView(view, place)};
 }
 

@@ -31,20 +31,20 @@ def lay_out(world, task_count):
 
 
 def work(world, minutes):
-    """Seats take and finish tasks at their own pace. One dies early, and its task passes on."""
+    """Seats take and finish tasks at their own pace. One dies at once, and its task passes on."""
     chance = random.Random(1)
     held = {}
     for minute in range(minutes):
         for name in SEATS:
             seat = world.seats[name]
-            if name == "gus" and minute > 20 and name in held:
+            if name == "gus" and name in held:
                 continue
-            if name not in held and chance.random() < 0.25:
+            if name not in held and chance.random() < 0.6:
                 if key := seat.take()["key"]:
                     held[name] = key.removeprefix("claim:")
             elif name in held and chance.random() < 0.1:
                 seat.claim(name=held.pop(name), status="done", result="Done; two sources differ.")
-            elif name in held and minute % 5 == 0:
+            elif name in held and minute % 5 == 4:
                 seat.claim(name=held[name])
         world.wait(60, step=60)
 
@@ -67,7 +67,7 @@ def confer(world):
     rude = world.ivo.say("Whoever wrote the summary cannot count.")["message_id"]
     world.ben.report(message_id=rude, reason="Rude, and no help.")
     world.jun.propose(message_ids=[ask.partition(".")[0]], note="Others will ask this too.")
-    world.wait(240)
+    world.wait(120)
 
 
 def report_spending(world):

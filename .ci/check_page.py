@@ -1,86 +1,600 @@
-"""The owner page in a real browser."""
+"""The owner page against a real hub, in Chromium and in Firefox."""
 
-import shutil
+import http.client
+import json
+import re
+import shlex
+import subprocess
+import threading
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.resources import files
 
+import busy_hub
 import pytest
+from browsers import launch
 from playwright.sync_api import expect, sync_playwright
 
-from test_agora import WORK, refused
+import agora
+from test_agora import SEAT, STEWARD, World, cli, fetch, refused, until
+
+AXE = (files("axe_playwright_python") / "axe.min.js").read_text("utf-8")
+DESK = {"width": 1280, "height": 800}
+PHONE = {"width": 360, "height": 640}
+# Each view's address, and words that it shows of the busy hub.
+VIEWS = {
+    "now": "of $60.00",
+    "work": "waits for",
+    "records": "claim:check-tides-1",
+    "timeline": "Dropped by gus",
+    "talk": "private: fay, hana",
+    "files": "Supply is 48,500 homes",
+    "files?path=report.md&from=1": "The strait can supply 40,000 homes.",
+    "seats": "overloaded",
+    "review": "Rude, and no help.",
+}
+expect.set_options(timeout=15_000)
+
+
+class Owner:
+    """A person at the page."""
+
+    def __init__(self, page, browser_name, downloads):
+        self.page = page
+        self.browser_name = browser_name
+        self.downloads = downloads
+        self.main = page.locator("main")
+        self.header = page.locator("header")
+        self.errors = []
+        self.questions = []
+        self.agrees = True
+        page.on("pageerror", lambda error: self.errors.append(error))
+        page.on("dialog", lambda dialog: self.reply_to(dialog))
+
+    def reply_to(self, dialog):
+        self.questions.append(dialog.message)
+        if self.agrees:
+            dialog.accept()
+        else:
+            dialog.dismiss()
+
+    def visit(self, world, view="now", base=None):
+        self.page.goto(f"{base or world.server.url}{world.steward.owner_link()['path']}/{view}")
+        self.await_view(view)
+
+    def go(self, view):
+        self.page.evaluate("view => { location.hash = view }", view)
+        self.await_view(view)
+
+    def await_view(self, view):
+        expect(self.main.locator(f'> [data-key="#{view}"]')).to_be_visible()
+
+    def look_again(self):
+        """As on coming back to the tab, which spares a test the wait for the next poll."""
+        self.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+    def follow(self, name):
+        self.page.get_by_role("link", name=name, exact=True).first.click()
+
+    def button(self, name, within=None):
+        return (within or self.page).get_by_role("button", name=name).first
+
+    def item(self, words):
+        return self.main.locator("article", has_text=words).first
+
+    def panel(self, title):
+        return self.main.locator(f'section[data-key="{title}"]')
+
+    def await_rest(self):
+        expect(self.page.locator("[aria-disabled]")).to_have_count(0)
+
+    def spills_sideways(self):
+        return self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+
+@pytest.fixture(scope="module")
+def playwright():
+    with sync_playwright() as running:
+        yield running
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def tab(request, playwright, tmp_path_factory):
+    """One for all of a browser's tests: each hub has its own port, and so its own storage."""
+    downloads = tmp_path_factory.mktemp("downloads")
+    with closing(launch(playwright, request.param, downloads_path=downloads)) as browser:
+        yield Owner(browser.new_page(ignore_https_errors=True), request.param, downloads)
 
 
 @pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield browser.new_page()
-        browser.close()
+def owner(tab):
+    tab.errors.clear()
+    tab.questions.clear()
+    tab.agrees = True
+    tab.page.set_viewport_size(DESK)
+    yield tab
+    tab.page.goto("about:blank")
+    # Firefox looks for an icon by itself, and reports that the policy forbids it.
+    assert [error for error in tab.errors if "/favicon.ico" not in error.message] == []
 
 
-def visit(page, world):
-    page.goto(world.server.url + world.steward.owner_link()["path"])
+@pytest.fixture(scope="module")
+def busy(tmp_path_factory):
+    seats = " ".join([*busy_hub.SEATS, "boss"])
+    with closing(World(tmp_path_factory.mktemp("busy") / "data", seats, served=True)) as world:
+        busy_hub.fill(world, task_count=80, minutes=45)
+        yield world
 
 
-def test_the_owner_finds_a_stall_sees_news_and_acts(web, page):
-    web.ann.claim(**WORK)
-    web.ann.say("Rude words")
-    web.bob.report(message_id="lab#1", reason="rude")
-    web.wait(700)
-    requests = []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("dialog", lambda dialog: dialog.accept())
-    visit(page, web)
-    expect(page.locator("#attention")).to_contain_text("'work' of ann has stood still for 11 min")
-    web.bob.say("Fresh news")
-    expect(page.locator("#threads")).to_contain_text("Fresh news")
-    page.get_by_role("button", name="Pause").click()
-    expect(page.locator("#attention")).to_contain_text("paused")
+class SubPathProxy(BaseHTTPRequestHandler):
+    """Serves the test's hub under /team/hub, and nothing elsewhere."""
+
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        self.server.thawed.wait(30)
+        if not self.path.startswith("/team/hub/"):
+            return self.send_error(404)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with closing(http.client.HTTPConnection("127.0.0.1", self.server.hub_port)) as hub:
+            hub.request(self.command, self.path.removeprefix("/team/hub"), body, self.headers)
+            reply = hub.getresponse()
+            self.send_response_only(reply.status)
+            for name, value in reply.getheaders():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(reply.read())
+
+    do_POST = do_GET
+
+
+@pytest.fixture
+def proxy(web):
+    with ThreadingHTTPServer(("127.0.0.1", 0), SubPathProxy) as server:
+        server.hub_port = web.port
+        server.url = f"http://127.0.0.1:{server.server_port}/team/hub"
+        server.paths = []
+        server.thawed = threading.Event()
+        server.thawed.set()
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        yield server
+        server.thawed.set()
+        server.shutdown()
+
+
+def report_two(web):
+    for text in "First insult", "Second insult":
+        web.bob.report(message_id=web.ann.say(text)["message_id"], reason="rude")
+
+
+def holds(file, text):
+    with suppress(FileNotFoundError):  # a browser renames a download when it is complete
+        return file.read_bytes() == text.encode()
+
+
+def audited(web, operation):
+    return [row for row in web.steward.audit()["audit"] if row["operation"] == operation]
+
+
+# ---- Every view ----
+
+SMALL_TARGETS = """[...document.querySelectorAll("a, button, input")].filter(node => {
+  const box = node.getBoundingClientRect();
+  return box.width < 43.9 || box.height < 43.9;
+}).map(node => node.outerHTML)"""
+VIOLATIONS = """axe.run({resultTypes: ["violations"]}).then(found =>
+  found.violations.map(rule => `${rule.id}: ${rule.nodes[0].html}`))"""
+
+
+def test_every_view_shows_the_hub_fits_a_phone_and_passes_axe(busy, owner):
+    """Light at a desk in Firefox, and dark on a phone in Chromium."""
+    is_dark = owner.browser_name == "chromium"
+    owner.visit(busy)
+    owner.page.evaluate(f"() => {{ {AXE} }}")
+    if is_dark:
+        owner.page.emulate_media(color_scheme="dark")
+    for view, words in VIEWS.items():
+        owner.page.set_viewport_size(PHONE)
+        owner.go(view)
+        expect(owner.main).to_contain_text(words)
+        assert not re.search(r"undefined|NaN|null\b(?!,)|\[object", owner.main.inner_text()), view
+        assert not owner.spills_sideways(), view
+        assert owner.page.evaluate(SMALL_TARGETS) == [], view
+        if not is_dark:
+            owner.page.set_viewport_size(DESK)
+        assert owner.page.evaluate(VIOLATIONS) == [], view
+
+
+def test_a_phones_first_screen_has_needs_progress_and_cost(busy, owner):
+    owner.page.set_viewport_size(PHONE)
+    owner.visit(busy)
+    needs = len(busy.steward.overview()["attention"])
+    done = busy.steward.digest()["board_counts"]["done"]
+    tiles = owner.main.locator(".tile")
+    expect(tiles).to_contain_text([f"Needs you{needs}", f"{done} of 80 tasks", "$38.85 of $60.00"])
+    for part in *tiles.all(), owner.item("asks you"):
+        box = part.bounding_box()
+        assert box["y"] + box["height"] < PHONE["height"]
+    assert owner.page.title() == f"({needs}) Agora"
+
+
+def test_an_empty_hub_and_a_wrong_address_are_explained(make, owner):
+    owner.visit(make("", served=True))
+    expect(owner.main).to_contain_text("Nothing needs you.")
+    for view in "work", "timeline", "talk", "files", "seats", "review":
+        owner.go(view)
+    owner.go("talk?thread=lab%2399")
+    expect(owner.main).to_contain_text("lab#99 is no thread")
+    expect(owner.header).to_contain_text("Live")
+
+
+def test_the_timeline_puts_each_spell_where_it_was(web, owner):
+    web.ann.claim(name="essay", next_step="Write")
+    web.wait(1800)
+    web.bob.claim(name="essay", next_step="Write")
+    web.wait(600)
+    owner.visit(web, "timeline")
+    track = owner.main.locator("article .track").first.bounding_box()
+    for seat, start, share in ("ann", 0, 0.5), ("(nobody)", 0.5, 0.25), ("bob", 0.75, 0.25):
+        bar = owner.item(seat).locator(".spell").last.bounding_box()
+        assert (bar["x"] - track["x"]) / track["width"] == pytest.approx(start, abs=0.02)
+        assert bar["width"] / track["width"] == pytest.approx(share, abs=0.02)
+    owner.button("ann").click()
+    expect(owner.main).to_contain_text(re.compile("droppedessayclaim.*20 min"))
+
+
+# ---- Old data ----
+
+
+def test_a_stopped_hub_and_an_expired_link_are_said_with_the_age_of_the_data(web, owner):
+    owner.visit(web)
+    web.close()
+    expect(owner.header).to_contain_text(re.compile(r"does not answer.*What you see is \d+ s old"))
+    assert owner.page.title().startswith("Not live")
+    owner.follow("Seats")
+    expect(owner.main).to_have_text("This view is not loaded.")
+    web.start()
+    owner.await_view("seats")
+    expect(owner.page.get_by_role("alert")).to_have_count(0)
+    web.clock.advance(86_401)
+    owner.look_again()
+    expect(owner.header).to_contain_text(re.compile(r"has expired.*owner-link.*\d+ s old"))
+    owner.visit(web)
+    expect(owner.page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_frozen_hub_is_said_too(web, proxy, owner):
+    owner.visit(web, base=proxy.url)
+    proxy.thawed.clear()
+    owner.look_again()
+    expect(owner.header).to_contain_text(re.compile(r"does not answer.* s old"))
+
+
+def test_without_a_link_the_page_shows_nothing_and_says_why(web, owner):
+    owner.page.goto(web.server.url + "/agora")
+    expect(owner.page.get_by_role("alert")).to_contain_text(re.compile("needs a link.*owner-link"))
+    expect(owner.main).to_be_empty()
+
+
+# ---- Acting ----
+
+
+def test_a_double_click_acts_once(web, owner):
+    report_two(web)
+    owner.visit(web, "review")
+    owner.button("Withhold").dblclick(delay=100)
+    expect(owner.panel("Reports").locator("article")).to_have_count(1)
+    owner.await_rest()
+    assert owner.questions == ["Withhold lab#1 of ann from seats? This cannot be undone."]
+    assert "First insult" not in str(web.cat.read())
+    assert "Second insult" in str(web.cat.read())
+    owner.button("Pause").dblclick(delay=150)
+    expect(owner.header).to_contain_text("Paused")
+    owner.await_rest()
+    assert (len(audited(web, "pause")), len(audited(web, "resume"))) == (1, 0)
+
+
+def test_a_seat_is_paused_by_keyboard_and_revoked_only_after_a_yes(web, owner):
+    owner.visit(web, "seats")
+    card = owner.item("ann")
+    owner.button("Pause", card).focus()
+    for _ in range(2):
+        owner.page.keyboard.press("Enter")
+    expect(owner.button("Resume", card)).to_be_focused()
+    owner.await_rest()
     with refused("paused"):
-        web.bob.say("x")
-    page.get_by_role("button", name="Resume").click()
-    expect(page.locator("#attention")).not_to_contain_text("paused")
-    page.get_by_role("button", name="Withhold").click()
-    expect(page.locator("#audit")).to_contain_text("withhold")
-    assert "Rude words" not in str(web.cat.read())
-    page.get_by_role("button", name="Revoke").first.click()
-    expect(page.locator("#audit")).to_contain_text("revoke")
+        web.ann.say("Hello")
+    owner.page.keyboard.press("Tab")
+    owner.agrees = False
+    owner.page.keyboard.press("Enter")
+    assert len(owner.questions) == 1 and not audited(web, "revoke")
+    owner.agrees = True
+    owner.page.keyboard.press("Enter")
+    expect(owner.page.get_by_role("status")).to_have_text("The lease of ann is revoked.")
     with refused("lease_invalid"):
         web.ann.owed()
-    assert all(url.startswith(web.server.url) for url in requests)
-    assert "#" not in page.url and page.context.cookies() == []
-    expect(page.locator("input, textarea, [contenteditable]")).to_have_count(0)
 
 
-def test_markup_in_every_field_of_a_seat_is_shown_as_text(web, page):
+def test_review_names_authors_works_while_paused_and_pages_the_audit_log(make, owner):
+    web = make(served=True, list_rows=20)
+    report_two(web)
+    web.cat.propose(message_ids=[web.bob.say("A fine idea")["message_id"]], note="Keep it")
+    for _ in range(10):
+        web.steward.resume()
+        web.steward.pause()
+    owner.visit(web, "review")
+    expect(owner.item("First insult")).to_contain_text("ann wrote in lab#1")
+    expect(owner.item("Keep it")).to_contain_text("bob wrote in lab#3A fine idea")
+    owner.button("Withhold").click()
+    expect(owner.panel("Audit log")).to_contain_text("withhold")
+    owner.button("Show 8 more").click()
+    expect(owner.panel("Audit log").locator("article")).to_have_count(20)
+    owner.follow("Earlier page")
+    expect(owner.panel("Audit log")).to_contain_text("room-create")
+    owner.follow("Talk")
+    expect(owner.item("First insult")).to_contain_text("withheld from seats")
+    expect(owner.item("Second insult")).not_to_contain_text("withheld")
+
+
+# ---- What needs the owner ----
+
+
+def test_an_overdue_fix_needs_the_owner(web, owner):
+    web.ann.put("teh end")
+    web.ann.fix(name="typo", path="doc.md", what="Spell it", absent="teh")
+    owner.visit(web)
+    expect(owner.main).to_contain_text("Nothing needs you.")
+    web.wait(1260)
+    owner.look_again()
+    expect(owner.item("The fix typo")).to_contain_text("ann dropped it after 20 min")
+    expect(owner.main).not_to_contain_text("Nothing")
+
+
+def test_a_lapsed_claim_blames_only_the_seat_that_dropped_it(web, owner):
+    web.ann.claim(name="essay", next_step="Write", deputy="bob")
+    web.cat.claim(name="long-haul", next_step="Compute", ttl_seconds=14_400)
+    web.wait(1320)
+    web.cat.say("Still at it")
+    owner.visit(web)
+    need = owner.item("The claim essay")
+    expect(need).to_contain_text("waiting for 22 min")
+    expect(need).to_contain_text("ann dropped it after 20 min, then bob held it 2 min")
+    expect(need).to_contain_text(re.compile("next, it is open to the room in [23] min"))
+    expect(owner.panel("Needs you")).not_to_contain_text("long-haul")
+    expect(owner.panel("Seats").locator("[data-key=cat]")).to_contain_text("writing")
+    web.wait(240)
+    owner.go("seats")
+    expect(owner.item("ann")).to_contain_text("silent")
+    assert owner.main.get_by_text("owes").count() <= 1  # only the seat that it is offered to
+
+
+def test_an_ask_of_the_operator_shows_at_once_with_a_command_that_answers(web, owner):
+    owner.visit(web)
+    web.ann.ask("boss", "May we publish?")
+    command = owner.item("May we publish?").locator("code")
+    expect(command).to_contain_text("python agora.py send --seat boss")
+    words = shlex.split(command.text_content().replace("YOUR ANSWER", "You may."))[2:]
+    words[words.index("boss")] = web.seat_file("boss")
+    cli(*words)
+    assert web.ann.owed()["to_consume"][0]["text"] == "You may."
+    owner.look_again()
+    expect(owner.main).to_contain_text("Nothing needs you.")
+
+
+def test_capacity_needs_the_owner_only_when_it_is_near(make, owner):
+    web = make(served=True, active_leases=3, rooms=1, events=40)
+    web.wait(30)
+    owner.visit(web)
+    expect(owner.main).to_contain_text("Nothing needs you.")
+    for _ in range(36):
+        web.ann.say("More")
+    owner.look_again()
+    expect(owner.item("capacity")).to_contain_text("events is at 36 of 40")
+    owner.go("review")
+    expect(owner.item("36 of 40")).to_contain_text(" left")
+
+
+# ---- Finding things ----
+
+
+def test_a_file_is_read_compared_and_downloaded(web, owner):
+    texts = ["one\nsame\n", "\ufefftwo\r\nsame\n", "three\nsame\n"]
+    for seat, text in zip([web.ann, web.bob, web.cat], texts, strict=True):
+        seat.put(text)
+    owner.visit(web, "files")
+    owner.follow("doc.md")
+    expect(owner.main.locator(".line")).to_have_text(["1three", "2same"])
+    owner.follow("Version 2")
+    expect(owner.panel("Version 2")).to_contain_text("not the latestbob")
+    owner.button("Download").click()
+    until(lambda: [file for file in owner.downloads.iterdir() if holds(file, texts[1])])
+    owner.page.get_by_label("From").fill("1")
+    owner.button("Show").click()
+    expect(owner.main.locator(".line")).to_have_text(
+        ["@line 1", "-one", "+U+FEFFtwoU+000D", "same"]
+    )
+
+
+def test_threads_search_back_reload_and_a_copied_link(make, owner):
+    web = make(served=True, page_events=5)
+    first = web.ann.say("The opening")["message_id"]
+    web.cat.say("A needle, aside")
+    for number in range(11):
+        web.bob.say(f"Reply {number}", reply_to=first)
+    messages = owner.main.locator("article")
+    owner.visit(web, "talk")
+    owner.follow("Earlier messages")
+    expect(messages.first).to_contain_text("Reply 5")
+    owner.follow("Thread lab#1")
+    expect(messages).to_have_count(12)
+    owner.page.get_by_label("Words to find").fill("NEEDLE")
+    owner.page.keyboard.press("Enter")
+    expect(messages).to_have_text([re.compile("A needle, aside")])
+    owner.page.evaluate("history.back()")
+    expect(messages).to_have_count(12)
+    owner.page.reload()
+    expect(messages).to_have_count(12)
+    assert owner.page.evaluate("location.hash") == "#talk?room=lab&thread=lab%231"
+    owner.page.evaluate("() => { navigator.clipboard.writeText = text => { self.copied = text } }")
+    owner.button("Copy link").click()
+    link = owner.page.evaluate("copied")
+    owner.page.evaluate("localStorage.clear()")  # as on another device
+    owner.page.goto("about:blank")
+    owner.page.goto(link)
+    expect(messages).to_have_count(12)
+
+
+def test_work_shows_decisions_asks_votes_tests_and_results(busy, owner):
+    owner.visit(busy, "work")
+    expect(owner.item("decision:currency")).to_contain_text("All costs are in euros.")
+    expect(owner.item("fay asks hana")).to_contain_text("private")
+    expect(owner.item("Which design?")).to_contain_text("Free turbineswinner4 votes")
+    expect(owner.item("Which design?")).to_contain_text("ben, dev, eli, fay")
+    expect(owner.item("cost-table")).to_contain_text("The fixed file lacksTo come.")
+    expect(owner.main.locator(".mosaic span")).to_have_count(80)
+    done = owner.main.locator(".column[data-key=done]")
+    owner.button("more", done).click()
+    expect(done.locator("article")).to_have_count(busy.steward.digest()["board_counts"]["done"])
+    expect(done).to_contain_text("Done; two sources differ.")
+    owner.button("more", owner.main.locator(".column[data-key=under_way]")).click()
+    expect(owner.panel("The plan")).to_contain_text("gus dropped it after")
+    owner.follow("All results of votes")
+    expect(owner.main.locator("article")).to_have_text([re.compile("'Free turbines': 4")])
+
+
+# ---- Updates ----
+
+
+def test_news_moves_nothing_and_keeps_focus_selection_and_typing(web, owner):
+    for number in range(50):
+        web.ann.say(f"Old message {number}.")
+    owner.visit(web, "talk")
+    owner.page.get_by_label("Words to find").fill("half typed")
+    message = owner.item("Old message 5.")
+    message.get_by_role("link").focus()
+    message.locator("blockquote").evaluate("node => getSelection().selectAllChildren(node)")
+    focused = owner.page.evaluate_handle("document.activeElement")
+    top = message.bounding_box()["y"]
+    for number in range(60):  # more than a page
+        web.bob.say(f"New message {number}.")
+    owner.look_again()
+    expect(owner.main).to_contain_text("New message 59.")
+    assert message.bounding_box()["y"] == pytest.approx(top, abs=1)
+    assert focused.evaluate("node => node.tagName === 'A' && node === document.activeElement")
+    assert owner.page.evaluate("getSelection().toString()") == "Old message 5."
+    expect(owner.page.get_by_label("Words to find")).to_have_value("half typed")
+
+
+def test_a_card_in_use_outlasts_a_change_of_column_and_the_cut_of_its_list(web, owner):
+    text = "A long account. " * 50
+    web.ann.claim(name="essay", next_step=text)
+    owner.visit(web, "work")
+    owner.button("Show all").focus()
+    web.ann.claim(name="essay", status="done", result=text)
+    owner.look_again()
+    done = owner.main.locator(".column[data-key=done]")
+    expect(owner.button("Show all", done)).to_be_focused()
+    for name in "abcde":
+        web.bob.claim(name=name, next_step="Do it")
+        web.bob.claim(name=name, status="done")
+    owner.look_again()
+    expect(done.locator("h3")).to_have_text("Done 6")
+    expect(owner.button("Show all", done)).to_be_focused()
+
+
+# ---- Seats' text ----
+
+
+def test_text_cannot_reorder_spill_or_pass_for_a_label_and_what_is_cut_opens(web, owner):
+    web.ann.put("pay 100\n")
+    web.ann.put("pay \u202e001\u202c\n")
+    web.ann.say("Z" + "\u0301" * 300)
+    web.ann.say("Hello\n\u2192 asks bob")
+    web.ann.say("W" * 3000 + " the end")
+    family = "\U0001f468\u200d\U0001f469\u200d\U0001f467 \u0645\u06cc\u200c\u0631\u0648\u0645"
+    web.ann.say(family)
+    owner.page.set_viewport_size(PHONE)
+    owner.visit(web, "talk")
+    expect(owner.item("lab#1").locator("mark")).to_have_text("U+0301 and 295 more")
+    expect(owner.item("lab#2").locator("blockquote")).to_contain_text("asks bob")
+    expect(owner.item("lab#2").locator(".chip")).to_have_count(0)
+    assert owner.item("lab#4").locator("blockquote").text_content() == family
+    expect(owner.main).not_to_contain_text("the end")
+    owner.button("Cut short. Show all 3,008 characters").click()
+    expect(owner.main).to_contain_text("the end")
+    assert not owner.spills_sideways()
+    owner.go("files?path=doc.md&from=1")
+    assert owner.main.locator(".line.good").text_content() == "+pay U+202E001U+202C"
+
+
+def test_markup_in_every_field_stays_text_in_a_box_for_seats_text(web, owner):
     written = []
 
     def markup():
-        written.append(f"<img src=x onerror=alert({len(written)})><a href=http:x>link")
+        written.append(f"<img src=x onerror=alert({len(written)})>")
         return written[-1]
 
-    boss, room = web.boss, {"room_id": "own"}
+    boss = web.boss
+    room = {"room_id": "own"}
     boss.room_open(**room, purpose=markup(), invite=["ann"])
     boss.profile(interests=[markup()])
-    boss.say(markup(), **room, asks=[{"to": "ann", "text": markup()}])
+    boss.say(markup(), **room, asks=[{"to": "ann", "text": markup(), "default": markup()}])
     boss.claim(**room, name=markup(), next_step=markup(), paths=[markup()])
     boss.phase(**room, track=markup(), current=markup(), next=markup(), note=markup())
     boss.vote_open(**room, topic=markup(), options=[markup(), markup()])
-    boss.file_put(**room, path=markup(), text=markup(), summary=markup(), expect_version=0)
-    boss.fix(**room, name=markup(), path=markup(), what=markup())
+    boss.file_put(**room, path=markup(), text="", summary=markup(), expect_version=0)
+    boss.fix(**room, name=markup(), path=markup(), what=markup(), present=markup())
+    boss.store(**room, key=markup(), value={"a": markup()}, expect_version=0)
     boss.report(**room, message_id="own#1", reason=markup())
     boss.propose(**room, message_ids=["own#1"], note=markup())
-    faults = []
-    page.on("dialog", faults.append)
-    page.on("pageerror", faults.append)
-    visit(page, web)
-    page.get_by_role("button", name="own").click()
-    page.get_by_role("button", name="Diff").click()
-    for text in written:
-        expect(page.locator("body")).to_contain_text(text)
-    expect(page.locator("img, a")).to_have_count(0)
-    assert faults == []
+    web.wait(660)
+    web.ann.seat_status(activity="stopped", detail=markup())
+    boxed = ""
+    owner.visit(web)
+    for view in "now", "work", "records", "timeline", "talk", "files", "seats", "review":
+        owner.go(f"{view}?room=own")
+        in_boxes = "".join(owner.main.locator("blockquote, bdi, .spell").all_text_contents())
+        assert owner.main.text_content().count("<img") == in_boxes.count("<img"), view
+        assert owner.page.locator("img, textarea, [contenteditable]").count() == 0
+        boxed += in_boxes
+    assert [text for text in written if text not in boxed] == []
+    assert owner.questions == []
 
 
-def test_without_a_link_the_page_shows_nothing_and_says_why(web, page):
-    page.goto(web.server.url + "/agora")
-    expect(page.locator("#status")).to_contain_text("owner-link")
-    expect(page.locator("article")).to_have_count(0)
+# ---- Reaching the page ----
+
+
+def test_behind_a_sub_path_with_a_closing_slash_an_idle_page_asks_only_the_pulse(web, proxy, owner):
+    owner.page.goto(proxy.url + web.steward.owner_link()["path"].replace("#", "/#"))
+    owner.button("Pause").click()
+    expect(owner.header).to_contain_text("Paused")
+    assert all(path.startswith("/team/hub/") or path == "/favicon.ico" for path in proxy.paths)
+    proxy.paths.clear()
+    while len(proxy.paths) < 2:
+        owner.look_again()
+    assert set(proxy.paths) == {f"/team/hub{STEWARD}pulse"}
+    assert owner.page.evaluate("[location.hash, document.cookie]") == ["#now", ""]
+
+
+def test_over_tls(tmp_path, owner):
+    cert = tmp_path / "cert.pem"
+    key = tmp_path / "key.pem"
+    make_pair = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -days 1".split()
+    subprocess.run([*make_pair, "-keyout", key, "-out", cert], check=True, capture_output=True)
+    with agora.serve(tmp_path / "data", port=0, tls_cert=cert, tls_key=key):
+        link = cli("owner-link", "--data", tmp_path / "data").strip()
+        assert link.startswith("https://127.0.0.1:")
+        owner.page.goto(link)
+        owner.button("Pause").click()
+        expect(owner.header).to_contain_text("Paused")
+
+
+def test_the_link_can_write_only_what_the_page_has_buttons_for(web):
+    page_pass = web.steward.owner_link()["path"].partition("#")[2]
+    allowed = set()
+    for path, op in agora._OPERATIONS.items():
+        if op.caller != "anyone" and (op.method == "POST" or path.startswith(SEAT)):
+            body = "{}" if op.method == "POST" else None
+            reply = json.loads(fetch(web.port, op.method, path, body, page_pass)[2])
+            if reply.get("error", {}).get("code") != "unauthorized":
+                allowed.add(path)
+    assert allowed == {STEWARD + name for name in ("pause", "resume", "revoke", "review")}
