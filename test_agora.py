@@ -5282,7 +5282,7 @@ def test_a_pause_takes_no_work_from_the_seat(web, driven, whom):
     web.bob.claim(name="work", next_step="go", deputy="ann")
     web.steward.pause(**whom)
     driver.step()
-    assert seat_shown(web, "bob")["detail"] == "paused"
+    assert seat_shown(web, "bob")["activity"] == "stopped"
     web.steward.resume(**whom)
     web.wait(1)
     assert web.bob.row("claim:work")["owner"] == "bob"
@@ -5476,7 +5476,7 @@ def test_pausing_or_revoking_a_seat_ends_its_running_turn(web, witness):
         for whom in {"fellow_id": "bob"}, {}:
             lines = witness.turn()
             web.steward.pause(**whom)
-            until(lambda: seat_shown(web, "bob")["detail"] == "paused")
+            until(lambda: seat_shown(web, "bob")["activity"] == "stopped")
             assert_warned_and_gone(lines, seconds=0)
             web.steward.resume(**whom)
         lines = witness.turn()

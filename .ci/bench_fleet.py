@@ -11,8 +11,11 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
+
+from bench_report import in_turns, report, seconds_of
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
@@ -29,11 +32,6 @@ TURN = f"""#!/bin/bash
 {agora._shell_line(agora._quick_command("main", "inbox"))}
 echo '{{"type": "usage", "tokens": {TURN_TOKENS}}}'
 """
-
-
-def report(measure, value, most, figures):
-    verdict = "met" if value <= most else "MISSED"
-    print(f"{measure:44}{value:8.2f}  {verdict:7}(at most {most})  {figures}", flush=True)
 
 
 @contextmanager
@@ -77,8 +75,8 @@ def idle(fleet, data):
     before = cpu_seconds(fleet.pid)
     time.sleep(IDLE_SECONDS)
     share = 100 * (cpu_seconds(fleet.pid) - before) / IDLE_SECONDS
-    report("idle, 16 seats and their hub: % of a core", share, 1, f"over {IDLE_SECONDS} s")
-    report("idle: turns", spent(data)["turns"], 0, "")
+    report("idle, 16 seats and their hub: % of a core", f"over {IDLE_SECONDS} s", share, most=1)
+    report("idle: turns", "", spent(data)["turns"], most=0)
 
 
 def waking(fleet, owner, listener):
@@ -90,13 +88,12 @@ def waking(fleet, owner, listener):
         times.append(1000 * (time.perf_counter() - started))
         await_line(fleet, f"{seat}: turn")
     figures = f"median of {len(times)}; the slowest {max(times):.0f}"
-    report("from an ask to its seat's command, ms", median(times), 250, figures)
+    report("from an ask to its seat's command, ms", figures, median(times), most=250)
 
 
-def seconds_of(command, stdin=b""):
-    started = time.perf_counter()
-    subprocess.run(command, input=stdin, stdout=subprocess.DEVNULL, check=True)
-    return time.perf_counter() - started
+def seconds_to_run(command, stdin=b""):
+    quiet = {"stdout": subprocess.DEVNULL, "check": True}
+    return partial(seconds_of, partial(subprocess.run, command, input=stdin, **quiet))
 
 
 def hook(data):
@@ -107,12 +104,13 @@ def hook(data):
     first_release.write_bytes(source.stdout or (ROOT / "agora.py").read_bytes())
     against = "1.0.0's" if source.stdout else "this release's"
     event = b'{"hook_event_name": "PostToolUse"}'
-    hooks, oweds = [], []
-    for _ in range(15):
-        hooks.append(seconds_of(agora._quick_command("main", "hook", *seat), event))
-        oweds.append(seconds_of([sys.executable, first_release, "owed", *seat]))
-    figures = f"{1000 * median(hooks):.0f} ms; {against} `owed` {1000 * median(oweds):.0f} ms"
-    report("`hook` with nothing new, x `owed`", median(hooks) / median(oweds), 1, figures)
+    ours, owed = in_turns(
+        15,
+        seconds_to_run(agora._quick_command("main", "hook", *seat), event),
+        seconds_to_run([sys.executable, first_release, "owed", *seat]),
+    )
+    figures = f"{1000 * ours:.0f} ms; {against} `owed` {1000 * owed:.0f} ms"
+    report("`hook` with nothing new, x `owed`", figures, ours / owed, most=1)
 
 
 def overspending(measure, most):
@@ -125,7 +123,7 @@ def overspending(measure, most):
     a_turn = TURN_TOKENS if measure == "tokens" else 1
     figures = f"{total:,} of {most:,}, with 16 seats asked at once"
     allowed = 0 if measure == "turns" else 1
-    report(f"over a budget in {measure}, in turns", (total - most) / a_turn, allowed, figures)
+    report(f"over a budget in {measure}, in turns", figures, (total - most) / a_turn, most=allowed)
 
 
 def main():
