@@ -1,6 +1,7 @@
-"""The benchmark: this hub, agorahub and a bare floor, in one run on Linux. It asserts nothing.
+"""The benchmark: this hub against agorahub, release 1.0.0 and a bare floor, in one run on Linux.
 
 python .ci/bench.py [SECTION...], where the sections are: start rates owed waking idle files
+It asserts nothing. bench_lock.py, bench_work.py and bench_growth.py measure the hub as it fills.
 """
 
 import random
@@ -9,16 +10,17 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from bench_hubs import Agora, Compiled, Floor, Hub, Line, Peer
+from bench_hubs import Agora, Compiled, Floor, Hub, Line, Peer, Released
 from bench_report import in_turns, report, seconds_of
 
 ROUNDS = 5
 API = Agora.API
+COMPARED = (Agora, Peer, Released, Floor)
 
 
 @contextmanager
@@ -43,18 +45,22 @@ def per_second(jobs: list[Callable[[], object]]) -> float:
 
 
 def start() -> None:
-    def once(kind: type[Hub], figure: str) -> float:
+    def start_ms(kind: type[Hub]) -> float:
         with running(kind) as hub:
-            time.sleep(0.5 * (figure == "memory"))
-            return hub.megabytes() if figure == "memory" else hub.start_seconds * 1000
+            return hub.start_seconds * 1000
 
-    ours, peer, floor = in_turns(ROUNDS, *(partial(once, k, "start") for k in (Agora, Peer, Floor)))
-    figures = f"{ours:.0f} ms, agorahub {peer:.0f}, floor {floor:.0f}"
+    def megabytes(kind: type[Hub]) -> float:
+        with running(kind) as hub:
+            time.sleep(0.5)
+            return hub.megabytes()
+
+    ours, peer, old, floor = in_turns(ROUNDS, *(partial(start_ms, kind) for kind in COMPARED))
+    figures = f"{ours:.0f} ms, agorahub {peer:.0f}, 1.0.0 {old:.0f}, floor {floor:.0f}"
     report("start to listening, x agorahub", figures, ours / peer, most=0.25)
-    ours, peer, floor = (once(kind, "memory") for kind in (Agora, Peer, Floor))
-    figures = f"{ours:.0f} MB, agorahub {peer:.0f}, floor {floor:.0f}"
+    ours, peer, old, floor = map(megabytes, COMPARED)
+    figures = f"{ours:.0f} MB, agorahub {peer:.0f}, 1.0.0 {old:.0f}, floor {floor:.0f}"
     report("idle memory as a script, x agorahub", figures, ours / peer, most=1)
-    report("idle memory from bytecode, MB", "", once(Compiled, "memory"), most=30)
+    report("idle memory from bytecode, MB", "", megabytes(Compiled), most=30)
 
 
 def rates() -> None:
@@ -64,16 +70,18 @@ def rates() -> None:
             return per_second([partial(hub.send, line) for line in lines])
         return per_second([partial(lines[0].raw, hub.paths(lines[0])[what])])
 
-    with running(Agora) as agora, running(Peer) as agorahub, running(Floor) as bare:
+    with ExitStack() as stack:
+        hubs = [stack.enter_context(running(kind)) for kind in COMPARED]
         for title, what, clients, target in [
             ("sends, 1 client", "sends", 1, 8),
             ("sends, 8 clients", "sends", 8, 10),
             ("empty polls", "empty", 1, 12),
             ("50-event pages", "page", 1, 18),
         ]:
-            measures = [partial(measure, hub, what, clients) for hub in (agora, agorahub, bare)]
-            ours, peer, floor = in_turns(ROUNDS, *measures)
-            figures = f"{ours:.0f}/s, agorahub {peer:.0f}, floor {floor:.0f} ({floor / peer:.1f} x)"
+            measures = [partial(measure, hub, what, clients) for hub in hubs]
+            ours, peer, old, floor = in_turns(ROUNDS, *measures)
+            figures = f"{ours:.0f}/s, agorahub {peer:.0f}, 1.0.0 {old:.0f} ({old / peer:.1f} x), "
+            figures += f"floor {floor:.0f} ({floor / peer:.1f} x)"
             report(f"{title}, x agorahub", figures, ours / peer, target)
 
 
@@ -101,20 +109,25 @@ def owed() -> None:
     report("owed at 10,000, x agorahub", f"{ours:.2f} ms, agorahub {peer:.1f}", peer / ours, 50)
 
 
-def waking() -> None:
-    with running(Agora) as hub:
+def ms_to_wake(kind: type[Hub]) -> float:
+    with running(kind) as hub:
         asker, lines = hub.seat("asker"), [hub.seat(f"seat{n}") for n in range(16)]
         newest, delays = asker.json(API + "wake")["next_cursor"], []
         for line in lines:
             line.write(f"{API}wake?wait=25&cursor={newest}")
-        for turn in range(160):
+        for turn in range(64):
             time.sleep(0.02)
             line, started = lines[turn % 16], time.perf_counter()
             hub.ask(asker, f"seat{turn % 16}")
             assert b'"ask"' in line.read()
             delays.append((time.perf_counter() - started) * 1000)
             line.write(f"{API}wake?wait=25&cursor={asker.json(API + 'wake')['next_cursor']}")
-    report("ask to wake, 16 waiting, ms", f"worst {max(delays):.1f}", median(delays), most=5)
+    return median(delays)
+
+
+def waking() -> None:
+    ours, old = in_turns(3, partial(ms_to_wake, Agora), partial(ms_to_wake, Released))
+    report("ask to wake, 16 waiting, ms", f"1.0.0 {old:.1f}", ours, most=5)
 
 
 def idle() -> None:
@@ -146,7 +159,7 @@ def hard_files() -> Iterator[tuple[str, list[str]]]:
     yield "alternate lines changed", ["".join(f"{n}\n{k}\n" for n in range(5000)) for k in "ab"]
 
 
-def files() -> None:
+def ms_behind_files(kind: type[Hub]) -> float:
     def rewrite(line: Line, path: str, texts: list[str]) -> None:
         file = {"room_id": "lab", "path": path}
         line.raw(API + "file-put", file | {"text": "seed", "expect_version": 0})
@@ -161,14 +174,19 @@ def files() -> None:
                 API + "fix", file | {"name": f"{path}-{n}", "status": "dropped", "reason": "x"}
             )
 
-    with running(Agora) as hub, ThreadPoolExecutor(1) as pool:
+    with running(kind) as hub, ThreadPoolExecutor(1) as pool:
         writer, other, waits = hub.seat("ann"), hub.seat("bob"), []
-        for number, (name, texts) in enumerate(hard_files()):
+        for number, (_, texts) in enumerate(hard_files()):
             job = pool.submit(rewrite, writer, str(number), texts * 3)
             while not job.done():
-                waits.append((seconds_of(partial(other.raw, API + "rooms")) * 1000, name))
+                waits.append(seconds_of(partial(other.raw, API + "rooms")) * 1000)
             job.result()
-    report("longest wait behind a file, ms", max(waits)[1], max(waits)[0], most=100)
+    return max(waits)
+
+
+def files() -> None:
+    ours, old = in_turns(3, partial(ms_behind_files, Agora), partial(ms_behind_files, Released))
+    report("longest wait behind a file, ms", f"1.0.0 {old:.0f}", ours, most=100)
 
 
 if __name__ == "__main__":

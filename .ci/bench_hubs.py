@@ -1,4 +1,4 @@
-"""How the benchmark starts and calls this hub, agorahub and the floor, all on loopback."""
+"""How the benchmark starts and calls this hub, its last release, agorahub and the floor."""
 
 import json
 import os
@@ -13,7 +13,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).parent.parent
+from released import ROOT, write_released
+
 PEER = "agorahub==0.17.4"
 TEXT = "The second chapter still contradicts the timeline in the first. " * 3
 
@@ -88,15 +89,19 @@ class Hub:
 class Agora(Hub):
     API = "/api/fellow/agora/"
 
+    def program(self) -> Path:
+        return ROOT / "agora.py"
+
     def command(self) -> tuple[list[Any], dict[str, str]]:
-        document = json.loads((ROOT / "agora.json").read_bytes())
+        program = self.program()
+        document = json.loads(program.with_name("agora.json").read_bytes())
         names = [*document["limits"], *document["collaboration"]["limits"]]
         lifted = [name for name in names if "_per_minute_" in name]
         lifted += ["events", "idempotency_records", "database_bytes"]
         limits = dict.fromkeys(lifted, 10**10) | {"active_leases": 17, "sweep_seconds": 2}
         (self.folder / "config.json").write_text(json.dumps({"limits": limits}))
         flags = ["--data", "data", "--config", "config.json", "--port", str(self.port)]
-        return [sys.executable, ROOT / "agora.py", *flags], {}
+        return [sys.executable, program, *flags], {}
 
     def steward(self) -> Line:
         return Line(self.port, (self.folder / "data/steward.key").read_text().strip())
@@ -136,6 +141,11 @@ class Compiled(Agora):
     def command(self) -> tuple[list[Any], dict[str, str]]:
         py_compile.compile(shutil.copy(ROOT / "agora.py", self.folder))
         return [sys.executable, "-m", "agora", *super().command()[0][2:]], {}
+
+
+class Released(Agora):
+    def program(self) -> Path:
+        return write_released(self.folder)
 
 
 class Peer(Hub):

@@ -12,12 +12,13 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bench_report import report
-from gate import OPERATOR, Caller, Hub, no_caps
+from bench_report import report, seconds_of
+from gate import OPERATOR, STEWARD, Caller, Hub, no_caps
 
 import agora
 
@@ -25,6 +26,7 @@ LIMITS = agora._Limits()
 ROOMS = ["lab", *(f"room{n}" for n in range(1, LIMITS.rooms))]
 NAMES = [f"seat{n}" for n in range(LIMITS.active_leases - 1)]
 TEXT = "The second chapter still contradicts the timeline in the first. " * 3
+WAIT = "a call's wait behind the largest sweep"
 MOST_MS = 50
 SHOWN_ABOVE_MS = 10
 
@@ -59,12 +61,19 @@ class TimedHub(Hub):
     def timed_call(self, op: Any, *request: Any) -> bytes:
         self.lock.label = op.name
         reply = self.untimed_call(op, *request)
-        self.sweep("sweep after a write", 0)
+        self.lock.label = "sweep after a write"
+        self.gate.tend()
         return reply
 
-    def sweep(self, label: str, seconds: float) -> None:
+    def let_pass(self, label: str, *spans: int) -> None:
+        """After each span, a call arrives before the sweeper has had its turn."""
+        pulse = agora._OPERATIONS[STEWARD + "pulse"]
         self.lock.label = label
-        self.wait(seconds, step=LIMITS.claim_accept_seconds)
+        for seconds in spans:
+            self.clock.advance(seconds)
+            waited = seconds_of(partial(self.untimed_call, pulse, self.steward_key, dict))
+            self.lock.longest[WAIT] = max(self.lock.longest[WAIT], waited * 1000)
+            self.gate.tend()
 
 
 def fill_rooms(seats: list[Caller]) -> None:
@@ -172,12 +181,12 @@ def longest_holds() -> dict[str, float]:
         read_everything(hub, seats[1])
         write_the_largest(seats, boss)
         lose_seats(hub, seats, boss)
-        hub.sweep("sweep: reminders, asks and votes due", LIMITS.ask_due_seconds)
-        hub.sweep("sweep: all work passes on, and is offered", LIMITS.claim_ttl_seconds)
+        step = LIMITS.claim_accept_seconds
+        hub.let_pass("sweep: reminders, asks and votes due", step, step, step)
+        hub.let_pass("sweep: all work passes on, and is offered", step, step, step, step)
         read_everything(hub, seats[1])
         seats[1].take()
-        hub.clock.advance(LIMITS.lease_seconds)
-        hub.sweep("sweep: every lease ends", 0)
+        hub.let_pass("sweep: every lease ends", LIMITS.lease_seconds)
         hub.steward.room_close(room_id="lab")
         return hub.lock.longest
 
@@ -185,10 +194,12 @@ def longest_holds() -> dict[str, float]:
 def main(rounds: int) -> None:
     runs = [longest_holds() for _ in range(rounds)]
     holds = {label: median(run[label] for run in runs) for label in runs[0]}
+    wait = holds.pop(WAIT)
     short = sorted(label for label in holds if holds[label] <= SHOWN_ABOVE_MS)
     for label in sorted(holds.keys() - short, key=holds.get, reverse=True):
         report(f"{label}, ms", "", holds[label], most=MOST_MS)
     print(f"At most {SHOWN_ABOVE_MS} ms: {', '.join(short)}")
+    report(f"{WAIT}, ms", "over many holds", wait)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,15 @@ ROOT = Path(__file__).resolve().parent.parent
 COMMIT = "f380834"  # 1.0.0
 
 
-def load_released(folder: Path) -> ModuleType:
+def write_released(folder: Path) -> Path:
     for name in "agora.py", "agora.json":
         content = subprocess.check_output(["git", "show", f"{COMMIT}:{name}"], cwd=ROOT)
         (folder / name).write_bytes(content)
-    spec = importlib.util.spec_from_file_location("released_agora", folder / "agora.py")
+    return folder / "agora.py"
+
+
+def load_released(folder: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("released_agora", write_released(folder))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     # typing caches annotations by value, and would hand it the equal bounds of an earlier load.
     for clear_cache in typing._cleanups:
