@@ -7756,7 +7756,7 @@ def _guide(limits: _Limits) -> str:
 #   act     makes every write, once
 #   refresh asks the hub's `pulse`, and reads again only after a change or half a minute
 #
-# What a seat wrote stands only in a `quote`, a `named` or a file's lines, never among the labels.
+# What a seat wrote stands only in a `quote`, a `named`, a bar or a file's lines, never as a label.
 # To add a view, give VIEWS a row with a function that reads and a function that draws.
 
 _PAGE_STYLE = """
@@ -7772,17 +7772,17 @@ _PAGE_STYLE = """
   --green: light-dark(#1b6e44, #72cf9b);
   --amber: light-dark(#94480a, #f3b36b);
   --red: light-dark(#b3261e, #ff9d94);
-  --tone: var(--soft);
   --mono: ui-monospace, "SF Mono", Menlo, Consolas, "DejaVu Sans Mono", monospace;
   overflow-anchor: none; /* draw() keeps the reader's place, in every browser alike */
   scroll-padding-top: 8rem;
 }
-.plain { --tone: var(--soft) }
-.busy { --tone: var(--blue) }
-.good { --tone: var(--green) }
-.warn { --tone: var(--amber) }
-.bad { --tone: var(--red) }
-.faint { --tone: light-dark(#c9cdd3, #4a515c) }
+/* Each meaning has a tone for words, and a paint for pictures. */
+.plain { --tone: var(--soft); --paint: #8b94a1 }
+.faint { --tone: var(--soft); --paint: light-dark(#d3d7dc, #434a55) }
+.busy { --tone: var(--blue); --paint: #4f86e6 }
+.good { --tone: var(--green); --paint: #4aa878 }
+.warn { --tone: var(--amber); --paint: #ec9a2c }
+.bad { --tone: var(--red); --paint: #dd5a4e }
 
 * { box-sizing: border-box; min-width: 0 }
 body {
@@ -7868,13 +7868,13 @@ main.old { filter: grayscale(1) }
 }
 .dot::before {
   content: ""; display: inline-block; width: .55em; height: .55em; margin-right: .45em;
-  border-radius: 50%; background: var(--tone); vertical-align: .08em;
+  border-radius: 50%; background: var(--paint); vertical-align: .08em;
 }
 .meter {
   display: flex; gap: 2px; height: 6px; border-radius: 3px; background: var(--well);
   overflow: hidden;
 }
-.meter span { background: var(--tone) }
+.meter span { background: var(--paint) }
 
 /* Seats' text has a look of its own, and is clipped to its box. */
 blockquote {
@@ -7888,6 +7888,7 @@ bdi {
 mark {
   padding: 0 .2em; border: 1px solid; border-radius: 4px; background: var(--card);
   color: var(--red); font: .75em var(--mono); unicode-bidi: isolate; direction: ltr;
+  display: inline-block;
 }
 code {
   flex: 1 1 12rem; padding: .6rem .7rem; border: 1px dashed var(--soft); border-radius: 8px;
@@ -7900,16 +7901,16 @@ code span { display: inline-block }
 .tile { display: grid; gap: .3rem; align-content: start }
 .tile strong { font-size: 1.9rem; font-weight: 650; line-height: 1.15; letter-spacing: -.02em }
 .tile:is(.warn, .good) strong { color: var(--tone) }
-.tile.warn { border-color: color-mix(in srgb, var(--tone) 50%, var(--card)) }
+.tile.warn { border-color: var(--paint) }
 .panel > .seat { margin-top: 0; padding-top: .4rem }
 
 /* Work */
 .mosaic { display: flex; flex-wrap: wrap; gap: 3px }
-.mosaic span { width: 14px; height: 14px; border-radius: 3px; background: var(--tone) }
+.mosaic span { width: 14px; height: 14px; border-radius: 3px; background: var(--paint) }
 .board { display: grid; gap: 1rem; grid-template-columns: repeat(4, 1fr); margin-top: .6rem }
 .column { display: grid; gap: .5rem; align-content: start }
 .card {
-  padding: .55rem .65rem; border: 1px solid var(--line); border-top: 2px solid var(--tone);
+  padding: .55rem .65rem; border: 1px solid var(--line); border-top: 2px solid var(--paint);
   border-radius: 8px; font-size: .88rem;
 }
 
@@ -7927,7 +7928,8 @@ code span { display: inline-block }
 .spells:last-child { margin-bottom: 11px }
 .spell {
   position: absolute; height: 100%; min-width: 3px; border-radius: 4px; overflow: hidden;
-  background: color-mix(in srgb, var(--tone) 24%, var(--card)); box-shadow: inset 2px 0 var(--tone);
+  background: color-mix(in srgb, var(--paint) 34%, var(--card));
+  box-shadow: inset 2px 0 var(--paint);
   font: .72rem/22px var(--mono); text-indent: 6px; text-overflow: ellipsis; white-space: nowrap;
 }
 
@@ -7976,6 +7978,7 @@ const CALL_TIMEOUT_MS = 10000;
 const DOUBLE_CLICK_MS = 700;
 const NOTICE_MS = 5000;
 const MOST_MESSAGE_PAGES = 10;
+const FEW = 5; // items of a list, until it is opened
 const ITEMS_PER_OPENING = 1000;
 const SPARE_ITEMS = 50; // so far may news push an item that is in use past its list's cut
 const EXCERPT = /^(?:[^\n]{0,90}\n?){1,7}/u; // about seven lines
@@ -8180,6 +8183,7 @@ function restoreFocus(key) {
   (heir ?? document.querySelector("main")).focus({preventScroll: true});
 }
 
+// Drawing, acting and refreshing call each other in a circle, so wholePage and refresh come later.
 function draw() {
   const focused = document.activeElement;
   const before = landmarks();
@@ -8316,7 +8320,7 @@ function some(key, things, few, drawOne) {
 
 function listPanel(title, things, drawOne, ifNone) {
   if (!things.length) return ifNone && panel(title, empty(ifNone));
-  return panel(title, some(title, things, 5, drawOne));
+  return panel(title, some(title, things, FEW, drawOne));
 }
 
 // Parts are [tone, amount]. The words beside a meter say the same, so it is only a picture.
@@ -8417,6 +8421,7 @@ const NEED_LABELS = {
 };
 
 const needLabel = need => NEED_LABELS[need.kind] ?? spaced(need.kind);
+const secondsWaited = need => need.at ? secondsSince(need.at) : need.seconds;
 
 function shellWord(word) {
   return /^\w[\w.#-]*$/.test(word) ? word : `"${word.replace(/[^\w .#-]/g, "?")}"`;
@@ -8447,8 +8452,9 @@ function needLink(need) {
   return (need.at || need.limit) && link("Review", {view: "review"});
 }
 
-function needItem(need) {
-  const waited = need.at ? secondsSince(need.at) : need.seconds;
+function needItem(need, seats) {
+  const waited = secondsWaited(need);
+  const seat = need.kind.endsWith("_seat") && seats.find(each => each.fellow_id === need.fellow_id);
   const subject = need.name ?? need.ask_id ?? need.message_id ?? need.fellow_id ?? need.limit;
   const key = [need.kind, need.room_id, need.work, subject, need.report_id, need.proposal_id];
   const when = need.next_at ? ` ${relative(need.next_at)}` : "";
@@ -8457,16 +8463,22 @@ function needItem(need) {
     quote(need.detail),
     need.default && el("p", "Its default: ", named(need.default)),
     need.settle && command(need),
-    row(facts(need.room_id, waited !== null && `waiting for ${duration(waited)}`, holders(need),
-      need.offered_to && `offered to ${need.offered_to}`, need.next && `next, ${need.next}${when}`),
-    needLink(need)));
+    row(
+      facts(need.room_id,
+        waited !== null && `waiting for ${duration(waited)}`,
+        seat && lastWrite(seat),
+        holders(need),
+        need.offered_to && `offered to ${need.offered_to}`,
+        need.next && `next, ${need.next}${when}`),
+      needLink(need)));
 }
 
 // The kinds are counted first, so that none is out of sight below the list's cut.
-function needsPanel(needs) {
+function needsPanel({attention: needs, seats}) {
   if (!needs.length) return panel("Needs you", empty("Nothing needs you."));
   const kinds = [...Map.groupBy(needs, needLabel)].map(([label, all]) => `${label}: ${all.length}`);
-  return panel("Needs you", needs.length > 4 && facts(...kinds), some("needs", needs, 4, needItem));
+  return panel("Needs you", needs.length > FEW && facts(...kinds),
+    some("needs", needs, FEW, need => needItem(need, seats)));
 }
 
 const COMMISSION_CHIPS = {
@@ -8495,7 +8507,7 @@ function tile(title, tone, figure, ...children) {
 
 function needsTile({attention}) {
   if (!attention.length) return tile("Needs you", "good", "Nothing");
-  const longest = Math.max(...attention.map(need => need.seconds ?? 0));
+  const longest = Math.max(...attention.map(secondsWaited));
   return tile("Needs you", "warn", number(attention.length),
     facts(longest && `oldest ${duration(longest)}`));
 }
@@ -8512,7 +8524,7 @@ function progressTile({rooms}) {
 
 function spendingTile({seats, fleet_budget}) {
   const [first] = amounts(seats, fleet_budget);
-  if (!first) return tile("Spent", "plain", "Unknown", facts("no driver reports it"));
+  if (!first) return tile("Spent", "plain", "No data", facts("no driver reports it"));
   return tile("Spent", "plain", first.spent, facts(first.rest), first.bar);
 }
 
@@ -8528,7 +8540,7 @@ function drawNow({hub}) {
   return [
     el("div.tiles", needsTile(hub), progressTile(hub), spendingTile(hub)),
     split([
-      needsPanel(hub.attention),
+      needsPanel(hub),
       listPanel("Commissions", hub.commissions, commissionItem,
         "None yet. An operator's message that addresses nobody is a commission."),
     ], [
@@ -8539,6 +8551,8 @@ function drawNow({hub}) {
 }
 
 // ---- Work ----
+
+const PHONE_PIXELS = 576;
 
 // A task that needs the owner stands out from its column.
 function taskTone(task, column, hub) {
@@ -8576,10 +8590,11 @@ function boardColumn(column, digest, hub) {
   const {name, title, tone} = column;
   const tasks = digest.board[name];
   const count = digest.board_counts[name];
+  const few = innerWidth < PHONE_PIXELS ? 2 : 4; // on a phone the columns are stacked
   const everyTask = {view: "records", room: digest.room_id, prefix: "claim:"};
   return el(`div.column.${tone}`, {"data-key": name},
     el("h3.dot", `${title} `, el("small", number(count))),
-    some(name, tasks, 4, task => taskCard(task, taskTone(task, column, hub))),
+    some(name, tasks, few, task => taskCard(task, taskTone(task, column, hub))),
     count > tasks.length && link(`Only ${tasks.length} are here. See all`, everyTask));
 }
 
@@ -8692,7 +8707,7 @@ function ticks(scale, hasLabels) {
   const marks = [];
   for (let at = Math.ceil((scale.start - zone) / step) * step + zone; at < scale.end; at += step) {
     const share = (at - scale.start) / scale.length;
-    const label = hasLabels && share < 0.85 && (minutes < 1440 ? clockTime(at) : day(at));
+    const label = hasLabels && share < 0.8 && (minutes < 1440 ? clockTime(at) : day(at));
     marks.push(el("small.tick", {style: `left: ${100 * share}%`}, label));
   }
   return marks;
