@@ -11753,19 +11753,25 @@ def _wait_for_turn_lock(seat_file: Path) -> sqlite3.Connection:
                 raise
 
 
-def _start_kept(command: Sequence[str]) -> "subprocess.Popen[bytes]":
-    """On Linux the keeper adopts the command's orphans, so that none can slip away from it; and
-    should the keeper itself be killed, the command gets SIGTERM."""
-    prepare = None
-    if sys.platform == "linux":
-        import ctypes
+class _Orders(NamedTuple):
+    """What a keeper is told, in one line of JSON."""
 
-        prctl = ctypes.CDLL(None).prctl
-        prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        prepare = partial(prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
-    return subprocess.Popen(
-        command, stdin=subprocess.PIPE, start_new_session=True, preexec_fn=prepare
-    )
+    command: Sequence[str]
+    prompt: str  # for its standard input
+    directory: str
+    environment: dict[str, str]  # whole, with AGORA_SEAT
+
+
+def _adopt_orphans() -> Callable[[], object] | None:
+    """On Linux, so that no process can slip away from the keeper. Returns what the command must
+    call as it starts, to get SIGTERM should the keeper itself be killed."""
+    if sys.platform != "linux":
+        return None
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    return partial(prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
 
 
 def _await_exit(process: "subprocess.Popen[bytes]", over: threading.Event) -> None:
@@ -11830,16 +11836,26 @@ def _keep_turn() -> int | str:
     """The keeper's whole life. Its standard input holds one line of orders, and then stays open
     for as long as the turn may run. Returns the command's exit status, or why it did not start."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    orders = json.loads(sys.stdin.buffer.readline())
-    over = threading.Event()
+    prepare = _adopt_orphans()
+    if not (line := sys.stdin.buffer.readline()):  # a spare that was not needed
+        return 0
+    orders = _Orders(*json.loads(line))
     try:
-        lock = _wait_for_turn_lock(Path(os.environ["AGORA_SEAT"]))
-        process = _start_kept(orders["command"])
+        lock = _wait_for_turn_lock(Path(orders.environment["AGORA_SEAT"]))
+        process = subprocess.Popen(
+            orders.command,
+            stdin=subprocess.PIPE,
+            cwd=orders.directory,
+            env=orders.environment,
+            start_new_session=True,
+            preexec_fn=prepare,
+        )
     except (SetupError, OSError) as error:
-        return f"cannot start {orders['command'][0]}: {error}"
+        return f"cannot start {orders.command[0]}: {error}"
+    over = threading.Event()
     with closing(lock):
         with suppress(KeyboardInterrupt):
-            _start_thread(_feed_prompt, process.stdin, orders["prompt"])
+            _start_thread(_feed_prompt, process.stdin, orders.prompt)
             _start_thread(_await_exit, process, over)
             _start_thread(_await_hang_up, over)
             while not over.wait(1):  # a signal that lands on another thread is handled on waking
@@ -11878,26 +11894,46 @@ def _echo(descriptor: int, line: bytes) -> None:
         stream.write(line)
 
 
+class _Keepers:
+    """Starts keepers. One spare can wait ready, so that a turn need not wait for Python to load."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.spare: subprocess.Popen[bytes] | None = None
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        pipe = subprocess.PIPE
+        command = _quick_command("_keep_turn")
+        return subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+
+    def keep_spare(self) -> None:
+        self.spare = self._start()
+
+    def take(self) -> "subprocess.Popen[bytes]":
+        with self.lock:
+            spare = self.spare
+            if spare:
+                self.keep_spare()
+        return spare if spare and spare.poll() is None else self._start()
+
+    def close(self) -> None:
+        if self.spare:
+            self.spare.kill()
+            self.spare.communicate()
+
+
 class _KeptTurn:
     """The driver's hold on a keeper. `close` ends the turn, if it has not ended by itself."""
 
-    def __init__(
-        self, command: Sequence[str], prompt: str, directory: Path, environment: dict[str, str]
-    ) -> None:
-        self.keeper = subprocess.Popen(
-            _quick_command("_keep_turn"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            cwd=directory,
-            env=environment,
-            start_new_session=True,
-        )
+    def __init__(self, keeper: "subprocess.Popen[bytes]", orders: _Orders) -> None:
+        self.keeper = keeper
         self.copiers: list[threading.Thread] = []
         assert self.keeper.stdin
         self.line = self.keeper.stdin
         with suppress(OSError):  # a keeper that could not start says why on standard error
-            self.line.write(json.dumps({"command": command, "prompt": prompt}).encode() + b"\n")
+            self.line.write(json.dumps(orders).encode() + b"\n")
             self.line.flush()
 
     def copy_output(self, output: _HostOutput, log: _TurnLog, echo: bool) -> None:
@@ -11973,18 +12009,19 @@ def _watch_turn(turn: _KeptTurn, seconds: int, halt: Callable[[], str]) -> tuple
 
 
 def _run_turn(
-    setup: _SeatSetup, prompt: str, conversation: str, dollars: float, halt: Callable[[], str]
+    setup: _SeatSetup,
+    command: Sequence[str],
+    prompt: str,
+    keepers: _Keepers,
+    halt: Callable[[], str],
 ) -> _TurnResult:
     """Runs the seat's command once, with no shell. `halt` gives a reason to end it early."""
     output = _HostOutput(setup.host)
-    if not setup.command:
-        print(prompt, end="", flush=True)
-        return _TurnResult(output)
     try:
         environment = _seat_environment(setup.host, setup.seat_file)
         environment.update(setup.host.turn_environment)
-        command = setup.turn_command(conversation, dollars)
-        turn = _KeptTurn(command, prompt, setup.directory, environment)
+        orders = _Orders(command, prompt, str(setup.directory), environment)
+        turn = _KeptTurn(keepers.take(), orders)
     except (SetupError, OSError) as error:
         return _TurnResult(output, _brief(str(error)))
     with closing(turn):
@@ -12508,12 +12545,14 @@ class _Driver:
         setup: _SeatSetup,
         purse: _Purse,
         herald: _Herald,
-        clock: _Clock = time,
+        keepers: _Keepers,
+        clock: _Clock,
     ) -> None:
         self.client = client
         self.setup = setup
         self.purse = purse
         self.herald = herald
+        self.keepers = keepers
         self.clock = clock
         self.name = str(client._seat.get("fellow_id") or setup.seat_file.stem)
         self.log = _TurnLog(setup.seat_file)
@@ -12718,8 +12757,12 @@ class _Driver:
         return _turn_prompt(self.name, self.setup, reasons, owed, is_new)
 
     def _execute(self, prompt: str, dollars: float) -> _TurnResult:
+        if not self.setup.command:
+            print(prompt, end="", flush=True)
+            return _TurnResult(_HostOutput(self.setup.host))
+        command = self.setup.turn_command(self.state.conversation, dollars)
         with self.lookout.during_turn():
-            return _run_turn(self.setup, prompt, self.state.conversation, dollars, self._halt)
+            return _run_turn(self.setup, command, prompt, self.keepers, self._halt)
 
     def _halt(self) -> str:
         return "stopped" if self.stop_now.is_set() else self.lookout.halt
@@ -12832,13 +12875,17 @@ class _Driver:
 
 @contextmanager
 def _open_driver(
-    setup: _SeatSetup, herald: _Herald, fleet: _Ledger | None = None, clock: _Clock = time
+    setup: _SeatSetup,
+    herald: _Herald,
+    keepers: _Keepers,
+    fleet: _Ledger | None = None,
+    clock: _Clock = time,
 ) -> Iterator[_Driver]:
     seat_file = setup.seat_file
     taken = f"another driver runs the seat {seat_file}; stop it first"
     with Client(seat_file) as client, closing(_take_lock(seat_file.with_suffix(".lock"), taken)):
         own = _Ledger(f"{seat_file.stem}'s", seat_file.with_suffix(".ledger"), setup.budget)
-        yield _Driver(client, setup, _Purse(own, fleet), herald, clock)
+        yield _Driver(client, setup, _Purse(own, fleet), herald, keepers, clock)
 
 
 # ==== The fleet file ==============================================================================
@@ -13175,12 +13222,14 @@ class _Fleet:
         self._plan_renewal()
 
     def open_drivers(self, resources: ExitStack) -> None:
+        keepers = resources.enter_context(closing(_Keepers()))
+        keepers.keep_spare()
         for seat in self.plan.seats:
             setup = seat.setup
             if not setup.directory.exists():
                 setup.directory.mkdir()
                 self.herald.say(f"Made the directory {setup.directory} for {seat.name}.")
-            driver = _open_driver(setup, self.herald, self.ledger)
+            driver = _open_driver(setup, self.herald, keepers, self.ledger)
             self.drivers[seat.name] = resources.enter_context(driver)
         budget = ", ".join(_amount(*limit) for limit in self.plan.budget.items())
         seats = ", ".join(self.drivers)
@@ -13399,9 +13448,6 @@ def _delivery_lines(owner: Client, room_id: str, settled: _Json) -> Iterator[str
 
 def _open_fleet(plan: _FleetFile, data: Path, port: int, resources: ExitStack) -> _Fleet:
     """Takes the data directory, and starts a hub on it unless one is running."""
-    import compileall
-
-    compileall.compile_file(__file__, quiet=2)  # or each of the first turns would do it
     with _explained(f"cannot use {data}; give another directory with --data"):
         data.mkdir(0o700, parents=True, exist_ok=True)
         taken = f"a fleet is already running on {data}; stop it, or give another --data"
@@ -13551,7 +13597,10 @@ def _run_driver(options: argparse.Namespace) -> Iterable[str]:
     notify = _read_command(Path.cwd(), options.notify) if options.notify else []
     with ExitStack() as resources:
         herald = resources.enter_context(closing(_Herald(notify, Path.cwd(), is_fleet=False)))
-        driver = resources.enter_context(_open_driver(setup, herald))
+        keepers = resources.enter_context(closing(_Keepers()))
+        driver = resources.enter_context(_open_driver(setup, herald, keepers))
+        if setup.command and not options.once:
+            keepers.keep_spare()
         running = resources.enter_context(ThreadPoolExecutor(1)).submit(driver.run, options.once)
         resources.callback(driver.stop, at_once=True)
         with suppress(KeyboardInterrupt):

@@ -5145,9 +5145,9 @@ def driven(web):
     """Makes a seat's driver, as in a fleet, on the injected clock. In place of a process, a turn
     reads the inbox and calls the next function in `script`, which may return "fail" or a usage."""
 
-    def make_driver(name, fleet=None, **changes):
+    def make_driver(name, **changes):
         setup = agora._SeatSetup(web.seat_file(name), agora._ANY_COMMAND, [], "", Path(), {}, 60, 9)
-        opening = agora._open_driver(replace(setup, **changes), Told(), fleet, web.clock)
+        opening = agora._open_driver(replace(setup, **changes), Told(), None, clock=web.clock)
         driver = resources.enter_context(opening)
         driver.script, driver.prompts, driver.read = [], [], []
 

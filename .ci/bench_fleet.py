@@ -87,6 +87,7 @@ def waking(fleet, owner, listener):
         listener.accept()[0].close()
         times.append(1000 * (time.perf_counter() - started))
         await_line(fleet, f"{seat}: turn")
+        time.sleep(0.5)  # so that each ask finds the fleet idle
     figures = f"median of {len(times)}; the slowest {max(times):.0f}"
     report("from an ask to its seat's command, ms", figures, median(times), most=250)
 
