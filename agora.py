@@ -24,7 +24,7 @@ What the core promises, and what keeps each promise:
   Nobody is late for a time in which they could not act.              _WorkClock
   A full hub still reads, returns receipts and revokes.               _Hub._check_open, _check_cap
   No connection can hold the hub up.                                  _DeadlineReader, _Listener
-  A change to what is stored shows.                                   _Tx.append, _verify
+  A head hash proves events, files, rows and the audit log.           _Tx.append, _verify
 
 To trust the hub, read the core and these few rules. _choose_thread and _place choose a message's
 audience, and _deliver_news a notice's; _shown_data and _public_ref keep private ids out of public
@@ -95,7 +95,6 @@ import time
 import traceback
 import typing
 import unicodedata
-import zipfile
 import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -384,6 +383,7 @@ def _read_limits(path: Path, discovery: bytes) -> _Limits:
 # Never edit one that was released.
 
 _DATABASE = "agora.db"
+_RESTORING = "restoring.db"  # a backup on its way into place
 
 _FORMAT_1 = """
 -- epoch names this log in cursors and event ids; work is the work clock.
@@ -957,15 +957,15 @@ _FellowId = Annotated[_Slug, "The seat."]
 _Seats = Annotated[Sequence[_Slug], _Bound("active_leases")]
 _Key = Annotated[str, "Any text of yours, new for each write. A repeat returns the first reply."]
 
-_Effect = Literal[
-    "read",  # a GET
-    "session",  # a POST that changes only memory
-    "write",  # refused when the hub is paused or full
-    "receipt",  # refused then only if it has to write
-    "exit",  # a way out: it runs then too, and may use the reserves
-    "upkeep",  # the same for the steward's chores, whose replies carry advisories
-    "rescue",  # the way back, which no cap refuses
-]
+# effect   is                      when paused or full        past audit_rows
+# read     a GET                   runs
+# session  a POST, to memory only  runs
+# write    any other POST          is refused                 is refused
+# receipt  resolve-send            is refused if it would write
+# upkeep   the steward's chores    runs                       may use half the reserve
+# exit     a way out               runs                       may use all of it
+# rescue   the way back            runs                       runs
+_Effect = Literal["read", "session", "write", "receipt", "upkeep", "exit", "rescue"]
 _REQUESTS = ("requests_per_minute_fellow",)
 
 _OPERATIONS: dict[str, "_Operation"] = {}  # by route
@@ -1164,7 +1164,8 @@ class _Scratch:
     polled: dict[str, float] = field(default_factory=dict)  # each seat's last poll, as a tick
     reports: dict[str, Any] = field(default_factory=dict)  # what each seat's driver says of it
     progress: Counter[str] = field(default_factory=Counter)  # each seat's writes that moved work
-    changed: set[str] = field(default_factory=set)  # seats whose work the next sweep must look at
+    seats_to_review: set[str] = field(default_factory=set)  # by the next sweep
+    config: _Json = field(default_factory=dict)  # which discovery file is in force
     usage_marked_at: float = -math.inf
     commits: int = 0
 
@@ -1206,7 +1207,7 @@ def _index_of(event: _Json) -> _Json:
 
 class _Tx:
     """One caller's turn at the database, in one room. Any query may use :me, :room, :now, :work.
-    In SQL, `+column` and CROSS JOIN only steer SQLite to the index that keeps a query cheap."""
+    `+column`, CROSS JOIN and a needless `state != 'settled'` only steer SQLite to an index."""
 
     def __init__(self, db: _Database, privilege: _Privilege, call: _Call, caller: _Seat) -> None:
         self.__db = db
@@ -1410,7 +1411,7 @@ class _Rates:
         self, rates: Sequence[str], limits: _Limits, tick: float, fellow: str, room: str = ""
     ) -> list[deque[float]]:
         """The windows in which the caller is to note its call; or a refusal."""
-        if fellow in (_STEWARD, _HUB):
+        if fellow in (_STEWARD, ""):
             return []
         spenders = {"fellow": fellow, "room": room, "global": ""}
         windows = []
@@ -1443,7 +1444,6 @@ class _Vault:
     rates: _Rates = field(default_factory=_Rates)
     # Reads the discovery file and certificate again. Returns the limits, and what applies all.
     load_settings: Callable[[], tuple[_Limits, Callable[[], None]]] | None = None
-    config: _Json = field(default_factory=dict)  # which discovery file is in force
 
     def page_pass(self, until: str) -> str:
         """What the owner page holds in place of the steward's key."""
@@ -1587,6 +1587,12 @@ def _lease(tx: _CoreTx, fellow_id: _FellowId, rooms: _Rooms, seconds: _Term = 0)
     return _start_term(tx, fellow_id, seconds) | {"renewal_secret": secret}
 
 
+def _refuse_empty(fellow_id: str | None) -> None:
+    """Where no fellow means all, an unset variable in a script must not."""
+    if fellow_id == "":
+        raise _invalid("fellow_id", "name a seat, or leave the field out to mean all")
+
+
 def _current_fellows(tx: _CoreTx) -> list[str]:
     """Those whose lease is live, ran out lately, or ran out while the hub stood still."""
     unswept = tx.column("SELECT ref FROM alarms WHERE room_id = '' AND kind = 'lease_ended'")
@@ -1596,10 +1602,11 @@ def _current_fellows(tx: _CoreTx) -> list[str]:
 
 @_CoreOperation("extend", "upkeep", caller="steward")
 def _extend(
-    tx: _CoreTx, fellow_id: _FellowId = "", rooms: _Rooms = (), seconds: _Term = 0
+    tx: _CoreTx, fellow_id: _FellowId | None = None, rooms: _Rooms = (), seconds: _Term = 0
 ) -> _Json:
     """Approve a lease for another term and add rooms; with no fellow, every lease that is live
     or has just run out."""
+    _refuse_empty(fellow_id)
     if fellow_id and fellow_id not in tx.call.seats:
         raise Refusal("unknown_ref", f"fellow_id: {fellow_id} has no lease to extend; use admit")
     fellows = [fellow_id] if fellow_id else _current_fellows(tx)
@@ -1610,11 +1617,11 @@ def _extend(
 
 @_CoreOperation("revoke", "exit", caller="steward")
 def _revoke(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
-    """End a seat's lease, tokens and powers at once. Its asks go back and its claims pass on."""
+    """End a seat's lease, tokens and delegated powers. Its asks go back and its work passes on."""
     _require_fellow(tx, fellow_id)
+    tx.run("UPDATE fellows SET powers = '' WHERE fellow_id = :id AND powers != ''", id=fellow_id)
     query = "UPDATE leases SET revoked = 1 WHERE fellow_id = :id AND NOT revoked"
     if tx.run(query, id=fellow_id).rowcount:
-        tx.run("UPDATE fellows SET powers = '' WHERE fellow_id = :id", id=fellow_id)
         _clear_alarms(tx, fellow_id)
         _note_seat_change(tx, fellow_id, _scope(tx, fellow_id))
     return {"fellow_id": fellow_id, "revoked": True}
@@ -1638,7 +1645,8 @@ def _delegate(
     return {"fellow_id": fellow_id, "powers": granted, "expires_at": _timestamp(until)}
 
 
-def _set_paused(tx: _CoreTx, fellow_id: str, paused: bool) -> _Json:
+def _set_paused(tx: _CoreTx, fellow_id: str | None, paused: bool) -> _Json:
+    _refuse_empty(fellow_id)
     if not fellow_id:
         tx.run("UPDATE hub SET paused = :paused WHERE paused != :paused", paused=paused)
         return {"paused": paused}
@@ -1649,17 +1657,17 @@ def _set_paused(tx: _CoreTx, fellow_id: str, paused: bool) -> _Json:
     return {"fellow_id": fellow_id, "paused": paused}
 
 
-_OneSeat = Annotated[_Slug, "One seat; without it, the whole hub."]
+_OneSeat = Annotated[_Slug | None, "One seat; without it, the whole hub."]
 
 
 @_CoreOperation("pause", "exit", caller="steward")
-def _pause(tx: _CoreTx, fellow_id: _OneSeat = "") -> _Json:
+def _pause(tx: _CoreTx, fellow_id: _OneSeat = None) -> _Json:
     """Refuse one seat's writes; or refuse all writes and stop every deadline. Reading goes on."""
     return _set_paused(tx, fellow_id, True)
 
 
 @_CoreOperation("resume", "rescue", caller="steward")
-def _resume(tx: _CoreTx, fellow_id: _OneSeat = "") -> _Json:
+def _resume(tx: _CoreTx, fellow_id: _OneSeat = None) -> _Json:
     """End a pause. Deadlines go on with the time that they had left."""
     return _set_paused(tx, fellow_id, False)
 
@@ -1843,8 +1851,8 @@ def _room_close(tx: _CoreTx) -> _Json:
 def _remove(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
     """Take this room out of a seat's scope (operators and delegates)."""
     members = tx.column("SELECT fellow_id FROM members WHERE room_id = :room")
-    _require_among("fellow_id", [fellow_id], _live_seats(tx).keys() & members)
-    if fellow_id in _operators(tx):
+    _require_among("fellow_id", [fellow_id], tx.call.seats.keys() & members)
+    if tx.call.seats[fellow_id].operator:
         raise Refusal("not_permitted", "only the steward can change an operator's scope")
     _take_out_of_scope(tx, fellow_id)
     return {"room_id": tx.room, "fellow_id": fellow_id, "removed": True}
@@ -1857,7 +1865,8 @@ def _remove(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
 
 _PAGE_MAY_WRITE = ("pause", "resume", "revoke", "review")  # the owner link's powers, beside reading
 _WRITE_BYTES = 8 * _PAGE_BYTES  # with less room than this, an ordinary write may not fit
-_ALARMS_PER_SWEEP = 32  # in one hold of the lock
+_WAITING_POLLS_PER_SEAT = 8
+_SWEEP_HOLD_SECONDS = 0.01  # after which a sweep commits, and lets go of the lock
 _NEVER = 1e99
 
 
@@ -1923,30 +1932,6 @@ def _resolve_send(tx: _CoreTx, **payload: object) -> _Json:
     return {"outcome": outcome, "payload_sha256": tx.call.payload_sha256, "receipt": receipt}
 
 
-def _days_left(tx: _Tx, name: str, used: int) -> float | None:
-    """Until a cap is reached, at the pace of the last day."""
-    mark = tx.one("SELECT at, usage FROM usage_marks ORDER BY at LIMIT 1")
-    if not (mark and _CAPS[name].only_grows):
-        return None
-    grown = used - json.loads(mark["usage"])[name]
-    days = max(tx.moment.now - mark["at"], 3600) / 86_400
-    left = max(0, getattr(tx.limits, name) - used)
-    return round(left / grown * days, 1) if grown > 0 else None
-
-
-@_CoreOperation("limits", caller="steward")
-def _list_limits(tx: _CoreTx) -> _Json:
-    """List each limit, its use, and the days until it is reached at the last day's pace."""
-    usage = tx.usage()
-    limits = []
-    for name, value in tx.limits._asdict().items():
-        days_left = _days_left(tx, name, usage[name]) if name in usage else None
-        limits.append(
-            {"name": name, "value": value, "used": usage.get(name), "days_left": days_left}
-        )
-    return {"limits": limits, **tx.vault.config}
-
-
 def _write_audit_row(tx: _CoreTx, operation: str, act: _Json) -> None:
     stamp = {"at": _timestamp(tx.moment.now), "actor": tx.me, "after_seq": tx.head()}
     tx.insert("audit", operation=operation, detail=_encode(act), **stamp)
@@ -1957,7 +1942,8 @@ def _check_cap(limits: _Limits, effect: _Effect, name: str, used: int) -> None:
     if used <= getattr(limits, name) or effect == "rescue":
         return
     if effect in ("exit", "upkeep") and name == "audit_rows":
-        if used > limits.audit_rows + limits.terminal_audit_reserve:
+        reserve = limits.terminal_audit_reserve // (2 if effect == "upkeep" else 1)
+        if used > limits.audit_rows + reserve:
             raise _full("terminal_audit_reserve")
     elif effect in ("write", "receipt") or not _CAPS[name].stops_hub:
         raise _full(name)
@@ -1982,21 +1968,32 @@ def _check_caps(tx: _CoreTx, effect: _Effect, before: dict[str, int]) -> dict[st
     return usage
 
 
+class _Reader(_Database):
+    """A read-only connection, for one heavy read at a time."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(_connect_database(_read_only(path), uri=True))
+        self.turn = threading.Lock()
+
+    def close(self) -> None:
+        with self.turn:
+            self.connection.close()
+
+
 class _Store:
-    """A hub's data directory, locked against a second hub, and its two connections."""
+    """A hub's data directory, locked against a second hub, and its connections."""
 
     def __init__(self, data: Path, limits: _Limits) -> None:
-        self.data = data
         self.files = [str(data / _DATABASE), f"{data / _DATABASE}-wal"]
         with ExitStack() as resources:
             resources.enter_context(closing(_take_directory(data)))
+            if (data / _RESTORING).exists() and not (data / _DATABASE).exists():
+                raise SetupError(f"a restore into {data} was cut short; run `restore` again")
             self.steward_key = _steward_key(data)
             writer = resources.enter_context(closing(_open_database(data / _DATABASE, limits)))
-            reader = _connect_database(_read_only(data / _DATABASE), uri=True)
-            resources.callback(reader.close)
             self.writer = _Database(writer)
-            self.reader = _Database(reader)  # for heavy reads, one at a time
-            self.reading = threading.Lock()
+            self.seats_reader = resources.enter_context(closing(_Reader(data / _DATABASE)))
+            self.stewards_reader = resources.enter_context(closing(_Reader(data / _DATABASE)))
             self.opened = self._identities()
             self.resources = resources.pop_all()
 
@@ -2009,10 +2006,6 @@ class _Store:
             if self._identities() == self.opened:
                 return shutil.disk_usage(self.files[0]).free
         return None
-
-    def close(self) -> None:
-        with self.reading:
-            self.resources.close()
 
 
 class _Hub:
@@ -2027,6 +2020,7 @@ class _Hub:
         self.scratch = _Scratch()
         self.lock = threading.Lock()
         self.changed = threading.Condition(self.lock)  # long polls wait here
+        self.waiting: Counter[str] = Counter()  # how many of them, by seat
         self.rearm = threading.Event()  # the sweeper waits here
         self.closing = False
         self.closed = False
@@ -2056,17 +2050,27 @@ class _Hub:
                     continue
                 reply = self._serve(request, moment)
                 if reply is None:
-                    request.has_waited = True
-                    self.changed.wait(request.give_up - time.monotonic())
+                    self._wait(request, caller.fellow_id)
                     continue
             if callable(reply):
                 reply = reply()
             return reply if isinstance(reply, bytes) else _encode(reply)
 
+    def _wait(self, request: _Request, seat: str) -> None:
+        """A waiting poll keeps its connection, so only so many may wait. Others return at once."""
+        request.has_waited = True
+        is_crowded = self.waiting.total() >= 0.75 * self.limits.connections
+        if is_crowded or self.waiting[seat] >= _WAITING_POLLS_PER_SEAT:
+            request.give_up = 0
+            return
+        self.waiting[seat] += 1
+        self.changed.wait(request.give_up - time.monotonic())
+        self.waiting[seat] -= 1
+
     def _authenticate(self, op: _Operation, bearer: str, now: float, tick: float) -> _Seat:
         """The caller comes from the bearer alone. This reads only memory, so it need not queue."""
         if op.caller == "anyone":
-            return _Seat(_HUB)  # `connect` checks the lease itself
+            return _Seat("")  # who sees nothing; `connect` checks the lease itself
         if op.caller == "steward":
             if not self._opens_steward_route(op, bearer, now):
                 raise Refusal("unauthorized", "send the key in steward.key, or a new owner-link's")
@@ -2110,7 +2114,7 @@ class _Hub:
                 raise Refusal("key_retired", "resolve-send retired this key; send with a new one")
             return record["reply"]
         if op.writes:
-            self._check_open(op, tx, is_closed)
+            self._check_open(op, tx, caller, is_closed)
         rates = () if request.has_waited else op.rates  # a long poll pays once
         windows = self.vault.rates.check(rates, self.limits, moment.tick, tx.me, tx.room)
         reply = self._run(op, tx, caller, fields)
@@ -2143,10 +2147,11 @@ class _Hub:
             call.may_wait = not self.closing and time.monotonic() < request.give_up
         return tx
 
-    def _check_open(self, op: _Operation, tx: _CoreTx, room_is_closed: bool) -> None:
+    def _check_open(self, op: _Operation, tx: _CoreTx, caller: _Seat, room_is_closed: bool) -> None:
         if op.effect == "write" and room_is_closed:
             raise Refusal("room_closed", f"{tx.room} is closed and read-only; use another room")
-        if tx.call.stoppage and (op.effect == "write" or self.free_bytes is None):
+        is_barred = self.free_bytes is None or (caller.paused and op.effect == "exit")
+        if tx.call.stoppage and (op.effect == "write" or is_barred):
             raise tx.call.stoppage.with_traceback(None)
         is_way_out = op.effect in ("exit", "upkeep")
         if is_way_out and (self.free_bytes or 0) < self.limits.emergency_disk_reserve_bytes:
@@ -2154,12 +2159,13 @@ class _Hub:
 
     def _run(self, op: _Operation, tx: _CoreTx, caller: _Seat, fields: _Json) -> Any:
         if op.heavy:
-            snapshot = _Tx(self.store.reader, "rule-read", tx.call, caller).within(tx.room)
-            return partial(self._read_snapshot, op, snapshot, fields)
+            reader = self.store.seats_reader if op.caller == "seat" else self.store.stewards_reader
+            snapshot = _Tx(reader, "rule-read", tx.call, caller).within(tx.room)
+            return partial(self._read_snapshot, reader, partial(op.function, snapshot, **fields))
         own_tx = tx if isinstance(op, _CoreOperation) else tx.for_rules
         if not op.writes:
             return op.function(own_tx, **fields)
-        with self._transaction(tx, op.effect, may_admit=own_tx is tx):
+        with self._transaction(tx, op.effect, may_change_seats=own_tx is tx):
             changes = self.db.total_changes
             reply = op.function(own_tx, **fields)
             assert isinstance(reply, dict)
@@ -2173,16 +2179,16 @@ class _Hub:
             self._keep_reply(op, tx, reply)
         return reply
 
-    def _read_snapshot(self, op: _Operation, tx: _Tx, fields: _Json) -> Any:
-        with self.store.reading:
+    def _read_snapshot(self, reader: _Reader, read: Callable[[], Any]) -> Any:
+        with reader.turn:
             if self.closed:
                 raise Refusal("busy", "the hub is stopping; try again shortly")
-            with self.store.reader.connection as connection:
-                connection.execute("BEGIN")
-                return op.function(tx, **fields)
+            with reader.connection:
+                reader.connection.execute("BEGIN")
+                return read()
 
     def _keep_reply(self, op: _Operation, tx: _CoreTx, reply: _Json) -> None:
-        # Only a way out gets here with no room for its key, and that is harmless to repeat.
+        """A replayed `lease` has no secret. On a full table a way out runs, and keeps no key."""
         has_room = self.usage["idempotency_records"] < self.limits.idempotency_records
         if tx.key and op.effect != "receipt" and has_room:
             if "renewal_secret" in reply:
@@ -2190,12 +2196,16 @@ class _Hub:
             _store_reply(tx, op.name, _encode(reply))
 
     @contextmanager
-    def _transaction(self, tx: _CoreTx, effect: _Effect, may_admit: bool = False) -> Iterator[None]:
+    def _transaction(
+        self, tx: _CoreTx, effect: _Effect, may_change_seats: bool = False
+    ) -> Iterator[None]:
         """All or nothing, within the caps, and synced before anyone hears of it."""
         changes = self.db.total_changes
         try:
             self.db.execute("BEGIN IMMEDIATE")
-            before = tx.usage() if may_admit else self.usage  # leases end with no transaction
+            before = (
+                tx.usage() if may_change_seats else self.usage
+            )  # leases end with no transaction
             yield
             usage = _check_caps(tx, effect, before)
             schedule = _Schedule(*tx.one(_SCHEDULE))
@@ -2204,11 +2214,12 @@ class _Hub:
             stores_clock = is_stale and self.db.total_changes > changes
             if stores_clock:
                 tx.run("UPDATE hub SET work = :work")
-            seats = self._read_seats() if may_admit else self.seats
+            seats = self._read_seats() if may_change_seats else self.seats
             self.db.execute("COMMIT")
         except sqlite3.OperationalError as error:
             if "full" in str(error):
                 raise _full("disk_reserve_bytes", "the disk is full: free some, or ") from error
+            traceback.print_exc()
             raise Refusal("busy", f"storage failed ({error}); repeat with the same key") from error
         finally:
             if self.db.in_transaction:  # a full disk has rolled back by itself
@@ -2262,7 +2273,7 @@ class _Hub:
 
     def _is_sweep_due(self, moment: _Moment) -> bool:
         is_late = moment.work >= self.schedule.work_due or moment.now >= self.schedule.wall_due
-        return (is_late or bool(self.scratch.changed)) and not self.stoppage
+        return (is_late or bool(self.scratch.seats_to_review)) and not self.stoppage
 
     def _sweep(self, moment: _Moment) -> bool:
         """Runs some of the alarms that are due, and says whether there were any."""
@@ -2271,12 +2282,12 @@ class _Hub:
         tx = self._begin(_Seat(_HUB), moment, writes=True)
         try:
             with self._transaction(tx, "write"):
-                for seat in self.scratch.changed:
+                for seat in self.scratch.seats_to_review:
                     _note_seat_change(tx, seat, _scope(tx, seat))
-                for _ in range(_ALARMS_PER_SWEEP):
-                    if not self._run_next_alarm(tx):
-                        break
-            self.scratch.changed.clear()
+                until = time.monotonic() + _SWEEP_HOLD_SECONDS
+                while self._run_next_alarm(tx) and time.monotonic() < until:
+                    pass
+            self.scratch.seats_to_review.clear()
         except Refusal as refusal:  # it did not fit: the hub stops, and so its clocks stand
             self.jam = refusal.with_traceback(None)
             self._update_stoppage()
@@ -2350,7 +2361,7 @@ class _Hub:
         self.rearm.set()
 
     def close(self) -> None:
-        with self.lock, closing(self.store):
+        with self.lock, self.store.resources:
             if not self.closed:
                 self._store_work_clock(self._read_clock(), 0)
             self.closed = True
@@ -2385,6 +2396,7 @@ class _Settings(NamedTuple):
     limits: _Limits
     pages: Mapping[str, _Page]  # by path
     tls: ssl.SSLContext | None
+    trust: _Json  # what lets a local client know the certificate
 
 
 class _DeadlineReader(io.RawIOBase):
@@ -2608,7 +2620,9 @@ class _Listener(ThreadingHTTPServer):
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self.hub = hub
         self.settings = settings
-        self.is_idle: dict[socket.socket, bool] = {}  # by connection, least recently used first
+        self.is_idle: dict[
+            socket.socket, bool
+        ] = {}  # whose request has not begun to run; oldest first
         self.census = threading.Condition()
         super().__init__(address, _Handler)
 
@@ -2728,21 +2742,22 @@ class _Site(NamedTuple):
             discovery = path.read_bytes()
         limits = _read_limits(path, discovery)
         tls = None
+        trust = {}
         if self.tls_cert or self.tls_key:
             with _explained("give --tls-cert and --tls-key a matching pair of PEM files"):
                 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
                 tls.load_cert_chain(self.tls_cert or "", self.tls_key)
-        return _Settings(limits, self.make_pages(discovery, limits), tls)
+                trust = {"ca": _certificates(self.tls_cert or "")[0], "pinned": True}
+        return _Settings(limits, self.make_pages(discovery, limits), tls, trust)
 
     def put_in_force(self, listener: _Listener, url: str, settings: _Settings) -> None:
         listener.settings = settings
         listener.hub.set_limits(settings.limits)
-        listener.hub.vault.config = {
+        listener.hub.scratch.config = {
             "config": str(self.discovery_file()),
             "pinned": bool(self.config),
         }
-        trust = {"ca": _certificates(self.tls_cert)[0], "pinned": True} if self.tls_cert else {}
-        _publish_address(self.data, {"url": url, **trust})
+        _publish_address(self.data, {"url": url, **settings.trust})
 
     def reload(self, listener: _Listener, url: str) -> tuple[_Limits, Callable[[], None]]:
         settings = self.load()
@@ -2955,7 +2970,7 @@ def _message_numbers(path: Path) -> list[tuple[str, int]]:
 def _restore(data: Path, backup: Path) -> Path | None:
     """Returns where the database that it replaced is kept, if there was one."""
     live = data / _DATABASE
-    staged = data / "restoring.db"
+    staged = data / _RESTORING
     kept = data / f"replaced-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.db"
     _verify(backup)
     with closing(_take_directory(data)):
@@ -3074,9 +3089,10 @@ def _presence(tx: _Tx, seat: str) -> _Json:
     return {"presence": presence, "activity": activity}
 
 
-def _members(tx: _Tx) -> dict[str, _Member]:
+def _members(tx: _Tx, only: str = "") -> dict[str, _Member]:
     query = """SELECT fellow_id, joined, wrote_at, ifnull(wrote_work, 0), ifnull(wrote_seq, 0),
-      ifnull(silent, 0) FROM members LEFT JOIN standings USING (fellow_id) WHERE room_id = :room"""
+      ifnull(silent, 0) FROM members LEFT JOIN standings USING (fellow_id)
+      WHERE room_id = :room AND :only IN ('', fellow_id)"""
     live = _live_seats(tx)
     return {
         name: _Member(
@@ -3089,9 +3105,13 @@ def _members(tx: _Tx) -> dict[str, _Member]:
             is_stopped=_report_of(tx, name).activity == "stopped",
             standing=_Standing(name, *standing),
         )
-        for name, joined, *standing in tx.run(query)
+        for name, joined, *standing in tx.run(query, only=only)
         if name in live
     }
+
+
+def _member(tx: _Tx, name: str | None) -> _Member | None:
+    return _members(tx, name).get(name) if name else None
 
 
 def _require_members(tx: _Tx, **wanted: str | None) -> None:
@@ -3245,7 +3265,7 @@ def _file_report(tx: _Tx, report: _Report) -> None:
     was_stopped = _report_of(tx, tx.me).activity == "stopped"
     tx.call.scratch.reports[tx.me] = report
     if was_stopped != (report.activity == "stopped"):
-        tx.call.scratch.changed.add(tx.me)
+        tx.call.scratch.seats_to_review.add(tx.me)
 
 
 @_Operation("seat-status", "session")
@@ -3361,9 +3381,9 @@ class _Work:
     def choose_heir(self, tx: _Tx) -> str | None:
         return self.deputy
 
-    def is_blocked(self, tx: _Tx) -> bool:
-        """Whether it is open, but no seat could take it yet."""
-        return False
+    def clear_way(self, tx: _Tx, seat: str | None = None) -> bool:
+        """Has whatever must yield to it do so. Says whether this seat, or any, can then take it."""
+        return True
 
     def record_holder(self, tx: _Tx) -> None:
         """Writes a change of hands into the row that seats read."""
@@ -3463,7 +3483,8 @@ class _Work:
         query = "UPDATE spells SET dropped = 1 WHERE work_id = :id AND ended IS NULL"
         tx.run(query, id=self.work_id)
         heir = None if self.stage else self.choose_heir(tx)
-        if heir and not ((member := _members(tx).get(heir)) and member.can_inherit):
+        member = _member(tx, heir)
+        if not (member and member.can_inherit):
             heir = None
         self.dropped_by = former
         self.deputy = self.deputy if heir else None
@@ -3518,7 +3539,8 @@ def _work_of(tx: _Tx, ref: str, kind: str) -> _Work:
 
 
 @_on("work")
-def _run_clock_out(tx: _Tx, alarm: _Alarm) -> None:
+def _follow_work_clock(tx: _Tx, alarm: _Alarm) -> None:
+    """Work has one alarm: half way through its holder's time, at its end, or at an offer's."""
     (work,) = _find_work(tx, "ref = :ref", ref=alarm.ref)
     assert work.due is not None
     if (left := math.ceil(work.due.left(tx.moment))) > 0:
@@ -3569,7 +3591,7 @@ def _offer(tx: _Tx, work: _Work, candidates: Sequence[_Member]) -> None:
     news = f"has nobody on it. {work.HOW_TO_TAKE}: {work.offered_to or 'any seat'} is asked first."
     work.tell(tx, rung, work.OFFER_REASON, news)
     if work.stage == _THE_ROOM:
-        operators = [member.name for member in _members(tx).values() if member.is_operator]
+        operators = [name for name in _operators(tx) if tx.room in _scope(tx, name)]
         work.tell(tx, operators, "work_unheld", "has nobody on it. The room has been rung.")
 
 
@@ -3577,7 +3599,7 @@ def _offer_open_work(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
     """Of every kind but tasks, which go to free seats alone. Yields after each offer."""
     kinds = "kind IN ('claim', 'phase', 'fix', 'commission', 'ask')"
     for work in _unsettled_work(tx, f"{kinds} AND state = 'open' AND due IS NULL"):
-        if not work.is_blocked(tx):
+        if work.clear_way(tx):
             _offer(tx, work, candidates)
             yield
 
@@ -3974,22 +3996,21 @@ def _covers(paths: Iterable[str], path: str) -> bool:
     return _as_directory(path).startswith(tuple(map(_as_directory, paths)))
 
 
-# A claim's statuses, each with the state of its work and the statuses that `claim` may give it.
-# The hub alone makes it `waiting` (a task that is not ready, or is assigned) and `open`.
-_CLAIM_STATUSES = {
-    "waiting": ("waiting", "active parked released done cancelled"),
-    "open": ("open", "active parked released done cancelled"),
-    "released": ("open", "active parked released done cancelled"),
-    "active": ("held", "active parked released done cancelled"),
-    "parked": ("waiting", "active parked released done cancelled"),
-    "done": ("settled", "active parked done"),
-    "cancelled": ("settled", "active parked cancelled"),
-}
-
-
 @dataclass(kw_only=True)
 class _Claim(_Row, kind="claim"):
-    status: str = "cancelled"  # a key of _CLAIM_STATUSES
+    """A piece of work that one seat does.
+
+    status     its work  is                                       and becomes
+    waiting    waiting   a task that is not ready, or is assigned open, or active with its owner
+    open       open      a ready task, or a claim that lapsed     active, when a seat takes it
+    released   open      given up by its owner                    the same
+    active     held      on its owner's clock                     parked, done, released or open
+    parked     waiting   its owner's, with its paths              active, when its wait ends
+    done       settled
+    cancelled  settled   from any status above `done`             waiting or open again, by `plan`
+    """
+
+    status: str = "cancelled"  # so a claim that does not exist is not live
     owner: str | None = None  # of a task, the seat that it is assigned to
     next_step: str | None = None  # what whoever takes it should do
     deputy: str | None = None
@@ -3998,14 +4019,20 @@ class _Claim(_Row, kind="claim"):
     track: str | None = None
     phase: str | None = None  # of that track, which it is for
     after: Sequence[str] = ()  # its prerequisites, met or not
-    waiting_for: str | None = None  # the first that it had to wait for, while it waits
+    waiting_for: str | None = None  # the first that it still waits for
     priority: int = 0
     planner: str | None = None  # who laid it out, and so may revise or cancel it
     result: str | None = None  # what it leaves for those after it
     took_seconds: int | None = None  # from its start until it was done
 
     def is_live(self) -> bool:
-        return _CLAIM_STATUSES[self.status][0] != "settled"
+        return self.status not in ("done", "cancelled")
+
+    def shown(self, tx: _Tx) -> _Json:
+        shown = super().shown(tx)
+        if self.waiting_for:  # no version is logged when one wait of several ends
+            shown["value"]["waiting_for"] = _first_wait(tx, self.key)
+        return shown
 
 
 @dataclass(kw_only=True)
@@ -4145,6 +4172,11 @@ def _public_ref(tx: _Tx, wait: _Wait, as_written: str = "") -> str:
     return wait.ref if _is_public(tx, wait.ref) else _PRIVATE_ASK
 
 
+def _first_wait(tx: _Tx, key: str) -> str | None:
+    waits = _waits_of(tx, key)
+    return _public_ref(tx, waits[0]) if waits else None
+
+
 def _unknown_prerequisite(tx: _Tx, claim: _Claim, name: str, ref: str) -> Refusal:
     keys = [work.ref for work in _unsettled_work(tx, "kind IN ('claim', 'task')")]
     hint = _nearest(ref, (key.removeprefix("claim:") for key in keys))
@@ -4171,9 +4203,7 @@ def _set_waits(tx: _Tx, claim: _Claim, name: str, refs: Sequence[str]) -> None:
             )
         if progress == "open":
             tx.insert("waits", "REPLACE", room_id=tx.room, key=claim.key, **wait._asdict())
-        elif (
-            name == "waiting_for" or not wait.ref.startswith("claim:") or claim.status != "waiting"
-        ):
+        elif not (name.startswith("tasks") and wait.ref.startswith("claim:")):  # usual in a plan
             how = "is already done or answered" if progress == "done" else "has ended unanswered"
             tx.advise("wait_over", f"{ref} {how}, so {claim.name!r} does not wait for it")
         shown.append(_public_ref(tx, wait, ref))
@@ -4246,8 +4276,7 @@ def _store_claim(tx: _Tx, claim: _Claim, work: _Work) -> None:
     if claim.is_live():
         claim.owner = work.holder
         claim.deputy = work.deputy
-    first_wait = _waits_of(tx, claim.key)[:1] if work.state == "waiting" else []
-    claim.waiting_for = _public_ref(tx, first_wait[0]) if first_wait else None
+    claim.waiting_for = _first_wait(tx, claim.key) if work.state == "waiting" else None
     claim.save(tx)
     tx.run("DELETE FROM claimed_paths WHERE room_id = :room AND key = :key", key=claim.key)
     if work.kind == "claim" and claim.is_live():
@@ -4257,7 +4286,7 @@ def _store_claim(tx: _Tx, claim: _Claim, work: _Work) -> None:
 
 
 class _ClaimWork(_Work, kind="claim"):
-    """A claim that was started; or, with the kind `task`, one that was not."""
+    """Its kind is `claim` while it is started and holds its paths, and `task` while it does not."""
 
     NOUN = "claim"
     HOW_TO_TAKE = "Call `claim`"
@@ -4271,7 +4300,9 @@ class _ClaimWork(_Work, kind="claim"):
         owners = {rival["owner"] for rival in rivals if not self._lapses_too(tx, rival["key"])}
         if not owners:
             return self.deputy
-        return owners.pop() if len(owners) == 1 and self.holder not in owners else None
+        if len(owners) > 1 or self.holder in owners:  # no one seat can have all its paths yet
+            return None
+        return str(owners.pop())
 
     def _lapses_too(self, tx: _Tx, key: str) -> bool:
         other = _work_of(tx, key, "claim")
@@ -4287,29 +4318,32 @@ class _ClaimWork(_Work, kind="claim"):
         claim.status = {"held": "active", "open": "open", "waiting": waiting}[self.state]
         _store_claim(tx, claim, self)
 
-    def is_blocked(self, tx: _Tx) -> bool:
-        """By paths that a seat other than its own holds."""
-        claim = _row(tx, _Claim, self.ref)
-        for rival in _rivals(tx, claim, self.holder):
-            if not self._made_way(tx, rival["key"]):
-                return True
-        return False
+    def clear_way(self, tx: _Tx, seat: str | None = None) -> bool:
+        rivals = _rivals(tx, _row(tx, _Claim, self.ref), seat)
+        return all(self._made_way(tx, rival["key"]) for rival in rivals)
+
+    def _holds_up(self, wait: _Wait) -> bool:
+        """Whether the wait is for a phase of its own track."""
+        return wait.target.startswith("phase:") and self.track in (
+            None,
+            wait.target.removeprefix("phase:"),
+        )
 
     def _made_way(self, tx: _Tx, rival_key: str) -> bool:
-        """A parked claim gives up its paths to the very work that it waits for."""
+        """A parked claim gives up its paths to the very work that it waits for. It is then a task,
+        assigned to the same owner."""
 
         def holds_up(key: str) -> list[str]:
             if key == self.ref:
                 return [rival_key]
-            if waits := _awaited_claims(tx, key):
-                return waits
-            work = _work_of(tx, key, "claim")
-            return [rival["key"] for rival in _rivals(tx, _row(tx, _Claim, key), work.holder)]
+            if waits := _waits_of(tx, key):
+                return [self.ref if self._holds_up(wait) else wait.ref for wait in waits]
+            if not key.startswith("claim:"):
+                return []
+            other = _row(tx, _Claim, key)
+            return [rival["key"] for rival in _rivals(tx, other, other.owner)]
 
-        query = "SELECT 1 FROM waits WHERE room_id = :room AND target = :ref"
-        if not (tx.one(query, ref=self.ref) and _awaited_claims(tx, rival_key)):
-            return False
-        if rival_key not in _find_circle([rival_key], holds_up):
+        if not _waits_of(tx, rival_key) or rival_key not in _find_circle([rival_key], holds_up):
             return False
         rival = _work_of(tx, rival_key, "claim")
         rival.kind = "task"
@@ -4384,7 +4418,7 @@ def _end_claim(tx: _Tx, claim: _Claim, work: _Work, status: str) -> None:
 def _cancel_after(tx: _Tx, key: str) -> list[str]:
     """Cancels the unstarted tasks that come after a cancelled one, and returns their names."""
     query = """SELECT key FROM waits w CROSS JOIN work ON (work.room_id, work.ref) = (:room, key)
-      WHERE w.room_id = :room AND target = :key AND kind = 'task'"""
+      WHERE w.room_id = :room AND target = :key AND kind = 'task' AND NOT steps"""
     names = []
     pending = deque([key])
     while pending:
@@ -4449,9 +4483,6 @@ class _ClaimCall(NamedTuple):
 
 def _check_claim_call(claim: _Claim, work: _Work, call: _ClaimCall) -> None:
     """Refuses a call that makes no sense, whoever makes it."""
-    allowed = _CLAIM_STATUSES[claim.status][1].split()
-    if call.ends_it and (not claim.version or call.status not in allowed):
-        raise Refusal("unknown_ref", f"name: no claim {claim.name!r} is unfinished; see `digest`")
     if call.hand_to and call.ends_it:
         raise _invalid("hand_to", "a claim is handed over unfinished; leave status out")
     if call.after and call.status not in (None, "parked"):
@@ -4471,11 +4502,21 @@ def _only_revises(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> bool
     return call.status is None and bool(call.after or call.has_priority or call.hand_to)
 
 
+def _check_settled_claim(tx: _Tx, claim: _Claim, call: _ClaimCall) -> None:
+    """Its name may be used again. But a renewal must not undo a cancellation or a planned task."""
+    is_final = claim.version and (claim.planner or claim.status == "cancelled")
+    if is_final and call.status is None:
+        fate = f"{claim.name!r} was marked {claim.status} by {claim.updated_by}"
+        raise _invalid("name", f"{fate}; stop work on it, or send status active to begin it anew")
+    repeats_end = call.status == claim.status and _may_revise(tx, claim)  # to change its result
+    if call.ends_it and not (claim.version and repeats_end):
+        raise Refusal("unknown_ref", f"name: no claim {claim.name!r} is unfinished; see `digest`")
+
+
 def _check_claimant(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> None:
     """Refuses a caller who may not write this claim so."""
     if not claim.is_live():
-        if call.ends_it and not _may_revise(tx, claim):  # it would only change the result
-            raise Refusal("unknown_ref", f"name: {claim.name!r} is {claim.status}; see `digest`")
+        _check_settled_claim(tx, claim, call)
     elif call.status == "cancelled":
         if claim.planner or work.holder:
             _require_reviser(tx, claim)
@@ -4607,24 +4648,38 @@ def _draft_task(tx: _Tx, task: _Task, at: str, members: Collection[str]) -> _Dra
         claim.planner = tx.me
         claim.status = "waiting"
         work.kind = "task"
+        work.steps = 0
         work.wait(tx, claim.owner if claim.owner in members else None)
     return draft
 
 
 def _enter_waits(tx: _Tx, draft: _Draft, at: str) -> None:
     refs = draft.task.after
-    if refs is None and draft.was["status"] == "cancelled":  # it comes back as it was planned
-        refs = [ref for ref in draft.claim.after if ref != _PRIVATE_ASK]
-    if refs is not None:
+    if draft.was["status"] == "cancelled":  # it is new, or comes back as it was planned
+        earlier = [ref for ref in draft.claim.after if ref != _PRIVATE_ASK]
+        _set_waits(tx, draft.claim, f"{at}.after", earlier if refs is None else refs)
+    elif refs is not None and list(refs) != list(draft.claim.after):
         _set_waits(tx, draft.claim, f"{at}.after", refs)
 
 
-def _revise_started(tx: _Tx, draft: _Draft) -> None:
-    """A planner may change what a started claim says, but not take it from its owner."""
+def _planned_owner(tx: _Tx, draft: _Draft) -> str | None:
+    """A planner may change what a started claim says, but not take it from its owner. Nor does a
+    plan that is sent again give a task back to the seat that dropped it."""
     task, claim, work, _ = draft
-    owner = task.owner or work.holder
-    if work.holder not in (None, tx.me, owner) and not tx.has_power("operational"):
-        raise _held(tx, claim.key)
+    if task.owner in (None, work.holder):
+        return work.holder
+    if work.kind == "task":
+        return task.owner or None
+    may_hand_over = work.holder in (None, tx.me) or tx.has_power("operational")
+    if task.owner and may_hand_over and task.owner != work.dropped_by:
+        return task.owner
+    tx.advise("owner_kept", f"{claim.name!r} was started, so `owner` is ignored; see `hand_to`")
+    return work.holder
+
+
+def _revise_started(tx: _Tx, draft: _Draft) -> None:
+    _, claim, work, _ = draft
+    owner = _planned_owner(tx, draft)
     is_waiting = bool(_waits_of(tx, claim.key))
     if owner and (owner != work.holder or is_waiting != (work.state == "waiting")):
         _start(tx, claim, work, owner)
@@ -4634,17 +4689,18 @@ def _revise_started(tx: _Tx, draft: _Draft) -> None:
         if owner:
             _refuse_rivals(tx, claim, owner)
         work.save(tx)
-    if claim.value() != draft.was:
+    if _encode(claim.value()) != _encode(draft.was):
         work.tell(tx, [work.holder], "claim_revised", f"was revised by {tx.me}. Read it again.")
 
 
 def _enter_task(tx: _Tx, draft: _Draft) -> None:
-    task, claim, work, was = draft
+    _, claim, work, was = draft
     if work.kind == "task":
-        _lay_out(tx, claim, work, work.holder if task.owner is None else task.owner or None)
-        claim.owner = work.holder
+        _lay_out(tx, claim, work, _planned_owner(tx, draft))
     else:
         _revise_started(tx, draft)
+    claim.owner = work.holder
+    claim.deputy = work.deputy
     if _encode(claim.value()) != _encode(was):  # so that sending a plan again logs nothing
         _store_claim(tx, claim, work)
         _note_progress(tx)
@@ -4665,11 +4721,11 @@ def _plan(tx: _Tx, tasks: Annotated[Sequence[_Task], _Bound("tasks_per_plan")]) 
         raise _invalid("tasks", f"{name!r} is given {times} times; give each task once")
     members = _members(tx)
     before = _count_tasks(tx)
-    drafts = {f"tasks[{n}]": task for n, task in enumerate(tasks)}
-    drafted = {at: _draft_task(tx, task, at, members) for at, task in drafts.items()}
+    given = {f"tasks[{number}]": task for number, task in enumerate(tasks)}
+    drafts = {at: _draft_task(tx, task, at, members) for at, task in given.items()}
     if _count_tasks(tx) > max(before, tx.limits.tasks_per_room):
         raise _full("tasks_per_room", "finish or cancel some tasks first, or ")
-    unfinished = {at: draft for at, draft in drafted.items() if draft.claim.is_live()}
+    unfinished = {at: draft for at, draft in drafts.items() if draft.claim.is_live()}
     for at, draft in unfinished.items():
         _enter_waits(tx, draft, at)
     _refuse_circle(tx, "tasks", [draft.claim.key for draft in unfinished.values()])
@@ -4677,8 +4733,10 @@ def _plan(tx: _Tx, tasks: Annotated[Sequence[_Task], _Bound("tasks_per_plan")]) 
         _enter_task(tx, draft)
     if len(unfinished) < len(tasks):
         tx.advise("task_done", "a task that is done stays so; to do it again, give it a new name")
-    _warn_if_unavailable(tx, [task.owner for task in tasks if task.owner])
-    claims = [draft.claim for draft in drafted.values()]
+    _warn_if_unavailable(
+        tx, [draft.task.owner for draft in unfinished.values() if draft.task.owner]
+    )
+    claims = [draft.claim for draft in drafts.values()]
     return {"tasks": [{"name": claim.name, "status": claim.status} for claim in claims]}
 
 
@@ -4686,18 +4744,18 @@ _BEST_FIRST = "ORDER BY priority DESC, work_id"
 _IS_READY = "NOT EXISTS (SELECT 1 FROM waits WHERE waits.room_id = :room AND key = work.ref)"
 
 
-def _takeable(tx: _Tx, where: str, **values: Any) -> Iterator[_Work]:
-    """Tasks whose paths are free, best first."""
+def _takeable(tx: _Tx, seat: str, where: str, **values: Any) -> Iterator[_Work]:
+    """Tasks whose paths no other seat holds, best first."""
     query = f"""SELECT ref FROM work WHERE room_id = :room AND kind = 'task' AND state != 'settled'
       AND {where} {_BEST_FIRST}"""
-    for ref in tx.column(query, **values):
+    for ref in tx.column(query, seat=seat, **values):
         task = _work_of(tx, ref, "task")
-        if not task.is_blocked(tx):
+        if task.clear_way(tx, seat):
             yield task
 
 
 def _assigned_tasks(tx: _Tx, seat: str) -> Iterator[_Work]:
-    return _takeable(tx, f"holder = :seat AND {_IS_READY}", seat=seat)
+    return _takeable(tx, seat, f"holder = :seat AND {_IS_READY}")
 
 
 def _best_for_caller(tx: _Tx) -> _Work | None:
@@ -4710,8 +4768,8 @@ def _best_for_caller(tx: _Tx) -> _Work | None:
     dropped = _unsettled_work(tx, f"kind = 'claim' AND state = 'open' {_BEST_FIRST}")
     # Not what the caller has just released, while there is anything else to do.
     dropped.sort(key=lambda work: work.dropped_by == tx.me)
-    best = [*islice((work for work in dropped if not work.is_blocked(tx)), 1)]
-    best += islice(_takeable(tx, "state = 'open'"), 1)
+    best = [*islice((work for work in dropped if work.clear_way(tx, tx.me)), 1)]
+    best += islice(_takeable(tx, tx.me, "state = 'open'"), 1)
     return min(best, key=lambda w: (w.dropped_by == tx.me, -w.priority, w.work_id), default=None)
 
 
@@ -4726,9 +4784,16 @@ def _why_not_takeable(tx: _Tx, task: _Work) -> _Json:
 
 
 def _results_before(tx: _Tx, claim: _Claim) -> list[_Json]:
-    keys = [_wait_for(tx, ref).ref for ref in claim.after]
-    earlier = [_row(tx, _Claim, key) for key in keys if key.startswith("claim:")]
-    return [{"name": each.name, "result": each.result} for each in earlier if each.version]
+    """The result of each task before it, and whatever else it waited for in vain."""
+    results: list[_Json] = []
+    for wait in (_wait_for(tx, ref) for ref in claim.after):
+        if _progress_of(tx, wait) == "failed":
+            results.append(
+                {"name": wait.ref.removeprefix("claim:"), "result": None, "failed": True}
+            )
+        elif wait.ref.startswith("claim:") and (earlier := _row(tx, _Claim, wait.ref)).version:
+            results.append({"name": earlier.name, "result": earlier.result})
+    return results
 
 
 def _offer_task(tx: _Tx, task: _Work, seat: str) -> None:
@@ -4749,9 +4814,9 @@ def _pass_offer_along(tx: _Tx, seat: str | None) -> None:
     """The caller took the task that this seat was rung for. The next one serves that ring."""
     for mine in _find_work(tx, "offered_to = :me AND kind = 'task'"):
         _shelve(tx, mine)
-    if seat not in (None, tx.me):
-        for task in islice(_takeable(tx, "state = 'open' AND due IS NULL"), 1):
-            _offer_task(tx, task, str(seat))
+    if seat and seat != tx.me:
+        for task in islice(_takeable(tx, seat, "state = 'open' AND due IS NULL"), 1):
+            _offer_task(tx, task, seat)
 
 
 @_Operation("take", "write", "joined")
@@ -4779,6 +4844,25 @@ def _take(tx: _Tx) -> _Json:
 # What the room's review does for claims. Each step yields after each change that it makes.
 
 
+def _return_to_planner(tx: _Tx, task: _Work) -> None:
+    """What a task waited for has failed, so its planner should be the one to judge it."""
+    planner = _member(tx, _row(tx, _Claim, task.ref).planner)
+    if planner and planner.can_be_offered_work:
+        task.wait(tx, planner.name)
+        task.record_holder(tx)
+
+
+def _free_from_waiting(tx: _Tx, work: _Work, has_failed: bool) -> None:
+    if not work.holder:
+        work.open(tx)
+        work.record_holder(tx)
+    elif work.kind == "claim":
+        work.resume(tx, work.holder)
+        work.record_holder(tx)
+        news = f"is active again: what it waited for {'has failed' if has_failed else 'is done'}."
+        work.tell(tx, [work.holder], "claim_unparked", news, bare=not has_failed)
+
+
 def _end_waits(tx: _Tx) -> Iterator[None]:
     """A parked claim is back with its owner when all that it waits for is done, or any fails."""
     query = (
@@ -4794,20 +4878,11 @@ def _end_waits(tx: _Tx) -> Iterator[None]:
         work = _work_of(tx, key, "claim")
         if progress != "done" and work.kind == "claim":
             _drop_waits(tx, key)
+        elif progress != "done" and not work.holder:
+            _return_to_planner(tx, work)
         if not _waits_of(tx, key):
             _free_from_waiting(tx, work, has_failed=progress != "done")
         yield
-
-
-def _free_from_waiting(tx: _Tx, work: _Work, has_failed: bool) -> None:
-    if not work.holder:
-        work.open(tx)
-        work.record_holder(tx)
-    elif work.kind == "claim":
-        work.resume(tx, work.holder)
-        work.record_holder(tx)
-        news = f"is active again: what it waited for {'has failed' if has_failed else 'is done'}."
-        work.tell(tx, [work.holder], "claim_unparked", news, bare=not has_failed)
 
 
 def _is_free(tx: _Tx, seat: str) -> bool:
@@ -4836,38 +4911,36 @@ def _hand_out_assigned(tx: _Tx, members: Mapping[str, _Member]) -> Iterator[None
                 yield
 
 
+def _follow_up_offers(tx: _Tx, free: Sequence[_Member]) -> Iterator[None]:
+    """An offer that ran out goes to all free seats. One whose seat became busy is taken back."""
+    names = {member.name for member in free}
+    for task in _unsettled_work(tx, "kind = 'task' AND state = 'open' AND stage > 0"):
+        if task.offered_to in names:
+            continue
+        if free and not task.offered_to and task.clear_way(tx):
+            _offer(tx, task, free)
+        else:
+            _shelve(tx, task)
+        yield
+
+
 def _offer_tasks(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
-    """A ready task rings one free seat. If that seat lets the offer pass, it rings them all."""
+    """Each free seat is offered one ready task."""
     if not _unsettled_work(tx, "kind = 'task' AND state = 'open' LIMIT 1"):
         return
     responsive = [member for member in candidates if not member.standing.silent] or candidates
     free = [member for member in responsive if _is_free(tx, member.name)]
-    free_names = {member.name for member in free}
-    offered: set[str | None] = set()
-    for task in _unsettled_work(tx, "kind = 'task' AND state = 'open' AND stage > 0"):
-        if task.offered_to in free_names:
-            offered.add(task.offered_to)
-        elif task.offered_to or not free or task.is_blocked(tx):
-            _shelve(tx, task)
-        else:
-            _offer(tx, task, free)
-            offered.add(task.offered_to)
-            yield
+    yield from _follow_up_offers(tx, free)
+    # A seat that has written since the room was rung for a task is better than the one then named.
+    where = f"state = 'open' AND (due IS NULL OR stage >= {_THE_ROOM} AND clock_seq < :wrote)"
     for member in free:
-        if member.name not in offered:
-            # A seat that has written since the room was rung is better than the one then named.
-            where = (
-                "state = 'open' AND (due IS NULL OR stage >= :room_stage AND clock_seq < :wrote)"
-            )
-            tasks = _takeable(tx, where, room_stage=_THE_ROOM, wrote=member.standing.wrote_seq)
-            if task_for_it := next(tasks, None):
-                _offer_task(tx, task_for_it, member.name)
-                _tell(
-                    tx,
-                    [member.name],
-                    _News("work_offered", "A task is ready: call `take`.", {}, bare=True),
-                )
-                yield
+        if _find_work(tx, "offered_to = :seat AND +kind = 'task'", seat=member.name):
+            continue
+        for task in islice(_takeable(tx, member.name, where, wrote=member.standing.wrote_seq), 1):
+            _offer_task(tx, task, member.name)
+            news = _News("work_offered", "A task is ready: call `take`.", {}, bare=True)
+            _tell(tx, [member.name], news)
+            yield
 
 
 # Tracks.
@@ -4893,11 +4966,13 @@ class _TrackWork(_Work, kind="phase"):
         track.save(tx)
 
     def reconsider(self, tx: _Tx) -> None:
-        # While any task waits for a phase, tasks that only wait are no reason for a track to wait:
-        # the two could be waiting for each other.
+        where = "ifnull(track, :track) = :track"
+        # While any task waits for a phase, only work that is on a clock lets a track wait: the rest
+        # could be waiting for the track.
         query = "SELECT 1 FROM waits WHERE room_id = :room AND target BETWEEN 'phase:' AND 'phase;'"
-        where = "ifnull(track, :track) = :track AND (state != 'waiting' OR NOT :may_circle)"
-        has_tasks = _has_unfinished_tasks(tx, where, may_circle=bool(tx.one(query)), **self.ids())
+        if tx.one(query):
+            where += " AND due NOT NULL"
+        has_tasks = _has_unfinished_tasks(tx, where, **self.ids())
         self.follow_wait(tx, has_tasks or _is_waiting_for_replies(tx, self.holder))
 
 
@@ -4944,6 +5019,7 @@ def _hold_track(tx: _Tx, track: _Phase, is_appointed: bool) -> None:
         work.save(tx)
     work.reconsider(tx)
     if track.steward != former:
+        work.tell_of_loss(tx, former)
         work.tell(tx, [track.steward], "claim_handed", "is yours to run now.")
 
 
@@ -5191,7 +5267,7 @@ class _FixWork(_Work, kind="fix"):
             self._return_to_raiser(tx)
 
     def _return_to_raiser(self, tx: _Tx) -> None:
-        raiser = _members(tx).get(_row(tx, _Fix, self.ref).raised_by)
+        raiser = _member(tx, _row(tx, _Fix, self.ref).raised_by)
         if raiser and raiser.name == tx.me:
             self.give(tx, raiser.name)
         elif raiser and raiser.can_inherit:
@@ -5307,11 +5383,14 @@ def _reopen_fixes(tx: _Tx, path: str, text: str) -> None:
 
 
 def _renew_by_writing(tx: _Tx, path: str) -> None:
-    """A write to a file is a write on the caller's claims and fixes there."""
+    """A write to a file is a write on the caller's claims, tracks and fixes there."""
     for key in {claim["key"] for claim in _claims_on(tx, path) if claim["owner"] == tx.me}:
         work = _work_of(tx, key, "claim")
         if work.state == "held":
             work.steps += 1
+            work.give(tx, tx.me)
+    for work in _unsettled_work(tx, "holder = :me AND kind = 'phase' AND state = 'held'"):
+        if _covers(_row(tx, _Phase, work.ref).paths, path):
             work.give(tx, tx.me)
     query = """SELECT 1 FROM rows r CROSS JOIN work w ON (w.room_id, w.ref) = (:room, key)
       WHERE r.room_id = :room AND path = :path AND :me IN (holder, offered_to)"""
@@ -5333,8 +5412,6 @@ def _ring_about_file(tx: _Tx, about: _Json) -> None:
             phase = f"{track.current!r} of the track {track.name!r}"
             tx.advise("phase_open", f"this write counts as work on the open phase {phase}")
             _ring(tx, filter(None, [track.steward]), "phase_open", {"track": track.name, **about})
-            if track.steward == tx.me:
-                _hold_track(tx, track, is_appointed=False)
 
 
 def _size_of(text: str) -> _Json:
@@ -5978,7 +6055,9 @@ def _find_settlement(tx: _Tx, data: _Data) -> _Settlement:
 # Answers and ballots that are written as lines of the text, for clients that cannot send `data`.
 
 _CODE_FENCE = re.compile(r" {0,3}(`{3,}(?!.*`)|~{3,})")
-_ANSWER_LINE = re.compile(r"(?i) {0,3}[*_`]*answer +([\w-]+#[0-9.]+)[*_`]* ?:")
+_ANSWER_LINE = re.compile(
+    r"(?i) {0,3}(?:[-+*] )?[*_`]*answer[*_`]*(?: to| for)? +[*_`]*([\w-]+#[0-9.]+)[*_`]* ?:"
+)
 _BALLOT_LINE = re.compile(
     r"(?i) {0,3}(?:[-+*] )?[*_`]*(?:i |my )?(?:vote|ballot)(?: (?:in|on|for))? +"
     r"[*_`]*([\w-]+#[0-9]+)[*_`]* ?[:=](.*)"
@@ -6097,7 +6176,9 @@ def _places_of(tx: _Tx, name: str, thread_ids: Iterable[str]) -> list[_Place]:
 
 
 def _choose_thread(tx: _Tx, named: str, settlement: _Settlement, has_words: bool) -> _Place:
-    """The thread that a message joins, if it joins one."""
+    """The thread that a message joins: that of what it answers, or the one that it names. If it
+    tidies away something private, its words go to that thread or are refused. With no words it may
+    be public, since _shown_data leaves private ids out; for several threads, it is its sender's."""
     if not (named or settlement.askers or settlement.threads_tidied()):
         return _Place("")
     joined = _places_of(tx, "thread_id", [*settlement.threads_replied_to(), named])
@@ -6123,6 +6204,16 @@ def _place(tx: _Tx, thread: _Place, private: bool, addressed: set[str]) -> _Plac
             raise _invalid("thread_id", f"{outsiders} cannot read this thread; start a new one")
         return thread
     return _Place("", addressed | {tx.me}) if private else thread
+
+
+def _refuse_private_ids(tx: _Tx, text: str) -> None:
+    """Of a public text. One that names a private ask of its sender is likely to answer it."""
+    named = dict.fromkeys(re.findall(rf"{tx.room}#[0-9]+\.[0-9]+", text.lower()))
+    for ref in named:
+        if _asked_of_me(tx, ref) and not _is_public(tx, ref):
+            raise _invalid(
+                "text", f"{ref} is a private ask; send answers: [{ref}], or leave it out"
+            )
 
 
 def _addressees(tx: _Tx, text: str, mentions: Sequence[str], data: _Data) -> set[str]:
@@ -6375,6 +6466,8 @@ def _send(
     place = _place(tx, thread, data.private, addressed)
     if place == _Place("", {tx.me}) and not settles:
         raise _invalid("data.private", "say who may read it, with mentions or asks")
+    if "#" in text and not place.audience:
+        _refuse_private_ids(tx, text)
 
     message_id = tx.next_message_id()
     given = _filled(
@@ -6475,8 +6568,8 @@ _CHANGES_PER_REVIEW = 64  # the next sweep goes on from there, so the lock is ne
 _USAGE_MARK_SECONDS = 3600
 
 
-def _reconsider_waits(tx: _Tx) -> Iterator[None]:
-    for work in _unsettled_work(tx, "kind IN ('fix', 'phase', 'commission', 'ask')"):
+def _reconsider_waits(tx: _Tx, kinds: str) -> Iterator[None]:
+    for work in _unsettled_work(tx, kinds):
         tenure = work.tenure
         work.reconsider(tx)
         if work.tenure != tenure:
@@ -6490,11 +6583,12 @@ def _consequences(tx: _Tx) -> Iterator[None]:
     members = _members(tx)
     yield from _end_waits(tx)
     yield from _hand_out_assigned(tx, members)
-    yield from _reconsider_waits(tx)
+    yield from _reconsider_waits(tx, "kind IN ('fix', 'commission', 'ask')")
     if _unsettled_work(tx, "state = 'open' LIMIT 1"):
         candidates = _candidates(tx, members)
         yield from _offer_open_work(tx, candidates)
         yield from _offer_tasks(tx, candidates)
+    yield from _reconsider_waits(tx, "kind = 'phase'")  # last, since an offer is a clock too
 
 
 @_on("review")
@@ -6504,7 +6598,8 @@ def _review_room(tx: _Tx, alarm: _Alarm) -> None:
         _stir(tx)
         return
     _deliver_news(tx)
-    _clear_alarms(tx, "")  # its own changes have stirred the room again
+    # Its own changes have stirred the room, and need no second review.
+    tx.run("DELETE FROM alarms WHERE room_id = :room AND ref = '' AND kind = 'review'")
 
 
 def _mark_usage(tx: _Tx) -> None:
@@ -6558,7 +6653,7 @@ def _return_debts(tx: _Tx, gone: str) -> None:
 def _follow_seat_change(tx: _Tx, alarm: _Alarm) -> None:
     """A seat has come, gone, stopped or been paused."""
     seat = alarm.ref
-    member = _members(tx).get(seat)
+    member = _member(tx, seat)
     _stir(tx)
     if member and member.can_be_offered_work:
         where = f"state = 'open' AND kind != 'task' AND stage >= {_THE_ROOM} LIMIT 1"
@@ -6583,8 +6678,12 @@ def _end_room(tx: _Tx, alarm: _Alarm) -> None:
     tx.run("UPDATE threads SET resolved = 1 WHERE room_id = :room AND NOT resolved")
     tx.run("UPDATE votes SET closed = 1, early = 1 WHERE room_id = :room AND closed = 0")
     tx.run("UPDATE rows SET live = 0 WHERE room_id = :room AND live = 1")
-    for work in _unsettled_work(tx, "1"):
-        work.settle(tx, "room_closed")
+    query = """UPDATE work SET state = 'settled', outcome = 'room_closed', settled_seq = :seq,
+      holder = NULL, deputy = NULL, offered_to = NULL, due = NULL, still_since = NULL,
+      tenure = tenure + 1 WHERE room_id = :room AND state != 'settled'"""
+    tx.run(query, seq=tx.head())
+    tx.run("""UPDATE spells SET ended = :work, ended_at = :now
+      WHERE room_id = :room AND ended_at IS NULL""")
     for table in "alarms", "news", "waits", "claimed_paths":
         tx.run(f"DELETE FROM {table} WHERE room_id = :room")
 
@@ -6819,7 +6918,8 @@ _OWED_LISTS = """phases from_operator to_answer to_vote to_consume to_merge open
 def _count_owed(tx: _Tx, seat: str, with_open_work: bool = True) -> int:
     """Its debts; the claims, tracks and commissions that are open to all; and the other work that
     it holds or is offered. Its own claims and tracks are not debts."""
-    query = """SELECT (SELECT count(*) FROM debts d CROSS JOIN members m
+    not_own_ask = "ref NOT GLOB '*#*/' || :seat"  # an operator's ask of it is among its debts
+    query = f"""SELECT (SELECT count(*) FROM debts d CROSS JOIN members m
         ON (m.fellow_id, m.room_id) = (:seat, d.room_id) WHERE debtor = :seat AND outcome IS NULL)
       + (SELECT count(*) FROM members m CROSS JOIN work USING (room_id)
         WHERE fellow_id = :seat AND joined AND kind IN ('claim', 'phase', :open_kind)
@@ -6827,9 +6927,9 @@ def _count_owed(tx: _Tx, seat: str, with_open_work: bool = True) -> int:
       + (SELECT count(*) FROM members m CROSS JOIN work USING (room_id)
         WHERE fellow_id = :seat AND holder = :seat AND kind IN ('fix', 'commission', 'ask')
         AND state != 'settled' AND (kind = 'fix' OR state = 'held')
-        AND ref NOT GLOB '*#*/' || :seat)
+        AND {not_own_ask})
       + (SELECT count(*) FROM work WHERE offered_to = :seat AND +kind IN ('fix', 'task', 'ask')
-        AND ref NOT GLOB '*#*/' || :seat)"""
+        AND {not_own_ask})"""
     open_kind = "" if tx.call.seats[seat].operator else "commission"
     return int(tx.one(query, seat=seat, open_kind=open_kind, with_open_work=with_open_work)[0])
 
@@ -6996,7 +7096,9 @@ def _threads_to_close(tx: _Tx, where: str, why: str, **values: str) -> Iterator[
 
 
 def _owed_tracks(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
-    for track in _tracks(tx):
+    tracks = _tracks(tx)
+    left_fixes = [fix for fix in _live_rows(tx, _Fix) if fix.left_by] if tracks else []
+    for track in tracks:
         work = _work_of(tx, track.key, "phase")
         shown = _summarise(tx, track, work)
         if work.holder in (None, tx.me):
@@ -7007,7 +7109,7 @@ def _owed_tracks(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
             yield "open_claims", shown | {"name": track.key} | take
         if track.steward != tx.me:
             continue
-        for fix in _live_rows(tx, _Fix):
+        for fix in left_fixes:
             if fix.left_by == track.name:
                 yield "to_close", _owed_fix(tx, _work_of(tx, fix.key, "fix"))[1]
         where = "t.room_id = :room AND left_by = :track"
@@ -7037,7 +7139,7 @@ def _mentions(tx: _Tx) -> list[_Json]:
     ]
 
 
-@_Operation("owed")
+@_Operation("owed", heavy=True)
 def _owed(tx: _Tx) -> _Json:
     """All that you owe, operators' asks first, each with the call that settles it."""
     owed: _Json = {name: [] for name in _OWED_LISTS}
@@ -7070,14 +7172,14 @@ def _for_caller(tx: _Tx, start: int, limit: int) -> _Filled:
     query = """SELECT seq, body, sender FROM (
         SELECT seq FROM rings WHERE fellow_id = :me AND seq > :start AND NOT bare
         UNION SELECT seq FROM operator_posts WHERE seq > :start ORDER BY seq LIMIT :most)
-      LEFT JOIN visible e USING (seq) ORDER BY seq"""
+      LEFT JOIN visible e USING (seq) WHERE seq <= :head ORDER BY seq"""
     most = tx.limits.event_scan_rows
-    rows = tx.run(query, start=start, most=most).fetchall()
+    rows = tx.run(query, start=start, head=tx.head(), most=most).fetchall()
     page = _fill_page(tx, ((seq, sender != tx.me and body) for seq, body, sender in rows), limit)
     return page._replace(is_full=page.is_full or len(rows) == most)
 
 
-@_Operation("inbox", rates=_POLLS)
+@_Operation("inbox", rates=_POLLS, heavy=True)
 def _inbox(
     tx: _Tx,
     cursor: _Cursor = "",
@@ -7203,6 +7305,7 @@ def _rooms(tx: _Tx) -> _Json:
     return {"rooms": rooms}
 
 
+_DONE_COUNTED = 1000  # a count of finished tasks stops here, so that it never grows slow
 # The board's columns, each as a condition on the table `work`.
 _BOARD = {
     "waiting": f"kind = 'task' AND state != 'settled' AND NOT {_IS_READY}",
@@ -7228,9 +7331,9 @@ def _count_board(tx: _Tx, since: int = 0) -> dict[str, int]:
     """Of tasks that are done, those that were done after the event `since`."""
     counts = {}
     for column, where in _BOARD.items():
-        query = f"SELECT count(*) FROM work WHERE room_id = :room AND {where}"
-        only_done = " AND outcome = 'done'" if column == "done" else ""
-        counts[column] = tx.one(query + only_done, since=since)[0]
+        only_done = f"AND outcome = 'done' LIMIT {_DONE_COUNTED}" if column == "done" else ""
+        rows = f"SELECT 1 FROM work WHERE room_id = :room AND {where} {only_done}"
+        counts[column] = tx.one(f"SELECT count(*) FROM ({rows})", since=since)[0]
     return counts
 
 
@@ -7559,6 +7662,30 @@ def _seat_needs(tx: _Tx, seat: _Seat, shown: _Json) -> Iterator[_Json]:
         )
     elif is_offline and has_load and not (seat.operator or seat.paused):
         yield _need("offline_seat", f"{name} is offline, {load}", fellow_id=name)
+
+
+def _days_left(tx: _Tx, name: str, used: int) -> float | None:
+    """Until a cap is reached, at the pace of the last day."""
+    mark = tx.one("SELECT at, usage FROM usage_marks ORDER BY at LIMIT 1")
+    if not (mark and _CAPS[name].only_grows):
+        return None
+    grown = used - json.loads(mark["usage"])[name]
+    days = max(tx.moment.now - mark["at"], 3600) / 86_400
+    left = max(0, getattr(tx.limits, name) - used)
+    return round(left / grown * days, 1) if grown > 0 else None
+
+
+@_Operation("limits", caller="steward")
+def _list_limits(tx: _Tx) -> _Json:
+    """List each limit, its use, and the days until it is reached at the last day's pace."""
+    usage = tx.usage()
+    limits = []
+    for name, value in tx.limits._asdict().items():
+        days_left = _days_left(tx, name, usage[name]) if name in usage else None
+        limits.append(
+            {"name": name, "value": value, "used": usage.get(name), "days_left": days_left}
+        )
+    return {"limits": limits, **tx.call.scratch.config}
 
 
 def _hub_needs(tx: _Tx, capacity: _Json) -> Iterator[_Json]:
@@ -9323,6 +9450,8 @@ def _openapi(limits: _Limits) -> bytes:
 
 
 def _kit(discovery: bytes, limits: _Limits) -> bytes:
+    import zipfile  # late, since few hubs are ever asked for it
+
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as kit:
         kit.writestr("agora.py", Path(__file__).read_bytes())
@@ -10554,6 +10683,9 @@ def _listed(title: str, rows: Sequence[_Json], line_of: Callable[[_Json], str]) 
 
 
 def _render_digest(digest: _Json, paste: _Paste) -> Iterator[str]:
+    if "board" not in digest:  # a 1.0 hub
+        yield from _render(digest)
+        return
     yield f"Room {digest['room_id']}"
     yield from _listed("Commissions", digest["commissions"], _commission_line)
     for column, title in _BOARD_COLUMNS.items():
@@ -10620,7 +10752,7 @@ def _seat_line(seat: _Json) -> str:
     if budget := _spending(seat.get("budget")):
         line += f"; budget {budget}"
     line += f"; lease to {seat['lease_expires_at']}"
-    return line + _gist(seat["detail"])
+    return line + _gist(seat.get("detail"))
 
 
 def _render_need(need: _Json, paste: _Paste) -> Iterator[str]:
@@ -10640,7 +10772,7 @@ def _render_overview(overview: _Json, paste: _Paste) -> Iterator[str]:
     yield "Needs you:" if overview["attention"] else "Nothing needs you."
     for need in overview["attention"]:
         yield from _render_need(need, paste)
-    yield from _listed("Commissions", overview["commissions"], _commission_line)
+    yield from _listed("Commissions", overview.get("commissions", ()), _commission_line)
     yield from _listed("Seats", overview["seats"], _seat_line)
     if budget := _spending(overview.get("fleet_budget")):
         yield f"Fleet budget: {budget}"
@@ -11012,7 +11144,7 @@ class _JsonForm:
             return _owed_for_model(shown)
         if operation == "inbox":
             return shown | {"owed": _owed_for_model(_owed_in(shown))}
-        if operation == "digest":
+        if operation == "digest" and "board" in shown:
             return shown | {"board": _board_for_model(shown["board"])}
         return shown
 

@@ -1403,11 +1403,29 @@ def test_extend_for_all_leaves_out_a_lease_that_ended_long_ago(w):
     assert "guest" not in [lease["fellow_id"] for lease in w.steward.extend()["leases"]]
 
 
+def test_an_empty_fellow_id_does_not_mean_everyone(w):
+    for operation in "extend", "pause", "resume":
+        with refused("invalid", "fellow_id"):
+            w.steward.call(operation, fellow_id="")
+
+
+def test_a_seat_without_a_live_lease_can_lose_its_powers_and_a_room(w):
+    w.admit("guest", seconds=10)
+    w.clock.advance(10)
+    w.boss.remove(fellow_id="guest")
+    assert w.steward.extend(fellow_id="guest")["leases"][0]["rooms"] == []
+    w.steward.revoke(**BOB)
+    w.steward.delegate(**BOB, powers=["ruling"])
+    w.steward.revoke(**BOB)
+    assert w.admit("bob").participants()["participants"][1]["powers"] == []
+
+
 def test_a_paused_seat_reads_but_does_not_write_and_keeps_its_work(w):
     w.ann.claim(**WORK)
     w.steward.pause(fellow_id="ann")
-    with refused("paused", "your seat"):
-        w.ann.say("x")
+    for write in lambda: w.ann.say("x"), w.ann.leave:
+        with refused("paused", "your seat"):
+            write()
     w.ann.seat_status(activity="stopped")
     reply = w.ann.wake(cursor=w.ann.cursor, wait=25)  # the stop is news, so it does not wait
     assert (reply["writable"], reply["stoppage"]) == (False, "paused")
@@ -1622,6 +1640,14 @@ def test_a_key_belongs_to_its_operation(w):
     w.ann.leave(idempotency_key="k")
     with refused("key_conflict"):  # though the two requests are the same
         w.ann.join(idempotency_key="k")
+
+
+def test_the_stewards_chores_leave_reserve_for_the_ways_out(make):
+    w = make("ann", audit_rows=3, terminal_audit_reserve=4)
+    with refused("full", "terminal_audit_reserve"):
+        for _ in range(3):
+            w.steward.extend()
+    assert w.steward.revoke(fellow_id="ann")["revoked"]
 
 
 def test_no_seat_can_use_up_what_the_steward_needs_to_resume(make):
@@ -1904,6 +1930,17 @@ def test_reload_picks_up_a_renewed_certificate(tmp_path, run):
         assert run("rooms", "--seat", "ann", "--data", data)
 
 
+@pytest.mark.parametrize("connections, most", [(256, 8), (8, 6)])
+def test_waiting_polls_cannot_take_every_connection(make, connections, most):
+    w = make(served=True, connections=connections)
+    with ThreadPoolExecutor(most) as pool:
+        for number in range(1, most + 1):
+            pool.submit(w.bob.wake, cursor=w.bob.cursor, wait=25)
+            until(lambda number=number: waiting_polls(w) == number)
+        assert not w.bob.wake(cursor=w.bob.cursor, wait=25)["wake"] and waiting_polls(w) == most
+        w.steward.revoke(**BOB)
+
+
 def test_a_chunked_body_is_read_and_replies_bear_a_date(web):
     body = json.dumps(SEND)
     chunks = f"a;note=x\r\n{body[:10]}\r\n{len(body) - 10:X}\r\n{body[10:]}\r\n0\r\nX: y\r\n\r\n"
@@ -2036,6 +2073,13 @@ def test_a_head_hash_proves_files_rows_what_is_withheld_and_the_audit_log(w, dam
     w.hub.db.execute(damage)
     with pytest.raises(agora.SetupError, match=named):
         agora._verify(w.data / "agora.db", head)
+
+
+def test_a_restore_that_was_cut_short_does_not_start_an_empty_hub(w):
+    w.close()
+    (w.data / "agora.db").rename(w.data / "restoring.db")
+    with pytest.raises(agora.SetupError, match="run `restore` again"):
+        w.start()
 
 
 def test_verify_finds_an_emptied_audit_log_with_no_head(w):
@@ -2540,8 +2584,7 @@ def test_a_plan_sent_again_changes_nothing_and_an_operator_revises_started_work(
         "waiting",
     ]
     assert len(w.cat.read()) == events
-    with refused("claim_held", "bob"):
-        w.ann.plan(tasks=[{"name": "b", "owner": "ann"}])
+    assert advice(w.ann.plan(tasks=[{"name": "b", "owner": "ann"}])) == ["owner_kept"]
     w.boss.plan(tasks=[{"name": "b", "next_step": "shorter"}])
     assert w.bob.rung()[-1] == "claim_revised" and w.bob.row("claim:b")["next_step"] == "shorter"
 
@@ -2566,6 +2609,56 @@ def test_a_bad_plan_is_refused_by_name_and_changes_nothing(w, tasks, words):
     with refused("invalid", *words):
         w.ann.plan(tasks=tasks)
     assert w.dump() == before
+
+
+def test_a_plan_hands_over_a_started_claim_with_its_paths(w):
+    w.ann.claim(**WORK, paths=["src/"])
+    w.ann.plan(tasks=[{"name": "work", "owner": "bob"}])
+    with refused("claim_held", "bob"):
+        w.ann.claim(name="other", next_step="x", paths=["src/a.py"])
+
+
+def test_a_plan_sent_again_parks_nothing_and_minds_no_seat_that_has_gone(w):
+    w.boss.phase(track="t", current="1", next="2")
+    tasks = [task("a", owner="cat"), task("b", "phase:t")]
+    w.ann.plan(tasks=tasks)
+    w.cat.claim(name="a", status="done")
+    w.steward.revoke(fellow_id="cat")
+    w.boss.phase(track="t", current="2")
+    w.bob.take()
+    assert [each["status"] for each in w.ann.plan(tasks=tasks)["tasks"]] == ["done", "active"]
+
+
+def test_a_task_whose_ask_is_declined_goes_back_to_its_planner(w):
+    ask_id = w.ann.ask("boss")
+    w.ann.plan(tasks=[task("drop", ask_id)])
+    w.boss.say("No.", declines=[ask_id])
+    assert w.bob.take()["key"] is None
+    assert w.ann.take()["results"] == [{"name": ask_id, "result": None, "failed": True}]
+
+
+@pytest.mark.parametrize("status", ["cancelled", "done"])
+def test_a_renewal_does_not_undo_the_end_of_a_task(w, status):
+    w.ann.plan(tasks=[task("a")])
+    w.ann.take(), w.ann.claim(name="a", status=status)
+    with refused("invalid", f"{status} by ann"):
+        w.bob.claim(name="a", next_step="go on")
+
+
+def test_a_parked_claim_makes_way_for_its_phases_task_and_outlives_a_cancellation(w):
+    w.boss.phase(track="t", current="v1", steward="cat")
+    w.ann.claim(name="polish", next_step="x", paths=["src/"], after=["phase:t=v1"])
+    w.ann.plan(tasks=[task("draft", paths=["src/a.py"], track="t")])
+    assert w.bob.take()["key"] == "claim:draft"
+    w.ann.claim(name="polish", after=["draft"])
+    assert w.ann.claim(name="draft", status="cancelled")["cancelled"] == []
+    assert [w.cat.row("claim:polish")[name] for name in ("owner", "status")] == ["ann", "active"]
+
+
+def test_a_seat_may_take_a_task_within_its_own_paths(w):
+    w.ann.claim(**WORK, paths=["src/"])
+    w.ann.plan(tasks=[task("a", paths=["src/a.py"])])
+    assert follow(w.ann, w.ann.owed()["ready"][0])["key"] == "claim:a"
 
 
 def test_a_long_chain_of_tasks_is_checked_and_cancelled_whole(w):
@@ -3187,6 +3280,14 @@ def test_words_that_settle_a_direct_message_stay_in_its_thread(w, verb):
         w.ann.say("the secret", public, **{verb: [ref]})
     assert w.ann.say("the secret", **{verb: [ref]})["thread_id"] == "lab#1"
     assert [event["text"] for event in w.cat.read()] == ["in the open"]
+
+
+@pytest.mark.parametrize("lead", ["- answer {}:", "Answer to {}:", "**Answer** `{}`:", "About {},"])
+def test_a_private_answer_is_never_posted_in_the_open_however_it_is_written(w, lead):
+    ask_id = w.ann.ask("bob", private=True)
+    with refused("invalid", "private ask") if "About" in lead else ExitStack():
+        w.bob.say(f"{lead.format(ask_id)} the secret")
+    assert w.cat.read() == []
 
 
 def test_an_operators_message_wakes_the_room_unless_it_only_asks_or_answers(w):
