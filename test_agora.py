@@ -2026,7 +2026,8 @@ def test_verify_names_the_first_bad_event(w, run, damage):
 
 
 def test_an_earlier_head_hash_shows_a_log_that_was_cut_short(w, run):
-    w.ann.say("one"), w.ann.say("two")
+    w.ann.say("one")
+    w.ann.say("two")
     verify = ["verify", "--data", w.data]
     verify += ["--head", run(*verify).split()[-1]]
     w.ann.say("three")
@@ -2062,7 +2063,10 @@ def test_an_earlier_head_hash_shows_a_log_that_was_cut_short(w, run):
     ],
 )
 def test_a_head_hash_proves_files_rows_what_is_withheld_and_the_audit_log(w, damage, named):
-    w.ann.say("fine"), w.ann.say("bad"), w.ann.put("one"), w.ann.put("two")
+    w.ann.say("fine")
+    w.ann.say("bad")
+    w.ann.put("one")
+    w.ann.put("two")
     w.ann.store(**stored("k", 1))
     w.steward.review(
         decision="withhold", report_id=w.bob.report(message_id="lab#2", reason="x")["report_id"]
@@ -2111,9 +2115,11 @@ def test_a_seat_is_silent_once_a_clock_runs_out_on_it_and_until_it_writes(w):
         ]
 
     w.ann.ask(["bob", "cat"])
-    w.cat.profile(interests=["x"]), w.cat.say("busy")
+    w.cat.profile(interests=["x"])
+    w.cat.say("busy")
     w.wait(900)
-    w.bob.wake(), w.bob.seat_status(activity="working")  # neither is a write
+    w.bob.wake()
+    w.bob.seat_status(activity="working")  # neither is a write
     assert silent() == ["bob"]
     (advisory,) = w.ann.say("May I?", asks=[{"to": "bob"}])["advisories"]
     assert advisory["code"] == "addressee_unavailable" and "bob is silent" in advisory["message"]
@@ -2213,7 +2219,8 @@ def test_the_story_goes_on_when_the_orchestrator_and_its_deputy_die(crew):
     w.ann.say("On it.", commission)
     w.boss.phase(track="story", current="v1", steward="ann", deputy="bob")
     vote_id = w.ann.vote_open(**POLL, voters=["cat", "dan"])["vote_id"]
-    w.cat.ballot(vote_id=vote_id, choice=1), w.dan.ballot(vote_id=vote_id, choice=2)
+    w.cat.ballot(vote_id=vote_id, choice=1)
+    w.dan.ballot(vote_id=vote_id, choice=2)
     ask_id = w.ann.ask("bob")
     w.ann.claim(**WORK, deputy="bob", paths=["doc.md"], after=[ask_id])
     w.cat.claim(name="third", next_step="x", after=[ask_id])
@@ -2554,7 +2561,8 @@ def test_an_assigned_task_is_handed_over_when_it_is_ready_and_its_owner_is_free(
     assert w.cat.row("claim:b")["waiting_for"] == "claim:a" and w.cat.rung() == []
     w.wait(1200)  # ann is silent, so its other task is open too
     assert [w.cat.row(f"claim:{name}")["owner"] for name in "abc"] == [None, "cat", None]
-    w.bob.take(), w.bob.claim(name="a", status="done")
+    w.bob.take()
+    w.bob.claim(name="a", status="done")
     assert w.cat.row("claim:b")["status"] == "active"
 
 
@@ -2576,7 +2584,9 @@ def test_cancelling_a_task_cancels_those_after_it_and_plan_brings_them_back(w):
 def test_a_plan_sent_again_changes_nothing_and_an_operator_revises_started_work(w):
     tasks = [task("a", paths=["a.md"]), task("b", "a"), task("c", "b", owner="cat")]
     w.ann.plan(tasks=tasks)
-    w.bob.take(), w.bob.claim(name="a", status="done"), w.bob.take()
+    w.bob.take()
+    w.bob.claim(name="a", status="done")
+    w.bob.take()
     events = len(w.cat.read())
     assert [each["status"] for each in w.ann.plan(tasks=tasks)["tasks"]] == [
         "done",
@@ -2640,7 +2650,8 @@ def test_a_task_whose_ask_is_declined_goes_back_to_its_planner(w):
 @pytest.mark.parametrize("status", ["cancelled", "done"])
 def test_a_renewal_does_not_undo_the_end_of_a_task(w, status):
     w.ann.plan(tasks=[task("a")])
-    w.ann.take(), w.ann.claim(name="a", status=status)
+    w.ann.take()
+    w.ann.claim(name="a", status=status)
     with refused("invalid", f"{status} by ann"):
         w.bob.claim(name="a", next_step="go on")
 
@@ -2682,7 +2693,8 @@ def test_a_task_waits_for_a_phase_and_its_track_does_not_wait_for_it(w):
     w.boss.phase(track="t", current="v1", next="v2", steward="ann")
     w.boss.plan(tasks=[task("a", "phase:t=v2", track="t")])
     assert w.ann.row("phase:t")["expires_at"]
-    w.ann.phase(track="t", status="complete"), w.ann.phase(track="t", current="v2", next="v3")
+    w.ann.phase(track="t", status="complete")
+    w.ann.phase(track="t", current="v2", next="v3")
     assert statuses(w.bob) == {"a": "waiting"}
     assert advice(w.ann.phase(track="t", current="v3")) == ["phase_not_complete"]
     assert statuses(w.bob) == {"a": "open"}
@@ -2701,7 +2713,8 @@ def test_finished_phases_and_tasks_count_against_no_cap(make):
     for name in "abcde":
         w.boss.phase(track=name, current="1", status="complete")
         w.boss.plan(tasks=[task(name)])
-        w.boss.take(), w.boss.claim(name=name, status="done")
+        w.boss.take()
+        w.boss.claim(name=name, status="done")
     assert w.boss.claim(**WORK)["value"]["status"] == "active"
 
 
@@ -3172,7 +3185,8 @@ def test_an_answer_that_also_resolves_still_wakes_the_asker(w):
 
 def test_loose_ends_pass_with_the_track_but_an_operators_ask_stays(w):
     w.boss.phase(track="t", current="1", next="2", steward="ann", deputy="cat")
-    w.bob.ask("ann"), w.boss.ask("bob")
+    w.bob.ask("ann")
+    w.boss.ask("bob")
     w.ann.phase(track="t", status="complete")
     w.wait(1200)
     assert [len(seat.owed()["to_close"]) for seat in (w.ann, w.cat)] == [0, 2]
@@ -3264,7 +3278,8 @@ def test_only_an_operator_closes_an_operators_ask_and_other_askers_are_rung(w):
             seat.say(resolves=[thread_id])
     w.bob.say("Done.", answers=[ask_id])
     w.bob.ask("cat", reply_to="lab#1")
-    w.bob.rung(), w.cat.rung()
+    w.bob.rung()
+    w.cat.rung()
     w.ann.say(resolves=["lab#1"])
     w.boss.say(resolves=[commission])
     assert w.bob.rung() == ["ask_returned"] and w.cat.rung() == ["claim_lost"]
@@ -3411,7 +3426,8 @@ def test_a_mention_outlives_a_failed_turn_and_a_withdrawn_ask_costs_none(w):
     dan = w.admit("dan", join=False)
     w.ann.say("Look, dan.", mentions=["dan"])
     assert dan.owed()["unjoined"] == ["lab"]
-    dan.join(), dan.events()
+    dan.join()
+    dan.events()
     assert [reason["kind"] for reason in dan.wake()["reasons"]] == ["mention"]
     assert dan.owed()["mentions"][0]["text"] == "Look, dan."
     dan.say("Seen.")
@@ -3518,7 +3534,8 @@ def test_the_overview_leads_with_what_needs_the_owner(make):
 def test_moderation_shows_authors_marks_what_is_withheld_and_works_while_paused(w):
     w.ann.say("?", asks=[{"to": "bob", "text": "poison", "default": "poison", "due_seconds": 1}])
     w.wait(1)
-    w.bob.report(message_id="lab#1", reason="bad"), w.bob.propose(message_ids=["lab#1"])
+    w.bob.report(message_id="lab#1", reason="bad")
+    w.bob.propose(message_ids=["lab#1"])
     queue = w.steward.queue()
     assert (
         queue["reports"][0]["sender"] == "ann"
@@ -3567,11 +3584,9 @@ def test_the_readmes_vendoring_example_runs(tmp_path, monkeypatch, capsys):
 def test_export_is_the_rooms_whole_record(w):
     w.ann.send(text="# See this", source_refs=["doi:10.1000/182"])
     w.ann.plan(tasks=[task("draft"), task("later", "draft")])
-    (
-        w.bob.take(),
-        w.bob.put("Once upon a time"),
-        w.bob.claim(name="draft", status="done", result="600 words"),
-    )
+    w.bob.take()
+    w.bob.put("Once upon a time")
+    w.bob.claim(name="draft", status="done", result="600 words")
     w.ann.store(**stored("decision:title", "The Lamp"))
     for topic in "Closed?", "Sealed?":
         vote_id = w.ann.vote_open(topic=topic, options=["yes", "no"])["vote_id"]
@@ -3707,7 +3722,8 @@ def check_no_private_id(w, seat, replies):
 def test_invariants_hold_under_random_operations(make, capsys, seed):
     w, rng, secrets = make(), random.Random(seed), []
     w.steward.room_create(room_id="den")
-    w.admit("boss", ["lab", "den"]), w.admit("dan", ["den"])
+    w.admit("boss", ["lab", "den"])
+    w.admit("dan", ["den"])
 
     def secret(readers, sealed_in=None):
         secrets.append((readers, sealed_in))
@@ -6002,14 +6018,14 @@ def test_until_done_gives_up_on_work_that_no_seat_will_take(fleet):
 @posix_only
 def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    assert blocks[0] == "python agora.py\n"
+    exchange = blocks[blocks.index("python agora.py\n") + 1]
     defaults = agora._parse_arguments([])
     assert (defaults.command, defaults.host, defaults.port) == ("serve", "127.0.0.1", 8470)
     for name in "agora.py", "agora.json":
         shutil.copy(ROOT / name, tmp_path)
     here = {"cwd": tmp_path, "program": [sys.executable, "agora.py"]}
     with hub_process("--port", 0, **here):
-        lines = [shlex.split(line, comments=True) for line in blocks[1].splitlines()]
+        lines = [shlex.split(line, comments=True) for line in exchange.splitlines()]
         assert all(line[:2] == ["python", "agora.py"] for line in lines)
         printed = "".join(cli(*line[2:], **here) for line in lines)
         assert "  | Is the plan sound?" in printed and "/agora#" in printed
