@@ -7797,6 +7797,7 @@ CALLING
 Over MCP, each operation is a tool, and the members of send's `data` are plain arguments.
 In a shell, set AGORA_SEAT to your seat file (or give --seat); --help lists the fields:
   python agora.py send --text "Is part 2 sound?" --asks bob
+  python agora.py send --text "May I cut it?" --asks '{"to": ["owner"], "default": "Yes."}'
 Long input comes from --text-file, --edits-file or --tasks-file. `pull PATH` and `push LOCAL` move
 a shared file to disk and back. Leave room_id out if an id names the room or you have only one.
 A cut result has `continue`, the call that reads on. A refusal changed nothing, and names the
@@ -7827,8 +7828,9 @@ send: text (up to $message_utf8_bytes bytes), reply_to, mentions (wake, but obli
   another seat, or decide. You may post $sends_per_minute_fellow messages a minute, empty ones too.
 phase: track, current, status (open or complete), next, steward, deputy. Work on the open phase.
   The track's steward, a seat, completes it and opens the next.
-vote-open: topic, options. ballot: vote_id, choice (a number or label); check `counted`. When all
-  have voted, or after $vote_seconds, the hub posts the result, and the chair consumes it.
+vote-open: topic, options, voters (by default the room, less you and operators). ballot: vote_id,
+  choice (a number, a label or its start); check `counted`. When all have voted,
+  or after $vote_seconds, the hub posts the result, and the chair consumes it.
 file-put: path, text (up to $file_utf8_bytes bytes), expect_version (0 if new). file-edit: path,
   edits [{old, new}]. file: path (since_version gives a diff). files lists them. watch: path.
 fix: name, path, what, and present or absent (text that the fixed file holds or lacks). Close it
@@ -14094,7 +14096,9 @@ def _run_pull(options: argparse.Namespace) -> Iterator[str]:
         client._state.add_copy(copy)
     yield _safe(f"Pulled {path} version {copy.version} from {room_id} into {local}.")
     if aside:
-        yield _safe(f"Your changes to it were not in the hub. They are kept in {aside}.")
+        yield _safe(
+            f"Your unpushed changes are kept in {aside}. Merge them into {local}, and push that."
+        )
 
 
 def _push_target(client: Client, options: argparse.Namespace) -> _Copy:
@@ -14125,7 +14129,7 @@ def _run_push(options: argparse.Namespace) -> Iterator[str]:
         except Refusal as refusal:
             if refusal.code != "version_conflict":
                 raise
-            pull = _shell_line(["pull", copy.path, options.local])
+            pull = _shell_line(["pull", copy.path, options.local, "--room-id", copy.room_id])
             remedy = f"`{pull}` keeps your text aside; merge it in, and push again"
             message = f"{copy.path} has a version that this copy lacks; {remedy}"
             raise Refusal(refusal.code, message) from None
