@@ -5827,7 +5827,11 @@ def _cast(tx: _Tx, vote_id: str, choice: object, in_message: bool) -> _Json:
     mine = "WHERE vote_id = :id AND voter = :me"
     last_try = tx.one(f"SELECT unmatched FROM ballots {mine}", id=vote_id)
     if vote.closed or not last_try:
-        why = "late: the vote is closed" if vote.closed else "ineligible: you are not a voter"
+        why = (
+            "late: the vote is closed"
+            if vote.closed
+            else "ineligible: you are not among its `voters`"
+        )
         tx.advise("ballot_not_counted", f"your ballot in {vote_id} is {why}")
         return {"vote_id": vote_id, "counted": False, "reason": why}
     option = _match_choice(str(choice), vote.options) if type(choice) in (str, int) else None
@@ -6308,6 +6312,8 @@ def _close_asks(tx: _Tx, message: _Json, settlement: _Settlement) -> None:
 def _deliver(tx: _Tx, message: _Json, commission: _Work) -> None:
     _settle(tx, _debts(tx, f"ref = :id AND debtor = '{_EVERYONE}'", id=commission.ref), "answered")
     commission.settle(tx, message["message_id"])
+    if _has_unfinished_tasks(tx):
+        tx.advise("tasks_unfinished", "tasks here are unfinished; cancel any that are not needed")
     operator = _message(tx, "data.answers", commission.ref)["sender"]
     if operator != tx.me:
         debt_id = _owe_consumption(tx, message, operator, commission.ref)

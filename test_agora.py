@@ -2967,6 +2967,12 @@ def test_a_lost_ballot_would_say_mismatch(w):
     assert "MISMATCH" in results(w.ann)[0]["text"]
 
 
+def test_a_name_within_another_is_not_in_its_audience(make):
+    w = make("ann anna bob")
+    w.bob.ask("anna", private=True)
+    assert [len(seat.read()) + len(seat.history()["events"]) for seat in (w.ann, w.anna)] == [0, 2]
+
+
 def test_a_late_answer_or_a_bad_ballot_gives_no_direct_message_away(w):
     ask_id = w.ann.ask("bob", private=True)
     w.ann.say(withdraws=[ask_id], reply_to="lab#1")
@@ -3208,7 +3214,9 @@ def test_a_commission_is_held_by_whoever_replies_until_it_is_delivered(w):
     w.ann.rung()
     w.bob.claim(name="draft", status="done")
     assert w.ann.rung() == ["claim_unparked"]
+    w.cat.claim(**WORK)
     delivery = w.cat.say("The story.", answers=[thread_id])
+    assert advice(delivery) == ["tasks_unfinished"]
     assert w.boss.rung() == ["delivered"] and w.ann.owed()["commissions"] == []
     (shown,) = w.steward.overview()["commissions"]
     assert (shown["state"], shown["delivered_by"]) == ("delivered", delivery["message_id"])
@@ -3990,7 +3998,8 @@ class SimulatedFleet:
         count_notices = "SELECT count(*), total(message_id IS NULL AND audience != '') FROM events"
         events, notices = self.query(count_notices)[0]
         (ballots,) = self.query("SELECT total(tries) FROM ballots")[0]
-        assert self.deaths or self.turns <= events + ballots  # wakes are in proportion to the work
+        (broadcasts,) = self.query("SELECT count(*) FROM rings WHERE kind = 'operator'")[0]
+        assert self.deaths or self.turns <= events + ballots + broadcasts  # no wakes without work
         return Counter(events=events, notices=notices, turns=self.turns), self.longest_stall
 
     def check(self):
@@ -4016,15 +4025,19 @@ class SimulatedFleet:
             if ref in self.before:
                 self.check_passing(self.before[ref], row)
             was = self.before.get(ref)
-            wrote_on_it = (
-                row["holder"] and row["accepted"] and was and row["tenure"] != was["tenure"]
-            )
-            if wrote_on_it or self.is_moving(row):
+            if (was and self.was_written_on(was, row)) or self.is_moving(row):
                 self.since.pop(ref, None)
             if not self.is_moving(row):
                 self.since.setdefault(ref, self.now)
         self.since = {ref: since for ref, since in self.since.items() if ref in work}
         self.before = work
+
+    def was_written_on(self, was, row):
+        """By its holder, who took or renewed it, or handed it over while its clock still ran."""
+        if not row["holder"] or row["tenure"] == was["tenure"]:
+            return False
+        was_in_time = was["state"] == "held" and was["due"] > self.w.hub.work_clock.last.work
+        return row["accepted"] or (was_in_time and was["holder"] not in self.dead)
 
     def measure_stalls(self):
         for ref, since in self.since.items():
