@@ -1,7 +1,6 @@
 """Driven seats, as real processes, finish a job while one is killed. This file is their command."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -24,7 +23,7 @@ def scripted_turn(seat_file):
             part = {"room_id": "lab", "name": claim["name"]}
             seat.call("claim", **part, next_step="writing")
             if seat_file.stem == "ann":
-                print(os.getpid(), flush=True)
+                seat_file.with_suffix(".hung").touch()
                 time.sleep(60)
             edit = {"old": f"<{claim['name']}>", "new": seat_file.stem}
             seat.call("file-edit", room_id="lab", path="doc.md", edits=[edit])
@@ -35,23 +34,24 @@ def test_the_job_is_finished_while_a_seat_is_killed(tmp_path):
     from test_agora import NO_RATES, cli, hub_process, until, write_config
 
     data = tmp_path / "data"
-    config = write_config(data, claim_ttl_seconds=4, **NO_RATES)
+    config = write_config(data, claim_ttl_seconds=10, **NO_RATES)
     with hub_process("--data", data, "--port", 0, "--config", config), ExitStack() as stack:
         cli("admit", *SEATS, "--rooms", "lab", "--consent", "--data", data)
         cli("admit", "boss", "--operator", "--rooms", "lab", "--consent", "--data", data)
-        boss, drivers = stack.enter_context(agora.Client(data / "seats/boss.json")), {}
+        boss = stack.enter_context(agora.Client(data / "seats/boss.json"))
+        drivers = {}
         for name in SEATS:
             command = [sys.executable, ROOT / "agora.py", "drive", "--seat", name, "--data", data]
             command += ["--", sys.executable, __file__]
-            drivers[name] = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            drivers[name] = stack.enter_context(subprocess.Popen(command))
             stack.callback(drivers[name].terminate)
+        until(lambda: all((data / f"seats/{name}.ledger").exists() for name in SEATS), 60)
         boss.call("file-put", room_id="lab", path="doc.md", text="<0> <1> <2>", expect_version=0)
         for n, name in enumerate(SEATS):
             heirs = {"hand_to": name, "deputy": SEATS[n - 1]}
             boss.call("claim", room_id="lab", name=str(n), next_step="write it", **heirs)
-        hung_turn = int(drivers["ann"].stdout.readline())
+        until((data / "seats/ann.hung").exists)
         drivers["ann"].kill()
-        os.kill(hung_turn, signal.SIGKILL)
         until(lambda: not boss.call("digest", room_id="lab")["claims"], 40)
         assert boss.call("file", room_id="lab", path="doc.md")["text"] == "cat bob cat"
 
