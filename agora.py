@@ -12380,12 +12380,11 @@ def _check_bounded(host: _Host, budget: Collection[str]) -> None:
 # seat's text, and each of them once. With nothing new, or no hub, it says nothing.
 
 _STOP_EVENTS = ("Stop", "AfterAgent")
-_DEBT_LISTS = ("from_operator", "to_answer", "to_vote", "to_consume")
 _HOOK_DEBTS = 10  # the most that one line names
 
 
 def _debt_ids(owed: _Json) -> list[str]:
-    debts = [debt for name in _DEBT_LISTS for debt in owed[name]]
+    debts = [debt for name in _RUNG_AS for debt in owed[name]]
     return [debt.get("ask_id") or debt.get("vote_id") or debt["message_id"] for debt in debts]
 
 
@@ -12574,9 +12573,9 @@ def _may_pass(refusal: Refusal) -> bool:
     return bool(refusal.details.get("ended"))
 
 
-def _stoppage(news: _Json) -> str:
+def _stoppage(wake: _Json) -> str:
     """Why the hub takes no writes from the seat, if it takes none. A 1.0 hub does not say why."""
-    return "" if news["writable"] else str(news.get("stoppage", "paused or full"))
+    return "" if wake["writable"] else str(wake.get("stoppage", "paused or full"))
 
 
 class _Lookout:
@@ -12655,8 +12654,9 @@ class _Pace:
         if self.fruitless_turns >= _FRUITLESS_TURNS:
             self._rest(_BACKOFF_SECONDS, self.fruitless_turns - _FRUITLESS_TURNS)
 
-    def is_hopeless(self) -> bool:
-        if self.failures and re.search(_LOGIN_FAULT, self.fault):
+    def is_hopeless(self, host: _Host) -> bool:
+        """Only a named host's words are known to mean what they seem to."""
+        if self.failures and host.program and re.search(_LOGIN_FAULT, self.fault):
             return True
         return self.failures >= _HOPELESS_FAILURES
 
@@ -12752,46 +12752,46 @@ class _Driver:
     def step(self) -> float:
         """Asks the hub, and runs a turn if there is a reason and nothing holds it back. Returns
         how long to wait before the next step, unless the bell rings."""
-        news = self._ask_hub()
-        self.has_reasons = bool(news["reasons"])
+        wake = self._ask_hub()
+        self.has_reasons = bool(wake["reasons"])
         if self.has_reasons and self.pace.rest_left() and self._is_summoned():
             self.pace.rest_until = 0
-        hold = self._hold(news)
+        hold = self._hold(wake)
         if not hold.seconds and self.lookout.halt:  # it has yet to hear that the pause is over
             return _RETRY_SECONDS
         if self.has_reasons and not hold.seconds:
-            return self._book_and_take_turn(news)
+            return self._book_and_take_turn(wake)
         self._show(hold)
         if self.has_reasons:
             self._trace(f"turn-held reason={hold.detail!r}")
-        elif news["unread"]:
-            self._trace(f"wake-noop reason=unowned-broadcast owed={news['owed']}")
+        elif wake["unread"]:
+            self._trace(f"wake-noop reason=unowned-broadcast owed={wake['owed']}")
         return hold.seconds or math.inf
 
     def _ask_hub(self) -> _Json:
         """The reply of `wake`, with every reason that no good turn has dealt with."""
         state = self.state
         try:
-            news = self.client._request("wake", {"cursor": state.cursor})
+            wake = self.client._request("wake", {"cursor": state.cursor})
         except Refusal as refusal:
             if refusal.code != "bad_cursor":
                 raise
             state.cursor = ""
             self.heard = ""
             state.reasons = [{"kind": "gap"}]
-            news = self.client._request("wake", {})
-        if not news["owed"]:
+            wake = self.client._request("wake", {})
+        if not wake["owed"]:
             state.reasons = [each for each in state.reasons if each["kind"] not in _DEBT_REASONS]
-        elif _stoppage(news) or self.purse.exhaustion():
+        elif _stoppage(wake) or self.purse.exhaustion():
             self._keep_reason("owed")  # so that the seat goes on as soon as it may
-        reasons = state.reasons + news["reasons"]
+        reasons = state.reasons + wake["reasons"]
         if not state.cursor:  # a first poll cannot be repeated, so its reasons are stored
             state.reasons = reasons
-            state.cursor = news["next_cursor"]
-        elif not news["reasons"]:
-            state.cursor = news["next_cursor"]
+            state.cursor = wake["next_cursor"]
+        elif not wake["reasons"]:
+            state.cursor = wake["next_cursor"]
         self._save()
-        return news | {"reasons": reasons}
+        return wake | {"reasons": reasons}
 
     def _keep_reason(self, kind: str) -> None:
         if {"kind": kind} not in self.state.reasons:
@@ -12800,11 +12800,11 @@ class _Driver:
     def _is_summoned(self) -> bool:
         """Whether the seat was rung, or an operator wrote to it, since its last turn began."""
         while True:
-            news = self.client._request("wake", {"cursor": self.heard})
-            self.heard = news["next_cursor"]
-            if any(map(_is_summons, news["reasons"])):
+            wake = self.client._request("wake", {"cursor": self.heard})
+            self.heard = wake["next_cursor"]
+            if any(map(_is_summons, wake["reasons"])):
                 return True
-            if not news["reasons"]:
+            if not wake["reasons"]:
                 return False
 
     def _hourly_wait(self) -> float:
@@ -12813,12 +12813,12 @@ class _Driver:
             return 0
         return min(3600, max(0, latest[0] + 3600 - self.clock.time()))
 
-    def _hold(self, news: _Json) -> _SeatStatus:
+    def _hold(self, wake: _Json) -> _SeatStatus:
         """The seat's status between turns. It keeps the next turn back if it has seconds."""
         rest = self.pace.rest_left()
         if exhaustion := self.purse.exhaustion():
             return _SeatStatus("stopped", exhaustion, math.inf)
-        if stoppage := _stoppage(news):  # not `stopped`, which would cost the seat its work
+        if stoppage := _stoppage(wake):  # not `stopped`, which would cost the seat its work
             return _SeatStatus("waiting", stoppage, math.inf)
         if wait := self._hourly_wait():
             activity = "stopped" if wait > _LONG_HOLD_SECONDS else "waiting"
@@ -12832,40 +12832,42 @@ class _Driver:
 
     def need_of_person(self) -> str:
         """Why this seat will do nothing more by itself, if that is so."""
-        return self.pace.fault if self.pace.is_hopeless() else self.purse.exhaustion()
+        if self.pace.is_hopeless(self.setup.host):
+            return self.pace.fault
+        return self.purse.exhaustion()
 
     # ---- Taking a turn ----
 
-    def _book_and_take_turn(self, news: _Json) -> float:
+    def _book_and_take_turn(self, wake: _Json) -> float:
         owed = self.client._request("owed", {})
         estimate = self.meter.estimate(self.setup.host, self.purse)
         if not (left := self.purse.book(estimate)):
             self._show(_SeatStatus("waiting", "running turns have booked the rest of the budget"))
             return _RETRY_SECONDS
         began = time.time()
-        self._begin_turn(news, owed)
-        result = self._converse(news["reasons"], owed, left["dollars"])
+        self._begin_turn(wake, owed)
+        result = self._converse(wake["reasons"], owed, left["dollars"])
         if result.is_good and not self._has_looked(began):
             result = result._replace(fault="it ended without looking at the hub")
         cost = self.meter.cost(result.output, estimate)
-        self._end_turn(news, owed, result)
+        self._end_turn(wake, owed, result)
         warnings = self.purse.settle(estimate, cost)
-        self._say_turn(news["reasons"], result, cost, time.time() - began)
+        self._say_turn(wake["reasons"], result, cost, time.time() - began)
         for warning in warnings:
             self._tell("budget", warning)
         if result.fault and self.pace.failures == 1:
             log = f"Its output is in {self.log.path}"
             self._tell("failing", f"{self.name} is failing: {result.fault}", log)
-        self._plan_next_turn(news, owed, result)
+        self._plan_next_turn(wake, owed, result)
         return 0
 
-    def _begin_turn(self, news: _Json, owed: _Json) -> None:
+    def _begin_turn(self, wake: _Json, owed: _Json) -> None:
         self.state.turns = [*self.state.turns, self.clock.time()][-self.setup.turns_per_hour :]
-        self.heard = news["next_cursor"]
+        self.heard = wake["next_cursor"]
         self._save()
         self.client._begin_turn()
         self.client._remember("known_debts", _debt_ids(owed))
-        kinds = ",".join(dict.fromkeys(reason["kind"] for reason in news["reasons"]))
+        kinds = ",".join(dict.fromkeys(reason["kind"] for reason in wake["reasons"]))
         self.last_trace = ""
         self._trace(f"turn-start reasons={kinds} owed={owed['count']}")
         self.log.write(f"==== {_timestamp(time.time())} turn for {kinds}\n".encode())
@@ -12910,12 +12912,12 @@ class _Driver:
     def _has_looked(self, since: float) -> bool:
         return self.setup.is_plain or self.client._looked_at() >= since
 
-    def _end_turn(self, news: _Json, owed: _Json, result: _TurnResult) -> None:
+    def _end_turn(self, wake: _Json, owed: _Json, result: _TurnResult) -> None:
         """Needs no hub, which may be away just now."""
         self.client._end_turn(result.is_good)
         if result.is_good:
             read_up_to = self.client._recall("inbox") or ""  # what came in mid-turn and was read
-            self.state.cursor = _later_cursor(news["next_cursor"], read_up_to)
+            self.state.cursor = _later_cursor(wake["next_cursor"], read_up_to)
             self.state.reasons = []
             self.pace.failures = 0
         elif result.fault:
@@ -12924,7 +12926,7 @@ class _Driver:
             self._keep_reason("claim_moved")  # until the hub can say whether it did
         self._save()
 
-    def _plan_next_turn(self, news: _Json, owed: _Json, result: _TurnResult) -> None:
+    def _plan_next_turn(self, wake: _Json, owed: _Json, result: _TurnResult) -> None:
         """Work that has moved earns another turn, as does any that a bad turn left in hand.
         Good turns that change nothing earn a rest."""
         work = _work_in_hand(self.client._request("owed", {}))
@@ -12935,8 +12937,9 @@ class _Driver:
         if work:
             self._keep_reason("claim_moved")
         self._save()
-        is_fruitful = "progress" not in after or after["progress"] != news.get("progress")
-        if is_fruitful or any(map(_is_summons, news["reasons"])):
+        # A 1.0 hub counts no progress, so its seats are never slowed.
+        is_fruitful = "progress" not in after or after["progress"] != wake.get("progress")
+        if is_fruitful or any(map(_is_summons, wake["reasons"])):
             self.pace.fruitless_turns = 0
         elif result.is_good:
             self.pace.note_fruitless_turn()
@@ -13249,6 +13252,9 @@ def _read_fleet_file(path: Path, data: Path) -> _FleetFile:
     seats = [_read_seat(*section, fleet, directory, data) for section in sections.items()]
     if not seats:
         raise SetupError(f"{path}: add a seat, such as [seat writer] with `host = claude`")
+    if not any(rooms[0] in seat.rooms for seat in seats):
+        with fleet.faults_at("rooms"):
+            raise SetupError(f"commissions go to {rooms[0]}, which has no seat; give it one")
     rooms += [room_id for seat in seats for room_id in seat.rooms]
     return _FleetFile(directory, list(dict.fromkeys(rooms)), budget, notify, seats)
 
@@ -13444,9 +13450,8 @@ class _Fleet:
         _start_thread(lookout.run)
         try:
             while True:
-                has_news = bell.wait(
-                    1
-                )  # a signal that lands on another thread is handled on waking
+                # Briefly, since a signal that lands on another thread is handled only on waking.
+                has_news = bell.wait(1)
                 bell.clear()
                 if settled := self._round(owner, has_news):
                     return settled
@@ -13524,13 +13529,14 @@ class _Fleet:
         return _Commission(room_id, max(threads, key=lambda id: int(id.partition("#")[2])))
 
     def settled(self) -> _Json | None:
-        """The awaited commission's row, once it is delivered or closed."""
+        """The awaited commission's row, once it is delivered or closed. `digest` has no row for
+        one that was settled long ago."""
         if not (awaited := self.awaited):
             return None
         for each in self._commissions(awaited.room_id):
-            if each["thread_id"] == awaited.thread_id and each["state"] in ("delivered", "closed"):
-                return each
-        return None
+            if each["thread_id"] == awaited.thread_id:
+                return each if each["state"] in ("delivered", "closed") else None
+        return {"thread_id": awaited.thread_id, "delivered_by": None}
 
     def _outcome(self, awaited: _Commission) -> _Json | None:
         if settled := self.settled():
@@ -13575,15 +13581,18 @@ class _Fleet:
         return not is_voting and all(ask["overdue"] for ask in asks)
 
 
-def _delivery_lines(owner: Client, room_id: str, settled: _Json) -> Iterator[str]:
-    if not settled["delivered_by"]:
-        yield f"{settled['thread_id']} was closed without a delivery."
-        return
-    thread = {"room_id": room_id, "thread_id": settled["thread_id"], "tail": True}
-    for message in owner._request("history", thread)["events"]:
-        if message["message_id"] == settled["delivered_by"]:
-            yield f"{message['sender']} delivered {settled['thread_id']}:"
-            yield from (f"  | {_safe(line)}" for line in message["text"].splitlines())
+def _delivery_lines(owner: Client, room_id: str, settled: _Json) -> list[str]:
+    thread_id = settled["thread_id"]
+    page: _Json = {"has_more": True, "next_cursor": ""}
+    while page["has_more"]:
+        fields = {"room_id": room_id, "thread_id": thread_id, "cursor": page["next_cursor"]}
+        page = owner._request("history", fields)
+        for message in page["events"]:
+            if thread_id in message["data"].get("answers", ()):
+                return [f"{message['sender']} delivered {thread_id}:", *_quoted(message["text"])]
+    if settled["delivered_by"]:  # by a message in another thread
+        return [f"{thread_id} was delivered in {settled['delivered_by']}."]
+    raise _NeedsPerson(f"{thread_id} was closed without a delivery; reword it to post it anew")
 
 
 def _open_fleet(plan: _FleetFile, data: Path, port: int, resources: ExitStack) -> _Fleet:
@@ -13621,7 +13630,7 @@ def _run_whole_fleet(
             settled = fleet.attend(owner)
             fleet.stop_drivers(_LAST_WORDS_SECONDS)
         fleet.tell_news(owner)
-        return list(_delivery_lines(owner, plan.rooms[0], settled))
+        return _delivery_lines(owner, plan.rooms[0], settled)
 
 
 # ==== The command line ============================================================================

@@ -5351,6 +5351,12 @@ def test_a_failed_turn_loses_no_mention_backs_off_and_says_why(web, driven):
     assert driver.herald.told == [("failing", "bob is failing: exit=1")]
 
 
+def test_only_a_named_host_is_believed_about_its_login(web):
+    pace = agora._Pace(web.clock, 30)
+    pace.note_failure("exit=1 KeyError: auth")
+    assert pace.is_hopeless(agora._HOSTS["claude"]) and not pace.is_hopeless(agora._ANY_COMMAND)
+
+
 def test_a_turn_that_fails_holding_a_claim_is_tried_again_though_its_ask_is_settled(web, driven):
     driver = driven("bob")
     ask = web.ann.ask("bob")
@@ -5844,6 +5850,7 @@ def test_a_fleet_file_reads_the_same_however_it_is_typed(fleet_file, tmp_path, c
         ("5000000", "5.000", "[fleet] tokens: '5.000' is no whole number"),
         ("turns = 200\ntokens = 5000000", "", "[fleet]: set a budget"),
         ("turns = 200\ntokens = 5000000", "dollars = 9", "[seat writer]: a command need not"),
+        ("dollars = 2.5", "rooms = notes", "[fleet] rooms: commissions go to story, which has no"),
         ("= yes", "= no", "[fleet]: add `consent = yes`"),
         ("story,", "st/ory,", "[fleet] rooms: 'st/ory'"),
         ("seat writer", "seat the writer", "[seat the writer]: a section is"),
@@ -6023,6 +6030,24 @@ def test_until_done_gives_up_on_work_that_no_seat_will_take(fleet):
         assert "has nobody on it" in process.expect("lab#1 is not delivered")
         assert process.wait(20) == 3
     assert [news["kind"] for news in fleet.told()] == ["work_unheld"]
+
+
+def test_until_done_ends_at_once_for_a_commission_that_was_settled_long_ago(make, tmp_path, run):
+    world = make("ann", served=True)
+    path = tmp_path / "fleet.ini"
+    seat = f'[seat idler]\ncommand = "{sys.executable}"'
+    path.write_text(f"[fleet]\nrooms = lab\nconsent = yes\nturns = 1\n{seat}")
+    with agora.Client(agora._admit_seat(world.data, "owner", ["lab"], True, True)) as owner:
+        for number in range(9):
+            thread_id = agora._post_commission(owner, "lab", f"Job {number}", 4096).thread_id
+            if number % 2:
+                owner.call("send", text="", data={"resolves": [thread_id]})
+            else:
+                world.ann.say(f"Result {number}", answers=[thread_id])
+    words = ["fleet", path, "--data", world.data, "--until-done", "--commission"]
+    assert run(*words, "Job 0").endswith("ann delivered lab#1:\n  | Result 0\n")
+    for closed in "Job 1", "Job 7":
+        assert agora.main([*map(str, words), closed]) == 3
 
 
 # ==== The command line ============================================================================
