@@ -23,7 +23,7 @@ from test_agora import ROOT, hub_process
 README = (ROOT / "README.md").read_text("utf-8")
 AGORA = r"python3? (\S*/)?agora\.py"
 STARTS_A_HUB = rf"{AGORA}( serve)?( --(?!help|version).*)?"
-IS_RUN = rf"({AGORA}|openssl|cp|mkdir|echo|cat)( .*)?"
+IS_RUN = rf"({AGORA}|install|openssl)( .*)?"
 # What is not run, and why. The first that matches a whole command decides.
 SKIPPED = {
     r"python -m venv \.venv .*": "it is the test suite, and .ci/run runs this very line",
@@ -32,10 +32,14 @@ SKIPPED = {
     r"(python -m )?pipx? install .*": "check_install.py installs the wheel and the clone",
     rf"{AGORA} (drive|attach) .*": "it needs a model and never ends; check_hosts.py has a stand-in",
     r"(claude|codex|gemini) .*": "it would change the settings of a host on this machine",
-    r"sudo .*": "it would change this machine's users and services; the unit is checked instead",
+    r"sudo (useradd|systemctl) .*": "it would change this machine; the unit is checked instead",
 }
-# What runs in a command's place, and why.
-REPLACED = {rf"({AGORA} fleet \S+) .*": (r"\1 --check", "a fleet needs a model, as `drive` does")}
+# What is changed in a command before it is judged and run, and why.
+REPLACED = {
+    rf"^({AGORA} fleet \S+) .*": (r"\1 --check", "a fleet needs a model, as `drive` does"),
+    r"^sudo (-u \w+ |(?=install ))": ("", "the check has one user"),
+    r"(?<= )/(opt|var)/": (r"\1/", "the service's folders are moved into the scratch folder"),
+}
 HOSTS = ["claude", "codex", "gemini"]
 
 
@@ -100,12 +104,13 @@ class Terminal:
         return self.resources.enter_context(hub)
 
     def type(self, command):
+        for pattern, (replacement, _) in REPLACED.items():
+            command = re.sub(pattern, replacement, command)
         if any(re.fullmatch(pattern, command) for pattern in SKIPPED):
             self.skipped.append(command)
             return
         assert re.fullmatch(IS_RUN, command), f"neither run nor listed as skipped: {command}"
-        for pattern, (replacement, _) in REPLACED.items():
-            command = re.sub(pattern, replacement, command)
+        assert not re.search(r"[ =>]/", command), f"it would leave the scratch folder: {command}"
         if re.fullmatch(STARTS_A_HUB, command):
             self.start_hub(command)
         else:
@@ -121,7 +126,8 @@ class Terminal:
             moved = block.text.replace(start.split()[0], sys.executable)
             (self.folder / block.file_name).write_text(moved)
             assert not self.run("sh", "-c", f"systemd-analyze verify ./{block.file_name} 2>&1")
-        self.start_hub(re.sub(r"\S*/(?=\S)", "", start))
+        flags = start.partition("agora.py")[2]
+        self.type(f"python agora.py{flags}")
 
     def follow(self, block):
         if block.language == "sh":
