@@ -1101,11 +1101,10 @@ _SEES_ALL = f"viewer() IN ('{_STEWARD}', '{_HUB}')"
 _VISIBLE = f"""CREATE TEMP VIEW visible AS
   SELECT seq, room_id, sender, audience, message_id, thread_id, asker, acknowledges, withheld,
     CASE WHEN NOT withheld OR {_SEES_ALL} THEN body END AS body
-  FROM events e
+  FROM events
   WHERE {_SEES_ALL} OR (
     (audience = '' OR instr(audience, ' ' || viewer() || ' '))
-    AND (room_id = '' OR EXISTS
-      (SELECT 1 FROM members m WHERE m.fellow_id = viewer() AND m.room_id = e.room_id)))"""
+    AND (+room_id IN (SELECT room_id FROM members WHERE fellow_id = viewer()) OR room_id = ''))"""
 
 # A rule may read and write the first, and read the second. Every other table is the core's alone.
 _RULE_TABLES = frozenset(
@@ -3193,8 +3192,10 @@ def _post_notice(tx: _Tx, seats: list[str], items: list[_News]) -> None:
     if len(items) > 1:
         notice["items"] = [{"reason": item.kind, **item.ids} for item in items[:_NOTICE_LINES]]
     event = tx.append("notice", notice, seats)
-    for item in items:
+    for item in items[:_NOTICE_LINES]:
         item.ring(tx, seats, event_id=event["event_id"])
+    for kind in dict.fromkeys(item.kind for item in items[_NOTICE_LINES:]):  # one for all the rest
+        _ring(tx, seats, kind, {"event_id": event["event_id"]})
 
 
 def _stored_news(row: Sequence[Any]) -> _News:
@@ -3213,9 +3214,9 @@ def _deliver_news(tx: _Tx) -> None:
     may_borrow = tx.call.appended > 0
     rows_by_seat = defaultdict(list)
     for seat, *row in dict.fromkeys(map(tuple, rows)):
-        news = _stored_news(row)
-        if news.bare and may_borrow:
-            news.ring(tx, [seat])
+        *_, is_bare = row
+        if is_bare and may_borrow:
+            _stored_news(row).ring(tx, [seat])
         else:
             rows_by_seat[seat].append(tuple(row))
     seats_by_rows = defaultdict(list)
@@ -6713,6 +6714,8 @@ _FOLLOWED = """(e.room_id IN (SELECT room_id FROM members WHERE fellow_id = :me 
   AND ifnull(e.thread_id, '-') NOT IN (SELECT thread_id FROM mutes WHERE fellow_id = :me)
   OR EXISTS (SELECT 1 FROM rings r WHERE r.fellow_id = :me AND r.seq = e.seq AND NOT r.bare
     AND (r.debt_id OR e.thread_id IS NULL)))"""
+_IS_CHOOSY = """SELECT 1 FROM members WHERE fellow_id = :me AND joined IS NOT 1
+  UNION ALL SELECT 1 FROM mutes WHERE fellow_id = :me"""
 
 
 def _cursor_position(tx: _Tx, cursor: str) -> int:
@@ -6818,14 +6821,17 @@ def _events(
     if start == head:
         return None if tx.call.may_wait else _page(tx, [], head, has_more=False)
     end = min(head, start + tx.limits.event_scan_rows)
-    query = f"SELECT seq, body FROM visible e WHERE seq > :start AND seq <= :end AND {_FOLLOWED}"
+    # Most seats have joined all their rooms and muted nothing, and so follow all that they see.
+    is_choosy = tx.one(_IS_CHOOSY)
+    followed = _FOLLOWED if is_choosy else "1"
+    query = f"SELECT seq, body FROM visible e WHERE seq > :start AND seq <= :end AND {followed}"
     with closing(tx.run(f"{query} ORDER BY seq", start=start, end=end)) as rows:
         bodies, reached, is_full = _fill_page(tx, rows, limit)
     if is_full:
         end = reached
     if tx.call.may_wait and not bodies and end == head:
         return None
-    return _page(tx, bodies, end, has_more=end < head, **_unjoined(tx))
+    return _page(tx, bodies, end, has_more=end < head, **(_unjoined(tx) if is_choosy else {}))
 
 
 @_Operation("transcript", room="scope", caller="steward")
