@@ -10745,10 +10745,14 @@ def _render_rooms(reply: _Json, paste: _Paste) -> Iterator[str]:
 # ---- For the steward ----
 
 
+def _counted(number: float, unit: str) -> str:
+    return f"{number:,.0f} {unit.removesuffix('s') if number == 1 else unit}"
+
+
 def _spending(amounts: _Json | None) -> str:
     """Turns, tokens and cents, as far as they are known."""
     known = {unit: number for unit, number in (amounts or {}).items() if number is not None}
-    parts = [f"{known[unit]:,} {unit}" for unit in ("turns", "tokens") if unit in known]
+    parts = [_counted(known[unit], unit) for unit in ("turns", "tokens") if unit in known]
     if "cents" in known:
         parts.append(f"${known['cents'] / 100:,.2f}")
     return ", ".join(parts)
@@ -11128,9 +11132,11 @@ def _tool_list(core_only: bool) -> list[_Json]:
 
 
 def _with_flat_settle(row: _Json) -> _Json:
-    if not row.get("settle"):
+    """A tool also takes `fields` as they are, but its schema does not list `data`."""
+    settle = row.get("settle")
+    if not settle or "data" not in settle["fields"]:
         return row
-    return row | {"settle": row["settle"] | {"fields": _to_flat(row["settle"]["fields"])}}
+    return row | {"settle": settle | {"arguments": _to_flat(settle["fields"])}}
 
 
 def _owed_for_model(owed: _Json) -> _Json:

@@ -5091,8 +5091,8 @@ def test_mcp_owed_leads_with_a_summary_and_settles_as_the_tools_are_declared(web
     assert list(owed)[:3] == ["untrusted", "count", "summary"]
     assert owed["summary"] == ['consume lab#2 from cat: "Yes."']
     settle = owed["to_consume"][0]["settle"]
-    assert settle["fields"]["consumes"] == ["lab#2"]
-    assert host.tool(settle["operation"], **settle["fields"])["message_id"] == "lab#3"
+    assert settle["arguments"]["consumes"] == ["lab#2"]
+    assert host.tool(settle["operation"], **settle["arguments"])["message_id"] == "lab#3"
 
 
 def test_a_plan_is_made_worked_and_cancelled_over_mcp(host):

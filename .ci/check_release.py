@@ -41,7 +41,6 @@ CHANGED = {
     r"owner-link: .path = ": "random",
 }
 CHANGED_IN_MCP = {
-    r"settle.fields.data": "a call is spelled as its tool takes it, with the members of data flat",
     r"presence = .offline": "the bridge polls for news, which shows as presence",
 }
 
