@@ -12220,7 +12220,7 @@ _FIRST_ESTIMATE = _Cost(tokens=50_000, dollars=0.25)  # until the seat has repor
 def _amount(measure: str, value: float) -> str:
     if measure == "dollars":
         return f"${value:,.2f}" if value >= 0.01 else f"${value:.4f}"
-    return f"{value:,.0f} {measure.removesuffix('s') if value == 1 else measure}"
+    return _counted(value, measure)
 
 
 def _amounts(cost: _Cost, measures: Sequence[str] = _MEASURES) -> list[str]:
