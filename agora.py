@@ -1865,7 +1865,7 @@ def _remove(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
 _PAGE_MAY_WRITE = ("pause", "resume", "revoke", "review")  # the owner link's powers, beside reading
 _WRITE_BYTES = 8 * _PAGE_BYTES  # with less room than this, an ordinary write may not fit
 _WAITING_POLLS_PER_SEAT = 8
-_SWEEP_HOLD_SECONDS = 0.01  # after which a sweep commits, and lets go of the lock
+_CHANGES_PER_SWEEP = 300  # rows, after which a sweep commits and lets go of the lock
 _NEVER = 1e99
 
 
@@ -2283,8 +2283,8 @@ class _Hub:
             with self._transaction(tx, "write"):
                 for seat in self.scratch.seats_to_review:
                     _note_seat_change(tx, seat, _scope(tx, seat))
-                until = time.monotonic() + _SWEEP_HOLD_SECONDS
-                while self._run_next_alarm(tx) and time.monotonic() < until:
+                enough = self.db.total_changes + _CHANGES_PER_SWEEP
+                while self._run_next_alarm(tx) and self.db.total_changes < enough:
                     pass
             self.scratch.seats_to_review.clear()
         except Refusal as refusal:  # it did not fit: the hub stops, and so its clocks stand
