@@ -40,9 +40,7 @@ CHANGED = {
     r"attention.*.text = ": "prose",
     r"owner-link: .path = ": "random",
 }
-CHANGED_IN_MCP = {
-    r"presence = .offline": "the bridge polls for news, which shows as presence",
-}
+CHANGED_IN_MCP = {r"presence = .offline": "the bridge polls for news, which shows as presence"}
 
 
 @pytest.fixture(scope="module")
