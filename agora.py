@@ -2722,6 +2722,11 @@ def _publish_address(data: Path, address: _Json) -> None:
     _write_private(record, _encode(address))
 
 
+def _default_discovery(data: Path) -> Path:
+    own = data / "agora.json"
+    return own if own.exists() else Path(__file__).with_name("agora.json")
+
+
 class _Site(NamedTuple):
     """Where a hub finds its settings."""
 
@@ -2732,8 +2737,7 @@ class _Site(NamedTuple):
     make_pages: Callable[[bytes, _Limits], Mapping[str, _Page]]  # given the discovery file
 
     def discovery_file(self) -> Path:
-        own = self.data / "agora.json"
-        return self.config or (own if own.exists() else Path(__file__).with_name("agora.json"))
+        return self.config or _default_discovery(self.data)
 
     def load(self) -> _Settings:
         path = self.discovery_file()
@@ -3376,8 +3380,13 @@ class _Work:
     def ids(self) -> _Json:
         return {"name": self.ref.partition(":")[2]}
 
+    def public_id(self) -> str:
+        """The name or id by which seats know it."""
+        (only,) = self.ids().values()
+        return str(only)
+
     def label(self) -> str:
-        return f"{self.NOUN} {next(iter(self.ids().values()))!r}"
+        return f"{self.NOUN} {self.public_id()!r}"
 
     def choose_heir(self, tx: _Tx) -> str | None:
         return self.deputy
@@ -3659,9 +3668,14 @@ def _message_id_of(ref: str) -> str:
     return ref.partition(".")[0]
 
 
+def _audience_of(tx: _Tx, ref: str) -> list[str] | None:
+    """Of a message or an ask. Empty if it is public; None if the caller cannot see it."""
+    found = tx.one("SELECT audience FROM visible WHERE message_id = :id", id=_message_id_of(ref))
+    return found["audience"].split() if found else None
+
+
 def _is_public(tx: _Tx, ref: str) -> bool:
-    query = "SELECT 1 FROM visible WHERE message_id = :id AND audience = ''"
-    return bool(tx.one(query, id=_message_id_of(ref)))
+    return _audience_of(tx, ref) == []
 
 
 def _post(
@@ -4192,8 +4206,7 @@ def _set_waits(tx: _Tx, claim: _Claim, name: str, refs: Sequence[str]) -> None:
     for ref in dict.fromkeys(refs):
         wait = _wait_for(tx, ref)
         progress = _progress_of(tx, wait)
-        query = "SELECT 1 FROM visible WHERE message_id = :id"
-        if _is_question(wait) and not tx.one(query, id=_message_id_of(wait.ref)):
+        if _is_question(wait) and _audience_of(tx, wait.ref) is None:
             progress = "unknown"
         if progress == "unknown":
             raise _unknown_prerequisite(tx, claim, name, ref)
@@ -6085,11 +6098,10 @@ def _with_answer_lines(tx: _Tx, lines: list[str], data: _Data) -> _Data:
     answers = list(data.answers)
     refs = [found[1].lower() for found in map(_ANSWER_LINE.match, lines) if found]
     for ref in dict.fromkeys(refs):
-        query = "SELECT 1 FROM visible WHERE message_id = :id AND audience != ''"
         if _answerable(tx, ref) or _commissions_named(tx, [ref]):
             if ref not in (*answers, *data.declines):
                 answers.append(ref)
-        elif tx.one(query, id=_message_id_of(ref)):
+        elif _audience_of(tx, ref):
             answers.append(
                 ref
             )  # to be refused: ignored, it would post a private answer in the open
@@ -6246,8 +6258,7 @@ def _shown_ask(tx: _Tx, ask: _Ask, ask_id: str) -> _Json:
 
 
 def _is_known_to(tx: _Tx, ref: str, audience: Collection[str]) -> bool:
-    query = "SELECT audience FROM visible WHERE message_id = :id"
-    readers = "".join(tx.column(query, id=_message_id_of(ref))).split()
+    readers = _audience_of(tx, ref)
     return not readers or bool(audience and set(audience) <= set(readers))
 
 
@@ -6413,7 +6424,7 @@ def _take_by_replying(tx: _Tx, thread_id: str) -> None:
     for ref in {thread_id, *(debt.work_ref for debt in debts)}:
         for work in _unsettled_work(tx, "ref = :ref AND +state = 'open'", ref=ref):
             work.give(tx, tx.me)
-            how = f"send with answers: [{next(iter(work.ids().values()))}]"
+            how = f"send with answers: [{work.public_id()}]"
             tx.advise("commission_held", f"you now hold the {work.label()}; to deliver it, {how}")
 
 
@@ -6996,7 +7007,7 @@ def _open_asks_shown(tx: _Tx, where: str = "1") -> list[_Json]:
 
 def _show_commission(tx: _Tx, work: _Work) -> _Json:
     """Of a commission or an operator's ask."""
-    ref = next(iter(work.ids().values()))
+    ref = work.public_id()
     query = "SELECT * FROM visible WHERE message_id = :id"
     stored = tx.one(query, id=_message_id_of(ref))
     message = json.loads(stored["body"] or '{"text": "(withheld)", "data": {}}')
@@ -7363,7 +7374,7 @@ def _commissions(tx: _Tx) -> list[_Json]:
         if work.state != "settled":
             shown["tasks"] = _count_board(tx, _message(tx, "commission", work.ref)["seq"])
         elif "#" in str(work.outcome):
-            is_in_sight = tx.one("SELECT 1 FROM visible WHERE message_id = :id", id=work.outcome)
+            is_in_sight = _audience_of(tx, str(work.outcome)) is not None
             shown |= {"state": "delivered", "delivered_by": work.outcome if is_in_sight else None}
         else:
             shown["state"] = "closed"
@@ -11401,9 +11412,8 @@ class _Admission(NamedTuple):
 
 
 def _hub_is_running(data: Path) -> bool:
-    lock = f"{(data / 'hub.lock').absolute().as_uri()}?mode=ro"
     try:
-        with closing(sqlite3.connect(lock, timeout=0, uri=True)) as db:
+        with closing(sqlite3.connect(_read_only(data / "hub.lock"), timeout=0, uri=True)) as db:
             db.execute("PRAGMA user_version")
     except sqlite3.OperationalError as error:
         return "locked" in str(error)
@@ -11487,7 +11497,7 @@ def _discovery_in_use(data: Path) -> Path:
     """The file that the hub on `data` reads, or would. One named by --config is not ours."""
     own = data / "agora.json"
     if not _hub_is_running(data):
-        return own if own.exists() else Path(__file__).with_name("agora.json")
+        return _default_discovery(data)
     state = _as_steward(data, "limits")
     config = Path(state["config"])
     if state["pinned"] and config.resolve() != own.resolve():
@@ -13091,8 +13101,7 @@ def _read_choice(choices: Collection[str], text: str) -> str:
 
 
 def _read_powers(text: str) -> list[str]:
-    powers = _OPERATIONS[_STEWARD_PATH + "delegate"].fields["powers"].members["item"].choices
-    return [_read_choice(powers, name) for name in _read_names(text)]
+    return [_read_choice(_POWERS, name) for name in _read_names(text)]
 
 
 def _read_number(measure: str, text: str) -> float:
@@ -13315,7 +13324,7 @@ def _make_room_for(plan: _FleetFile, data: Path) -> None:
 
 def _post_commission(owner: Client, room_id: str, text: str, most_bytes: int) -> _Commission:
     """The key is the text's hash, so the hub answers a second run with the first one's receipt."""
-    digest = hashlib.sha256(f"{room_id} {text}".encode()).hexdigest()[:16]
+    digest = _sha256(f"{room_id} {text}")[:16]
     if len(text.encode()) > most_bytes:
         path = f"commission-{digest[:8]}.md"
         file = {"room_id": room_id, "path": path, "text": text, "expect_version": 0}
@@ -13492,13 +13501,7 @@ class _Fleet:
         """By a cursor of its own: what the person has read with `inbox` is theirs to keep."""
         has_more = True
         while has_more:
-            fields = {"cursor": owner._recall("told") or "", "recent_limit": 0}
-            try:
-                page = owner._request("inbox", fields)
-            except Refusal as refusal:
-                if refusal.code != "bad_cursor":
-                    raise
-                page = owner._request("inbox", {"recent_limit": 0})
+            page = owner._poll("inbox", {"recent_limit": 0}, owner._recall("told"))
             for event in page["for_you"]:
                 if event["kind"] == "notice":
                     self._tell_notice(event)
@@ -14147,7 +14150,7 @@ def _run_push(options: argparse.Namespace) -> Iterator[str]:
     with Client(_seat_file(options)) as client:
         text = _read_shared_text(options.local, client._limits())
         copy = _push_target(client, options)
-        if copy.sha256 == hashlib.sha256(text.encode()).hexdigest():
+        if copy.sha256 == _sha256(text):
             yield _safe(f"{options.local} is as it was at version {copy.version}; nothing to push.")
             return
         fields = {"room_id": copy.room_id, "path": copy.path, "summary": options.summary}
