@@ -1169,6 +1169,9 @@ class _Scratch:
     commits: int = 0
 
 
+_STATEMENTS_PER_HOLD = 500
+
+
 @dataclass
 class _Call:
     """What is true for the length of one call, or of one sweep."""
@@ -1182,11 +1185,16 @@ class _Call:
     is_paused: bool = False  # the whole hub
     first_head: int = 0  # the log's last event when the call began
     appended: int = 0  # events since then
+    statements: int = 0  # that it has run: a measure of its time which is the same on every host
     may_wait: bool = False  # whether a long poll may go on waiting
     has_waited: bool = False  # whether it is a long poll that looks again
     payload_sha256: str = ""
     advisories: list[_Json] = field(default_factory=list)
     for_audit: _Json = field(default_factory=dict)  # beside the call's own fields
+
+    def has_run_long(self) -> bool:
+        """If so, whatever can wait is left to the next sweep, and the lock is let go."""
+        return self.statements >= _STATEMENTS_PER_HOLD
 
 
 _PAGE_ENVELOPE_BYTES = 160  # of a page of events, beside the events
@@ -1248,6 +1256,7 @@ class _Tx:
         return hub
 
     def __run(self, privilege: _Privilege, sql: str, values: _Json) -> sqlite3.Cursor:
+        self.call.statements += 1
         now, _, work = self.moment
         known = {"me": self.__caller.fellow_id, "room": self.room, "now": now, "work": work}
         return self.__db.run(privilege, self.__viewer, sql, known | values)
@@ -1865,7 +1874,6 @@ def _remove(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
 _PAGE_MAY_WRITE = ("pause", "resume", "revoke", "review")  # the owner link's powers, beside reading
 _WRITE_BYTES = 8 * _PAGE_BYTES  # with less room than this, an ordinary write may not fit
 _WAITING_POLLS_PER_SEAT = 8
-_CHANGES_PER_SWEEP = 300  # rows, after which a sweep commits and lets go of the lock
 _NEVER = 1e99
 
 
@@ -2202,9 +2210,7 @@ class _Hub:
         changes = self.db.total_changes
         try:
             self.db.execute("BEGIN IMMEDIATE")
-            before = (
-                tx.usage() if may_change_seats else self.usage
-            )  # leases end with no transaction
+            before = tx.usage() if may_change_seats else self.usage  # leases end with no commit
             yield
             usage = _check_caps(tx, effect, before)
             schedule = _Schedule(*tx.one(_SCHEDULE))
@@ -2283,8 +2289,7 @@ class _Hub:
             with self._transaction(tx, "write"):
                 for seat in self.scratch.seats_to_review:
                     _note_seat_change(tx, seat, _scope(tx, seat))
-                enough = self.db.total_changes + _CHANGES_PER_SWEEP
-                while self._run_next_alarm(tx) and self.db.total_changes < enough:
+                while self._run_next_alarm(tx) and not tx.call.has_run_long():
                     pass
             self.scratch.seats_to_review.clear()
         except Refusal as refusal:  # it did not fit: the hub stops, and so its clocks stand
@@ -2619,9 +2624,7 @@ class _Listener(ThreadingHTTPServer):
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self.hub = hub
         self.settings = settings
-        self.is_idle: dict[
-            socket.socket, bool
-        ] = {}  # whose request has not begun to run; oldest first
+        self.is_idle: dict[socket.socket, bool] = {}  # until its request runs; oldest first
         self.census = threading.Condition()
         super().__init__(address, _Handler)
 
@@ -3002,6 +3005,7 @@ def _restore(data: Path, backup: Path) -> Path | None:
 # Rules do not post notices. They _tell, and each seat then gets all its news in one notice.
 
 _NOTICE_LINES = 20
+_NEWS_PER_DELIVERY = 2000  # in one hold of the lock; the rest go into further notices
 
 
 @dataclass(frozen=True)
@@ -3060,11 +3064,6 @@ class _Member(NamedTuple):
     def can_be_offered_work(self) -> bool:
         return self.can_write and self.has_joined and not self.is_operator
 
-    @property
-    def is_gone(self) -> bool:
-        """Its work passes on at once. A paused seat keeps its work until its clocks run out."""
-        return self.has_left or (self.is_stopped and not self.is_paused)
-
 
 def _report_of(tx: _Tx, seat: str) -> _Report:
     report: _Report = tx.call.scratch.reports.get(seat) or _Report()
@@ -3117,6 +3116,11 @@ def _member(tx: _Tx, name: str | None) -> _Member | None:
     return _members(tx, name).get(name) if name else None
 
 
+def _has_gone(member: _Member | None) -> bool:
+    """Its work then passes on at once. A paused seat keeps its work until its clocks run out."""
+    return not member or member.has_left or (member.is_stopped and not member.is_paused)
+
+
 def _require_members(tx: _Tx, **wanted: str | None) -> None:
     if any(wanted.values()):
         members = _members(tx)
@@ -3147,13 +3151,14 @@ def _warn_if_unavailable(tx: _Tx, seats: Iterable[str]) -> None:
 
 def _stir(tx: _Tx) -> None:
     """Has the room reviewed: at the end of this write, or after the alarms that are due."""
-    _set_alarm(tx, "review", "", tx.after(0))
+    tx.run("""INSERT OR IGNORE INTO alarms (room_id, ref, kind, on_wall, due)
+      VALUES (:room, '', 'review', 0, :work)""")
 
 
 def _mark_if_silent(tx: _Tx, seat: str, clock_from: float, clock_seq: int) -> None:
     """Called when a clock that began then has run out on the seat."""
     standing = _standing(tx, seat)
-    if not standing.has_written_since(clock_from, clock_seq):
+    if not (standing.silent or standing.has_written_since(clock_from, clock_seq)):
         standing.silent = True
         tx.insert("standings", "REPLACE", **vars(standing))
         for room_id in _scope(tx, seat):  # what it holds or is assigned there may now pass on
@@ -3182,24 +3187,11 @@ class _News(NamedTuple):
 
 
 def _tell(tx: _Tx, seats: Iterable[str | None], news: _News) -> None:
-    row = news._asdict() | {"ids": json.dumps(news.ids)}
-    for seat in {seat for seat in seats if seat and seat != tx.me}:
-        tx.insert("news", room_id=tx.room, fellow_id=seat, **row)
+    if hearers := set(filter(None, seats)) - {tx.me}:
+        row = news._asdict() | {"ids": json.dumps(news.ids)}
+        for seat in sorted(hearers):
+            tx.insert("news", room_id=tx.room, fellow_id=seat, **row)
         _stir(tx)
-
-
-def _post_notice(tx: _Tx, seats: list[str], items: list[_News]) -> None:
-    lines = [item.text for item in items[:_NOTICE_LINES]]
-    if len(items) > _NOTICE_LINES:
-        lines.append(f"And {len(items) - _NOTICE_LINES} more; see `owed`.")
-    notice = {"reason": items[0].kind, "text": "\n".join(lines), **items[0].ids}
-    if len(items) > 1:
-        notice["items"] = [{"reason": item.kind, **item.ids} for item in items[:_NOTICE_LINES]]
-    event = tx.append("notice", notice, seats)
-    for item in items[:_NOTICE_LINES]:
-        item.ring(tx, seats, event_id=event["event_id"])
-    for kind in dict.fromkeys(item.kind for item in items[_NOTICE_LINES:]):  # one for all the rest
-        _ring(tx, seats, kind, {"event_id": event["event_id"]})
 
 
 def _stored_news(row: Sequence[Any]) -> _News:
@@ -3207,27 +3199,43 @@ def _stored_news(row: Sequence[Any]) -> _News:
     return _News(kind, text, json.loads(ids), *marks)
 
 
-def _deliver_news(tx: _Tx) -> None:
-    """One notice for each seat; seats with the same news share it."""
-    query = f"SELECT fellow_id, {', '.join(_News._fields)} FROM news WHERE room_id = :room"
-    rows = tx.run(f"{query} ORDER BY rowid").fetchall()
+def _post_notice(tx: _Tx, seats: list[str], rows: Sequence[Sequence[Any]]) -> None:
+    items = [_stored_news(row) for row in rows[:_NOTICE_LINES]]
+    other_kinds = [kind for kind, *_ in rows[_NOTICE_LINES:]]
+    lines = [item.text for item in items]
+    if other_kinds:
+        lines.append(f"And {len(other_kinds)} more; see `owed`.")
+    notice = {"reason": items[0].kind, "text": "\n".join(lines), **items[0].ids}
+    if len(items) > 1:
+        notice["items"] = [{"reason": item.kind, **item.ids} for item in items]
+    event = tx.append("notice", notice, seats)
+    for item in items:
+        item.ring(tx, seats, event_id=event["event_id"])
+    for kind in dict.fromkeys(other_kinds):  # one ring for all the rest
+        _ring(tx, seats, kind, {"event_id": event["event_id"]})
+
+
+def _deliver_news(tx: _Tx) -> bool:
+    """One notice for each seat; seats with the same news share it. Says whether that was all."""
+    oldest = f"FROM news WHERE room_id = :room ORDER BY rowid LIMIT {_NEWS_PER_DELIVERY}"
+    rows = tx.run(f"SELECT fellow_id, {', '.join(_News._fields)} {oldest}").fetchall()
     if not rows:
-        return
-    tx.run("DELETE FROM news WHERE room_id = :room")
+        return True
+    tx.run(f"DELETE FROM news WHERE rowid IN (SELECT rowid {oldest})")
     # A ring needs an event that no cursor has passed. A bare one borrows any that is new.
     may_borrow = tx.call.appended > 0
     rows_by_seat = defaultdict(list)
-    for seat, *row in dict.fromkeys(map(tuple, rows)):
-        *_, is_bare = row
-        if is_bare and may_borrow:
-            _stored_news(row).ring(tx, [seat])
+    for row in dict.fromkeys(rows):
+        if row["bare"] and may_borrow and not tx.call.has_run_long():
+            _stored_news(row[1:]).ring(tx, [row["fellow_id"]])
         else:
-            rows_by_seat[seat].append(tuple(row))
+            rows_by_seat[row["fellow_id"]].append(row[1:])
     seats_by_rows = defaultdict(list)
     for seat, own_rows in rows_by_seat.items():
         seats_by_rows[tuple(own_rows)].append(seat)
     for shared_rows, seats in seats_by_rows.items():
-        _post_notice(tx, seats, [_stored_news(row) for row in shared_rows])
+        _post_notice(tx, seats, shared_rows)
+    return len(rows) < _NEWS_PER_DELIVERY
 
 
 def _describe_seat(tx: _Tx, seat: _Seat) -> _Json:
@@ -3391,15 +3399,8 @@ class _Work:
     def choose_heir(self, tx: _Tx) -> str | None:
         return self.deputy
 
-    def clear_way(self, tx: _Tx, seat: str | None = None) -> bool:
-        """Has whatever must yield to it do so. Says whether this seat, or any, can then take it."""
-        return True
-
     def record_holder(self, tx: _Tx) -> None:
         """Writes a change of hands into the row that seats read."""
-
-    def reconsider(self, tx: _Tx) -> None:
-        """Starts or ends its wait, by the facts of the room."""
 
     # The moves, which are the same for every kind.
 
@@ -3437,6 +3438,10 @@ class _Work:
 
     def _move(self, tx: _Tx, state: str, holder: str | None, seconds: float | None = None) -> None:
         has_moved = (state, holder) != (self.state, self.holder)
+        if has_moved and self.work_id:
+            query = """UPDATE spells SET ended = :work, ended_at = :now
+              WHERE work_id = :id AND ended IS NULL"""
+            tx.run(query, id=self.work_id)
         self.state = state
         self.holder = holder
         self.offered_to = None
@@ -3450,9 +3455,6 @@ class _Work:
             _stir(tx)
 
     def _start_spell(self, tx: _Tx) -> None:
-        query = """UPDATE spells SET ended = :work, ended_at = :now
-          WHERE work_id = :id AND ended IS NULL"""
-        tx.run(query, id=self.work_id)
         if self.state != "settled" and self.kind != "task":
             spell = {"work_id": self.work_id, "fellow_id": self.holder, "state": self.state}
             tx.insert(
@@ -3533,9 +3535,12 @@ class _Work:
             self.tell(tx, [self.holder], "claim_unparked", "waits for nothing more.", bare=True)
 
 
+_WORK_COLUMNS = ", ".join(_Work.__match_args__)  # the record's fields, in their order
+
+
 def _find_work(tx: _Tx, where: str, **values: Any) -> list[_Work]:
-    rows = tx.run(f"SELECT * FROM work WHERE room_id = :room AND {where}", **values)
-    return [_WORK_KINDS[row["kind"]](**row) for row in rows]
+    rows = tx.run(f"SELECT {_WORK_COLUMNS} FROM work WHERE room_id = :room AND {where}", **values)
+    return [_WORK_KINDS[row["kind"]](*row) for row in rows]
 
 
 def _unsettled_work(tx: _Tx, where: str, **values: Any) -> list[_Work]:
@@ -3546,6 +3551,30 @@ def _work_of(tx: _Tx, ref: str, kind: str) -> _Work:
     """The stored work; or a blank of this kind, which counts as settled."""
     found = _find_work(tx, "ref = :ref", ref=ref)
     return found[0] if found else _WORK_KINDS[kind](ref, kind)
+
+
+def _each_work(tx: _Tx, where: str, **values: Any) -> Iterator[_Work]:
+    """Unsettled work, each piece read only when its turn comes, since a review may stop early."""
+    query = f"SELECT ref FROM work WHERE room_id = :room AND state != 'settled' AND {where}"
+    for ref in tx.column(query, **values):
+        yield from _find_work(tx, "ref = :ref", ref=ref)
+
+
+# Given the ref of a piece of work and its holder, whether it has something to wait for.
+_WaitingRule = Callable[[str, str], bool]
+
+
+def _follow_waits(tx: _Tx, kinds: str, rule_for: Callable[[_Tx], _WaitingRule]) -> Iterator[None]:
+    """Starts and ends the waits of kinds that wait by themselves. Yields after each change."""
+    query = f"""SELECT ref, holder, state FROM work WHERE room_id = :room AND {kinds}
+      AND state != 'settled' AND holder NOT NULL AND NOT stage"""
+    if pieces := tx.run(query).fetchall():
+        should_wait = rule_for(tx)
+        for ref, holder, state in pieces:
+            if should_wait(ref, holder) != (state == "waiting"):
+                (work,) = _find_work(tx, "ref = :ref", ref=ref)
+                work.follow_wait(tx, should_wait(ref, holder))
+                yield
 
 
 @_on("work")
@@ -3603,15 +3632,6 @@ def _offer(tx: _Tx, work: _Work, candidates: Sequence[_Member]) -> None:
     if work.stage == _THE_ROOM:
         operators = [name for name in _operators(tx) if tx.room in _scope(tx, name)]
         work.tell(tx, operators, "work_unheld", "has nobody on it. The room has been rung.")
-
-
-def _offer_open_work(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
-    """Of every kind but tasks, which go to free seats alone. Yields after each offer."""
-    kinds = "kind IN ('claim', 'phase', 'fix', 'commission', 'ask')"
-    for work in _unsettled_work(tx, f"{kinds} AND state = 'open' AND due IS NULL"):
-        if work.clear_way(tx):
-            _offer(tx, work, candidates)
-            yield
 
 
 def _held_by(tx: _Tx, work: _Work) -> list[_Json]:
@@ -4000,6 +4020,7 @@ _Ttl = Annotated[_Seconds | None, "Silence after which it passes on."]
 _PRIVATE_ASK = "(a private ask)"  # what a public row says in place of its id
 _PHASES_REMEMBERED = 64
 _FINISHED_TRACKS_SHOWN = 8
+_LAST_CHARACTER = chr(sys.maxunicode)
 
 
 def _as_directory(path: str) -> str:
@@ -4255,13 +4276,19 @@ def _refuse_circle(tx: _Tx, name: str, keys: Iterable[str]) -> None:
 # Paths, and claims as held work.
 
 
+def _spans_over(path: str, within_it: bool) -> Iterator[tuple[str, str]]:
+    """Where the claimed paths that cover a path, or also lie within it, stand in sorted order."""
+    path = _as_directory(path)
+    yield path, path + _LAST_CHARACTER if within_it else path
+    while path := path[: path.rfind("/", 0, -1) + 1]:
+        yield path, path
+
+
 def _claims_on(tx: _Tx, path: str, within_it: bool = False) -> Iterator[sqlite3.Row]:
     """The key and owner of each started claim that covers a path, or also that lies within it."""
-    path = _as_directory(path)
     query = "SELECT key, owner FROM claimed_paths WHERE room_id = :room AND path BETWEEN :a AND :z"
-    yield from tx.run(query, a=path, z=path + chr(sys.maxunicode) * within_it).fetchall()
-    while path := path[: path.rfind("/", 0, -1) + 1]:
-        yield from tx.run(query, a=path, z=path).fetchall()
+    for first, last in _spans_over(path, within_it):
+        yield from tx.run(query, a=first, z=last).fetchall()
 
 
 def _rivals(tx: _Tx, claim: _Claim, seat: str | None) -> Iterator[sqlite3.Row]:
@@ -4320,8 +4347,10 @@ class _ClaimWork(_Work, kind="claim"):
 
     def _lapses_too(self, tx: _Tx, key: str) -> bool:
         other = _work_of(tx, key, "claim")
+        if other.holder != self.holder:
+            return False
         is_due = other.due is not None and other.due.left(tx.moment) <= 0
-        return other.holder == self.holder and is_due
+        return is_due or _has_gone(_member(tx, self.holder))
 
     def record_holder(self, tx: _Tx) -> None:
         if self.state == "waiting" and not self.holder:  # so it is a task again, and holds no paths
@@ -4332,42 +4361,92 @@ class _ClaimWork(_Work, kind="claim"):
         claim.status = {"held": "active", "open": "open", "waiting": waiting}[self.state]
         _store_claim(tx, claim, self)
 
-    def clear_way(self, tx: _Tx, seat: str | None = None) -> bool:
-        rivals = _rivals(tx, _row(tx, _Claim, self.ref), seat)
-        return all(self._made_way(tx, rival["key"]) for rival in rivals)
-
-    def _holds_up(self, wait: _Wait) -> bool:
-        """Whether the wait is for a phase of its own track."""
-        return wait.target.startswith("phase:") and self.track in (
-            None,
-            wait.target.removeprefix("phase:"),
-        )
-
-    def _made_way(self, tx: _Tx, rival_key: str) -> bool:
-        """A parked claim gives up its paths to the very work that it waits for. It is then a task,
-        assigned to the same owner."""
-
-        def holds_up(key: str) -> list[str]:
-            if key == self.ref:
-                return [rival_key]
-            if waits := _waits_of(tx, key):
-                return [self.ref if self._holds_up(wait) else wait.ref for wait in waits]
-            if not key.startswith("claim:"):
-                return []
-            other = _row(tx, _Claim, key)
-            return [rival["key"] for rival in _rivals(tx, other, other.owner)]
-
-        if not _waits_of(tx, rival_key) or rival_key not in _find_circle([rival_key], holds_up):
-            return False
-        rival = _work_of(tx, rival_key, "claim")
-        rival.kind = "task"
-        rival.wait(tx, rival.holder)
-        rival.record_holder(tx.as_hub())
-        _set_alarm(tx, "review", "again", tx.after(0))
-        return True
-
 
 _WORK_KINDS["task"] = _ClaimWork
+
+
+def _make_way(tx: _Tx, key: str) -> None:
+    """A parked claim gives up its paths. It is then a task, assigned to the same owner."""
+    parked = _work_of(tx, key, "claim")
+    parked.kind = "task"
+    parked.wait(tx, parked.holder)
+    parked.record_holder(tx.as_hub())
+    _set_alarm(tx, "review", "again", tx.after(0))
+
+
+class _Backlog:
+    """Claims or tasks that have yet to be taken, and whose paths stand in the way of each.
+
+    One claim on src/ can block a whole plan, so this reads each fact once, for all tasks and all
+    seats. It is out of date once a claim has been started."""
+
+    def __init__(self, tx: _Tx, where: str, **values: Any) -> None:
+        value = "SELECT value FROM rows WHERE rows.room_id = :room AND key = ref"
+        query = f"""SELECT ref, ({value}) FROM work
+          WHERE room_id = :room AND state != 'settled' AND {where}"""
+        self.tx = tx
+        self.values: dict[str, bytes] = dict(tx.run(query, **values).fetchall())  # by key
+        self.blockers = cache(self._blockers)
+        self.claims_on = cache(self._claims_on)
+        self.awaited_by = cache(self._awaited_by)
+        self.holds_up = cache(self._holds_up)
+
+    def takeable(self, seat: str | None) -> Iterator[_Work]:
+        """What this seat could start, or with None any seat. Each comes with its way cleared."""
+        own = {seat}
+        for key in self.values:
+            if self.blockers(key) <= own:
+                rivals = _rivals(self.tx, _row(self.tx, _Claim, key), seat)
+                for rival_key in dict.fromkeys(rival["key"] for rival in rivals):
+                    _make_way(self.tx, rival_key)
+                yield _work_of(self.tx, key, "claim")
+
+    @cached_property
+    def _claimed(self) -> tuple[list[str], list[tuple[str, str]]]:
+        """The paths that have an owner, sorted; and in the same order, each one's key and owner."""
+        query = """SELECT path, key, owner FROM claimed_paths
+          WHERE room_id = :room AND owner NOT NULL ORDER BY path"""
+        rows = self.tx.run(query).fetchall()
+        return [path for path, _, _ in rows], [(key, owner) for _, key, owner in rows]
+
+    def _claims_on(self, path: str) -> list[tuple[str, str]]:
+        paths, claims = self._claimed
+        found = []
+        for first, last in _spans_over(path, within_it=True):
+            found += claims[bisect.bisect_left(paths, first) : bisect.bisect_right(paths, last)]
+        return found
+
+    def _blockers(self, key: str) -> set[str]:
+        """The owners of the claims on its paths that will not make way for it."""
+        claim = json.loads(self.values[key])
+        # A parked claim makes way for the very work that it waits for, for work on a track whose
+        # phase it waits for, and whenever it is in its own way.
+        as_awaited = key, f"phase:{claim['track'] or ''}"
+        owners = set()
+        for path in claim["paths"]:
+            for rival, owner in self.claims_on(path):
+                if owner not in owners and self.awaited_by(rival).isdisjoint((*as_awaited, rival)):
+                    owners.add(owner)
+        return owners
+
+    def _awaited_by(self, key: str) -> set[str]:
+        """All that a parked claim waits for, at any remove. With any track comes `phase:`."""
+        reached: set[str] = set()
+        pending = [wait.target for wait in _waits_of(self.tx, key)]
+        while pending:
+            if (target := pending.pop()) not in reached:
+                reached.add(target)
+                pending += self.holds_up(target)
+        return reached
+
+    def _holds_up(self, target: str) -> list[str]:
+        if not target.startswith("claim:"):
+            return ["phase:"] if target.startswith("phase:") else []
+        if waits := _waits_of(self.tx, target):
+            return [wait.target for wait in waits]
+        claim = _row(self.tx, _Claim, target)
+        on_paths = chain.from_iterable(map(self.claims_on, claim.paths))
+        return [key for key, owner in on_paths if owner != claim.owner]
 
 
 def _claim_and_work(tx: _Tx, name: str) -> tuple[_Claim, _Work]:
@@ -4429,20 +4508,21 @@ def _end_claim(tx: _Tx, claim: _Claim, work: _Work, status: str) -> None:
     _stir_waiters(tx, claim.key)
 
 
-def _cancel_after(tx: _Tx, key: str) -> list[str]:
-    """Cancels the unstarted tasks that come after a cancelled one, and returns their names."""
-    query = """SELECT key FROM waits w CROSS JOIN work ON (work.room_id, work.ref) = (:room, key)
-      WHERE w.room_id = :room AND target = :key AND kind = 'task' AND NOT steps"""
-    names = []
-    pending = deque([key])
+def _tasks_after(tx: _Tx, key: str) -> list[str]:
+    """The names of the unstarted tasks that fall with a cancelled one. The review cancels them."""
+    query = """SELECT target, key FROM waits w CROSS JOIN work
+      ON (work.room_id, work.ref) = (:room, key)
+      WHERE w.room_id = :room AND kind = 'task' AND NOT steps"""
+    waiters = defaultdict(list)
+    for target, waiter in tx.run(query):
+        waiters[target].append(waiter)
+    fallen: dict[str, str] = {}  # each name, by its key
+    pending = deque(waiters[key])
     while pending:
-        for waiter in tx.column(query, key=pending.popleft()):
-            task, work = _claim_and_work(tx, waiter.removeprefix("claim:"))
-            _end_claim(tx, task, work, "cancelled")
-            _store_claim(tx, task, work)
-            names.append(task.name)
-            pending.append(waiter)
-    return names
+        if (waiter := pending.popleft()) not in fallen:
+            fallen[waiter] = waiter.removeprefix("claim:")
+            pending += waiters[waiter]
+    return list(fallen.values())
 
 
 def _release(tx: _Tx, claim: _Claim, work: _Work) -> None:
@@ -4614,7 +4694,7 @@ def _claim(
     if (is_taken or phase or track) and not call.ends_it:
         _check_phase_of(tx, claim)
     if status == "cancelled":
-        return claim.shown(tx) | {"cancelled": _cancel_after(tx, claim.key)}
+        return claim.shown(tx) | {"cancelled": _tasks_after(tx, claim.key)}
     return claim.shown(tx)
 
 
@@ -4758,32 +4838,25 @@ _BEST_FIRST = "ORDER BY priority DESC, work_id"
 _IS_READY = "NOT EXISTS (SELECT 1 FROM waits WHERE waits.room_id = :room AND key = work.ref)"
 
 
-def _takeable(tx: _Tx, seat: str, where: str, **values: Any) -> Iterator[_Work]:
-    """Tasks whose paths no other seat holds, best first."""
-    query = f"""SELECT ref FROM work WHERE room_id = :room AND kind = 'task' AND state != 'settled'
-      AND {where} {_BEST_FIRST}"""
-    for ref in tx.column(query, seat=seat, **values):
-        task = _work_of(tx, ref, "task")
-        if task.clear_way(tx, seat):
-            yield task
+def _best_task(tx: _Tx, seat: str, where: str) -> _Work | None:
+    """Of those whose paths no other seat holds."""
+    backlog = _Backlog(tx, f"kind = 'task' AND {where} {_BEST_FIRST}", seat=seat)
+    return next(backlog.takeable(seat), None)
 
 
-def _assigned_tasks(tx: _Tx, seat: str) -> Iterator[_Work]:
-    return _takeable(tx, seat, f"holder = :seat AND {_IS_READY}")
+def _best_assigned_task(tx: _Tx, seat: str) -> _Work | None:
+    return _best_task(tx, seat, f"holder = :seat AND state = 'waiting' AND {_IS_READY}")
 
 
 def _best_for_caller(tx: _Tx) -> _Work | None:
     """What it was handed, then what it was assigned, then the best that is anyone's."""
-    handed = _unsettled_work(
-        tx, "holder = :me AND kind = 'claim' AND state = 'held' AND NOT accepted"
-    )
-    if own := next(chain(handed, _assigned_tasks(tx, tx.me)), None):
+    handed = _each_work(tx, "holder = :me AND kind = 'claim' AND state = 'held' AND NOT accepted")
+    if own := next(handed, None) or _best_assigned_task(tx, tx.me):
         return own
-    dropped = _unsettled_work(tx, f"kind = 'claim' AND state = 'open' {_BEST_FIRST}")
     # Not what the caller has just released, while there is anything else to do.
-    dropped.sort(key=lambda work: work.dropped_by == tx.me)
-    best = [*islice((work for work in dropped if work.clear_way(tx, tx.me)), 1)]
-    best += islice(_takeable(tx, tx.me, "state = 'open'"), 1)
+    order = "ORDER BY dropped_by IS :me, priority DESC, work_id"
+    dropped = _Backlog(tx, f"kind = 'claim' AND state = 'open' {order}").takeable(tx.me)
+    best = filter(None, [next(dropped, None), _best_task(tx, tx.me, "state = 'open'")])
     return min(best, key=lambda w: (w.dropped_by == tx.me, -w.priority, w.work_id), default=None)
 
 
@@ -4829,7 +4902,7 @@ def _pass_offer_along(tx: _Tx, seat: str | None) -> None:
     for mine in _find_work(tx, "offered_to = :me AND kind = 'task'"):
         _shelve(tx, mine)
     if seat and seat != tx.me:
-        for task in islice(_takeable(tx, seat, "state = 'open' AND due IS NULL"), 1):
+        if task := _best_task(tx, seat, "state = 'open' AND due IS NULL"):
             _offer_task(tx, task, seat)
 
 
@@ -4877,25 +4950,33 @@ def _free_from_waiting(tx: _Tx, work: _Work, has_failed: bool) -> None:
         work.tell(tx, [work.holder], "claim_unparked", news, bare=not has_failed)
 
 
-def _end_waits(tx: _Tx) -> Iterator[None]:
+def _end_wait(tx: _Tx, work: _Work, wait: _Wait, has_failed: bool) -> None:
     """A parked claim is back with its owner when all that it waits for is done, or any fails."""
+    if has_failed and work.kind == "claim":
+        _drop_waits(tx, work.ref)
+    elif has_failed and wait.ref.startswith("claim:") and not work.steps:  # see _tasks_after
+        task = _row(tx, _Claim, work.ref)
+        _end_claim(tx, task, work, "cancelled")
+        _store_claim(tx, task, work)
+        return
+    elif has_failed and not work.holder:
+        _return_to_planner(tx, work)
+    if not _waits_of(tx, work.ref):
+        _free_from_waiting(tx, work, has_failed)
+
+
+def _end_waits(tx: _Tx) -> Iterator[None]:
     query = (
         "SELECT rowid, key, ref, target, seen FROM waits WHERE room_id = :room AND stirred LIMIT 1"
     )
     while found := tx.one(query):
-        rowid, key, *wait = found
-        progress = _progress_of(tx, _Wait(*wait))
+        wait = _Wait(found["ref"], found["target"], found["seen"])
+        progress = _progress_of(tx, wait)
         if progress == "open":
-            tx.run("UPDATE waits SET stirred = 0 WHERE rowid = :id", id=rowid)
-            continue
-        tx.run("DELETE FROM waits WHERE rowid = :id", id=rowid)
-        work = _work_of(tx, key, "claim")
-        if progress != "done" and work.kind == "claim":
-            _drop_waits(tx, key)
-        elif progress != "done" and not work.holder:
-            _return_to_planner(tx, work)
-        if not _waits_of(tx, key):
-            _free_from_waiting(tx, work, has_failed=progress != "done")
+            tx.run("UPDATE waits SET stirred = 0 WHERE rowid = :id", id=found["rowid"])
+        else:
+            tx.run("DELETE FROM waits WHERE rowid = :id", id=found["rowid"])
+            _end_wait(tx, _work_of(tx, found["key"], "claim"), wait, has_failed=progress != "done")
         yield
 
 
@@ -4912,17 +4993,26 @@ def _hand_out_assigned(tx: _Tx, members: Mapping[str, _Member]) -> Iterator[None
     for seat in tx.column(query):
         if seat not in members or not members[seat].can_inherit:
             where = f"holder = :seat AND kind = 'task' AND {_IS_READY}"
-            for task in _unsettled_work(tx, where, seat=seat):
+            for task in _each_work(tx, where, seat=seat):
                 task.open(tx)
                 task.record_holder(tx)
                 yield
-        elif _is_free(tx, seat):
-            for task in islice(_assigned_tasks(tx, seat), 1):
-                claim = _row(tx, _Claim, task.ref)
-                _start(tx, claim, task, seat)
-                _store_claim(tx, claim, task)
-                task.tell(tx, [seat], "claim_handed", "is ready, and yours.", bare=True)
-                yield
+        elif _is_free(tx, seat) and (best := _best_assigned_task(tx, seat)):
+            claim = _row(tx, _Claim, best.ref)
+            _start(tx, claim, best, seat)
+            _store_claim(tx, claim, best)
+            best.tell(tx, [seat], "claim_handed", "is ready, and yours.", bare=True)
+            yield
+
+
+def _offer_open_work(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
+    """Of every kind but tasks, which go to free seats alone."""
+    unoffered = "state = 'open' AND due IS NULL"
+    claims = _Backlog(tx, f"kind = 'claim' AND {unoffered}").takeable(None)
+    others = _each_work(tx, f"kind IN ('phase', 'fix', 'commission', 'ask') AND {unoffered}")
+    for work in chain(claims, others):
+        _offer(tx, work, candidates)
+        yield
 
 
 def _follow_up_offers(tx: _Tx, free: Sequence[_Member]) -> Iterator[None]:
@@ -4931,11 +5021,18 @@ def _follow_up_offers(tx: _Tx, free: Sequence[_Member]) -> Iterator[None]:
     for task in _unsettled_work(tx, "kind = 'task' AND state = 'open' AND stage > 0"):
         if task.offered_to in names:
             continue
-        if free and not task.offered_to and task.clear_way(tx):
+        has_run_out = free and not task.offered_to
+        if has_run_out and any(_Backlog(tx, "ref = :ref", ref=task.ref).takeable(None)):
             _offer(tx, task, free)
         else:
             _shelve(tx, task)
         yield
+
+
+def _may_be_offered(task: _Work, member: _Member) -> bool:
+    """A seat that has written since the room was rung for a task is better than the one named."""
+    has_written_since = task.clock_seq < member.standing.wrote_seq
+    return task.due is None or (task.stage >= _THE_ROOM and has_written_since)
 
 
 def _offer_tasks(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
@@ -4945,12 +5042,13 @@ def _offer_tasks(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
     responsive = [member for member in candidates if not member.standing.silent] or candidates
     free = [member for member in responsive if _is_free(tx, member.name)]
     yield from _follow_up_offers(tx, free)
-    # A seat that has written since the room was rung for a task is better than the one then named.
-    where = f"state = 'open' AND (due IS NULL OR stage >= {_THE_ROOM} AND clock_seq < :wrote)"
+    backlog = None
     for member in free:
         if _find_work(tx, "offered_to = :seat AND +kind = 'task'", seat=member.name):
             continue
-        for task in islice(_takeable(tx, member.name, where, wrote=member.standing.wrote_seq), 1):
+        backlog = backlog or _Backlog(tx, f"kind = 'task' AND state = 'open' {_BEST_FIRST}")
+        tasks = (task for task in backlog.takeable(member.name) if _may_be_offered(task, member))
+        if task := next(tasks, None):
             _offer_task(tx, task, member.name)
             news = _News("work_offered", "A task is ready: call `take`.", {}, bare=True)
             _tell(tx, [member.name], news)
@@ -4960,10 +5058,12 @@ def _offer_tasks(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
 # Tracks.
 
 
-def _has_unfinished_tasks(tx: _Tx, where: str = "1", **values: Any) -> bool:
-    query = f"""SELECT 1 FROM work WHERE room_id = :room AND kind IN ('claim', 'task')
-      AND state != 'settled' AND {where}"""
-    return bool(tx.one(query, **values))
+_UNFINISHED_TASKS = """FROM work
+  WHERE room_id = :room AND kind IN ('claim', 'task') AND state != 'settled'"""
+
+
+def _has_unfinished_tasks(tx: _Tx) -> bool:
+    return bool(tx.one(f"SELECT 1 {_UNFINISHED_TASKS}"))
 
 
 class _TrackWork(_Work, kind="phase"):
@@ -4979,15 +5079,16 @@ class _TrackWork(_Work, kind="phase"):
         track.deputy = self.deputy
         track.save(tx)
 
-    def reconsider(self, tx: _Tx) -> None:
-        where = "ifnull(track, :track) = :track"
-        # While any task waits for a phase, only work that is on a clock lets a track wait: the rest
-        # could be waiting for the track.
-        query = "SELECT 1 FROM waits WHERE room_id = :room AND target BETWEEN 'phase:' AND 'phase;'"
-        if tx.one(query):
-            where += " AND due NOT NULL"
-        has_tasks = _has_unfinished_tasks(tx, where, **self.ids())
-        self.follow_wait(tx, has_tasks or _is_waiting_for_replies(tx, self.holder))
+
+def _when_tracks_wait(tx: _Tx) -> _WaitingRule:
+    """A track waits for its tasks, for those of no track, and for replies to its steward."""
+    # While any task waits for a phase, only work that is on a clock lets a track wait: the rest
+    # could be waiting for the track.
+    query = "SELECT 1 FROM waits WHERE room_id = :room AND target BETWEEN 'phase:' AND 'phase;'"
+    counts = "due NOT NULL" if tx.one(query) else "1"
+    busy = set(tx.column(f"SELECT DISTINCT 'phase:' || track {_UNFINISHED_TASKS} AND {counts}"))
+    awaits_replies = cache(partial(_is_waiting_for_replies, tx))
+    return lambda key, steward: None in busy or key in busy or awaits_replies(steward)
 
 
 def _list_loose_ends(tx: _Tx, track: _Phase) -> None:
@@ -5031,7 +5132,7 @@ def _hold_track(tx: _Tx, track: _Phase, is_appointed: bool) -> None:
         work.give(tx, str(track.steward))
     else:
         work.save(tx)
-    work.reconsider(tx)
+    work.follow_wait(tx, _when_tracks_wait(tx)(track.key, str(work.holder)))
     if track.steward != former:
         work.tell_of_loss(tx, former)
         work.tell(tx, [track.steward], "claim_handed", "is yours to run now.")
@@ -5269,26 +5370,45 @@ class _FixWork(_Work, kind="fix"):
     def tell_of_loss(self, tx: _Tx, seat: str | None, why: str = "") -> None:
         """Nothing is lost if a fix is merged twice, so this is not worth a turn."""
 
-    def reconsider(self, tx: _Tx) -> None:
-        (path,) = tx.one("SELECT path FROM rows WHERE room_id = :room AND key = :key", key=self.ref)
-        owners = [claim["owner"] for claim in _claims_on(tx, path)]
-        if owners:
-            owner = next(filter(None, owners), None)
-            if (self.state, self.holder) != ("waiting", owner):
-                self.wait(tx, owner)
-                self.tell(tx, [owner], "fix_to_merge", "is yours to merge.")
-        elif self.state in ("waiting", "settled"):
-            self._return_to_raiser(tx)
 
-    def _return_to_raiser(self, tx: _Tx) -> None:
-        raiser = _member(tx, _row(tx, _Fix, self.ref).raised_by)
-        if raiser and raiser.name == tx.me:
-            self.give(tx, raiser.name)
-        elif raiser and raiser.can_inherit:
-            self.resume(tx, raiser.name)
-            self.tell(tx, [raiser.name], "fix_to_merge", "is yours to merge.")
-        else:
-            self.open(tx)
+def _return_to_raiser(tx: _Tx, fix: _Fix, work: _Work) -> None:
+    raiser = _member(tx, fix.raised_by)
+    if raiser and raiser.name == tx.me:
+        work.give(tx, raiser.name)
+    elif raiser and raiser.can_inherit:
+        work.resume(tx, raiser.name)
+        work.tell(tx, [raiser.name], "fix_to_merge", "is yours to merge.")
+    else:
+        work.open(tx)
+
+
+def _place_fix(tx: _Tx, fix: _Fix, work: _Work) -> None:
+    if owners := [claim["owner"] for claim in _claims_on(tx, fix.path)]:
+        owner = max(filter(None, owners), default=None)
+        if (work.state, work.holder) != ("waiting", owner):
+            work.wait(tx, owner)
+            work.tell(tx, [owner], "fix_to_merge", "is yours to merge.")
+    elif work.state in ("waiting", "settled"):
+        _return_to_raiser(tx, fix, work)
+
+
+# Each queued fix that a claim covers, with that claim's owner.
+_CLAIMED_FIXES = """SELECT r.key, max(owner) FROM claimed_paths c CROSS JOIN rows r
+  ON r.room_id = :room AND r.path BETWEEN rtrim(c.path, '/') AND c.path || char(1114111)
+  WHERE c.room_id = :room AND +live = 1 AND instr(r.path || '/', c.path) = 1 GROUP BY r.key"""
+
+
+def _move_fixes_with_claims(tx: _Tx) -> Iterator[None]:
+    """Two queries find the fixes that _place_fix would move, so that the others are not read."""
+    query = """SELECT ref, state, holder FROM work
+      WHERE room_id = :room AND kind = 'fix' AND state != 'settled'"""
+    fixes = tx.run(query).fetchall()
+    owners = dict(tx.run(_CLAIMED_FIXES).fetchall()) if fixes else {}
+    for key, state, holder in fixes:
+        is_waiting = state == "waiting"
+        if is_waiting != (key in owners) or (is_waiting and holder != owners[key]):
+            _place_fix(tx, _row(tx, _Fix, key), _work_of(tx, key, "fix"))
+            yield
 
 
 def _renew_fixes(tx: _Tx) -> None:
@@ -5307,7 +5427,7 @@ def _queue_fix(tx: _Tx, fix: _Fix) -> None:
         work.give(tx, tx.me)
     elif work.state == "settled":
         work.stage = 0
-    work.reconsider(tx)
+    _place_fix(tx, fix, work)
 
 
 def _close_fix(tx: _Tx, fix: _Fix, status: str) -> None:
@@ -5959,12 +6079,6 @@ class _CommissionWork(_Work, kind="commission"):
     def ids(self) -> _Json:
         return {"message_id": self.ref}
 
-    def reconsider(self, tx: _Tx) -> None:
-        if self.holder:
-            self.follow_wait(
-                tx, _has_unfinished_tasks(tx) or _is_waiting_for_replies(tx, self.holder)
-            )
-
 
 class _AskWork(_CommissionWork, kind="ask"):
     """An operator's public ask of one seat. Once it has passed on, any seat may answer it."""
@@ -5979,12 +6093,22 @@ class _AskWork(_CommissionWork, kind="ask"):
     def tell_of_loss(self, tx: _Tx, seat: str | None, why: str = "") -> None:
         """Its addressee may still answer."""
 
-    def reconsider(self, tx: _Tx) -> None:
-        is_overdue = _debts(tx, "ref = :ask_id AND overdue", **self.ids())
-        if is_overdue and self.holder and _standing(tx, self.holder).silent:
-            self.pass_on(tx)
-        else:
-            super().reconsider(tx)
+
+def _when_commissions_wait(tx: _Tx) -> _WaitingRule:
+    """A commission or an operator's ask waits for any task, and for replies to its holder."""
+    has_tasks = _has_unfinished_tasks(tx)
+    awaits_replies = cache(partial(_is_waiting_for_replies, tx))
+    return lambda ref, holder: has_tasks or awaits_replies(holder)
+
+
+def _pass_on_overdue_asks(tx: _Tx) -> Iterator[None]:
+    """An operator's ask that is overdue does not stay with a silent seat, even while it waits."""
+    where = """kind = 'ask' AND +holder IN (SELECT fellow_id FROM standings WHERE silent)
+      AND EXISTS (SELECT 1 FROM debts d WHERE d.ref = substr(work.ref, 1, instr(work.ref, '/') - 1)
+        AND d.outcome IS NULL AND overdue)"""
+    for ask in _each_work(tx, where):
+        ask.pass_on(tx)
+        yield
 
 
 def _asked_of_me(tx: _Tx, ref: str) -> list[_Debt]:
@@ -6580,44 +6704,46 @@ def _run_ask_out(tx: _Tx, alarm: _Alarm) -> None:
 
 # ==== What follows a write ========================================================================
 # A rule that changes work stirs its room. The review then draws every consequence, in one place and
-# one order, and ends by delivering the news.
+# one order, and ends by delivering the news. It goes in steps, and works from what is stored, so it
+# can stop after any step and start again in the next sweep, before any other call is served.
 
-_CHANGES_PER_REVIEW = 64  # the next sweep goes on from there, so the lock is never held for long
+_FEWEST_STEPS = 16  # of one start, so that finding its place again is never most of the cost
 _USAGE_MARK_SECONDS = 3600
 
 
-def _reconsider_waits(tx: _Tx, kinds: str) -> Iterator[None]:
-    for work in _unsettled_work(tx, kinds):
-        tenure = work.tenure
-        work.reconsider(tx)
-        if work.tenure != tenure:
-            yield
+def _run_steps(tx: _Tx, steps: Iterator[None]) -> bool:
+    """Stops when the call has held the lock for long enough. Says whether all were run."""
+    for taken, _ in enumerate(steps, 1):
+        if taken >= _FEWEST_STEPS and tx.call.has_run_long():
+            return False
+    return True
 
 
 def _consequences(tx: _Tx) -> Iterator[None]:
-    """Yields after each change. It works from what is stored, so it can stop and start anywhere."""
+    """Yields after each change, and only then."""
     if not _unsettled_work(tx, "1 LIMIT 1"):
         return
     members = _members(tx)
     yield from _end_waits(tx)
     yield from _hand_out_assigned(tx, members)
-    yield from _reconsider_waits(tx, "kind IN ('fix', 'commission', 'ask')")
+    yield from _pass_on_overdue_asks(tx)
+    yield from _follow_waits(tx, "kind IN ('commission', 'ask')", _when_commissions_wait)
+    yield from _move_fixes_with_claims(tx)
     if _unsettled_work(tx, "state = 'open' LIMIT 1"):
         candidates = _candidates(tx, members)
         yield from _offer_open_work(tx, candidates)
         yield from _offer_tasks(tx, candidates)
-    yield from _reconsider_waits(tx, "kind = 'phase'")  # last, since an offer is a clock too
+    # Last, since an offer is a clock too.
+    yield from _follow_waits(tx, "kind = 'phase'", _when_tracks_wait)
 
 
 @_on("review")
 def _review_room(tx: _Tx, alarm: _Alarm) -> None:
-    changes = list(islice(_consequences(tx), _CHANGES_PER_REVIEW))
-    if len(changes) == _CHANGES_PER_REVIEW:
+    if _run_steps(tx, _consequences(tx)) and _deliver_news(tx):
+        # Its own changes have stirred the room, and need no second review.
+        tx.run("DELETE FROM alarms WHERE room_id = :room AND ref = '' AND kind = 'review'")
+    else:
         _stir(tx)
-        return
-    _deliver_news(tx)
-    # Its own changes have stirred the room, and need no second review.
-    tx.run("DELETE FROM alarms WHERE room_id = :room AND ref = '' AND kind = 'review'")
 
 
 def _mark_usage(tx: _Tx) -> None:
@@ -6650,21 +6776,39 @@ def _follow_write(tx: _Tx, alarm: _Alarm) -> None:
     if holds_commission:
         for work in _unsettled_work(tx, _MY_COMMISSIONS):
             work.give(tx, tx.me)
-    if is_stirred or was_silent:
+    if (is_stirred or was_silent) and not tx.call.has_run_long():
         _review_room(tx.as_hub(), alarm)
     _mark_usage(tx)
 
 
-def _return_debts(tx: _Tx, gone: str) -> None:
-    where = "debtor = :seat AND +room_id = :room AND kind != 'to_consume'"
-    for debt in _debts(tx, where, seat=gone):
-        if _unsettled_work(tx, "ref = :ref", ref=debt.work_ref):  # an operator's ask passes on
+def _return_debts(tx: _Tx, gone: str) -> Iterator[None]:
+    """An operator's ask that is held work stays open and passes on. The others go back."""
+    is_work = """EXISTS (SELECT 1 FROM work WHERE state != 'settled'
+      AND (work.room_id, work.ref) = (:room, debts.ref || '/' || debtor))"""
+    query = f"""SELECT debt_id, {is_work} FROM debts WHERE debtor = :seat AND +room_id = :room
+      AND kind != 'to_consume' AND outcome IS NULL AND NOT (overdue AND {is_work})"""
+    for debt_id, passes_on in tx.run(query, seat=gone).fetchall():
+        (debt,) = _debts(tx, "debt_id = :id", id=debt_id)
+        if passes_on:
             _fall_overdue(tx, debt)
-            continue
-        _settle(tx, [debt], "returned")
-        if debt.kind != "to_vote":
+        else:
+            _settle(tx, [debt], "returned")
+        if not passes_on and debt.kind != "to_vote":
             text = f"{gone} has gone, and will not answer {debt.ref}. Ask someone else."
             _tell(tx, [debt.creditor], _News("ask_returned", text, {"ask_id": debt.ref}))
+        yield
+
+
+def _relieve(tx: _Tx, seat: str, has_gone: bool) -> Iterator[None]:
+    """Takes back what is offered to a seat and, if it has gone, all that it owes and holds."""
+    for work in _each_work(tx, "offered_to = :seat", seat=seat):
+        _withdraw_offer(tx, work)
+        yield
+    if has_gone:
+        yield from _return_debts(tx, seat)
+        for work in _each_work(tx, "holder = :seat", seat=seat):
+            work.pass_on(tx)
+            yield
 
 
 @_on("seat")
@@ -6677,17 +6821,8 @@ def _follow_seat_change(tx: _Tx, alarm: _Alarm) -> None:
         where = f"state = 'open' AND kind != 'task' AND stage >= {_THE_ROOM} LIMIT 1"
         for work in _unsettled_work(tx, where):
             work.tell(tx, [seat], work.OFFER_REASON, f"has nobody on it. {work.HOW_TO_TAKE}.")
-        return
-    for work in _find_work(tx, "offered_to = :seat", seat=seat):
-        _withdraw_offer(tx, work)
-    if not member or member.is_gone:
-        _return_debts(tx, seat)
-        held = _unsettled_work(tx, "holder = :seat", seat=seat)
-        for work in held:  # first all run out, so that claims which share a path go to one heir
-            work.due = tx.after(0)
-            work.save(tx)
-        for work in held:
-            work.pass_on(tx)
+    elif not _run_steps(tx, _relieve(tx, seat, _has_gone(member))):
+        _set_alarm(tx, "seat", seat, _Deadline(0))  # to go on before any other alarm
 
 
 @_on("room_closed")

@@ -4147,15 +4147,11 @@ PASSING_ON = {
     "an overdue ask goes back": (agora, "_fall_overdue", does_nothing),
     "a default answers": (agora, "_answer_by_default", does_nothing),
     "a wait ends": (agora, "_end_waits", does_nothing),
-    "a track's wait ends": (
-        agora._TrackWork,
-        "reconsider",
-        lambda work, tx: work.follow_wait(tx, True),
-    ),
-    "a fix follows its claim": (agora._FixWork, "_return_to_raiser", does_nothing),
+    "a track's wait ends": (agora, "_when_tracks_wait", lambda tx: lambda key, steward: True),
+    "a fix follows its claim": (agora, "_return_to_raiser", does_nothing),
     "an assigned task is handed over": (agora, "_hand_out_assigned", does_nothing),
     "a ready task rings a seat": (agora, "_offer_tasks", does_nothing),
-    "a parked claim makes way": (agora._ClaimWork, "_made_way", lambda work, tx, key: False),
+    "a parked claim makes way": (agora._Backlog, "_awaited_by", lambda backlog, key: set()),
 }
 
 

@@ -3,7 +3,8 @@
 python .ci/bench_lock.py [ROUNDS]
 
 Sixteen seats fill eight rooms to the default caps on live work, through the gate, and then make the
-largest calls that the limits allow. Rates and the caps on the log are lifted, so that it can go on.
+largest calls that the limits allow. Further hubs take the shapes of work in which one call touches
+the most. Rates and the caps on the log are lifted, so that it can go on.
 Commits are synced to the disk that holds TMPDIR. Each figure is the median over ROUNDS hubs.
 """
 
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -26,9 +28,9 @@ LIMITS = agora._Limits()
 ROOMS = ["lab", *(f"room{n}" for n in range(1, LIMITS.rooms))]
 NAMES = [f"seat{n}" for n in range(LIMITS.active_leases - 1)]
 TEXT = "The second chapter still contradicts the timeline in the first. " * 3
-WAIT = "a call's wait behind the largest sweep"
+WAIT = "wait behind a sweep"
 MOST_MS = 50
-SHOWN_ABOVE_MS = 10
+SHOWN = 5  # of each shape, the longest
 
 
 class TimedLock:
@@ -44,35 +46,38 @@ class TimedLock:
         self.taken = time.perf_counter()
 
     def __exit__(self, *exception: object) -> None:
-        held = time.perf_counter() - self.taken
-        self.longest[self.label] = max(self.longest[self.label], held * 1000)
+        self.note(self.label, time.perf_counter() - self.taken)
         self.lock.release()
+
+    def note(self, label: str, seconds: float) -> None:
+        self.longest[label] = max(self.longest[label], seconds * 1000)
 
 
 class TimedHub(Hub):
     """Sweeps after each call, so that no call is charged for the sweep that another made due."""
 
-    def __init__(self, data: Path) -> None:
+    def __init__(self, data: Path, shape: str) -> None:
         super().__init__(agora, data, **no_caps(agora))
+        self.shape = shape
         self.lock = self.gate.lock = TimedLock(self.gate.lock)
         self.untimed_call = self.gate.call
         self.gate.call = self.timed_call
 
     def timed_call(self, op: Any, *request: Any) -> bytes:
-        self.lock.label = op.name
+        self.lock.label = f"{self.shape}: {op.name}"
         reply = self.untimed_call(op, *request)
-        self.lock.label = "sweep after a write"
+        self.lock.label = f"{self.shape}: sweep after a write"
         self.gate.tend()
         return reply
 
     def let_pass(self, label: str, *spans: int) -> None:
         """After each span, a call arrives before the sweeper has had its turn."""
         pulse = agora._OPERATIONS[STEWARD + "pulse"]
-        self.lock.label = label
+        self.lock.label = f"{self.shape}: sweep as {label}"
         for seconds in spans:
             self.clock.advance(seconds)
             waited = seconds_of(partial(self.untimed_call, pulse, self.steward_key, dict))
-            self.lock.longest[WAIT] = max(self.lock.longest[WAIT], waited * 1000)
+            self.lock.note(f"{self.shape}: {WAIT}", waited)
             self.gate.tend()
 
 
@@ -168,38 +173,95 @@ def lose_seats(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
     hub.steward.room_close(room_id=ROOMS[-1])
 
 
-def longest_holds() -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder, closing(TimedHub(Path(folder))) as hub:
+def every_cap(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
+    fill_rooms(seats)
+    fill_with_talk(seats, boss)
+    fill_with_plans(seats[0])
+    fill_with_fixes_and_tracks(seats, boss)
+    read_everything(hub, seats[1])
+    write_the_largest(seats, boss)
+    lose_seats(hub, seats, boss)
+    step = LIMITS.claim_accept_seconds
+    hub.let_pass("asks and votes fall due", step, step, step)
+    hub.let_pass("all work passes on", step, step, step, step)
+    read_everything(hub, seats[1])
+    seats[1].take()
+    hub.let_pass("every lease ends", LIMITS.lease_seconds)
+    hub.steward.room_close(room_id="lab")
+
+
+def plan_all(planner: Caller, terms_of: Callable[[int], dict[str, Any]]) -> None:
+    tasks = [
+        {"name": f"task{n}", "next_step": TEXT, **terms_of(n)} for n in range(LIMITS.tasks_per_room)
+    ]
+    for first in range(0, len(tasks), LIMITS.tasks_per_plan):
+        planner.plan(tasks=tasks[first : first + LIMITS.tasks_per_plan])
+
+
+def dense_plan(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
+    """Each task waits for the three before it, so a circle or a cancellation runs through all."""
+    plan_all(seats[0], lambda n: {"after": [f"task{k}" for k in range(max(0, n - 3), n)]})
+    seats[1].claim(name="last", next_step=TEXT, after=[f"task{n}" for n in range(800, 1000)])
+    seats[0].claim(name="task0", status="cancelled")
+
+
+def blocked_plan(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
+    """Every task is ready and every seat but one is free, but that one holds the paths."""
+    seats[0].claim(name="all", next_step=TEXT, paths=["src/"])
+    plan_all(boss, lambda n: {"paths": [f"docs/{n}.md", f"src/part{n}/main.py"]})
+    seats[1].take()
+    seats[0].claim(name="all", waiting_for=seats[0].ask(OPERATOR))
+    seats[1].take()
+    seats[0].claim(name="all", status="done")
+
+
+def one_seat_holds_all(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
+    """Every task is assigned to it and waits for one phase, and every fix goes with its claim."""
+    boss.phase(track="book", current="v1")
+    plan_all(boss, lambda n: {"owner": seats[0].name, "after": ["phase:book=v2"]})
+    for n in range(LIMITS.live_rows_per_room):
+        seats[n % len(seats)].fix(name=f"fix{n}", path=f"src/{n}.py", what=TEXT)
+    seats[0].claim(name="all", next_step=TEXT, paths=["src/"])
+    boss.phase(track="book", current="v2")
+    boss.phase(track="book", status="complete")
+    seats[0].leave()
+
+
+def many_asks(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
+    """Messages with the most asks, of the most seats, for two minutes at the default rate."""
+    messages = 2 * LIMITS.sends_per_minute_fellow
+    asks = [{"to": NAMES[1:]}] * LIMITS.asks_per_message
+    threads = [seats[0].send(text=TEXT, data={"asks": asks})["thread_id"] for _ in range(messages)]
+    for _ in range(messages):
+        boss.send(text=TEXT, data={"asks": asks})
+    seats.pop().leave()
+    seats[0].send(data={"resolves": threads})
+    hub.let_pass("they fall due", *[LIMITS.claim_accept_seconds] * 6)
+    seats[1].wake(cursor=f"{hub.gate.epoch}.0")
+
+
+SHAPES = every_cap, dense_plan, blocked_plan, one_seat_holds_all, many_asks
+
+
+def longest_holds(shape: Callable[[TimedHub, list[Caller], Caller], None]) -> dict[str, float]:
+    name = shape.__name__.replace("_", " ")
+    with tempfile.TemporaryDirectory() as folder, closing(TimedHub(Path(folder), name)) as hub:
         for room in ROOMS:
             hub.steward.room_create(room_id=room)
         boss = hub.admit(OPERATOR, *ROOMS)
-        seats = [hub.admit(name, *ROOMS) for name in NAMES]
-        fill_rooms(seats)
-        fill_with_talk(seats, boss)
-        fill_with_plans(seats[0])
-        fill_with_fixes_and_tracks(seats, boss)
-        read_everything(hub, seats[1])
-        write_the_largest(seats, boss)
-        lose_seats(hub, seats, boss)
-        step = LIMITS.claim_accept_seconds
-        hub.let_pass("sweep: reminders, asks and votes due", step, step, step)
-        hub.let_pass("sweep: all work passes on, and is offered", step, step, step, step)
-        read_everything(hub, seats[1])
-        seats[1].take()
-        hub.let_pass("sweep: every lease ends", LIMITS.lease_seconds)
-        hub.steward.room_close(room_id="lab")
+        shape(hub, [hub.admit(name, *ROOMS) for name in NAMES], boss)
         return hub.lock.longest
 
 
 def main(rounds: int) -> None:
-    runs = [longest_holds() for _ in range(rounds)]
-    holds = {label: median(run[label] for run in runs) for label in runs[0]}
-    wait = holds.pop(WAIT)
-    short = sorted(label for label in holds if holds[label] <= SHOWN_ABOVE_MS)
-    for label in sorted(holds.keys() - short, key=holds.get, reverse=True):
-        report(f"{label}, ms", "", holds[label], most=MOST_MS)
-    print(f"At most {SHOWN_ABOVE_MS} ms: {', '.join(short)}")
-    report(f"{WAIT}, ms", "over many holds", wait)
+    for shape in SHAPES:
+        runs = [longest_holds(shape) for _ in range(rounds)]
+        holds = {label: median(run[label] for run in runs) for label in runs[0]}
+        waits = {label: holds.pop(label) for label in list(holds) if label.endswith(WAIT)}
+        for label in sorted(holds, key=holds.get, reverse=True)[:SHOWN]:
+            report(label, "ms", holds[label], most=MOST_MS)
+        for label, wait in waits.items():
+            report(label, "ms, over many holds", wait)
 
 
 if __name__ == "__main__":
