@@ -127,6 +127,7 @@ __version__ = "1.1.0"
 
 _Json = dict[str, Any]
 _Function = typing.TypeVar("_Function", bound=Callable[..., Any])
+_Value = typing.TypeVar("_Value")
 
 _SEAT_PATH = "/api/fellow/agora/"
 _STEWARD_PATH = "/api/steward/agora/"
@@ -198,6 +199,8 @@ class _Limits(NamedTuple):
     watches_per_fellow: int = 128
     tasks_per_room: int = 1000
     tasks_per_plan: int = 200
+    waits_per_room: int = 4000
+    waits_per_plan: int = 600
 
 
 _PAGE_BYTES = 4096  # of the database file
@@ -224,6 +227,7 @@ _CAPS = {
     "rooms": _Cap("SELECT count(*) FROM rooms WHERE NOT closed", only_grows=False),
     "database_bytes": _Cap("", stops_hub=True),  # SQLite's page count, which no query can give
 }
+_STOPPING_CAPS = [name for name, cap in _CAPS.items() if cap.stops_hub]
 _USAGE = "SELECT " + ", ".join(
     f"ifnull(({cap.used}), 0) AS {name}" for name, cap in _CAPS.items() if cap.used
 )
@@ -315,6 +319,7 @@ def _sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+@lru_cache(maxsize=64)
 def _timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
@@ -549,7 +554,7 @@ def _run_script(db: sqlite3.Connection, script: str) -> None:
 
 @cache
 def _insert_statement(verb: str, table: str, *columns: str) -> str:
-    return f"{verb} INTO {table} ({', '.join(columns)}) VALUES (:{', :'.join(columns)})"
+    return f"{verb} INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
 
 
 def _migrate_to_1(db: sqlite3.Connection) -> None:
@@ -593,7 +598,7 @@ def _migrate_to_2(db: sqlite3.Connection) -> None:
         work |= {"ttl": value.get("ttl_seconds"), "steps": notes.get("progress", 0)}
         work["track"] = value.get("track")
         work |= {"still_since": notes.get("moved"), "longest_stall": notes.get("stood", 0)}
-        db.execute(_insert_statement("INSERT", "work", *work), work)
+        db.execute(_insert_statement("INSERT", "work", *work), [*work.values()])
         if row["kind"] == "claim" and row["live"]:
             _carry_over_claim(db, row)
     db.execute("DROP TABLE alarms_1")
@@ -893,39 +898,13 @@ def _check_portable(value: object, depth: int) -> None:
 
 def _parsed_as(kind: type, text: str) -> Any:
     """The JSON in a text, if it is of the wanted kind or a record; otherwise the text."""
+    if kind in (str, object):
+        return text
     with suppress(ValueError, RecursionError):
         parsed = json.loads(text.lower() if kind is bool else text)
         if type(parsed) in (kind, dict):
             return parsed
     return text
-
-
-def _from_text(spec: _Field, value: Any) -> Any:
-    """Reads a query's, a flag's or a model's spelling as its declared type, or leaves it be."""
-    if spec.kind is str and type(value) is int:
-        return str(value)
-    if spec.kind not in (str, object) and isinstance(value, str):
-        value = _parsed_as(spec.kind, value)
-    if spec.kind is list:
-        items = value if isinstance(value, list) else [value]
-        return [_from_text(spec.members["item"], item) for item in items]
-    if spec.kind is dict and isinstance(value, str) and not value.startswith(("{", "[")):
-        first_member = next(iter(spec.members))
-        value = {first_member: value}  # so that `--asks bob` asks bob
-    if spec.kind is dict and isinstance(value, dict):
-        return _members_from_text(spec.members, value)
-    return value
-
-
-def _members_from_text(members: dict[str, _Field], given: _Json) -> _Json:
-    """In text, an optional field that is empty counts as not given."""
-    converted = {}
-    for name, value in given.items():
-        member = members.get(name)
-        is_required = member and member.required
-        if value is not None and (value != "" or is_required):
-            converted[name] = _from_text(member, value) if member else value
-    return converted
 
 
 def _tidy_slug(text: str) -> str:
@@ -1084,6 +1063,7 @@ class _Seat(NamedTuple):
     powers: str = ""  # those delegated, between spaces
     powers_until: float = 0
     interests: str = "[]"  # JSON
+    scope: Mapping[str, int | None] = {}  # 1 for a room it has joined, 0 if it left, else None
 
     def is_live(self, now: float) -> bool:
         return now < self.expires_at
@@ -1130,7 +1110,7 @@ class _Database:
         connection.execute(_VISIBLE)
         connection.set_authorizer(self._authorize)
 
-    def run(self, privilege: _Privilege, viewer: str, sql: str, values: _Json) -> sqlite3.Cursor:
+    def run(self, privilege: _Privilege, viewer: str, sql: str, values: Any) -> sqlite3.Cursor:
         self.privilege = privilege
         self.viewer = viewer
         # SQLite does not authorize a cached statement again, so no two privileges share one.
@@ -1170,6 +1150,13 @@ class _Scratch:
 
 
 _STATEMENTS_PER_HOLD = 500
+_JOBS_PER_CALL = 6  # off the lock. A call that others keep overtaking does the next ones under it.
+
+_Job = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and its arguments
+
+
+class _Postponed(Exception):
+    """Has the gate undo the call, run a _Job without the lock, and begin the call again."""
 
 
 @dataclass
@@ -1179,7 +1166,8 @@ class _Call:
     limits: _Limits
     moment: _Moment
     epoch: str  # names this log in cursors and event ids; a restore changes it
-    seats: Mapping[str, _Seat]  # by fellow id
+    seats: Mapping[str, _Seat]  # by fellow id, as they were when the call began
+    is_closed: Mapping[str, bool]  # of every room, likewise
     scratch: _Scratch
     stoppage: Refusal | None = None  # why the caller cannot write, if it cannot
     is_paused: bool = False  # the whole hub
@@ -1191,10 +1179,18 @@ class _Call:
     payload_sha256: str = ""
     advisories: list[_Json] = field(default_factory=list)
     for_audit: _Json = field(default_factory=dict)  # beside the call's own fields
+    jobs_done: dict[_Job, Any] = field(default_factory=dict)  # each with its result
 
     def has_run_long(self) -> bool:
         """If so, whatever can wait is left to the next sweep, and the lock is let go."""
         return self.statements >= _STATEMENTS_PER_HOLD
+
+    def off_lock(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
+        """The result of a slow function that depends on its arguments alone, such as a diff."""
+        job = function, arguments
+        if job not in self.jobs_done and len(self.jobs_done) < _JOBS_PER_CALL:
+            raise _Postponed(job)
+        return self.jobs_done[job] if job in self.jobs_done else function(*arguments)
 
 
 _PAGE_ENVELOPE_BYTES = 160  # of a page of events, beside the events
@@ -1261,6 +1257,11 @@ class _Tx:
         known = {"me": self.__caller.fellow_id, "room": self.room, "now": now, "work": work}
         return self.__db.run(privilege, self.__viewer, sql, known | values)
 
+    def __insert(self, privilege: _Privilege, verb: str, table: str, row: _Json) -> int:
+        self.call.statements += 1
+        sql = _insert_statement(verb, table, *row)
+        return self.__db.run(privilege, self.__viewer, sql, [*row.values()]).lastrowid or 0
+
     def run(self, sql: str, /, **values: Any) -> sqlite3.Cursor:
         return self.__run(self.__privilege, sql, values)
 
@@ -1271,7 +1272,7 @@ class _Tx:
         return [row[0] for row in self.__run(self.__privilege, sql, values)]
 
     def insert(self, table: str, verb: str = "INSERT", /, **row: Any) -> int:
-        return self.run(_insert_statement(verb, table, *row), **row).lastrowid or 0
+        return self.__insert(self.__privilege, verb, table, row)
 
     def advise(self, code: str, message: str) -> None:
         self.call.advisories.append({"code": code, "message": message})
@@ -1326,7 +1327,7 @@ class _Tx:
         row = _index_of(event)
         row |= {"asker": marks.get("asker"), "acknowledges": marks.get("acknowledges")}
         row |= {"hash": hashlib.sha256(last_hash + body).digest(), "body": body}
-        self.__run(self.__core, _insert_statement("INSERT", "events", *row), row)
+        self.__insert(self.__core, "INSERT", "events", row)
         self.call.appended += 1
         return event
 
@@ -1499,16 +1500,14 @@ def _require_among(name: str, wanted: Iterable[str | None], known: Collection[st
 
 def _enter_room(tx: _Tx, room_id: str, must_have_joined: bool = False) -> bool:
     """Checks the caller's authority over a room, and says whether that room is closed."""
-    query = """SELECT closed, joined, fellow_id FROM rooms r LEFT JOIN members m
-      ON m.fellow_id = :me AND m.room_id = r.room_id WHERE r.room_id = :room"""
-    tx.room = room_id
-    room = tx.one(query)
-    if not room or not (room["fellow_id"] or tx.me == _STEWARD):
+    scope = tx.call.is_closed if tx.me == _STEWARD else tx.call.seats[tx.me].scope
+    if room_id not in scope:
         lister = "overview" if tx.me == _STEWARD else "rooms"
         raise Refusal("out_of_scope", f"no such room in your scope; `{lister}` lists yours")
-    if must_have_joined and not room["joined"]:
+    if must_have_joined and not tx.call.seats[tx.me].scope[room_id]:
         raise Refusal("not_joined", f"call `join` with room_id {room_id} first")
-    return bool(room["closed"])
+    tx.room = room_id
+    return tx.call.is_closed[room_id]
 
 
 def _scope(tx: _Tx, fellow_id: str) -> list[str]:
@@ -1874,6 +1873,7 @@ def _remove(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
 _PAGE_MAY_WRITE = ("pause", "resume", "revoke", "review")  # the owner link's powers, beside reading
 _WRITE_BYTES = 8 * _PAGE_BYTES  # with less room than this, an ordinary write may not fit
 _WAITING_POLLS_PER_SEAT = 8
+_READERS = 3  # heavy reads at one time, no two of them the same caller's
 _NEVER = 1e99
 
 
@@ -1900,6 +1900,7 @@ class _Request:
     sha256: str  # of the request as it was sent, if it has a key
     give_up: float  # when a long poll returns empty, in real time
     has_waited: bool = False
+    jobs_done: dict[_Job, Any] = field(default_factory=dict)
 
 
 def _validate(op: _Operation, bearer: str, given: _Json, limits: _Limits) -> _Request:
@@ -1975,6 +1976,23 @@ def _check_caps(tx: _CoreTx, effect: _Effect, before: dict[str, int]) -> dict[st
     return usage
 
 
+class _Roster(NamedTuple):
+    """Who may do what. Only the core's own operations change it."""
+
+    seats: Mapping[str, _Seat]
+    is_closed: Mapping[str, bool]
+
+
+def _read_roster(db: sqlite3.Connection) -> _Roster:
+    columns = ", ".join(name for name in _Seat._fields if name != "scope")
+    seats = {}
+    for row in db.execute(f"SELECT {columns} FROM seats ORDER BY fellow_id").fetchall():
+        scope = db.execute("SELECT room_id, joined FROM members WHERE fellow_id = ?", row[:1])
+        seats[row["fellow_id"]] = _Seat(**row, scope=MappingProxyType(dict(scope)))
+    is_closed = dict(db.execute("SELECT room_id, closed FROM rooms"))
+    return _Roster(MappingProxyType(seats), MappingProxyType(is_closed))
+
+
 class _Reader(_Database):
     """A read-only connection, for one heavy read at a time."""
 
@@ -1999,18 +2017,25 @@ class _Store:
             self.steward_key = _steward_key(data)
             writer = resources.enter_context(closing(_open_database(data / _DATABASE, limits)))
             self.writer = _Database(writer)
-            self.seats_reader = resources.enter_context(closing(_Reader(data / _DATABASE)))
-            self.stewards_reader = resources.enter_context(closing(_Reader(data / _DATABASE)))
-            self.opened = self._identities()
+            readers = (closing(_Reader(data / _DATABASE)) for _ in range(_READERS))
+            self.readers = [resources.enter_context(reader) for reader in readers]
+            self.opened = [os.stat(file) for file in self.files]
             self.resources = resources.pop_all()
+        self.has_its_wal = True
 
-    def _identities(self) -> list[tuple[int, int]]:
-        return [(status.st_dev, status.st_ino) for status in map(os.stat, self.files)]
+    def _is_in_place(self, number: int) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(os.stat(self.files[number]), self.opened[number])
+        return False
+
+    def look_at_wal(self) -> None:
+        """Left to the sweeper: on Linux, a stat of the WAL slows the next commit by a tenth."""
+        self.has_its_wal = self._is_in_place(1)
 
     def free_bytes(self) -> int | None:
         """On its disk. None: the open files have lost their names, so no restart would see them."""
         with suppress(OSError):
-            if self._identities() == self.opened:
+            if self.has_its_wal and self._is_in_place(0) and os.access(self.files[1], os.F_OK):
                 return shutil.disk_usage(self.files[0]).free
         return None
 
@@ -2028,6 +2053,7 @@ class _Hub:
         self.lock = threading.Lock()
         self.changed = threading.Condition(self.lock)  # long polls wait here
         self.waiting: Counter[str] = Counter()  # how many of them, by seat
+        self.reading_turns: dict[str, threading.Lock] = {}  # by caller
         self.rearm = threading.Event()  # the sweeper waits here
         self.closing = False
         self.closed = False
@@ -2037,7 +2063,7 @@ class _Hub:
         self.jam: Refusal | None = None  # why the last sweep found no room, if it found none
         self.free_bytes: int | None = None
         # Copies of what the database holds, renewed at each commit.
-        self.seats = self._read_seats()
+        self.roster = _read_roster(self.db)
         self.schedule = _Schedule(*self.db.execute(_SCHEDULE).fetchone())
         self.usage = {"events": 0}
         self.usage = self._begin(_Seat(_HUB), self.work_clock.last, writes=False).usage()
@@ -2051,17 +2077,27 @@ class _Hub:
         self.vault.rates.spend_request(self.limits, tick, caller.fellow_id)
         request = _validate(op, bearer, read_request(), self.limits)
         while True:
-            with self.lock:
-                moment = self._read_clock()
-                if self._sweep(moment):
-                    continue
-                reply = self._serve(request, moment)
-                if reply is None:
-                    self._wait(request, caller.fellow_id)
-                    continue
+            try:
+                reply = self._take_turn(request, caller.fellow_id)
+            except _Postponed as postponed:
+                ((function, arguments),) = postponed.args
+                request.jobs_done[function, arguments] = function(*arguments)
+                continue
             if callable(reply):
                 reply = reply()
-            return reply if isinstance(reply, bytes) else _encode(reply)
+            if reply is not None:
+                return reply if isinstance(reply, bytes) else _encode(reply)
+
+    def _take_turn(self, request: _Request, seat: str) -> Any:
+        """One hold of the lock. None means that the call is to try again."""
+        with self.lock:
+            moment = self._read_clock()
+            if self._sweep(moment):
+                return None
+            reply = self._serve(request, moment)
+            if reply is None:
+                self._wait(request, seat)
+            return reply
 
     def _wait(self, request: _Request, seat: str) -> None:
         """A waiting poll keeps its connection, so only so many may wait. Others return at once."""
@@ -2085,7 +2121,7 @@ class _Hub:
         token = self.vault.tokens.get(_sha256(bearer))
         if not token or token.expires_at <= now or token.expires_tick <= tick:
             raise Refusal("unauthorized", "send a live token as bearer; `connect` gives one")
-        seat = self.seats.get(token.fellow_id)
+        seat = self.roster.seats.get(token.fellow_id)
         if not seat or seat.lease_id != token.lease_id:
             raise _dead_lease(None)
         if not seat.is_live(now):
@@ -2129,15 +2165,18 @@ class _Hub:
             window.append(moment.tick)
         return reply
 
-    def _read_clock(self) -> _Moment:
+    def _refuse_if_closed(self) -> None:
         if self.closed:
             raise Refusal("busy", "the hub is stopping; try again shortly")
+
+    def _read_clock(self) -> _Moment:
+        self._refuse_if_closed()
         return self.work_clock.read()
 
     def _begin(
         self, caller: _Seat, moment: _Moment, writes: bool, request: _Request | None = None
     ) -> _CoreTx:
-        call = _Call(self.limits, moment, self.epoch, self.seats, self.scratch, self.stoppage)
+        call = _Call(self.limits, moment, self.epoch, *self.roster, self.scratch, self.stoppage)
         call.is_paused = bool(self.schedule.paused)
         call.first_head = self.usage["events"]
         if caller.paused and not call.stoppage:
@@ -2151,6 +2190,7 @@ class _Hub:
             tx.key = request.key
             call.payload_sha256 = request.sha256
             call.has_waited = request.has_waited
+            call.jobs_done = request.jobs_done
             call.may_wait = not self.closing and time.monotonic() < request.give_up
         return tx
 
@@ -2166,13 +2206,11 @@ class _Hub:
 
     def _run(self, op: _Operation, tx: _CoreTx, caller: _Seat, fields: _Json) -> Any:
         if op.heavy:
-            reader = self.store.seats_reader if op.caller == "seat" else self.store.stewards_reader
-            snapshot = _Tx(reader, "rule-read", tx.call, caller).within(tx.room)
-            return partial(self._read_snapshot, reader, partial(op.function, snapshot, **fields))
+            return partial(self._read_snapshot, op, tx, caller, fields)
         own_tx = tx if isinstance(op, _CoreOperation) else tx.for_rules
         if not op.writes:
             return op.function(own_tx, **fields)
-        with self._transaction(tx, op.effect, may_change_seats=own_tx is tx):
+        with self._transaction(tx, op.effect, may_change_roster=own_tx is tx):
             changes = self.db.total_changes
             reply = op.function(own_tx, **fields)
             assert isinstance(reply, dict)
@@ -2183,34 +2221,39 @@ class _Hub:
                 _HANDLERS["write"](tx.for_rules, _Alarm())
             if op.effect in ("write", "upkeep"):
                 reply["advisories"] = tx.call.advisories
-            self._keep_reply(op, tx, reply)
-        return reply
+            encoded = _encode(reply)
+            if "renewal_secret" in reply:  # a replayed `lease` has no secret
+                self._keep_reply(op, tx, _encode(reply | {"renewal_secret": None}))
+            else:
+                self._keep_reply(op, tx, encoded)
+        return encoded
 
-    def _read_snapshot(self, reader: _Reader, read: Callable[[], Any]) -> Any:
-        with reader.turn:
-            if self.closed:
-                raise Refusal("busy", "the hub is stopping; try again shortly")
-            with reader.connection:
-                reader.connection.execute("BEGIN")
-                return read()
+    def _read_snapshot(self, op: _Operation, tx: _Tx, caller: _Seat, fields: _Json) -> Any:
+        with self.reading_turns.setdefault(tx.me, threading.Lock()):
+            reader = min(self.store.readers, key=lambda each: each.turn.locked())
+            snapshot = _Tx(reader, "rule-read", tx.call, caller)
+            snapshot.room = tx.room
+            with reader.turn:
+                self._refuse_if_closed()
+                with reader.connection:
+                    reader.connection.execute("BEGIN")
+                    return op.function(snapshot, **fields)
 
-    def _keep_reply(self, op: _Operation, tx: _CoreTx, reply: _Json) -> None:
-        """A replayed `lease` has no secret. On a full table a way out runs, and keeps no key."""
+    def _keep_reply(self, op: _Operation, tx: _CoreTx, reply: bytes) -> None:
+        """On a full table a way out runs, and keeps no key."""
         has_room = self.usage["idempotency_records"] < self.limits.idempotency_records
         if tx.key and op.effect != "receipt" and has_room:
-            if "renewal_secret" in reply:
-                reply = reply | {"renewal_secret": None}
-            _store_reply(tx, op.name, _encode(reply))
+            _store_reply(tx, op.name, reply)
 
     @contextmanager
     def _transaction(
-        self, tx: _CoreTx, effect: _Effect, may_change_seats: bool = False
+        self, tx: _CoreTx, effect: _Effect, may_change_roster: bool = False
     ) -> Iterator[None]:
         """All or nothing, within the caps, and synced before anyone hears of it."""
         changes = self.db.total_changes
         try:
             self.db.execute("BEGIN IMMEDIATE")
-            before = tx.usage() if may_change_seats else self.usage  # leases end with no commit
+            before = tx.usage() if may_change_roster else self.usage  # leases end with no commit
             yield
             usage = _check_caps(tx, effect, before)
             schedule = _Schedule(*tx.one(_SCHEDULE))
@@ -2219,7 +2262,7 @@ class _Hub:
             stores_clock = is_stale and self.db.total_changes > changes
             if stores_clock:
                 tx.run("UPDATE hub SET work = :work")
-            seats = self._read_seats() if may_change_seats else self.seats
+            roster = _read_roster(self.db) if may_change_roster else self.roster
             self.db.execute("COMMIT")
         except sqlite3.OperationalError as error:
             if "full" in str(error):
@@ -2235,16 +2278,12 @@ class _Hub:
             self.rearm.set()  # sooner than the sweeper would look by itself
         self.schedule = schedule
         self.usage = usage
-        self.seats = seats
+        self.roster = roster
         self.scratch.commits += 1
         if tx.after_commit:
             tx.after_commit()
         self._update_stoppage()
         self.changed.notify_all()
-
-    def _read_seats(self) -> Mapping[str, _Seat]:
-        rows = self.db.execute(f"SELECT {', '.join(_Seat._fields)} FROM seats ORDER BY fellow_id")
-        return MappingProxyType({row["fellow_id"]: _Seat(*row) for row in rows})
 
     def set_limits(self, limits: _Limits) -> None:
         self.limits = limits
@@ -2261,9 +2300,9 @@ class _Hub:
             return Refusal("busy", f"{cause}; the steward must put it back, or restart the hub")
         if self.schedule.paused:
             return Refusal("paused", "the hub is paused; it takes writes after `resume`")
-        for name, cap in _CAPS.items():
+        for name in _STOPPING_CAPS:
             needed = _WRITE_BYTES if name == "database_bytes" else 1
-            if cap.stops_hub and self.usage[name] + needed > getattr(self.limits, name):
+            if self.usage[name] + needed > getattr(self.limits, name):
                 return _full(name)
         if self.free_bytes < self.limits.disk_reserve_bytes:
             return _full("disk_reserve_bytes", "free some disk space, or ")
@@ -2335,6 +2374,7 @@ class _Hub:
         with self.lock:
             self._read_clock()
             self.jam = None
+            self.store.look_at_wal()
             self._look_at_disk()
         while True:
             with self.lock:
@@ -2441,7 +2481,10 @@ def _parse_request(op: _Operation, query: str, body: bytes) -> _Json:
     try:
         if op.method == "GET":
             pairs = parse_qsl(query, errors="strict", max_num_fields=64)
-            return _members_from_text(op.fields, _without_repeats(pairs))
+            return {
+                name: _parsed_as(op.fields[name].kind, text) if name in op.fields else text
+                for name, text in _without_repeats(pairs).items()
+            }
         request = _parse_json(body.decode("utf-8-sig") or "{}")
     except (ValueError, RecursionError) as error:
         raise _invalid("request", f"send shallow JSON or a query, in UTF-8 ({error})") from None
@@ -2704,27 +2747,6 @@ def _certificates(path: str | Path) -> list[str]:
     return found
 
 
-def _move_seat_file(path: Path, old: _Json, new: _Json) -> None:
-    seat = _parse_file(path, path.read_bytes())
-    if seat.get("url") == old.get("url"):
-        rest = {name: value for name, value in seat.items() if name not in old}
-        _write_private(path, json.dumps(new | rest, indent=2).encode())
-
-
-def _publish_address(data: Path, address: _Json) -> None:
-    """Tells the steward's commands where the hub is, and moves seats that used its last address."""
-    record = data / "hub.json"
-    last: _Json = {}
-    with suppress(OSError, SetupError):
-        last = _parse_file(record, record.read_bytes())
-    if last == address:
-        return
-    for path in (data / "seats").glob("*.json"):
-        with suppress(OSError, SetupError):
-            _move_seat_file(path, last, address)
-    _write_private(record, _encode(address))
-
-
 def _default_discovery(data: Path) -> Path:
     own = data / "agora.json"
     return own if own.exists() else Path(__file__).with_name("agora.json")
@@ -2738,6 +2760,7 @@ class _Site(NamedTuple):
     tls_cert: str | Path | None
     tls_key: str | Path | None
     make_pages: Callable[[bytes, _Limits], Mapping[str, _Page]]  # given the discovery file
+    announce: Callable[[int, _Json], None]  # is told the port, and the settings' `trust`
 
     def discovery_file(self) -> Path:
         return self.config or _default_discovery(self.data)
@@ -2756,49 +2779,24 @@ class _Site(NamedTuple):
                 trust = {"ca": _certificates(self.tls_cert or "")[0], "pinned": True}
         return _Settings(limits, self.make_pages(discovery, limits), tls, trust)
 
-    def put_in_force(self, listener: _Listener, url: str, settings: _Settings) -> None:
+    def put_in_force(self, listener: _Listener, settings: _Settings) -> None:
         listener.settings = settings
         listener.hub.set_limits(settings.limits)
         listener.hub.scratch.config = {
             "config": str(self.discovery_file()),
             "pinned": bool(self.config),
         }
-        _publish_address(self.data, {"url": url, **settings.trust})
+        self.announce(listener.server_address[1], settings.trust)
 
-    def reload(self, listener: _Listener, url: str) -> tuple[_Limits, Callable[[], None]]:
+    def reload(self, listener: _Listener) -> tuple[_Limits, Callable[[], None]]:
         settings = self.load()
-        return settings.limits, partial(self.put_in_force, listener, url, settings)
+        return settings.limits, partial(self.put_in_force, listener, settings)
 
 
-@dataclass
-class Server:
-    """A running hub, as `serve` returns it. Leaving its `with` block, or `close`, stops it."""
-
-    url: str
-    port: int
-    _hub: _Hub = field(repr=False)
-    _resources: ExitStack = field(repr=False)
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def __enter__(self) -> "Server":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-def _local_url(host: str, port: int, has_tls: bool) -> str:
-    """How a program on this machine reaches the hub."""
-    if host in ("0.0.0.0", "::"):
-        host = "127.0.0.1"
-    if ":" in host:
-        host = f"[{host}]"
-    return f"{'https' if has_tls else 'http'}://{host}:{port}"
-
-
-def _start_hub(site: _Site, host: str, port: int, allow_plain_http: bool, clock: _Clock) -> Server:
+def _start_hub(
+    site: _Site, host: str, port: int, allow_plain_http: bool, clock: _Clock
+) -> tuple[_Listener, ExitStack]:
+    """Closing the stack stops the hub."""
     is_loopback = re.fullmatch(r"localhost|::1|127(\.\d+){3}", host)
     if not (is_loopback or site.tls_cert or allow_plain_http):
         raise SetupError("beyond loopback, give --tls-cert and --tls-key, or --allow-plain-http")
@@ -2810,10 +2808,8 @@ def _start_hub(site: _Site, host: str, port: int, allow_plain_http: bool, clock:
             listener = _Listener((host, port), hub, settings)
         resources.callback(listener.drain)
         resources.callback(listener.server_close)
-        port = listener.server_address[1]
-        url = _local_url(host, port, bool(settings.tls))
-        site.put_in_force(listener, url, settings)
-        hub.vault.load_settings = partial(site.reload, listener, url)
+        site.put_in_force(listener, settings)
+        hub.vault.load_settings = partial(site.reload, listener)
         stop, stopper = map(resources.enter_context, socket.socketpair())
         for job in hub.run_sweeper, partial(listener.accept_until, stop):
             thread = threading.Thread(target=job, daemon=True)
@@ -2821,7 +2817,7 @@ def _start_hub(site: _Site, host: str, port: int, allow_plain_http: bool, clock:
             resources.callback(thread.join)
         resources.callback(stopper.close)
         resources.callback(hub.release_waiters)
-        return Server(url, port, hub, resources.pop_all())
+        return listener, resources.pop_all()
 
 
 # ==== Backup, restore and verify ==================================================================
@@ -2952,7 +2948,7 @@ def _backup(data: Path, target: Path) -> str:
 def _end_authority(db: sqlite3.Connection, source: str) -> None:
     """Whatever was revoked after a backup must not come back with it, so all is revoked."""
     (work,) = db.execute("SELECT work FROM hub").fetchone()
-    call = _Call(_Limits(), _Moment(time.time(), 0, work), "", {}, _Scratch())
+    call = _Call(_Limits(), _Moment(time.time(), 0, work), "", {}, {}, _Scratch())
     tx = _CoreTx(_Database(db), "core", call, _Seat(_STEWARD))
     call.first_head = tx.usage()["events"]
     for fellow_id in tx.column("SELECT fellow_id FROM seats"):
@@ -3553,6 +3549,13 @@ def _work_of(tx: _Tx, ref: str, kind: str) -> _Work:
     return found[0] if found else _WORK_KINDS[kind](ref, kind)
 
 
+def _has_work(tx: _Tx, where: str = "1") -> bool:
+    """Any that is unsettled."""
+    return bool(
+        tx.one(f"SELECT 1 FROM work WHERE room_id = :room AND state != 'settled' AND {where}")
+    )
+
+
 def _each_work(tx: _Tx, where: str, **values: Any) -> Iterator[_Work]:
     """Unsettled work, each piece read only when its turn comes, since a review may stop early."""
     query = f"SELECT ref FROM work WHERE room_id = :room AND state != 'settled' AND {where}"
@@ -3834,8 +3837,10 @@ class _Row:
         return self.key.partition(":")[2]
 
     def value(self) -> Any:
-        hidden = _ROW_STAMP + self.NOTES
-        return {name: value for name, value in vars(self).items() if name not in hidden}
+        value = vars(self).copy()
+        for name in _ROW_STAMP + self.NOTES:
+            del value[name]
+        return value
 
     def is_live(self) -> bool:
         return False
@@ -4010,9 +4015,9 @@ _Path = Annotated[str, _Bound(256, tidy=_tidy_path, pattern=_PATH_PATTERN + r"(/
 _Paths = Annotated[Sequence[_Path] | None, _Bound(16), "Files, or directories like src/."]
 _Deputy = Annotated[_Slug | None, "Inherits it on silence. Yourself: nobody."]
 _Awaited = Annotated[str, _Bound(300, tidy=_tidy_name, pattern=_LINE_PATTERN)]
-_Prerequisites = Annotated[
+_AwaitedRefs = Annotated[
     Sequence[_Awaited] | None,
-    _Bound("tasks_per_plan", lone=True),
+    _Bound("waits_per_plan", lone=True),
     "Task names, ask or vote ids, phase:TRACK or phase:TRACK=v2.",
 ]
 _Priority = Annotated[int | None, _Bound(10**6, -(10**6)), "Highest first; by default 0."]
@@ -4021,6 +4026,8 @@ _PRIVATE_ASK = "(a private ask)"  # what a public row says in place of its id
 _PHASES_REMEMBERED = 64
 _FINISHED_TRACKS_SHOWN = 8
 _LAST_CHARACTER = chr(sys.maxunicode)
+_UNFINISHED_TASKS = """FROM work
+  WHERE room_id = :room AND kind IN ('claim', 'task') AND state != 'settled'"""
 
 
 def _as_directory(path: str) -> str:
@@ -4208,48 +4215,71 @@ def _public_ref(tx: _Tx, wait: _Wait, as_written: str = "") -> str:
     return wait.ref if _is_public(tx, wait.ref) else _PRIVATE_ASK
 
 
+def _has_waits(tx: _Tx, key: str) -> bool:
+    return bool(tx.one("SELECT 1 FROM waits WHERE room_id = :room AND key = :key", key=key))
+
+
 def _first_wait(tx: _Tx, key: str) -> str | None:
-    waits = _waits_of(tx, key)
-    return _public_ref(tx, waits[0]) if waits else None
+    query = """SELECT ref, target FROM waits WHERE room_id = :room AND key = :key
+      ORDER BY rowid LIMIT 1"""
+    first = tx.one(query, key=key)
+    return _public_ref(tx, _Wait(*first)) if first else None
 
 
-def _unknown_prerequisite(tx: _Tx, claim: _Claim, name: str, ref: str) -> Refusal:
-    keys = [work.ref for work in _unsettled_work(tx, "kind IN ('claim', 'task')")]
-    hint = _nearest(ref, (key.removeprefix("claim:") for key in keys))
-    problem = f"{claim.name!r} cannot wait for {ref!r}{hint}"
-    return _invalid(name, f"{problem}; name a task, an ask or a vote of this room, or phase:TRACK")
+class _Prerequisite(NamedTuple):
+    wait: _Wait
+    progress: _Progress
+    shown: str  # as a public row names it
 
 
-def _set_waits(tx: _Tx, claim: _Claim, name: str, refs: Sequence[str]) -> None:
-    """Replaces its prerequisites. One that is over already is no error, and draws an advisory."""
-    _drop_waits(tx, claim.key)
-    shown = []
-    for ref in dict.fromkeys(refs):
-        wait = _wait_for(tx, ref)
-        progress = _progress_of(tx, wait)
-        if _is_question(wait) and _audience_of(tx, wait.ref) is None:
+class _Prerequisites:
+    """Reads the refs of one call, each only once. `planned` are the keys that it will store."""
+
+    def __init__(self, tx: _Tx, planned: Collection[str] = ()) -> None:
+        self.tx = tx
+        self.planned = planned
+        self.known: dict[str, _Prerequisite] = {}
+
+    def _read(self, ref: str) -> _Prerequisite:
+        wait = _wait_for(self.tx, ref)
+        progress = "open" if wait.ref in self.planned else _progress_of(self.tx, wait)
+        if _is_question(wait) and _audience_of(self.tx, wait.ref) is None:
             progress = "unknown"
-        if progress == "unknown":
-            raise _unknown_prerequisite(tx, claim, name, ref)
-        if progress == "failed" and wait.ref.startswith("claim:"):
-            remedy = "bring that back with `plan`, or leave it out"
-            raise _invalid(
-                name, f"{claim.name!r} cannot wait for {ref!r}, which is cancelled; {remedy}"
-            )
+        return _Prerequisite(wait, progress, _public_ref(self.tx, wait, ref))
+
+    def require(self, claim: _Claim, name: str, ref: str) -> _Prerequisite:
+        """Refuses one that does not exist, or is cancelled. `name` is the field that gave it."""
+        if ref not in self.known:
+            self.known[ref] = self._read(ref)
+        found = self.known[ref]
+        if found.progress == "unknown":
+            keys = self.tx.column(f"SELECT ref {_UNFINISHED_TASKS}")
+            hint = _nearest(ref, (key.removeprefix("claim:") for key in {*keys, *self.planned}))
+            remedy = f"{hint}; name a task, an ask or a vote of this room, or phase:TRACK"
+        elif found.progress == "failed" and found.wait.ref.startswith("claim:"):
+            remedy = ", which is cancelled; bring that back with `plan`, or leave it out"
+        else:
+            return found
+        raise _invalid(name, f"{claim.name!r} cannot wait for {ref!r}{remedy}")
+
+
+def _set_waits(
+    tx: _Tx, claim: _Claim, name: str, refs: Sequence[str], prerequisites: _Prerequisites
+) -> None:
+    """Replaces its prerequisites. One that is over already is no error, and draws an advisory."""
+    if claim.version:
+        _drop_waits(tx, claim.key)
+    found = {ref: prerequisites.require(claim, name, ref) for ref in refs}
+    for ref, (wait, progress, _) in found.items():
         if progress == "open":
             tx.insert("waits", "REPLACE", room_id=tx.room, key=claim.key, **wait._asdict())
-        elif not (name.startswith("tasks") and wait.ref.startswith("claim:")):  # usual in a plan
+        elif not (prerequisites.planned and wait.ref.startswith("claim:")):  # usual in a plan
             how = "is already done or answered" if progress == "done" else "has ended unanswered"
             tx.advise("wait_over", f"{ref} {how}, so {claim.name!r} does not wait for it")
-        shown.append(_public_ref(tx, wait, ref))
-    claim.after = shown
+    claim.after = [each.shown for each in found.values()]
 
 
-def _awaited_claims(tx: _Tx, key: str) -> list[str]:
-    return [wait.ref for wait in _waits_of(tx, key) if wait.ref.startswith("claim:")]
-
-
-def _find_circle(starts: Iterable[str], edges: Callable[[str], Iterable[str]]) -> list[str]:
+def _find_circle(starts: Iterable[str], edges: Mapping[str, Iterable[str]]) -> list[str]:
     """A circle that can be reached from these keys, or []. It follows each edge once."""
     cleared: set[str] = set()
     trail = {"": iter(starts)}  # the keys on the way here, each with its edges still to follow
@@ -4263,12 +4293,19 @@ def _find_circle(starts: Iterable[str], edges: Callable[[str], Iterable[str]]) -
             way = list(trail)
             return [*way[way.index(following) :], following]
         elif following not in cleared:
-            trail[following] = iter(edges(following))
+            trail[following] = iter(edges.get(following, ()))
     return []
 
 
-def _refuse_circle(tx: _Tx, name: str, keys: Iterable[str]) -> None:
-    if circle := _find_circle(keys, partial(_awaited_claims, tx)):
+def _check_waits(tx: _Tx, name: str, keys: Iterable[str]) -> None:
+    """Refuses the waits that these claims were just given, if they close a circle or pass a cap."""
+    rows = tx.run("SELECT key, ref FROM waits WHERE room_id = :room").fetchall()
+    if len(rows) > tx.limits.waits_per_room:
+        raise _full("waits_per_room", "name only the direct prerequisites of each task, or ")
+    awaited = defaultdict(list)
+    for key, ref in rows:
+        awaited[key].append(ref)
+    if circle := _find_circle(keys, awaited):
         way = " after ".join(repr(key.removeprefix("claim:")) for key in circle[:12])
         raise _invalid(name, f"that would wait in a circle: {way}; take one of those waits out")
 
@@ -4318,8 +4355,9 @@ def _store_claim(tx: _Tx, claim: _Claim, work: _Work) -> None:
         claim.owner = work.holder
         claim.deputy = work.deputy
     claim.waiting_for = _first_wait(tx, claim.key) if work.state == "waiting" else None
+    if claim.version:
+        tx.run("DELETE FROM claimed_paths WHERE room_id = :room AND key = :key", key=claim.key)
     claim.save(tx)
-    tx.run("DELETE FROM claimed_paths WHERE room_id = :room AND key = :key", key=claim.key)
     if work.kind == "claim" and claim.is_live():
         for path in set(map(_as_directory, claim.paths)):
             tx.insert("claimed_paths", room_id=tx.room, path=path, key=claim.key, owner=claim.owner)
@@ -4464,7 +4502,7 @@ def _copy_terms(claim: _Claim, work: _Work) -> None:
 
 def _lay_out(tx: _Tx, claim: _Claim, work: _Work, owner: str | None) -> None:
     """Makes it a task: open if it is ready and nobody's. The review hands an assigned one over."""
-    is_open = not (owner or _waits_of(tx, claim.key))
+    is_open = not (owner or _has_waits(tx, claim.key))
     claim.status = "open" if is_open else "waiting"
     work.kind = "task"
     if not is_open:
@@ -4483,7 +4521,7 @@ def _start(tx: _Tx, claim: _Claim, work: _Work, seat: str) -> None:
         _require_room_for_row(tx, "claim")
     former = work.holder
     work.kind = "claim"
-    if _waits_of(tx, claim.key):
+    if _has_waits(tx, claim.key):
         claim.status = "parked"
         work.wait(tx, seat)
     else:
@@ -4531,7 +4569,7 @@ def _release(tx: _Tx, claim: _Claim, work: _Work) -> None:
     work.deputy = None
     work.end_stall(tx)
     work.stage = 0
-    if work.kind == "task" or _waits_of(tx, claim.key):
+    if work.kind == "task" or _has_waits(tx, claim.key):
         _lay_out(tx, claim, work, None)
     else:
         claim.status = "released"
@@ -4591,7 +4629,7 @@ def _only_revises(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> bool
     """Whether the call leaves a task unstarted. Any other call on a task takes it."""
     if work.kind != "task" or call.ends_it:
         return False
-    if _waits_of(tx, claim.key):
+    if _has_waits(tx, claim.key):
         return True
     return call.status is None and bool(call.after or call.has_priority or call.hand_to)
 
@@ -4628,11 +4666,12 @@ def _check_claimant(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> No
 
 def _apply_waits(tx: _Tx, claim: _Claim, call: _ClaimCall) -> None:
     if call.after is not None:
-        _set_waits(tx, claim, call.after_field, call.after)
-        _refuse_circle(tx, call.after_field, [claim.key])
+        _set_waits(tx, claim, call.after_field, call.after, _Prerequisites(tx))
+        if call.after:
+            _check_waits(tx, call.after_field, [claim.key])
     elif call.status == "active":
         _drop_waits(tx, claim.key)
-    if call.status == "parked" and not (call.after or _waits_of(tx, claim.key)):
+    if call.status == "parked" and not (call.after or _has_waits(tx, claim.key)):
         raise _invalid("waiting_for", "to park a claim, name an ask, a vote, a task or phase:TRACK")
 
 
@@ -4661,7 +4700,7 @@ def _claim(
     phase: Annotated[_Name | None, "The phase that it is for."] = None,
     waiting_for: Annotated[_Awaited, "The same as `after`, with one."] = "",
     hand_to: Annotated[_Slug, "The new owner."] = "",
-    after: _Prerequisites = None,
+    after: _AwaitedRefs = None,
     priority: _Priority = None,
     result: Annotated[_Note | None, "With done: what the tasks after it should know."] = None,
 ) -> _Json:
@@ -4705,7 +4744,7 @@ def _claim(
 class _Task:
     name: _Name
     next_step: Annotated[_Note, "What to do. Needed for a new task."] = ""
-    after: _Prerequisites = None
+    after: _AwaitedRefs = None
     priority: _Priority = None
     owner: Annotated[_Slug | None, "Assigns it."] = None
     deputy: Annotated[_Slug | None, "Inherits it on silence."] = None
@@ -4724,7 +4763,7 @@ class _Draft(NamedTuple):
 
 
 def _draft_task(tx: _Tx, task: _Task, at: str, members: Collection[str]) -> _Draft:
-    """Checks a task, and enters its work, so that the others of its plan can wait for it."""
+    """Checks a task, and lays it over what is stored. It writes nothing."""
     claim, work = _claim_and_work(tx, task.name)
     draft = _Draft(task, claim, work, claim.value())
     if claim.status == "done":
@@ -4743,17 +4782,33 @@ def _draft_task(tx: _Tx, task: _Task, at: str, members: Collection[str]) -> _Dra
         claim.status = "waiting"
         work.kind = "task"
         work.steps = 0
-        work.wait(tx, claim.owner if claim.owner in members else None)
+        work.stage = 0
+        work.holder = claim.owner if claim.owner in members else None
     return draft
 
 
-def _enter_waits(tx: _Tx, draft: _Draft, at: str) -> None:
-    refs = draft.task.after
-    if draft.was["status"] == "cancelled":  # it is new, or comes back as it was planned
-        earlier = [ref for ref in draft.claim.after if ref != _PRIVATE_ASK]
-        _set_waits(tx, draft.claim, f"{at}.after", earlier if refs is None else refs)
-    elif refs is not None and list(refs) != list(draft.claim.after):
-        _set_waits(tx, draft.claim, f"{at}.after", refs)
+def _new_waits(draft: _Draft) -> Sequence[str] | None:
+    """None if it keeps those that it has."""
+    given = draft.task.after
+    if draft.was["status"] == "cancelled" and given is None:  # it comes back as it was planned
+        return [ref for ref in draft.claim.after if ref != _PRIVATE_ASK]
+    if draft.was["status"] != "cancelled" and given == list(draft.claim.after):
+        return None
+    return given
+
+
+def _enter_waits(tx: _Tx, drafts: Mapping[str, _Draft]) -> None:
+    changed = {at: refs for at, draft in drafts.items() if (refs := _new_waits(draft)) is not None}
+    total = sum(map(len, changed.values()))
+    if total > tx.limits.waits_per_plan:
+        problem = f"{total} prerequisites pass the limit waits_per_plan, {tx.limits.waits_per_plan}"
+        raise _invalid("tasks", f"{problem}; name only direct ones, or send the plan in parts")
+    keys = dict.fromkeys(draft.claim.key for draft in drafts.values())
+    prerequisites = _Prerequisites(tx, keys)
+    for at, refs in changed.items():
+        _set_waits(tx, drafts[at].claim, f"{at}.after", refs, prerequisites)
+    if total:
+        _check_waits(tx, "tasks", keys)
 
 
 def _planned_owner(tx: _Tx, draft: _Draft) -> str | None:
@@ -4774,7 +4829,7 @@ def _planned_owner(tx: _Tx, draft: _Draft) -> str | None:
 def _revise_started(tx: _Tx, draft: _Draft) -> None:
     _, claim, work, _ = draft
     owner = _planned_owner(tx, draft)
-    is_waiting = bool(_waits_of(tx, claim.key))
+    is_waiting = _has_waits(tx, claim.key)
     if owner and (owner != work.holder or is_waiting != (work.state == "waiting")):
         _start(tx, claim, work, owner)
     elif is_waiting and not owner:
@@ -4783,7 +4838,7 @@ def _revise_started(tx: _Tx, draft: _Draft) -> None:
         if owner:
             _refuse_rivals(tx, claim, owner)
         work.save(tx)
-    if _encode(claim.value()) != _encode(draft.was):
+    if claim.value() != draft.was:
         work.tell(tx, [work.holder], "claim_revised", f"was revised by {tx.me}. Read it again.")
 
 
@@ -4795,7 +4850,7 @@ def _enter_task(tx: _Tx, draft: _Draft) -> None:
         _revise_started(tx, draft)
     claim.owner = work.holder
     claim.deputy = work.deputy
-    if _encode(claim.value()) != _encode(was):  # so that sending a plan again logs nothing
+    if claim.value() != was:  # so that sending a plan again logs nothing
         _store_claim(tx, claim, work)
         _note_progress(tx)
 
@@ -4817,14 +4872,12 @@ def _plan(tx: _Tx, tasks: Annotated[Sequence[_Task], _Bound("tasks_per_plan")]) 
     before = _count_tasks(tx)
     given = {f"tasks[{number}]": task for number, task in enumerate(tasks)}
     drafts = {at: _draft_task(tx, task, at, members) for at, task in given.items()}
-    if _count_tasks(tx) > max(before, tx.limits.tasks_per_room):
-        raise _full("tasks_per_room", "finish or cancel some tasks first, or ")
     unfinished = {at: draft for at, draft in drafts.items() if draft.claim.is_live()}
-    for at, draft in unfinished.items():
-        _enter_waits(tx, draft, at)
-    _refuse_circle(tx, "tasks", [draft.claim.key for draft in unfinished.values()])
+    _enter_waits(tx, unfinished)
     for draft in unfinished.values():
         _enter_task(tx, draft)
+    if _count_tasks(tx) > max(before, tx.limits.tasks_per_room):
+        raise _full("tasks_per_room", "finish or cancel some tasks first, or ")
     if len(unfinished) < len(tasks):
         tx.advise("task_done", "a task that is done stays so; to do it again, give it a new name")
     _warn_if_unavailable(
@@ -4961,7 +5014,7 @@ def _end_wait(tx: _Tx, work: _Work, wait: _Wait, has_failed: bool) -> None:
         return
     elif has_failed and not work.holder:
         _return_to_planner(tx, work)
-    if not _waits_of(tx, work.ref):
+    if not _has_waits(tx, work.ref):
         _free_from_waiting(tx, work, has_failed)
 
 
@@ -5037,7 +5090,7 @@ def _may_be_offered(task: _Work, member: _Member) -> bool:
 
 def _offer_tasks(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
     """Each free seat is offered one ready task."""
-    if not _unsettled_work(tx, "kind = 'task' AND state = 'open' LIMIT 1"):
+    if not _has_work(tx, "kind = 'task' AND state = 'open'"):
         return
     responsive = [member for member in candidates if not member.standing.silent] or candidates
     free = [member for member in responsive if _is_free(tx, member.name)]
@@ -5058,12 +5111,8 @@ def _offer_tasks(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
 # Tracks.
 
 
-_UNFINISHED_TASKS = """FROM work
-  WHERE room_id = :room AND kind IN ('claim', 'task') AND state != 'settled'"""
-
-
 def _has_unfinished_tasks(tx: _Tx) -> bool:
-    return bool(tx.one(f"SELECT 1 {_UNFINISHED_TASKS}"))
+    return _has_work(tx, "kind IN ('claim', 'task')")
 
 
 class _TrackWork(_Work, kind="phase"):
@@ -5320,6 +5369,20 @@ def _require_file(tx: _Tx, path: str, version: int = 0) -> tuple[_Json, str]:
     return about, text
 
 
+class _Test(NamedTuple):
+    """Of a fix."""
+
+    present: str | None
+    absent: str | None
+
+    def fault_in(self, text: str) -> str | None:
+        if self.present and self.present not in text:
+            return "lacks the text `present`"
+        if self.absent and self.absent in text:
+            return "still holds the text `absent`"
+        return None
+
+
 @dataclass(kw_only=True)
 class _Fix(_Row, kind="fix"):
     """A change that a file needs.
@@ -5344,18 +5407,11 @@ class _Fix(_Row, kind="fix"):
     def is_live(self) -> bool:
         return self.status == "queued"
 
-    def has_test(self) -> bool:
-        return bool(self.present or self.absent)
-
     def watched_path(self) -> str | None:
         return None if self.status == "dropped" else self.path
 
-    def fault_in(self, text: str) -> str | None:
-        if self.present and self.present not in text:
-            return "lacks the text `present`"
-        if self.absent and self.absent in text:
-            return "still holds the text `absent`"
-        return None
+    def test(self) -> _Test:
+        return _Test(self.present, self.absent)
 
 
 class _FixWork(_Work, kind="fix"):
@@ -5438,8 +5494,8 @@ def _close_fix(tx: _Tx, fix: _Fix, status: str) -> None:
 
 def _merge_fix(tx: _Tx, fix: _Fix, checked_version: int) -> None:
     about, text = _read_file(tx, fix.path)
-    fault = fix.fault_in(text) if about["version"] else "does not exist"
-    if not (fault or fix.has_test()) and checked_version != about["version"]:
+    fault = fix.test().fault_in(text) if about["version"] else "does not exist"
+    if not (fault or any(fix.test())) and checked_version != about["version"]:
         fault = "is not at checked_version"
     if fault:
         message = f"the live file {fault}; read it, put the fix in, then close the fix"
@@ -5504,16 +5560,15 @@ def _fix(
     return fix.shown(tx)
 
 
-def _reopen_fixes(tx: _Tx, path: str, text: str) -> None:
-    merged: list[_Fix] = _find_rows(tx, "path = :path AND +live = 0", path=path)
-    undone = [fix for fix in merged if fix.fault_in(text)]
+def _reopen_fixes(tx: _Tx, merged: Sequence[_Fix], faults: Mapping[_Test, str | None]) -> None:
+    undone = [fix for fix in merged if faults[fix.test()]]
     for fix in undone:
         _queue_fix(tx, fix)
         news = f"The fix {fix.name!r} was undone by a write of {tx.me}, and is queued again."
         _tell(tx, [fix.raised_by], _News("fix_reopened", news, {"name": fix.name}))
     if undone:
-        faults = [f"{fix.name!r} (the file {fix.fault_in(text)})" for fix in undone[:_NOTICE_LINES]]
-        tx.advise("fix_reopened", f"this write undid {len(undone)} fix(es): {', '.join(faults)}")
+        named = [f"{fix.name!r} (the file {faults[fix.test()]})" for fix in undone[:_NOTICE_LINES]]
+        tx.advise("fix_reopened", f"this write undid {len(undone)} fix(es): {', '.join(named)}")
 
 
 def _renew_by_writing(tx: _Tx, path: str) -> None:
@@ -5549,31 +5604,45 @@ def _ring_about_file(tx: _Tx, about: _Json) -> None:
 
 
 def _size_of(text: str) -> _Json:
-    return {"words": len(text.split()), "lines": len(_lines(text))}
+    has_open_line = text[-1:] not in ("", "\n")
+    return {"words": len(text.split()), "lines": text.count("\n") + has_open_line}
 
 
-def _write_file(tx: _Tx, path: str, version: int, old: str, text: str, summary: str) -> _Json:
+class _Revision(NamedTuple):
+    """All that is slow to learn of a file's new text."""
+
+    facts: _Json
+    packed: bytes
+    faults: Mapping[_Test, str | None]
+
+
+def _study_revision(old: str, text: str, tests: frozenset[_Test]) -> _Revision:
     content = text.encode()
     changes = _changes(_lines(old), _lines(text))
-    about = {
-        "path": path,
-        "version": version,
+    facts = {
         "sha256": hashlib.sha256(content).hexdigest(),
         "lines_added": sum(change.new_end - change.new_start for change in changes),
         "lines_removed": sum(change.old_end - change.old_start for change in changes),
-        "summary": summary,
         "bytes": len(content),
         **_size_of(text),
-        "updated_by": tx.me,
-        "updated_at": _timestamp(tx.moment.now),
     }
+    faults = {test: test.fault_in(text) for test in tests}
+    return _Revision(facts, zlib.compress(content, 3), faults)
+
+
+def _write_file(tx: _Tx, path: str, version: int, old: str, text: str, summary: str) -> _Json:
+    merged: list[_Fix] = _find_rows(tx, "path = :path AND +live = 0", path=path)
+    tests = frozenset(fix.test() for fix in merged)
+    revision = tx.call.off_lock(_study_revision, old, text, tests)
+    about = {"path": path, "version": version, **revision.facts, "summary": summary}
+    about |= {"updated_by": tx.me, "updated_at": _timestamp(tx.moment.now)}
     tx.run("UPDATE files SET live = 0 WHERE room_id = :room AND path = :path AND live", path=path)
-    stored = {"about": _encode(about), "packed": zlib.compress(content, 3)}
+    stored = {"about": _encode(about), "packed": revision.packed}
     tx.insert("files", room_id=tx.room, path=path, version=version, live=True, **stored)
     tx.append("file", about)
     _ring_about_file(tx, about)
     _renew_by_writing(tx, path)
-    _reopen_fixes(tx, path, text)
+    _reopen_fixes(tx, merged, revision.faults)
     _note_progress(tx)
     return about
 
@@ -5607,6 +5676,19 @@ def _why_absent(old: str, text: str) -> str:
     return f"in the live file with other line ends: the file has {ends}, so write `old` with those"
 
 
+def _edited(text: str, edits: Sequence[_Edit], most_bytes: int) -> str:
+    for number, edit in enumerate(edits):
+        start = text.find(edit.old)
+        if start < 0:
+            raise Refusal("edit_conflict", f"edits[{number}].old is {_why_absent(edit.old, text)}")
+        if text.find(edit.old, start + 1) >= 0:
+            raise Refusal("edit_conflict", f"edits[{number}].old is there twice; quote more")
+        text = text[:start] + edit.new + text[start + len(edit.old) :]
+        if len(text.encode()) > most_bytes:
+            raise _invalid("edits", "the file would pass the limit file_utf8_bytes; split it")
+    return text
+
+
 @_Operation("file-edit", "write", "joined")
 def _file_edit(
     tx: _Tx,
@@ -5616,16 +5698,7 @@ def _file_edit(
 ) -> _Json:
     """Replace passages of the live file, all or nothing."""
     live, old = _require_file(tx, path)
-    text = old
-    for number, edit in enumerate(edits):
-        start = text.find(edit.old)
-        if start < 0:
-            raise Refusal("edit_conflict", f"edits[{number}].old is {_why_absent(edit.old, text)}")
-        if text.find(edit.old, start + 1) >= 0:
-            raise Refusal("edit_conflict", f"edits[{number}].old is there twice; quote more")
-        text = text[:start] + edit.new + text[start + len(edit.old) :]
-        if len(text.encode()) > tx.limits.file_utf8_bytes:
-            raise _invalid("edits", "the file would pass the limit file_utf8_bytes; split it")
+    text = tx.call.off_lock(_edited, old, tuple(edits), tx.limits.file_utf8_bytes)
     return _write_file(tx, path, live["version"] + 1, old, text, summary)
 
 
@@ -6721,7 +6794,7 @@ def _run_steps(tx: _Tx, steps: Iterator[None]) -> bool:
 
 def _consequences(tx: _Tx) -> Iterator[None]:
     """Yields after each change, and only then."""
-    if not _unsettled_work(tx, "1 LIMIT 1"):
+    if not _has_work(tx):
         return
     members = _members(tx)
     yield from _end_waits(tx)
@@ -6729,7 +6802,7 @@ def _consequences(tx: _Tx) -> Iterator[None]:
     yield from _pass_on_overdue_asks(tx)
     yield from _follow_waits(tx, "kind IN ('commission', 'ask')", _when_commissions_wait)
     yield from _move_fixes_with_claims(tx)
-    if _unsettled_work(tx, "state = 'open' LIMIT 1"):
+    if _has_work(tx, "state = 'open'"):
         candidates = _candidates(tx, members)
         yield from _offer_open_work(tx, candidates)
         yield from _offer_tasks(tx, candidates)
@@ -6755,7 +6828,7 @@ def _mark_usage(tx: _Tx) -> None:
         tx.insert("usage_marks", at=tx.moment.now, usage=json.dumps(tx.usage()))
 
 
-_MY_COMMISSIONS = "holder = :me AND kind IN ('commission', 'ask') AND state = 'held'"
+_MY_COMMISSIONS = "holder = :me AND +kind IN ('commission', 'ask') AND state = 'held'"
 # One query, since every write pays for it.
 _AFTER_WRITE = f"""SELECT (SELECT silent FROM standings WHERE fellow_id = :me),
   (SELECT 1 FROM work WHERE room_id = :room AND state != 'settled' AND {_MY_COMMISSIONS}),
@@ -6880,9 +6953,9 @@ def _cursor_at(tx: _Tx, position: int) -> str:
 
 def _unjoined(tx: _Tx) -> _Json:
     """Rooms that the caller has yet to join, so that its client can before a cursor passes them."""
-    query = """SELECT room_id FROM members JOIN rooms USING (room_id)
-      WHERE fellow_id = :me AND joined IS NULL AND NOT closed"""
-    return _filled(unjoined=tx.column(query))
+    scope = tx.call.seats[tx.me].scope
+    new = [room_id for room_id, joined in scope.items() if joined is None]
+    return _filled(unjoined=[room_id for room_id in new if not tx.call.is_closed[room_id]])
 
 
 class _Filled(NamedTuple):
@@ -7275,6 +7348,14 @@ def _owed_tracks(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
             yield "to_close", thread
 
 
+def _owed_in_room(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
+    yield from _owed_tracks(tx, has_joined)
+    if _has_work(tx):
+        yield from _owed_work(tx, has_joined)
+        if has_joined:
+            yield from _ready_tasks(tx)
+
+
 def _finished_threads(tx: _Tx, listed: list[_Json]) -> list[_Json]:
     where = """author = :me AND asked
       AND NOT EXISTS (SELECT 1 FROM debts d WHERE d.thread_id = t.thread_id AND outcome IS NULL)
@@ -7301,14 +7382,12 @@ def _mentions(tx: _Tx) -> list[_Json]:
 def _owed(tx: _Tx) -> _Json:
     """All that you owe, operators' asks first, each with the call that settles it."""
     owed: _Json = {name: [] for name in _OWED_LISTS}
-    for kind in "from_operator", "to_answer", "to_vote", "to_consume":
+    for kind in tx.column("SELECT DISTINCT kind FROM debts WHERE debtor = :me AND outcome IS NULL"):
         for debt in _visible_debts(tx, "debtor = :me AND kind = :kind", kind=kind):
             owed[kind].append(_owed_debt(tx, *debt))
-    query = "SELECT room_id, joined FROM members WHERE fellow_id = :me"
-    for room_id, has_joined in tx.run(query).fetchall():
+    for room_id, joined in tx.call.seats[tx.me].scope.items():
         room = tx.within(room_id)
-        ready = _ready_tasks(room) if has_joined else ()
-        for name, row in chain(_owed_tracks(room, has_joined), _owed_work(room, has_joined), ready):
+        for name, row in _owed_in_room(room, has_joined=bool(joined)):
             owed[name].append(row)
         owed["waiting_on"] += _open_asks_shown(room, "creditor = :me")
     owed["to_close"] += _finished_threads(tx, owed["to_close"])
@@ -7449,7 +7528,7 @@ def _tracks_shown(tx: _Tx) -> list[_Json]:
     return [_summarise(tx, track, _work_of(tx, track.key, "phase")) for track in _tracks(tx)]
 
 
-@_Operation("rooms")
+@_Operation("rooms", heavy=True)
 def _rooms(tx: _Tx) -> _Json:
     """List the rooms in your scope."""
     query = """SELECT r.*, joined FROM rooms r LEFT JOIN members m ON m.fellow_id = :me
@@ -9654,6 +9733,56 @@ def _public_pages(discovery: bytes, limits: _Limits) -> dict[str, _Page]:
     }
 
 
+@dataclass
+class Server:
+    """A running hub, as `serve` returns it. Leaving its `with` block, or `close`, stops it."""
+
+    url: str
+    port: int
+    _hub: _Hub = field(repr=False)
+    _resources: ExitStack = field(repr=False)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _local_url(host: str, port: int, has_tls: bool) -> str:
+    """How a program on this machine reaches the hub."""
+    if host in ("0.0.0.0", "::"):
+        host = "127.0.0.1"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"{'https' if has_tls else 'http'}://{host}:{port}"
+
+
+def _move_seat_file(path: Path, old: _Json, new: _Json) -> None:
+    seat = _parse_file(path, path.read_bytes())
+    if seat.get("url") == old.get("url"):
+        rest = {name: value for name, value in seat.items() if name not in old}
+        _write_private(path, json.dumps(new | rest, indent=2).encode())
+
+
+def _publish_address(data: Path, host: str, port: int, trust: _Json) -> None:
+    """Tells the steward's commands where the hub is, and moves seats that used its last address."""
+    address = {"url": _local_url(host, port, has_tls=bool(trust)), **trust}
+    record = data / "hub.json"
+    last: _Json = {}
+    with suppress(OSError, SetupError):
+        last = _parse_file(record, record.read_bytes())
+    if last == address:
+        return
+    for path in (data / "seats").glob("*.json"):
+        with suppress(OSError, SetupError):
+            _move_seat_file(path, last, address)
+    _write_private(record, _encode(address))
+
+
 def serve(
     data_dir: str | Path = "agora-data",
     *,
@@ -9666,9 +9795,15 @@ def serve(
     clock: _Clock = time,
 ) -> Server:
     """Start a hub on background threads. `clock` has `time()` and `monotonic()`, for tests."""
+    data = Path(data_dir).absolute()
+    host = host.strip("[]")
     named = Path(config).absolute() if config else None
-    site = _Site(Path(data_dir).absolute(), named, tls_cert, tls_key, _public_pages)
-    return _start_hub(site, host.strip("[]"), port, allow_plain_http, clock)
+    announce = partial(_publish_address, data, host)
+    site = _Site(data, named, tls_cert, tls_key, _public_pages, announce)
+    listener, resources = _start_hub(site, host, port, allow_plain_http, clock)
+    port = listener.server_address[1]
+    url = _local_url(host, port, has_tls=bool(listener.settings.tls))
+    return Server(url, port, listener.hub, resources)
 
 
 # ==== The line to a hub ===========================================================================
@@ -10593,6 +10728,34 @@ def _flat_fields(op: _Operation, hidden: Collection[str] = ()) -> dict[str, _Fie
     if _room_may_be_left_out(op):
         fields["room_id"] = fields["room_id"]._replace(required=False)
     return {name: spec for name, spec in fields.items() if name not in hidden}
+
+
+def _from_text(spec: _Field, value: Any) -> Any:
+    """Reads a flag's or a model's spelling as its declared type, or leaves it be."""
+    if spec.kind is str and type(value) is int:
+        return str(value)
+    if isinstance(value, str):
+        value = _parsed_as(spec.kind, value)
+    if spec.kind is list:
+        items = value if isinstance(value, list) else [value]
+        return [_from_text(spec.members["item"], item) for item in items]
+    if spec.kind is dict and isinstance(value, str) and not value.startswith(("{", "[")):
+        first_member = next(iter(spec.members))
+        value = {first_member: value}  # so that `--asks bob` asks bob
+    if spec.kind is dict and isinstance(value, dict):
+        return _members_from_text(spec.members, value)
+    return value
+
+
+def _members_from_text(members: dict[str, _Field], given: _Json) -> _Json:
+    """In text, an optional field that is empty counts as not given."""
+    converted = {}
+    for name, value in given.items():
+        member = members.get(name)
+        is_required = member and member.required
+        if value is not None and (value != "" or is_required):
+            converted[name] = _from_text(member, value) if member else value
+    return converted
 
 
 def _from_flat(op: _Operation, given: _Json) -> _Json:
