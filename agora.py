@@ -228,9 +228,7 @@ _CAPS = {
     "database_bytes": _Cap("", stops_hub=True),  # SQLite's page count, which no query can give
 }
 _STOPPING_CAPS = [name for name, cap in _CAPS.items() if cap.stops_hub]
-_USAGE = "SELECT " + ", ".join(
-    f"ifnull(({cap.used}), 0) AS {name}" for name, cap in _CAPS.items() if cap.used
-)
+_USAGE = "SELECT " + ", ".join(f"ifnull(({cap.used}), 0)" for cap in _CAPS.values() if cap.used)
 
 
 def _is_nearly_full(used: int, limit: int) -> bool:
@@ -1180,6 +1178,7 @@ class _Call:
     advisories: list[_Json] = field(default_factory=list)
     for_audit: _Json = field(default_factory=dict)  # beside the call's own fields
     jobs_done: dict[_Job, Any] = field(default_factory=dict)  # each with its result
+    stirred: set[str] = field(default_factory=set)  # rooms whose review this write or alarm has set
 
     def has_run_long(self) -> bool:
         """If so, whatever can wait is left to the next sweep, and the lock is let go."""
@@ -1288,9 +1287,10 @@ class _Tx:
 
     def usage(self) -> dict[str, int]:
         """How much is used of each cap."""
-        usage = dict(self.__run(self.__core, _USAGE, {}).fetchone())
-        (pages,) = self.__db.connection.execute("PRAGMA page_count").fetchone()
-        return usage | {"database_bytes": pages * _PAGE_BYTES}
+        connection = self.__db.connection
+        counts = connection.execute(_USAGE, {"now": self.moment.now}).fetchone()
+        (pages,) = connection.execute("PRAGMA page_count").fetchone()
+        return dict(zip(_CAPS, [*counts, pages * _PAGE_BYTES], strict=True))
 
     def next_message_id(self) -> str:
         query = """SELECT (SELECT last FROM spent_numbers WHERE room_id = :room), (SELECT message_id
@@ -2256,7 +2256,7 @@ class _Hub:
             before = tx.usage() if may_change_roster else self.usage  # leases end with no commit
             yield
             usage = _check_caps(tx, effect, before)
-            schedule = _Schedule(*tx.one(_SCHEDULE))
+            schedule = _Schedule(*self.db.execute(_SCHEDULE).fetchone())
             # With no deadline pending, a crash may set the work clock back by under a second.
             is_stale = tx.moment.work > self.stored_work + (1 if schedule.work_due == _NEVER else 0)
             stores_clock = is_stale and self.db.total_changes > changes
@@ -2292,7 +2292,10 @@ class _Hub:
 
     def _look_at_disk(self) -> None:
         self.free_bytes = self.store.free_bytes()
-        self._update_stoppage()
+        if (
+            self.free_bytes or 0
+        ) < self.limits.disk_reserve_bytes or not self.work_clock.is_running:
+            self._update_stoppage()
 
     def _why_stopped(self) -> Refusal | None:
         if self.free_bytes is None:
@@ -2345,6 +2348,7 @@ class _Hub:
         if not alarm:
             return False
         appended = tx.call.appended
+        tx.call.stirred.clear()
         tx.run("SAVEPOINT alarm")
         try:
             tx.run("DELETE FROM alarms WHERE rowid = :id", id=alarm["rowid"])
@@ -3000,6 +3004,7 @@ def _restore(data: Path, backup: Path) -> Path | None:
 # Presence never takes work from a seat, since a driver keeps polling while its model is dead.
 # Rules do not post notices. They _tell, and each seat then gets all its news in one notice.
 
+_AT_ONCE = _Deadline(0)  # for an alarm that has begun, and goes on before all others
 _NOTICE_LINES = 20
 _NEWS_PER_DELIVERY = 2000  # in one hold of the lock; the rest go into further notices
 
@@ -3087,29 +3092,35 @@ def _presence(tx: _Tx, seat: str) -> _Json:
     return {"presence": presence, "activity": activity}
 
 
-def _members(tx: _Tx, only: str = "") -> dict[str, _Member]:
-    query = """SELECT fellow_id, joined, wrote_at, ifnull(wrote_work, 0), ifnull(wrote_seq, 0),
-      ifnull(silent, 0) FROM members LEFT JOIN standings USING (fellow_id)
-      WHERE room_id = :room AND :only IN ('', fellow_id)"""
-    live = _live_seats(tx)
-    return {
-        name: _Member(
-            name=name,
-            is_operator=bool(live[name].operator),
-            has_joined=joined == 1,
-            has_left=joined == 0,
-            is_polling=_presence(tx, name)["presence"] != "offline",
-            is_paused=bool(live[name].paused),
-            is_stopped=_report_of(tx, name).activity == "stopped",
-            standing=_Standing(name, *standing),
-        )
-        for name, joined, *standing in tx.run(query, only=only)
-        if name in live
-    }
+def _is_member(tx: _Tx, seat: _Seat) -> bool:
+    return seat.is_live(tx.moment.now) and tx.room in seat.scope
+
+
+def _member_names(tx: _Tx) -> list[str]:
+    return [name for name, seat in tx.call.seats.items() if _is_member(tx, seat)]
+
+
+def _as_member(tx: _Tx, name: str) -> _Member:
+    seat = tx.call.seats[name]
+    return _Member(
+        name=name,
+        is_operator=bool(seat.operator),
+        has_joined=seat.scope[tx.room] == 1,
+        has_left=seat.scope[tx.room] == 0,
+        is_polling=_presence(tx, name)["presence"] != "offline",
+        is_paused=bool(seat.paused),
+        is_stopped=_report_of(tx, name).activity == "stopped",
+        standing=_standing(tx, name),
+    )
+
+
+def _members(tx: _Tx) -> dict[str, _Member]:
+    return {name: _as_member(tx, name) for name in _member_names(tx)}
 
 
 def _member(tx: _Tx, name: str | None) -> _Member | None:
-    return _members(tx, name).get(name) if name else None
+    seat = tx.call.seats.get(name or "")
+    return _as_member(tx, seat.fellow_id) if seat and _is_member(tx, seat) else None
 
 
 def _has_gone(member: _Member | None) -> bool:
@@ -3118,10 +3129,9 @@ def _has_gone(member: _Member | None) -> bool:
 
 
 def _require_members(tx: _Tx, **wanted: str | None) -> None:
-    if any(wanted.values()):
-        members = _members(tx)
-        for name, seat in wanted.items():
-            _require_among(name, [seat], members)
+    members = _member_names(tx)
+    for name, seat in wanted.items():
+        _require_among(name, [seat], members)
 
 
 def _why_unavailable(member: _Member) -> str | None:
@@ -3137,18 +3147,19 @@ def _why_unavailable(member: _Member) -> str | None:
 
 
 def _warn_if_unavailable(tx: _Tx, seats: Iterable[str]) -> None:
-    members = _members(tx)
     for seat in sorted(set(seats) - {tx.me}):
-        if members[seat].has_left:
+        member = _as_member(tx, seat)
+        if member.has_left:
             tx.advise("addressee_left", f"{seat} has left this room, and must join it to answer")
-        elif why := _why_unavailable(members[seat]):
+        elif why := _why_unavailable(member):
             tx.advise("addressee_unavailable", f"{seat} is {why}; consider another seat")
 
 
 def _stir(tx: _Tx) -> None:
     """Has the room reviewed: at the end of this write, or after the alarms that are due."""
-    tx.run("""INSERT OR IGNORE INTO alarms (room_id, ref, kind, on_wall, due)
-      VALUES (:room, '', 'review', 0, :work)""")
+    if tx.room not in tx.call.stirred:
+        tx.call.stirred.add(tx.room)
+        _set_alarm(tx, "review", "", tx.after(0))
 
 
 def _mark_if_silent(tx: _Tx, seat: str, clock_from: float, clock_seq: int) -> None:
@@ -3218,6 +3229,7 @@ def _deliver_news(tx: _Tx) -> bool:
     if not rows:
         return True
     tx.run(f"DELETE FROM news WHERE rowid IN (SELECT rowid {oldest})")
+    tx.call.statements += len(rows) // 3  # about what it costs to read and sort them
     # A ring needs an event that no cursor has passed. A bare one borrows any that is new.
     may_borrow = tx.call.appended > 0
     rows_by_seat = defaultdict(list)
@@ -3602,11 +3614,11 @@ def _withdraw_offer(tx: _Tx, work: _Work) -> None:
     _stir(tx)
 
 
-def _candidates(tx: _Tx, members: Mapping[str, _Member]) -> list[_Member]:
+def _candidates(tx: _Tx) -> list[_Member]:
     """Those who may be offered work, best first: polling, and holding least."""
     query = """SELECT count(*) FROM work WHERE holder = :seat AND room_id = :room
       AND kind = 'claim' AND state != 'settled'"""
-    able = [member for member in members.values() if member.can_be_offered_work]
+    able = [member for member in _members(tx).values() if member.can_be_offered_work]
     return sorted(able, key=lambda m: (not m.is_polling, tx.one(query, seat=m.name)[0], m.name))
 
 
@@ -3633,7 +3645,7 @@ def _offer(tx: _Tx, work: _Work, candidates: Sequence[_Member]) -> None:
     news = f"has nobody on it. {work.HOW_TO_TAKE}: {work.offered_to or 'any seat'} is asked first."
     work.tell(tx, rung, work.OFFER_REASON, news)
     if work.stage == _THE_ROOM:
-        operators = [name for name in _operators(tx) if tx.room in _scope(tx, name)]
+        operators = [name for name in _operators(tx) if name in _member_names(tx)]
         work.tell(tx, operators, "work_unheld", "has nobody on it. The room has been rung.")
 
 
@@ -3713,11 +3725,11 @@ def _post(
 
 
 def _mark_thread(tx: _Tx, thread_id: str, **marks: Any) -> None:
-    query = """INSERT OR IGNORE INTO threads (thread_id, room_id, author)
-      SELECT thread_id, room_id, sender FROM visible WHERE message_id = :id"""
-    tx.run(query, id=thread_id)
     changes = ", ".join(f"{name} = :{name}" for name in marks)
-    tx.run(f"UPDATE threads SET {changes} WHERE thread_id = :id", id=thread_id, **marks)
+    query = f"""INSERT INTO threads (thread_id, room_id, author, {", ".join(marks)})
+      SELECT thread_id, room_id, sender, :{", :".join(marks)} FROM visible WHERE message_id = :id
+      ON CONFLICT (thread_id) DO UPDATE SET {changes}"""
+    tx.run(query, id=thread_id, **marks)
 
 
 # A debt is open until it has an outcome. Its kind is the list of `owed` that shows it.
@@ -4490,7 +4502,8 @@ class _Backlog:
 def _claim_and_work(tx: _Tx, name: str) -> tuple[_Claim, _Work]:
     claim = _row(tx, _Claim, f"claim:{name}")
     claim.ttl_seconds = claim.ttl_seconds or tx.limits.claim_ttl_seconds
-    return claim, _work_of(tx, claim.key, "claim")
+    work = _work_of(tx, claim.key, "claim") if claim.version else _ClaimWork(claim.key, "claim")
+    return claim, work
 
 
 def _copy_terms(claim: _Claim, work: _Work) -> None:
@@ -4868,7 +4881,7 @@ def _plan(tx: _Tx, tasks: Annotated[Sequence[_Task], _Bound("tasks_per_plan")]) 
     name, times = Counter(task.name for task in tasks).most_common(1)[0]
     if times > 1:
         raise _invalid("tasks", f"{name!r} is given {times} times; give each task once")
-    members = _members(tx)
+    members = _member_names(tx)
     before = _count_tasks(tx)
     given = {f"tasks[{number}]": task for number, task in enumerate(tasks)}
     drafts = {at: _draft_task(tx, task, at, members) for at, task in given.items()}
@@ -5039,12 +5052,13 @@ def _is_free(tx: _Tx, seat: str) -> bool:
     return not tx.one(query, seat=seat)
 
 
-def _hand_out_assigned(tx: _Tx, members: Mapping[str, _Member]) -> Iterator[None]:
+def _hand_out_assigned(tx: _Tx) -> Iterator[None]:
     """A ready task goes to its owner once that seat is free. A silent seat's are open."""
     query = """SELECT DISTINCT holder FROM work WHERE room_id = :room AND kind = 'task'
       AND state = 'waiting' AND state != 'settled' AND holder NOT NULL"""
     for seat in tx.column(query):
-        if seat not in members or not members[seat].can_inherit:
+        member = _member(tx, seat)
+        if not (member and member.can_inherit):
             where = f"holder = :seat AND kind = 'task' AND {_IS_READY}"
             for task in _each_work(tx, where, seat=seat):
                 task.open(tx)
@@ -5213,8 +5227,8 @@ def _phase(
     if current and current != row.current:
         _open_phase(tx, row, current)
     _update(row, status=status, next=next, deputy=deputy, paths=paths, note=note)
-    members = _members(tx)
-    is_still_here = row.steward in members and not members[row.steward].has_left
+    former = _member(tx, row.steward)
+    is_still_here = former and not former.has_left
     row.steward = steward or (row.steward if is_still_here else tx.me)
     if row.next == row.current:
         row.next = None
@@ -6092,6 +6106,7 @@ def _vote_close(
 # commissions and public asks are held work, and pass on. _place alone chooses a message's audience:
 # whatever settles a private ask, with words, stays in that ask's thread.
 
+_DEBTS_PER_STEP = 32
 _FORK_MESSAGES = 6
 _FORK_SENDERS = 3
 _FORK_ROOM_SEATS = 5
@@ -6433,7 +6448,7 @@ def _refuse_private_ids(tx: _Tx, text: str) -> None:
 def _addressees(tx: _Tx, text: str, mentions: Sequence[str], data: _Data) -> set[str]:
     asked = [seat for ask in data.asks for seat in ask.to]
     if asked or mentions:
-        members = _members(tx)
+        members = _member_names(tx)
         _require_among("mentions", mentions, members)
         _require_among("data.asks.to", asked, members)
     if tx.me in asked:
@@ -6561,7 +6576,7 @@ def _ring_bystanders(
         _broadcast_from_operator(tx, message, data)
     if "@" in text:
         named = set(re.findall(r"(?<![\w@])@([\w-]*\w)", text.lower())) - addressed - {tx.me}
-        if missed := ", ".join(sorted(named.intersection(_members(tx)))):
+        if missed := ", ".join(sorted(named.intersection(_member_names(tx)))):
             tx.advise("named_not_addressed", f"a name in prose wakes nobody; use asks for {missed}")
 
 
@@ -6574,12 +6589,24 @@ def _may_resolve(tx: _Tx, thread_id: str) -> bool:
     return any(track.steward == tx.me for track in tracks)
 
 
+@_on("resolved")
+def _withdraw_all(tx: _Tx, thread: _Alarm) -> None:
+    """The debts of a resolved thread. They have no cap, so the next sweep may have to go on."""
+    while debts := _debts(tx, f"thread_id = :id LIMIT {_DEBTS_PER_STEP}", id=thread.ref):
+        if tx.call.has_run_long():
+            _set_alarm(tx, "resolved", thread.ref, _AT_ONCE)
+            return
+        _settle(tx, debts, "withdrawn")
+
+
 def _resolve_thread(tx: _Tx, thread_id: str) -> None:
     if not _may_resolve(tx, thread_id):
         _require_power(tx, "ruling", f"the author of {thread_id}, ")
-    debts = _debts(tx, "thread_id = :id", id=thread_id)
+    query = """SELECT DISTINCT ref, creditor, kind FROM debts
+      WHERE thread_id = :id AND outcome IS NULL AND kind != 'to_consume'"""
+    asks = tx.run(query, id=thread_id).fetchall()
     commissions = _commissions_named(tx, [thread_id])
-    operators_own = [debt.ref for debt in debts if debt.kind == "from_operator"]
+    operators_own = [ask["ref"] for ask in asks if ask["kind"] == "from_operator"]
     operators_own += [commission.ref for commission in commissions]
     if operators_own and not tx.is_operator:
         message = f"only an operator closes {operators_own[0]}, an operator's ask; answer it first"
@@ -6589,13 +6616,13 @@ def _resolve_thread(tx: _Tx, thread_id: str) -> None:
     for commission in commissions:
         commission.tell_of_loss(tx, commission.holder, f"was closed by {tx.me}")
         commission.settle(tx, "withdrawn")
-    askers = {debt.ref: debt.creditor for debt in debts if debt.kind != "to_consume"}
+    askers = {ask["ref"]: ask["creditor"] for ask in asks}
     if askers:
         tx.advise("asks_withdrawn", f"resolving {thread_id} withdrew: {', '.join(sorted(askers))}")
     for ask_id, asker in askers.items():
         text = f"{tx.me} resolved {thread_id}, so your ask {ask_id} will get no answer."
         _tell(tx, [asker], _News("ask_returned", text, {"ask_id": ask_id}))
-    _settle(tx, debts, "withdrawn")
+    _withdraw_all(tx, _Alarm(thread_id))
     _mark_thread(tx, thread_id, resolved=True, left_by=None)
 
 
@@ -6609,7 +6636,7 @@ def _nudge_if_crowded(tx: _Tx, thread_id: str) -> None:
         return
     by_asker = Counter(message["asker"] for message in thread if message["asker"])
     is_orchestrated = 3 * max(by_asker.values(), default=0) >= 2 * len(thread)
-    if not is_orchestrated and len(_members(tx)) >= _FORK_ROOM_SEATS:
+    if not is_orchestrated and len(_member_names(tx)) >= _FORK_ROOM_SEATS:
         _mark_thread(tx, thread_id, nudged=True)
         tx.advise("fork_nudge", "this thread has grown; address asks, or move it to its own room")
 
@@ -6796,14 +6823,13 @@ def _consequences(tx: _Tx) -> Iterator[None]:
     """Yields after each change, and only then."""
     if not _has_work(tx):
         return
-    members = _members(tx)
     yield from _end_waits(tx)
-    yield from _hand_out_assigned(tx, members)
+    yield from _hand_out_assigned(tx)
     yield from _pass_on_overdue_asks(tx)
     yield from _follow_waits(tx, "kind IN ('commission', 'ask')", _when_commissions_wait)
     yield from _move_fixes_with_claims(tx)
     if _has_work(tx, "state = 'open'"):
-        candidates = _candidates(tx, members)
+        candidates = _candidates(tx)
         yield from _offer_open_work(tx, candidates)
         yield from _offer_tasks(tx, candidates)
     # Last, since an offer is a clock too.
@@ -6831,14 +6857,13 @@ def _mark_usage(tx: _Tx) -> None:
 _MY_COMMISSIONS = "holder = :me AND +kind IN ('commission', 'ask') AND state = 'held'"
 # One query, since every write pays for it.
 _AFTER_WRITE = f"""SELECT (SELECT silent FROM standings WHERE fellow_id = :me),
-  (SELECT 1 FROM work WHERE room_id = :room AND state != 'settled' AND {_MY_COMMISSIONS}),
-  (SELECT 1 FROM alarms WHERE room_id = :room AND ref = '' AND kind = 'review')"""
+  (SELECT 1 FROM work WHERE room_id = :room AND state != 'settled' AND {_MY_COMMISSIONS})"""
 
 
 @_on("write")
 def _follow_write(tx: _Tx, alarm: _Alarm) -> None:
     """Any write ends a seat's silence, and is work on the commissions that it holds in the room."""
-    was_silent, holds_commission, is_stirred = tx.one(_AFTER_WRITE)
+    was_silent, holds_commission = tx.one(_AFTER_WRITE)
     query = """INSERT INTO standings VALUES (:me, :now, :work, :seq, 0) ON CONFLICT (fellow_id)
       DO UPDATE SET wrote_at = :now, wrote_work = :work,
       wrote_seq = max(wrote_seq, :seq), silent = 0"""
@@ -6849,7 +6874,7 @@ def _follow_write(tx: _Tx, alarm: _Alarm) -> None:
     if holds_commission:
         for work in _unsettled_work(tx, _MY_COMMISSIONS):
             work.give(tx, tx.me)
-    if (is_stirred or was_silent) and not tx.call.has_run_long():
+    if tx.room in tx.call.stirred and not tx.call.has_run_long():
         _review_room(tx.as_hub(), alarm)
     _mark_usage(tx)
 
@@ -6895,7 +6920,7 @@ def _follow_seat_change(tx: _Tx, alarm: _Alarm) -> None:
         for work in _unsettled_work(tx, where):
             work.tell(tx, [seat], work.OFFER_REASON, f"has nobody on it. {work.HOW_TO_TAKE}.")
     elif not _run_steps(tx, _relieve(tx, seat, _has_gone(member))):
-        _set_alarm(tx, "seat", seat, _Deadline(0))  # to go on before any other alarm
+        _set_alarm(tx, "seat", seat, _AT_ONCE)
 
 
 @_on("room_closed")
