@@ -200,7 +200,7 @@ class _Limits(NamedTuple):
     tasks_per_room: int = 1000
     tasks_per_plan: int = 200
     waits_per_room: int = 4000
-    waits_per_plan: int = 600
+    refs_per_plan: int = 800
 
 
 _PAGE_BYTES = 4096  # of the database file
@@ -3233,11 +3233,12 @@ def _deliver_news(tx: _Tx) -> bool:
     # A ring needs an event that no cursor has passed. A bare one borrows any that is new.
     may_borrow = tx.call.appended > 0
     rows_by_seat = defaultdict(list)
-    for row in dict.fromkeys(rows):
-        if row["bare"] and may_borrow and not tx.call.has_run_long():
-            _stored_news(row[1:]).ring(tx, [row["fellow_id"]])
+    for seat, row in dict.fromkeys((row["fellow_id"], row[1:]) for row in rows):
+        *_, is_bare = row
+        if is_bare and may_borrow and not tx.call.has_run_long():
+            _stored_news(row).ring(tx, [seat])
         else:
-            rows_by_seat[row["fellow_id"]].append(row[1:])
+            rows_by_seat[seat].append(row)
     seats_by_rows = defaultdict(list)
     for seat, own_rows in rows_by_seat.items():
         seats_by_rows[tuple(own_rows)].append(seat)
@@ -4029,7 +4030,7 @@ _Deputy = Annotated[_Slug | None, "Inherits it on silence. Yourself: nobody."]
 _Awaited = Annotated[str, _Bound(300, tidy=_tidy_name, pattern=_LINE_PATTERN)]
 _AwaitedRefs = Annotated[
     Sequence[_Awaited] | None,
-    _Bound("waits_per_plan", lone=True),
+    _Bound("refs_per_plan", lone=True),
     "Task names, ask or vote ids, phase:TRACK or phase:TRACK=v2.",
 ]
 _Priority = Annotated[int | None, _Bound(10**6, -(10**6)), "Highest first; by default 0."]
@@ -4333,11 +4334,15 @@ def _spans_over(path: str, within_it: bool) -> Iterator[tuple[str, str]]:
         yield path, path
 
 
+def _claims_between(tx: _Tx, first: str, last: str) -> list[sqlite3.Row]:
+    query = "SELECT key, owner FROM claimed_paths WHERE room_id = :room AND path BETWEEN :a AND :z"
+    return tx.run(query, a=first, z=last).fetchall()
+
+
 def _claims_on(tx: _Tx, path: str, within_it: bool = False) -> Iterator[sqlite3.Row]:
     """The key and owner of each started claim that covers a path, or also that lies within it."""
-    query = "SELECT key, owner FROM claimed_paths WHERE room_id = :room AND path BETWEEN :a AND :z"
-    for first, last in _spans_over(path, within_it):
-        yield from tx.run(query, a=first, z=last).fetchall()
+    for span in _spans_over(path, within_it):
+        yield from _claims_between(tx, *span)
 
 
 def _rivals(tx: _Tx, claim: _Claim, seat: str | None) -> Iterator[sqlite3.Row]:
@@ -4417,86 +4422,103 @@ _WORK_KINDS["task"] = _ClaimWork
 
 def _make_way(tx: _Tx, key: str) -> None:
     """A parked claim gives up its paths. It is then a task, assigned to the same owner."""
-    parked = _work_of(tx, key, "claim")
-    parked.kind = "task"
-    parked.wait(tx, parked.holder)
-    parked.record_holder(tx.as_hub())
-    _set_alarm(tx, "review", "again", tx.after(0))
+    for parked in _find_work(tx, "ref = :key AND +kind = 'claim'", key=key):
+        parked.kind = "task"
+        parked.wait(tx, parked.holder)
+        parked.record_holder(tx.as_hub())
+        _set_alarm(tx, "review", "again", tx.after(0))
 
 
-class _Backlog:
-    """Claims or tasks that have yet to be taken, and whose paths stand in the way of each.
+class _Owners:
+    """A room's claimed paths, and what their claims wait for. It reads each fact only once."""
 
-    One claim on src/ can block a whole plan, so this reads each fact once, for all tasks and all
-    seats. It is out of date once a claim has been started."""
-
-    def __init__(self, tx: _Tx, where: str, **values: Any) -> None:
-        value = "SELECT value FROM rows WHERE rows.room_id = :room AND key = ref"
-        query = f"""SELECT ref, ({value}) FROM work
-          WHERE room_id = :room AND state != 'settled' AND {where}"""
+    def __init__(self, tx: _Tx) -> None:
         self.tx = tx
-        self.values: dict[str, bytes] = dict(tx.run(query, **values).fetchall())  # by key
-        self.blockers = cache(self._blockers)
-        self.claims_on = cache(self._claims_on)
-        self.awaited_by = cache(self._awaited_by)
-        self.holds_up = cache(self._holds_up)
+        self.paths = tx.column("SELECT path FROM claimed_paths WHERE room_id = :room ORDER BY path")
+        self.claims: dict[tuple[str, str], list[sqlite3.Row]] = {}  # by span
+        self.causes: dict[str, list[str]] = {}  # of each thing's delay
+        self.awaited: dict[str, set[str]] = {}  # by each claim
+        tx.call.statements += len(self.paths) // 20  # about what it costs to read them
 
-    def takeable(self, seat: str | None) -> Iterator[_Work]:
-        """What this seat could start, or with None any seat. Each comes with its way cleared."""
-        own = {seat}
-        for key in self.values:
-            if self.blockers(key) <= own:
-                rivals = _rivals(self.tx, _row(self.tx, _Claim, key), seat)
-                for rival_key in dict.fromkeys(rival["key"] for rival in rivals):
-                    _make_way(self.tx, rival_key)
-                yield _work_of(self.tx, key, "claim")
+    def on(self, paths: Iterable[str]) -> Iterator[sqlite3.Row]:
+        """The key and owner of each owned claim that overlaps one of these paths."""
+        for span in chain.from_iterable(_spans_over(path, within_it=True) for path in paths):
+            first, last = span
+            place = bisect.bisect_left(self.paths, first)
+            if place < len(self.paths) and self.paths[place] <= last:
+                if span not in self.claims:
+                    self.claims[span] = [c for c in _claims_between(self.tx, *span) if c["owner"]]
+                yield from self.claims[span]
 
-    @cached_property
-    def _claimed(self) -> tuple[list[str], list[tuple[str, str]]]:
-        """The paths that have an owner, sorted; and in the same order, each one's key and owner."""
-        query = """SELECT path, key, owner FROM claimed_paths
-          WHERE room_id = :room AND owner NOT NULL ORDER BY path"""
-        rows = self.tx.run(query).fetchall()
-        return [path for path, _, _ in rows], [(key, owner) for _, key, owner in rows]
-
-    def _claims_on(self, path: str) -> list[tuple[str, str]]:
-        paths, claims = self._claimed
-        found = []
-        for first, last in _spans_over(path, within_it=True):
-            found += claims[bisect.bisect_left(paths, first) : bisect.bisect_right(paths, last)]
-        return found
-
-    def _blockers(self, key: str) -> set[str]:
-        """The owners of the claims on its paths that will not make way for it."""
-        claim = json.loads(self.values[key])
-        # A parked claim makes way for the very work that it waits for, for work on a track whose
-        # phase it waits for, and whenever it is in its own way.
-        as_awaited = key, f"phase:{claim['track'] or ''}"
-        owners = set()
-        for path in claim["paths"]:
-            for rival, owner in self.claims_on(path):
-                if owner not in owners and self.awaited_by(rival).isdisjoint((*as_awaited, rival)):
-                    owners.add(owner)
-        return owners
+    def would_make_way(self, rival: str, key: str, track: str | None) -> bool:
+        """A parked claim does: for the very work that it waits for, for work on a track whose
+        phase it waits for, and whenever it is in its own way."""
+        if rival not in self.awaited:
+            self.awaited[rival] = self._awaited_by(rival)
+        return not self.awaited[rival].isdisjoint([key, f"phase:{track or ''}", rival])
 
     def _awaited_by(self, key: str) -> set[str]:
-        """All that a parked claim waits for, at any remove. With any track comes `phase:`."""
+        """All that a claim waits for, at any remove. With any track comes a bare `phase:`."""
         reached: set[str] = set()
         pending = [wait.target for wait in _waits_of(self.tx, key)]
         while pending:
             if (target := pending.pop()) not in reached:
                 reached.add(target)
-                pending += self.holds_up(target)
+                if target not in self.causes:
+                    self.causes[target] = self._what_holds_up(target)
+                pending += self.causes[target]
         return reached
 
-    def _holds_up(self, target: str) -> list[str]:
+    def _what_holds_up(self, target: str) -> list[str]:
         if not target.startswith("claim:"):
             return ["phase:"] if target.startswith("phase:") else []
         if waits := _waits_of(self.tx, target):
             return [wait.target for wait in waits]
         claim = _row(self.tx, _Claim, target)
-        on_paths = chain.from_iterable(map(self.claims_on, claim.paths))
-        return [key for key, owner in on_paths if owner != claim.owner]
+        return [key for key, owner in self.on(claim.paths) if owner != claim.owner]
+
+
+class _Backlog:
+    """Claims or tasks that have yet to be started, and whose paths stand in the way of each.
+
+    One claim on src/ can block a whole plan, so a task is judged once, for all seats. The backlog
+    is out of date once a claim has been started."""
+
+    def __init__(self, tx: _Tx, where: str, **values: Any) -> None:
+        value = "SELECT value FROM rows WHERE rows.room_id = :room AND key = ref"
+        query = f"""SELECT ref, holder, ({value}) FROM work
+          WHERE room_id = :room AND state != 'settled' AND {where}"""
+        self.tx = tx
+        self.entries = tx.run(query, **values).fetchall()
+        self.blockers: dict[str, str] = {}  # by key: a seat whose claim was found in the way
+        self.unrivalled: set[str] = set()  # the keys that were found to overlap no claim
+
+    @cached_property
+    def owners(self) -> _Owners:
+        return _Owners(self.tx)
+
+    def takeable(self, seat: str | None) -> Iterator[_Work]:
+        """What this seat could start, or with None any seat. Each comes with its way cleared."""
+        for key, holder, value in self.entries:
+            is_barred = holder not in (None, seat) or self.blockers.get(key, seat) != seat
+            if not is_barred and (key in self.unrivalled or self._clear_way(key, value, seat)):
+                yield _work_of(self.tx, key, "claim")
+
+    def _clear_way(self, key: str, value: bytes, seat: str | None) -> bool:
+        """Has other seats' claims on its paths make way, if all will. Says whether they did."""
+        claim = json.loads(value)
+        rivals = {}
+        for rival, owner in self.owners.on(claim["paths"]) if claim["paths"] else ():
+            if owner != seat and not self.owners.would_make_way(rival, key, claim["track"]):
+                self.blockers[key] = owner
+                return False
+            rivals[rival] = owner
+        if not rivals:
+            self.unrivalled.add(key)
+        for rival, owner in rivals.items():
+            if owner != seat:
+                _make_way(self.tx, rival)
+        return True
 
 
 def _claim_and_work(tx: _Tx, name: str) -> tuple[_Claim, _Work]:
@@ -4812,15 +4834,15 @@ def _new_waits(draft: _Draft) -> Sequence[str] | None:
 
 def _enter_waits(tx: _Tx, drafts: Mapping[str, _Draft]) -> None:
     changed = {at: refs for at, draft in drafts.items() if (refs := _new_waits(draft)) is not None}
-    total = sum(map(len, changed.values()))
-    if total > tx.limits.waits_per_plan:
-        problem = f"{total} prerequisites pass the limit waits_per_plan, {tx.limits.waits_per_plan}"
-        raise _invalid("tasks", f"{problem}; name only direct ones, or send the plan in parts")
+    paths = [draft.task.paths or () for draft in drafts.values()]
+    if sum(map(len, [*changed.values(), *paths])) > tx.limits.refs_per_plan:
+        most = f"{tx.limits.refs_per_plan} prerequisites and paths (the limit refs_per_plan)"
+        raise _invalid("tasks", f"name at most {most}; send the plan in parts")
     keys = dict.fromkeys(draft.claim.key for draft in drafts.values())
     prerequisites = _Prerequisites(tx, keys)
     for at, refs in changed.items():
         _set_waits(tx, drafts[at].claim, f"{at}.after", refs, prerequisites)
-    if total:
+    if any(changed.values()):
         _check_waits(tx, "tasks", keys)
 
 
@@ -4847,8 +4869,8 @@ def _revise_started(tx: _Tx, draft: _Draft) -> None:
         _start(tx, claim, work, owner)
     elif is_waiting and not owner:
         _lay_out(tx, claim, work, None)
-    else:
-        if owner:
+    elif claim.value() != draft.was:
+        if owner and claim.paths != draft.was["paths"]:
             _refuse_rivals(tx, claim, owner)
         work.save(tx)
     if claim.value() != draft.was:
@@ -4866,6 +4888,19 @@ def _enter_task(tx: _Tx, draft: _Draft) -> None:
     if claim.value() != was:  # so that sending a plan again logs nothing
         _store_claim(tx, claim, work)
         _note_progress(tx)
+
+
+def _enter_tasks(tx: _Tx, drafts: Iterable[_Draft]) -> None:
+    """A started claim can cost a hundred times what a task does, so those have a budget."""
+    spent = 0
+    for draft in drafts:
+        is_started = draft.work.kind == "claim"
+        if is_started and spent > _STATEMENTS_PER_HOLD:
+            problem = "this changes too many started claims at once"
+            raise _invalid("tasks", f"{problem}; send those from {draft.task.name!r} on apart")
+        before = tx.call.statements
+        _enter_task(tx, draft)
+        spent += tx.call.statements - before if is_started else 0
 
 
 def _count_tasks(tx: _Tx) -> int:
@@ -4887,8 +4922,7 @@ def _plan(tx: _Tx, tasks: Annotated[Sequence[_Task], _Bound("tasks_per_plan")]) 
     drafts = {at: _draft_task(tx, task, at, members) for at, task in given.items()}
     unfinished = {at: draft for at, draft in drafts.items() if draft.claim.is_live()}
     _enter_waits(tx, unfinished)
-    for draft in unfinished.values():
-        _enter_task(tx, draft)
+    _enter_tasks(tx, unfinished.values())
     if _count_tasks(tx) > max(before, tx.limits.tasks_per_room):
         raise _full("tasks_per_room", "finish or cancel some tasks first, or ")
     if len(unfinished) < len(tasks):
@@ -4902,22 +4936,22 @@ def _plan(tx: _Tx, tasks: Annotated[Sequence[_Task], _Bound("tasks_per_plan")]) 
 
 _BEST_FIRST = "ORDER BY priority DESC, work_id"
 _IS_READY = "NOT EXISTS (SELECT 1 FROM waits WHERE waits.room_id = :room AND key = work.ref)"
+_IS_ASSIGNED = f"state = 'waiting' AND holder NOT NULL AND {_IS_READY}"  # of a task
+
+
+def _task_backlog(tx: _Tx, where: str) -> _Backlog:
+    return _Backlog(tx, f"kind = 'task' AND {where} {_BEST_FIRST}")
 
 
 def _best_task(tx: _Tx, seat: str, where: str) -> _Work | None:
     """Of those whose paths no other seat holds."""
-    backlog = _Backlog(tx, f"kind = 'task' AND {where} {_BEST_FIRST}", seat=seat)
-    return next(backlog.takeable(seat), None)
-
-
-def _best_assigned_task(tx: _Tx, seat: str) -> _Work | None:
-    return _best_task(tx, seat, f"holder = :seat AND state = 'waiting' AND {_IS_READY}")
+    return next(_task_backlog(tx, where).takeable(seat), None)
 
 
 def _best_for_caller(tx: _Tx) -> _Work | None:
     """What it was handed, then what it was assigned, then the best that is anyone's."""
     handed = _each_work(tx, "holder = :me AND kind = 'claim' AND state = 'held' AND NOT accepted")
-    if own := next(handed, None) or _best_assigned_task(tx, tx.me):
+    if own := next(handed, None) or _best_task(tx, tx.me, f"holder = :me AND {_IS_ASSIGNED}"):
         return own
     # Not what the caller has just released, while there is anything else to do.
     order = "ORDER BY dropped_by IS :me, priority DESC, work_id"
@@ -5052,10 +5086,18 @@ def _is_free(tx: _Tx, seat: str) -> bool:
     return not tx.one(query, seat=seat)
 
 
+def _hand_over(tx: _Tx, task: _Work, seat: str) -> None:
+    claim = _row(tx, _Claim, task.ref)
+    _start(tx, claim, task, seat)
+    _store_claim(tx, claim, task)
+    task.tell(tx, [seat], "claim_handed", "is ready, and yours.", bare=True)
+
+
 def _hand_out_assigned(tx: _Tx) -> Iterator[None]:
     """A ready task goes to its owner once that seat is free. A silent seat's are open."""
     query = """SELECT DISTINCT holder FROM work WHERE room_id = :room AND kind = 'task'
       AND state = 'waiting' AND state != 'settled' AND holder NOT NULL"""
+    backlog = None
     for seat in tx.column(query):
         member = _member(tx, seat)
         if not (member and member.can_inherit):
@@ -5064,12 +5106,12 @@ def _hand_out_assigned(tx: _Tx) -> Iterator[None]:
                 task.open(tx)
                 task.record_holder(tx)
                 yield
-        elif _is_free(tx, seat) and (best := _best_assigned_task(tx, seat)):
-            claim = _row(tx, _Claim, best.ref)
-            _start(tx, claim, best, seat)
-            _store_claim(tx, claim, best)
-            best.tell(tx, [seat], "claim_handed", "is ready, and yours.", bare=True)
-            yield
+        elif _is_free(tx, seat):
+            backlog = backlog or _task_backlog(tx, _IS_ASSIGNED)
+            if best := next(backlog.takeable(seat), None):
+                _hand_over(tx, best, seat)
+                backlog = None
+                yield
 
 
 def _offer_open_work(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
@@ -5085,11 +5127,12 @@ def _offer_open_work(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
 def _follow_up_offers(tx: _Tx, free: Sequence[_Member]) -> Iterator[None]:
     """An offer that ran out goes to all free seats. One whose seat became busy is taken back."""
     names = {member.name for member in free}
+    run_out = _task_backlog(tx, "state = 'open' AND stage > 0 AND offered_to IS NULL")
+    takeable = {task.ref for task in run_out.takeable(None)} if free else set()
     for task in _unsettled_work(tx, "kind = 'task' AND state = 'open' AND stage > 0"):
         if task.offered_to in names:
             continue
-        has_run_out = free and not task.offered_to
-        if has_run_out and any(_Backlog(tx, "ref = :ref", ref=task.ref).takeable(None)):
+        if task.ref in takeable:
             _offer(tx, task, free)
         else:
             _shelve(tx, task)
@@ -5113,7 +5156,7 @@ def _offer_tasks(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
     for member in free:
         if _find_work(tx, "offered_to = :seat AND +kind = 'task'", seat=member.name):
             continue
-        backlog = backlog or _Backlog(tx, f"kind = 'task' AND state = 'open' {_BEST_FIRST}")
+        backlog = backlog or _task_backlog(tx, "state = 'open'")
         tasks = (task for task in backlog.takeable(member.name) if _may_be_offered(task, member))
         if task := next(tasks, None):
             _offer_task(tx, task, member.name)
@@ -6807,14 +6850,15 @@ def _run_ask_out(tx: _Tx, alarm: _Alarm) -> None:
 # one order, and ends by delivering the news. It goes in steps, and works from what is stored, so it
 # can stop after any step and start again in the next sweep, before any other call is served.
 
-_FEWEST_STEPS = 16  # of one start, so that finding its place again is never most of the cost
 _USAGE_MARK_SECONDS = 3600
 
 
 def _run_steps(tx: _Tx, steps: Iterator[None]) -> bool:
     """Stops when the call has held the lock for long enough. Says whether all were run."""
-    for taken, _ in enumerate(steps, 1):
-        if taken >= _FEWEST_STEPS and tx.call.has_run_long():
+    least = 0  # so that finding its place again is not all that a hold does
+    for _ in steps:
+        least = least or tx.call.statements + _STATEMENTS_PER_HOLD // 2
+        if tx.call.has_run_long() and tx.call.statements >= least:
             return False
     return True
 

@@ -776,6 +776,8 @@ def presence_edge(make, limit):
         ("watches_per_fellow", "full", lambda s, n: s.watch(path=str(n))),
         ("tasks_per_room", "full", lambda s, n: s.plan(tasks=[task(str(n))])),
         ("tasks_per_plan", "invalid", lambda s, n: s.plan(tasks=[task(str(k)) for k in range(n)])),
+        ("refs_per_plan", "invalid", lambda s, n: s.plan(tasks=[task("a", paths=[*"wxyz"[:n]])])),
+        ("waits_per_room", "full", lambda s, n: s.plan(tasks=[task("a"), task(str(n), "a")])),
     ],
 )
 def test_added_limit_at_its_edge(make, limit, code, write):
@@ -1688,6 +1690,44 @@ def test_a_heavy_read_holds_up_no_seat(w, monkeypatch):
     monkeypatch.setattr(agora._OPERATIONS[STEWARD + "overview"], "function", overview)
     w.steward.overview()
     assert len(w.bob.read()) == 1
+
+
+def test_one_seats_heavy_reads_leave_a_reader_for_the_others(w, monkeypatch):
+    begun, may_end = [], threading.Event()
+
+    def digest(tx):
+        begun.append(tx.me)
+        assert may_end.wait(20)
+        return {}
+
+    w.ann.ask("bob")
+    operation = agora._OPERATIONS[SEAT + "digest"]
+    assert operation.fields
+    monkeypatch.setattr(operation, "function", digest)
+    with ThreadPoolExecutor(8) as pool:
+        reads = [pool.submit(w.ann.digest) for _ in range(6)]
+        try:
+            until(lambda: begun)
+            assert pool.submit(w.bob.owed).result(20)["count"] == 1
+            assert begun == ["ann"]
+        finally:
+            may_end.set()
+    assert [read.result() for read in reads] == [{}] * 6
+
+
+@posix_only
+def test_a_hub_whose_wal_was_deleted_or_replaced_refuses_writes(w):
+    wal = w.data / "agora.db-wal"
+    moved = wal.rename(w.data / "moved")
+    with refused("busy", "data directory"):
+        w.ann.say("lost")
+    shutil.copy(moved, wal)
+    w.wait(1)
+    with refused("busy", "data directory"):
+        w.ann.say("lost")
+    moved.replace(wal)
+    w.wait(1)
+    assert w.ann.say("it is back")["message_id"] == "lab#1"
 
 
 @posix_only
@@ -2708,6 +2748,32 @@ def test_a_track_waits_only_for_its_own_tasks_and_its_stewards_own_asks(w):
     assert w.cat.row("phase:t")["steward"] == "bob"
 
 
+def test_a_plan_changes_only_so_many_started_claims_but_may_repeat_them_all(w):
+    tasks = [task(str(n), paths=[f"old/{n}/{k}" for k in range(8)]) for n in range(40)]
+    w.boss.plan(tasks=tasks)
+    for _ in tasks:
+        w.ann.take()
+    before = w.hub.usage["events"]
+    w.boss.plan(tasks=tasks)
+    moved = [task(str(n), paths=[f"new/{n}/{k}" for k in range(8)]) for n in range(40)]
+    with refused("invalid", "started claims") as caught:
+        w.boss.plan(tasks=moved)
+    assert w.hub.usage["events"] == before
+    first_left = int(re.search(r"from '(\d+)' on", caught.value.message)[1])
+    w.boss.plan(tasks=moved[:first_left])
+    assert w.ann.row("claim:0")["paths"][0] == "new/0/0"
+
+
+def test_a_parked_claim_keeps_its_paths_until_the_task_it_waits_for_can_start(w):
+    w.ann.claim(**WORK, paths=["a.md"])
+    w.bob.claim(name="other", next_step="go", paths=["b.md"])
+    w.ann.plan(tasks=[task("part", paths=["a.md", "b.md"])])
+    w.ann.claim(name="work", after=["part"])
+    assert w.cat.take()["key"] is None and statuses(w.cat)["work"] == "parked"
+    w.bob.claim(name="other", status="done")
+    assert w.cat.take()["key"] == "claim:part" and statuses(w.cat)["work"] == "waiting"
+
+
 def test_finished_phases_and_tasks_count_against_no_cap(make):
     w = make("boss", live_rows_per_fellow=2, live_rows_per_room=2, tasks_per_room=1)
     for name in "abcde":
@@ -2875,6 +2941,69 @@ def test_text_is_kept_byte_for_byte_and_an_edit_may_be_large(w):
     w.bob.file_edit(path="doc.md", edits=[{"old": "one", "new": "x" * 200_000}])
     assert w.cat.file(path="doc.md")["text"] == f"\ufeff{'x' * 200_000}\r\ntwo words\r\n"
     assert [w.cat.files()["files"][0][name] for name in ("words", "lines")] == [3, 2]
+
+
+@contextmanager
+def overtaken(monkeypatch, *writes):
+    """Runs one of these during each study of a file's new text. Under the lock, it would hang."""
+    study, pending, is_inside = agora._study_revision, list(writes), []
+
+    def slow_study(*arguments):
+        if pending and not is_inside:
+            is_inside.append(True)
+            pool.submit(pending.pop(0)).result(20)
+            is_inside.clear()
+        return study(*arguments)
+
+    with ThreadPoolExecutor(1) as pool, monkeypatch.context() as patch:
+        patch.setattr(agora, "_study_revision", slow_study)
+        yield
+    assert not pending
+
+
+def edit(seat, old, new, **more):
+    return seat.file_edit(path="doc.md", edits=[{"old": old, "new": new}], **more)
+
+
+def test_a_write_that_is_overtaken_while_its_text_is_studied_loses_nothing(w, monkeypatch):
+    w.ann.put("one\ntwo\n")
+    with overtaken(monkeypatch, lambda: edit(w.bob, "two", "2\n2")):
+        reply = edit(w.ann, "one", "1")
+    assert (reply["version"], reply["lines"], reply["lines_added"]) == (3, 3, 1)
+    assert w.cat.file(path="doc.md")["text"] == "1\n2\n2\n"
+    with overtaken(monkeypatch, lambda: w.bob.put("bob's")), refused("version_conflict"):
+        w.ann.put("ann's")
+    assert agora._verify(w.data / "agora.db").startswith("ok")
+
+
+def test_a_fix_merged_while_a_text_is_studied_is_checked_against_it(w, monkeypatch):
+    w.ann.put("right")
+    fix = {"name": "f", "path": "doc.md", "present": "right", "status": "merged"}
+    with overtaken(monkeypatch, lambda: w.bob.fix(**fix)):
+        assert "fix_reopened" in advice(w.ann.put("wrong"))
+
+
+def test_a_write_that_its_own_repeat_overtakes_happens_once(w, monkeypatch):
+    w.ann.put("a")
+    with overtaken(monkeypatch, lambda: edit(w.ann, "a", "ab", idempotency_key="k")):
+        assert edit(w.ann, "a", "ab", idempotency_key="k")["version"] == 2
+    assert w.bob.file(path="doc.md")["text"] == "ab"
+
+
+def test_a_write_that_is_overtaken_again_and_again_ends_under_the_lock(w, monkeypatch):
+    w.ann.put("mine\nend")
+    study, held = agora._study_revision, []
+
+    def slow_study(old, text, tests):
+        if "ours" in text:
+            held.append(w.hub.lock.locked())
+            if not held[-1]:
+                edit(w.bob, "end", "more\nend")
+        return study(old, text, tests)
+
+    monkeypatch.setattr(agora, "_study_revision", slow_study)
+    assert edit(w.ann, "mine", "ours")["version"] == 5
+    assert held == [False, False, False, True]
 
 
 # ==== Votes =======================================================================================
@@ -3318,6 +3447,128 @@ def test_an_operators_message_wakes_the_room_unless_it_only_asks_or_answers(w):
     assert [seat.rung() for seat in (w.ann, w.bob)] == [["mention"], ["operator"]]
     w.boss.ask("ann")
     assert w.ann.reasons()[0]["operator"] and w.bob.rung() == [] and w.bob.owed()["count"] == 0
+
+
+# ==== What follows a write ========================================================================
+
+
+@contextmanager
+def holds_of(w):
+    """How many statements SQLite ran in each transaction, as a stand-in for its time."""
+    holds = []
+
+    def note(statement):
+        if statement.startswith("BEGIN"):
+            holds.append(0)
+        elif w.hub.db.in_transaction:
+            holds[-1] += 1
+
+    w.hub.db.set_trace_callback(note)
+    yield holds
+    w.hub.db.set_trace_callback(None)
+
+
+def plan_many(seat, number, **terms):
+    tasks = [task(str(n), **terms) for n in range(number)]
+    for first in range(0, number, 100):
+        seat.plan(tasks=tasks[first : first + 100])
+
+
+def asks_in_one_thread(seat, messages):
+    thread = seat.say("Many questions.")["thread_id"]
+    for _ in range(messages):
+        seat.say("Well?", thread, asks=[{"to": ["bob", "cat"]}] * 16)
+    return thread
+
+
+def a_seat_leaves(w):
+    w.ann.claim(**WORK)
+    plan_many(w.ann, 300, owner="bob", after=["work"])
+    asks_in_one_thread(w.ann, 20)
+    yield w.bob.leave
+    rows = w.ann.rows(prefix="claim:")["rows"] + w.ann.rows(after="claim:199")["rows"]
+    assert len(rows) > 300 and "bob" not in {row["value"]["owner"] for row in rows}
+    assert {ask["to"] for ask in w.ann.owed()["waiting_on"]} == {"cat"}
+
+
+def a_plan_is_cancelled(w):
+    w.ann.claim(**WORK)
+    plan_many(w.ann, 600, after=["work"])
+    yield lambda: w.ann.claim(name="work", status="cancelled")
+    assert not any(w.bob.digest()["board_counts"].values())
+
+
+def a_phase_frees_a_plan(w):
+    w.boss.phase(track="t", current="v1")
+    plan_many(w.ann, 600, after=["phase:t=v1"])
+    yield lambda: w.boss.phase(track="t", status="complete")
+    assert w.bob.digest()["board_counts"]["ready"] == 600 and "work_offered" in w.bob.rung()
+
+
+def a_claim_takes_every_fix(w):
+    for n in range(180):
+        (w.bob, w.cat, w.boss)[n % 3].fix(name=str(n), path=f"src/{n}", what="mend")
+    yield lambda: w.ann.claim(**WORK, paths=["src/"])
+    assert len(w.ann.owed()["to_merge"]) == 180 and "fix_to_merge" in w.ann.rung()
+
+
+def a_thread_is_resolved(w):
+    thread = asks_in_one_thread(w.ann, 60)
+    yield lambda: w.ann.say(resolves=[thread])
+    assert w.bob.owed()["count"] == w.cat.owed()["count"] == 0
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(
+    "story",
+    [
+        a_seat_leaves,
+        a_plan_is_cancelled,
+        a_phase_frees_a_plan,
+        a_claim_takes_every_fix,
+        a_thread_is_resolved,
+    ],
+)
+def test_a_long_chain_of_consequences_lets_go_of_the_lock_and_is_finished(w, story, restarts):
+    steps = story(w)
+    act = next(steps)
+    w.hub.tend()
+    with holds_of(w) as holds:
+        act()
+        if restarts:
+            with w.hub.lock:
+                assert w.hub._sweep(w.hub._read_clock())
+        else:
+            w.hub.tend()
+            assert sum(holds) > 1500
+    assert max(holds) < 900
+    if restarts:
+        w.restart()
+    assert next(steps, "checked") == "checked"
+
+
+def test_a_write_runs_no_more_statements_for_all_the_work_that_it_leaves_as_it_is(make):
+    def statements(size):
+        w = make("ann bob cat boss")
+        w.ann.claim(**WORK, paths=["src/"])
+        w.boss.plan(tasks=[task(str(n), paths=[f"src/{n}/a.py"]) for n in range(size)])
+        for n in range(size):
+            w.boss.fix(name=str(n), path=f"src/{n}/a.py", what="mend")
+            w.boss.phase(track=str(n), current="v1")
+        w.hub.tend()
+        with holds_of(w) as holds:
+            assert w.bob.take()["key"] is None
+            w.ann.claim(name="work", waiting_for=w.ann.ask("boss"))
+        return holds
+
+    assert statements(20) == statements(60)
+
+
+def test_more_news_than_one_delivery_takes_all_arrives(w, monkeypatch):
+    monkeypatch.setattr(agora, "_NEWS_PER_DELIVERY", 4)
+    asks = w.ann.say("Well?", asks=[{"to": "bob"}] * 10)["ask_ids"]
+    w.bob.leave()
+    assert [reason["ask_id"] for reason in w.ann.reasons()] == asks
 
 
 # ==== What seats read =============================================================================
@@ -4134,6 +4385,13 @@ def test_no_stall_whichever_two_seats_die(capsys):
     assert 1200 <= max(stalls) <= LONGEST_STALL and share < 0.1
 
 
+def test_the_simulator_passes_with_every_review_cut_into_pieces(monkeypatch, capsys):
+    monkeypatch.setattr(agora, "_STATEMENTS_PER_HOLD", 12)
+    monkeypatch.setattr(agora, "_NEWS_PER_DELIVERY", 5)
+    assert max(simulate(seed)[1] for seed in range(200 if LONG else 12)) <= LONGEST_STALL
+    assert capsys.readouterr().err == ""
+
+
 def does_nothing(*arguments, **named):
     return iter(())
 
@@ -4151,7 +4409,7 @@ PASSING_ON = {
     "a fix follows its claim": (agora, "_return_to_raiser", does_nothing),
     "an assigned task is handed over": (agora, "_hand_out_assigned", does_nothing),
     "a ready task rings a seat": (agora, "_offer_tasks", does_nothing),
-    "a parked claim makes way": (agora._Backlog, "_awaited_by", lambda backlog, key: set()),
+    "a parked claim makes way": (agora._Owners, "would_make_way", lambda *arguments: False),
 }
 
 

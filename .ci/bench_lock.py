@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -194,25 +194,43 @@ def plan_all(planner: Caller, terms_of: Callable[[int], dict[str, Any]]) -> None
     tasks = [
         {"name": f"task{n}", "next_step": TEXT, **terms_of(n)} for n in range(LIMITS.tasks_per_room)
     ]
-    for first in range(0, len(tasks), LIMITS.tasks_per_plan):
-        planner.plan(tasks=tasks[first : first + LIMITS.tasks_per_plan])
+    refs = sum(len(tasks[-1].get(name, ())) for name in ("after", "paths"))
+    size = min(LIMITS.tasks_per_plan, LIMITS.refs_per_plan // refs)
+    for first in range(0, len(tasks), size):
+        planner.plan(tasks=tasks[first : first + size])
 
 
 def dense_plan(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
-    """Each task waits for the three before it, so a circle or a cancellation runs through all."""
-    plan_all(seats[0], lambda n: {"after": [f"task{k}" for k in range(max(0, n - 3), n)]})
-    seats[1].claim(name="last", next_step=TEXT, after=[f"task{n}" for n in range(800, 1000)])
+    """Each task waits for the four before it, so a circle or a cancellation runs through all."""
+    plan_all(seats[0], lambda n: {"after": [f"task{k}" for k in range(max(0, n - 4), n)]})
+    seats[1].claim(name="last", next_step=TEXT, after="task999")
     seats[0].claim(name="task0", status="cancelled")
 
 
 def blocked_plan(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
     """Every task is ready and every seat but one is free, but that one holds the paths."""
     seats[0].claim(name="all", next_step=TEXT, paths=["src/"])
-    plan_all(boss, lambda n: {"paths": [f"docs/{n}.md", f"src/part{n}/main.py"]})
+    plan_all(boss, lambda n: {"paths": [f"docs/{n}.md", *(f"src/{n}/{k}.py" for k in range(15))]})
     seats[1].take()
     seats[0].claim(name="all", waiting_for=seats[0].ask(OPERATOR))
     seats[1].take()
     seats[0].claim(name="all", status="done")
+
+
+def largest_rows(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
+    """Each task has the longest text and the most paths. Each seat starts some, and they lapse."""
+
+    def terms(n: int) -> dict[str, Any]:
+        paths = [f"src/agora/storage/part{n}/section{k}/implementation.py" for k in range(16)]
+        return {"next_step": "x" * 1000, "paths": paths, "deputy": NAMES[n % len(NAMES)]}
+
+    plan_all(boss, terms)
+    for n in range(LIMITS.live_rows_per_room):
+        seats[n % len(seats)].take()
+    revised = [{"name": f"task{n}", "paths": terms(-n - 1)["paths"]} for n in range(50)]
+    with suppress(agora.Refusal):  # which comes only after the most that one plan may change
+        boss.plan(tasks=revised)
+    hub.let_pass("all work passes on", *[LIMITS.claim_accept_seconds] * 6)
 
 
 def one_seat_holds_all(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
@@ -240,7 +258,7 @@ def many_asks(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
     seats[1].wake(cursor=f"{hub.gate.epoch}.0")
 
 
-SHAPES = every_cap, dense_plan, blocked_plan, one_seat_holds_all, many_asks
+SHAPES = every_cap, dense_plan, blocked_plan, largest_rows, one_seat_holds_all, many_asks
 
 
 def longest_holds(shape: Callable[[TimedHub, list[Caller], Caller], None]) -> dict[str, float]:
