@@ -2764,6 +2764,20 @@ def test_a_plan_changes_only_so_many_started_claims_but_may_repeat_them_all(w):
     assert w.ann.row("claim:0")["paths"][0] == "new/0/0"
 
 
+def test_a_plan_cannot_move_a_started_claim_onto_another_seats_paths(w):
+    w.ann.claim(**WORK, paths=["a.md"])
+    w.bob.claim(name="other", next_step="go", paths=["b.md"])
+    with refused("claim_held", "bob"):
+        w.ann.plan(tasks=[task("work", paths=["b.md"])])
+
+
+def test_claims_that_share_a_path_go_to_one_heir_when_their_owner_leaves(w):
+    w.ann.claim(**WORK, paths=["a.md"], deputy="bob")
+    w.ann.claim(name="parked", next_step="go", paths=["a.md"], deputy="cat", after="work")
+    w.ann.leave()
+    assert [w.cat.row(f"claim:{name}")["owner"] for name in ("work", "parked")] == ["bob", "bob"]
+
+
 def test_a_parked_claim_keeps_its_paths_until_the_task_it_waits_for_can_start(w):
     w.ann.claim(**WORK, paths=["a.md"])
     w.bob.claim(name="other", next_step="go", paths=["b.md"])
@@ -3505,6 +3519,12 @@ def a_phase_frees_a_plan(w):
     assert w.bob.digest()["board_counts"]["ready"] == 600 and "work_offered" in w.bob.rung()
 
 
+def a_vote_closes_on_time(w):
+    plan_many(w.ann, 600, after=[w.ann.vote_open(**POLL)["vote_id"]])
+    yield lambda: w.clock.advance(900)
+    assert w.bob.digest()["board_counts"]["ready"] == 600
+
+
 def a_claim_takes_every_fix(w):
     for n in range(180):
         (w.bob, w.cat, w.boss)[n % 3].fix(name=str(n), path=f"src/{n}", what="mend")
@@ -3525,6 +3545,7 @@ def a_thread_is_resolved(w):
         a_seat_leaves,
         a_plan_is_cancelled,
         a_phase_frees_a_plan,
+        a_vote_closes_on_time,
         a_claim_takes_every_fix,
         a_thread_is_resolved,
     ],
@@ -3554,6 +3575,7 @@ def test_a_write_runs_no_more_statements_for_all_the_work_that_it_leaves_as_it_i
         w.boss.plan(tasks=[task(str(n), paths=[f"src/{n}/a.py"]) for n in range(size)])
         for n in range(size):
             w.boss.fix(name=str(n), path=f"src/{n}/a.py", what="mend")
+            w.cat.fix(name=f"beside-{n}", path=f"src-{n}", what="mend")
             w.boss.phase(track=str(n), current="v1")
         w.hub.tend()
         with holds_of(w) as holds:
