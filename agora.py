@@ -1178,6 +1178,7 @@ class _Call:
     advisories: list[_Json] = field(default_factory=list)
     for_audit: _Json = field(default_factory=dict)  # beside the call's own fields
     jobs_done: dict[_Job, Any] = field(default_factory=dict)  # each with its result
+    rung: set[str] = field(default_factory=set)  # the seats that it has given a reason to wake
     stirred: set[str] = field(default_factory=set)  # rooms whose review this write or alarm has set
 
     def has_run_long(self) -> bool:
@@ -1384,6 +1385,7 @@ def _ring(tx: _Tx, seats: Iterable[str], kind: str, ids: _Json, **marks: Any) ->
         reason = json.dumps({"kind": kind, "room_id": tx.room or None, **ids})
         ring = {"fellow_id": seat, "room_id": tx.room, "kind": kind, "reason": reason}
         tx.insert("rings", seq=tx.head(), **ring, **marks)
+        tx.call.rung.add(seat)
 
 
 def _notify(tx: _Tx, seats: Iterable[str], kind: str, text: str, **ids: Any) -> None:
@@ -1875,6 +1877,7 @@ _WRITE_BYTES = 8 * _PAGE_BYTES  # with less room than this, an ordinary write ma
 _WAITING_POLLS_PER_SEAT = 8
 _READERS = 3  # heavy reads at one time, no two of them the same caller's
 _NEVER = 1e99
+_ANY_COMMIT = ""
 
 
 class _Schedule(NamedTuple):
@@ -2051,7 +2054,8 @@ class _Hub:
         self.vault = _Vault(self.store.steward_key)
         self.scratch = _Scratch()
         self.lock = threading.Lock()
-        self.changed = threading.Condition(self.lock)  # long polls wait here
+        # Long polls wait here: a `wake` on its seat's bell, others on that of any commit.
+        self.bells = defaultdict[str, threading.Condition](lambda: threading.Condition(self.lock))
         self.waiting: Counter[str] = Counter()  # how many of them, by seat
         self.reading_turns: dict[str, threading.Lock] = {}  # by caller
         self.rearm = threading.Event()  # the sweeper waits here
@@ -2107,8 +2111,13 @@ class _Hub:
             request.give_up = 0
             return
         self.waiting[seat] += 1
-        self.changed.wait(request.give_up - time.monotonic())
+        bell = self.bells[seat if request.op.name == "wake" else _ANY_COMMIT]
+        bell.wait(request.give_up - time.monotonic())
         self.waiting[seat] -= 1
+
+    def _sound(self, bells: Iterable[str]) -> None:
+        for name in bells:
+            self.bells[name].notify_all()
 
     def _authenticate(self, op: _Operation, bearer: str, now: float, tick: float) -> _Seat:
         """The caller comes from the bearer alone. This reads only memory, so it need not queue."""
@@ -2283,7 +2292,7 @@ class _Hub:
         if tx.after_commit:
             tx.after_commit()
         self._update_stoppage()
-        self.changed.notify_all()
+        self._sound(self.bells if may_change_roster else [*tx.call.rung, _ANY_COMMIT])
 
     def set_limits(self, limits: _Limits) -> None:
         self.limits = limits
@@ -2316,7 +2325,7 @@ class _Hub:
         self.stoppage = self._why_stopped()
         self.work_clock.is_running = not self.stoppage
         if self.work_clock.is_running != was_running:
-            self.changed.notify_all()
+            self._sound(self.bells)
 
     def _is_sweep_due(self, moment: _Moment) -> bool:
         is_late = moment.work >= self.schedule.work_due or moment.now >= self.schedule.wall_due
@@ -2405,7 +2414,7 @@ class _Hub:
     def release_waiters(self) -> None:
         with self.lock:
             self.closing = True
-            self.changed.notify_all()
+            self._sound(self.bells)
         self.rearm.set()
 
     def close(self) -> None:
@@ -2444,7 +2453,6 @@ class _Settings(NamedTuple):
     limits: _Limits
     pages: Mapping[str, _Page]  # by path
     tls: ssl.SSLContext | None
-    trust: _Json  # what lets a local client know the certificate
 
 
 class _DeadlineReader(io.RawIOBase):
@@ -2743,14 +2751,6 @@ class _Listener(ThreadingHTTPServer):
             self.census.wait_for(lambda: not self.is_idle, self.hub.limits.request_seconds)
 
 
-def _certificates(path: str | Path) -> list[str]:
-    """A PEM file's certificates, without any key that it also holds."""
-    pattern = r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----"
-    if not (found := re.findall(pattern, Path(path).read_text("latin-1"))):
-        raise SetupError(f"{path} holds no certificate; name a PEM file")
-    return found
-
-
 def _default_discovery(data: Path) -> Path:
     own = data / "agora.json"
     return own if own.exists() else Path(__file__).with_name("agora.json")
@@ -2764,7 +2764,7 @@ class _Site(NamedTuple):
     tls_cert: str | Path | None
     tls_key: str | Path | None
     make_pages: Callable[[bytes, _Limits], Mapping[str, _Page]]  # given the discovery file
-    announce: Callable[[int, _Json], None]  # is told the port, and the settings' `trust`
+    announce: Callable[[int], None]  # is told the port, whenever settings come into force
 
     def discovery_file(self) -> Path:
         return self.config or _default_discovery(self.data)
@@ -2775,13 +2775,11 @@ class _Site(NamedTuple):
             discovery = path.read_bytes()
         limits = _read_limits(path, discovery)
         tls = None
-        trust = {}
         if self.tls_cert or self.tls_key:
             with _explained("give --tls-cert and --tls-key a matching pair of PEM files"):
                 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
                 tls.load_cert_chain(self.tls_cert or "", self.tls_key)
-                trust = {"ca": _certificates(self.tls_cert or "")[0], "pinned": True}
-        return _Settings(limits, self.make_pages(discovery, limits), tls, trust)
+        return _Settings(limits, self.make_pages(discovery, limits), tls)
 
     def put_in_force(self, listener: _Listener, settings: _Settings) -> None:
         listener.settings = settings
@@ -2790,7 +2788,7 @@ class _Site(NamedTuple):
             "config": str(self.discovery_file()),
             "pinned": bool(self.config),
         }
-        self.announce(listener.server_address[1], settings.trust)
+        self.announce(listener.server_address[1])
 
     def reload(self, listener: _Listener) -> tuple[_Limits, Callable[[], None]]:
         settings = self.load()
@@ -7564,7 +7562,7 @@ def _wake(
 ) -> _Json | None:
     """Wait until there is a reason for you to act."""
     tx.call.scratch.polled[tx.me] = tx.moment.tick
-    # A poll that waits runs again at each write, and must not then undo a later `seat-status`.
+    # A poll that waits may run again, and must not then undo a later `seat-status`.
     if activity and not tx.call.has_waited and activity != _report_of(tx, tx.me).activity:
         _file_report(tx, replace(_report_of(tx, tx.me), activity=activity, detail=None))
     stoppage = tx.call.stoppage
@@ -9830,6 +9828,14 @@ def _local_url(host: str, port: int, has_tls: bool) -> str:
     return f"{'https' if has_tls else 'http'}://{host}:{port}"
 
 
+def _certificates(path: str | Path) -> list[str]:
+    """A PEM file's certificates, without any key that it also holds."""
+    pattern = r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----"
+    if not (found := re.findall(pattern, Path(path).read_text("latin-1"))):
+        raise SetupError(f"{path} holds no certificate; name a PEM file")
+    return found
+
+
 def _move_seat_file(path: Path, old: _Json, new: _Json) -> None:
     seat = _parse_file(path, path.read_bytes())
     if seat.get("url") == old.get("url"):
@@ -9837,9 +9843,11 @@ def _move_seat_file(path: Path, old: _Json, new: _Json) -> None:
         _write_private(path, json.dumps(new | rest, indent=2).encode())
 
 
-def _publish_address(data: Path, host: str, port: int, trust: _Json) -> None:
+def _publish_address(data: Path, host: str, tls_cert: str | Path | None, port: int) -> None:
     """Tells the steward's commands where the hub is, and moves seats that used its last address."""
-    address = {"url": _local_url(host, port, has_tls=bool(trust)), **trust}
+    address: _Json = {"url": _local_url(host, port, has_tls=bool(tls_cert))}
+    if tls_cert:  # so that a local client knows the hub by its certificate
+        address |= {"ca": _certificates(tls_cert)[0], "pinned": True}
     record = data / "hub.json"
     last: _Json = {}
     with suppress(OSError, SetupError):
@@ -9867,11 +9875,11 @@ def serve(
     data = Path(data_dir).absolute()
     host = host.strip("[]")
     named = Path(config).absolute() if config else None
-    announce = partial(_publish_address, data, host)
+    announce = partial(_publish_address, data, host, tls_cert)
     site = _Site(data, named, tls_cert, tls_key, _public_pages, announce)
     listener, resources = _start_hub(site, host, port, allow_plain_http, clock)
     port = listener.server_address[1]
-    url = _local_url(host, port, has_tls=bool(listener.settings.tls))
+    url = _local_url(host, port, has_tls=bool(tls_cert))
     return Server(url, port, listener.hub, resources)
 
 

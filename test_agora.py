@@ -354,7 +354,7 @@ def follow(seat, row, **changes):
 
 
 def waiting_polls(w):
-    return len(w.hub.changed._waiters)
+    return sum(len(bell._waiters) for bell in list(w.hub.bells.values()))
 
 
 ROOMY = NO_RATES | dict.fromkeys(["events", "idempotency_records", "database_bytes"], 10**9)
