@@ -24,6 +24,7 @@ What the core promises, and what keeps each promise:
   Nobody is late for a time in which they could not act.              _WorkClock
   A full hub still reads, returns receipts and revokes.               _Hub._check_open, _check_cap
   No connection can hold the hub up.                                  _DeadlineReader, _Listener
+  Long work lets go of the lock, or is done without it.               _Hub._sweep, _Call.off_lock
   A head hash proves events, files, rows and the audit log.           _Tx.append, _verify
 
 To trust the hub, read the core and these few rules. _choose_thread and _place choose a message's
@@ -78,6 +79,7 @@ import json
 import math
 import operator
 import os
+import queue
 import re
 import secrets
 import select
@@ -1154,7 +1156,7 @@ _Job = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and its argument
 
 
 class _Postponed(Exception):
-    """Has the gate undo the call, run a _Job without the lock, and begin the call again."""
+    """Carries a _Job to the gate, which runs it without the lock."""
 
 
 @dataclass
@@ -1179,14 +1181,14 @@ class _Call:
     for_audit: _Json = field(default_factory=dict)  # beside the call's own fields
     jobs_done: dict[_Job, Any] = field(default_factory=dict)  # each with its result
     rung: set[str] = field(default_factory=set)  # the seats that it has given a reason to wake
-    stirred: set[str] = field(default_factory=set)  # rooms whose review this write or alarm has set
+    stirred: set[str] = field(default_factory=set)  # rooms that this write or alarm has stirred
 
     def has_run_long(self) -> bool:
         """If so, whatever can wait is left to the next sweep, and the lock is let go."""
         return self.statements >= _STATEMENTS_PER_HOLD
 
     def off_lock(self, function: Callable[..., _Value], *arguments: Any) -> _Value:
-        """The result of a slow function that depends on its arguments alone, such as a diff."""
+        """Runs a slow, pure function. To do so, the gate undoes the call and begins it again."""
         job = function, arguments
         if job not in self.jobs_done and len(self.jobs_done) < _JOBS_PER_CALL:
             raise _Postponed(job)
@@ -1875,7 +1877,7 @@ def _remove(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
 _PAGE_MAY_WRITE = ("pause", "resume", "revoke", "review")  # the owner link's powers, beside reading
 _WRITE_BYTES = 8 * _PAGE_BYTES  # with less room than this, an ordinary write may not fit
 _WAITING_POLLS_PER_SEAT = 8
-_READERS = 3  # heavy reads at one time, no two of them the same caller's
+_READERS = ("seat", "seat", "steward")  # read-only connections, by who may borrow each
 _NEVER = 1e99
 _ANY_COMMIT = ""
 
@@ -1903,6 +1905,7 @@ class _Request:
     sha256: str  # of the request as it was sent, if it has a key
     give_up: float  # when a long poll returns empty, in real time
     has_waited: bool = False
+    reader: _Database | None = None  # of a heavy read
     jobs_done: dict[_Job, Any] = field(default_factory=dict)
 
 
@@ -1996,18 +1999,6 @@ def _read_roster(db: sqlite3.Connection) -> _Roster:
     return _Roster(MappingProxyType(seats), MappingProxyType(is_closed))
 
 
-class _Reader(_Database):
-    """A read-only connection, for one heavy read at a time."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(_connect_database(_read_only(path), uri=True))
-        self.turn = threading.Lock()
-
-    def close(self) -> None:
-        with self.turn:
-            self.connection.close()
-
-
 class _Store:
     """A hub's data directory, locked against a second hub, and its connections."""
 
@@ -2020,11 +2011,20 @@ class _Store:
             self.steward_key = _steward_key(data)
             writer = resources.enter_context(closing(_open_database(data / _DATABASE, limits)))
             self.writer = _Database(writer)
-            readers = (closing(_Reader(data / _DATABASE)) for _ in range(_READERS))
-            self.readers = [resources.enter_context(reader) for reader in readers]
+            self.readers = {kind: queue.SimpleQueue[_Database]() for kind in set(_READERS)}
+            for kind in _READERS:
+                reader = _connect_database(_read_only(data / _DATABASE), uri=True)
+                self.readers[kind].put(_Database(reader))
+            resources.callback(self._close_readers)
             self.opened = [os.stat(file) for file in self.files]
             self.resources = resources.pop_all()
         self.has_its_wal = True
+
+    def _close_readers(self) -> None:
+        """Waits for each, and puts it back closed, so that whoever waits for one goes on."""
+        for kind, reader in [(kind, self.readers[kind].get()) for kind in _READERS]:
+            reader.connection.close()
+            self.readers[kind].put(reader)
 
     def _is_in_place(self, number: int) -> bool:
         with suppress(OSError):
@@ -2080,9 +2080,21 @@ class _Hub:
         caller = self._authenticate(op, bearer, self.clock.time(), tick)
         self.vault.rates.spend_request(self.limits, tick, caller.fellow_id)
         request = _validate(op, bearer, read_request(), self.limits)
+        if not op.heavy:
+            return self._answer(request, caller.fellow_id)
+        with self.reading_turns.setdefault(caller.fellow_id, threading.Lock()):  # one reader each
+            request.reader = self.store.readers[op.caller].get()
+            try:
+                return self._answer(request, caller.fellow_id)
+            finally:
+                with suppress(sqlite3.Error):  # it is closed if the hub is
+                    request.reader.connection.rollback()
+                self.store.readers[op.caller].put(request.reader)
+
+    def _answer(self, request: _Request, seat: str) -> bytes:
         while True:
             try:
-                reply = self._take_turn(request, caller.fellow_id)
+                reply = self._take_turn(request, seat)
             except _Postponed as postponed:
                 ((function, arguments),) = postponed.args
                 request.jobs_done[function, arguments] = function(*arguments)
@@ -2169,17 +2181,14 @@ class _Hub:
             self._check_open(op, tx, caller, is_closed)
         rates = () if request.has_waited else op.rates  # a long poll pays once
         windows = self.vault.rates.check(rates, self.limits, moment.tick, tx.me, tx.room)
-        reply = self._run(op, tx, caller, fields)
+        reply = self._run(request, tx, caller, fields)
         for window in windows:
             window.append(moment.tick)
         return reply
 
-    def _refuse_if_closed(self) -> None:
+    def _read_clock(self) -> _Moment:
         if self.closed:
             raise Refusal("busy", "the hub is stopping; try again shortly")
-
-    def _read_clock(self) -> _Moment:
-        self._refuse_if_closed()
         return self.work_clock.read()
 
     def _begin(
@@ -2213,9 +2222,12 @@ class _Hub:
         if is_way_out and (self.free_bytes or 0) < self.limits.emergency_disk_reserve_bytes:
             raise _full("emergency_disk_reserve_bytes", "free some disk space, or ")
 
-    def _run(self, op: _Operation, tx: _CoreTx, caller: _Seat, fields: _Json) -> Any:
-        if op.heavy:
-            return partial(self._read_snapshot, op, tx, caller, fields)
+    def _run(self, request: _Request, tx: _CoreTx, caller: _Seat, fields: _Json) -> Any:
+        op = request.op
+        if request.reader:  # its first read fixes the snapshot, so it sees what the gate judged
+            request.reader.connection.execute("BEGIN").execute("SELECT 1 FROM hub").fetchall()
+            snapshot = _Tx(request.reader, "rule-read", tx.call, caller)
+            return partial(op.function, snapshot.within(tx.room), **fields)
         own_tx = tx if isinstance(op, _CoreOperation) else tx.for_rules
         if not op.writes:
             return op.function(own_tx, **fields)
@@ -2236,17 +2248,6 @@ class _Hub:
             else:
                 self._keep_reply(op, tx, encoded)
         return encoded
-
-    def _read_snapshot(self, op: _Operation, tx: _Tx, caller: _Seat, fields: _Json) -> Any:
-        with self.reading_turns.setdefault(tx.me, threading.Lock()):
-            reader = min(self.store.readers, key=lambda each: each.turn.locked())
-            snapshot = _Tx(reader, "rule-read", tx.call, caller)
-            snapshot.room = tx.room
-            with reader.turn:
-                self._refuse_if_closed()
-                with reader.connection:
-                    reader.connection.execute("BEGIN")
-                    return op.function(snapshot, **fields)
 
     def _keep_reply(self, op: _Operation, tx: _CoreTx, reply: bytes) -> None:
         """On a full table a way out runs, and keeps no key."""
@@ -2301,9 +2302,8 @@ class _Hub:
 
     def _look_at_disk(self) -> None:
         self.free_bytes = self.store.free_bytes()
-        if (
-            self.free_bytes or 0
-        ) < self.limits.disk_reserve_bytes or not self.work_clock.is_running:
+        is_low = (self.free_bytes or 0) < self.limits.disk_reserve_bytes
+        if is_low or not self.work_clock.is_running:
             self._update_stoppage()
 
     def _why_stopped(self) -> Refusal | None:
@@ -2418,7 +2418,7 @@ class _Hub:
         self.rearm.set()
 
     def close(self) -> None:
-        with self.lock, self.store.resources:
+        with self.store.resources, self.lock:  # the lock goes first: a heavy read may wait for it
             if not self.closed:
                 self._store_work_clock(self._read_clock(), 0)
             self.closed = True
@@ -3578,7 +3578,9 @@ def _each_work(tx: _Tx, where: str, **values: Any) -> Iterator[_Work]:
 _WaitingRule = Callable[[str, str], bool]
 
 
-def _follow_waits(tx: _Tx, kinds: str, rule_for: Callable[[_Tx], _WaitingRule]) -> Iterator[None]:
+def _update_waiting_states(
+    tx: _Tx, kinds: str, rule_for: Callable[[_Tx], _WaitingRule]
+) -> Iterator[None]:
     """Starts and ends the waits of kinds that wait by themselves. Yields after each change."""
     query = f"""SELECT ref, holder, state FROM work WHERE room_id = :room AND {kinds}
       AND state != 'settled' AND holder NOT NULL AND NOT stage"""
@@ -4308,10 +4310,14 @@ def _find_circle(starts: Iterable[str], edges: Mapping[str, Iterable[str]]) -> l
     return []
 
 
-def _check_waits(tx: _Tx, name: str, keys: Iterable[str]) -> None:
+def _count_waits(tx: _Tx) -> int:
+    return int(tx.one("SELECT count(*) FROM waits WHERE room_id = :room")[0])
+
+
+def _check_waits(tx: _Tx, name: str, keys: Iterable[str], count_before: int) -> None:
     """Refuses the waits that these claims were just given, if they close a circle or pass a cap."""
     rows = tx.run("SELECT key, ref FROM waits WHERE room_id = :room").fetchall()
-    if len(rows) > tx.limits.waits_per_room:
+    if len(rows) > max(count_before, tx.limits.waits_per_room):
         raise _full("waits_per_room", "name only the direct prerequisites of each task, or ")
     awaited = defaultdict(list)
     for key, ref in rows:
@@ -4418,16 +4424,19 @@ class _ClaimWork(_Work, kind="claim"):
 _WORK_KINDS["task"] = _ClaimWork
 
 
-def _make_way(tx: _Tx, key: str) -> None:
-    """A parked claim gives up its paths. It is then a task, assigned to the same owner."""
-    for parked in _find_work(tx, "ref = :key AND +kind = 'claim'", key=key):
+def _clear_way(tx: _Tx, work: _Work, seat: str | None) -> None:
+    """For work that a _Backlog found startable: the parked claims on its paths give them up. Each
+    is then a task, assigned to the same owner."""
+    rivals = _rivals(tx, _row(tx, _Claim, work.ref), seat)
+    for key in dict.fromkeys(rival["key"] for rival in rivals):
+        parked = _work_of(tx, key, "claim")
         parked.kind = "task"
         parked.wait(tx, parked.holder)
         parked.record_holder(tx.as_hub())
         _set_alarm(tx, "review", "again", tx.after(0))
 
 
-class _Owners:
+class _PathConflicts:
     """A room's claimed paths, and what their claims wait for. It reads each fact only once."""
 
     def __init__(self, tx: _Tx) -> None:
@@ -4449,14 +4458,14 @@ class _Owners:
                 yield from self.claims[span]
 
     def would_make_way(self, rival: str, key: str, track: str | None) -> bool:
-        """A parked claim does: for the very work that it waits for, for work on a track whose
-        phase it waits for, and whenever it is in its own way."""
+        """True if the rival waits, directly or not, for this work, for a phase of its track, or
+        for itself."""
         if rival not in self.awaited:
             self.awaited[rival] = self._awaited_by(rival)
         return not self.awaited[rival].isdisjoint([key, f"phase:{track or ''}", rival])
 
     def _awaited_by(self, key: str) -> set[str]:
-        """All that a claim waits for, at any remove. With any track comes a bare `phase:`."""
+        """A wait for any phase also adds `phase:`, which matches work that has no track."""
         reached: set[str] = set()
         pending = [wait.target for wait in _waits_of(self.tx, key)]
         while pending:
@@ -4477,7 +4486,7 @@ class _Owners:
 
 
 class _Backlog:
-    """Claims or tasks that have yet to be started, and whose paths stand in the way of each.
+    """Claims or tasks that nobody has started, and the seat that blocks each. It changes nothing.
 
     One claim on src/ can block a whole plan, so a task is judged once, for all seats. The backlog
     is out of date once a claim has been started."""
@@ -4492,30 +4501,27 @@ class _Backlog:
         self.unrivalled: set[str] = set()  # the keys that were found to overlap no claim
 
     @cached_property
-    def owners(self) -> _Owners:
-        return _Owners(self.tx)
+    def conflicts(self) -> _PathConflicts:
+        return _PathConflicts(self.tx)
 
-    def takeable(self, seat: str | None) -> Iterator[_Work]:
-        """What this seat could start, or with None any seat. Each comes with its way cleared."""
+    def startable(self, seat: str | None) -> Iterator[_Work]:
+        """What this seat, or with None any seat, could start after _clear_way."""
         for key, holder, value in self.entries:
-            is_barred = holder not in (None, seat) or self.blockers.get(key, seat) != seat
-            if not is_barred and (key in self.unrivalled or self._clear_way(key, value, seat)):
+            is_blocked = key in self.blockers and self.blockers[key] != seat
+            if holder not in (None, seat) or is_blocked:
+                continue
+            if key in self.unrivalled or self._can_start(key, json.loads(value), seat):
                 yield _work_of(self.tx, key, "claim")
 
-    def _clear_way(self, key: str, value: bytes, seat: str | None) -> bool:
-        """Has other seats' claims on its paths make way, if all will. Says whether they did."""
-        claim = json.loads(value)
-        rivals = {}
-        for rival, owner in self.owners.on(claim["paths"]) if claim["paths"] else ():
-            if owner != seat and not self.owners.would_make_way(rival, key, claim["track"]):
+    def _can_start(self, key: str, claim: _Json, seat: str | None) -> bool:
+        has_rivals = False
+        for rival, owner in self.conflicts.on(claim["paths"]) if claim["paths"] else ():
+            has_rivals = True
+            if owner != seat and not self.conflicts.would_make_way(rival, key, claim["track"]):
                 self.blockers[key] = owner
                 return False
-            rivals[rival] = owner
-        if not rivals:
+        if not has_rivals:
             self.unrivalled.add(key)
-        for rival, owner in rivals.items():
-            if owner != seat:
-                _make_way(self.tx, rival)
         return True
 
 
@@ -4580,20 +4586,35 @@ def _end_claim(tx: _Tx, claim: _Claim, work: _Work, status: str) -> None:
 
 
 def _tasks_after(tx: _Tx, key: str) -> list[str]:
-    """The names of the unstarted tasks that fall with a cancelled one. The review cancels them."""
+    """The keys of the unstarted tasks that wait for a claim, directly or not."""
     query = """SELECT target, key FROM waits w CROSS JOIN work
       ON (work.room_id, work.ref) = (:room, key)
       WHERE w.room_id = :room AND kind = 'task' AND NOT steps"""
     waiters = defaultdict(list)
     for target, waiter in tx.run(query):
         waiters[target].append(waiter)
-    fallen: dict[str, str] = {}  # each name, by its key
+    found: dict[str, None] = {}  # a set that keeps its order
     pending = deque(waiters[key])
     while pending:
-        if (waiter := pending.popleft()) not in fallen:
-            fallen[waiter] = waiter.removeprefix("claim:")
+        if (waiter := pending.popleft()) not in found:
+            found[waiter] = None
             pending += waiters[waiter]
-    return list(fallen.values())
+    return list(found)
+
+
+def _cancel_task(tx: _Tx, key: str) -> None:
+    task, work = _claim_and_work(tx, key.removeprefix("claim:"))
+    _end_claim(tx, task, work, "cancelled")
+    _store_claim(tx, task, work)
+
+
+def _cancel_after(tx: _Tx, key: str) -> list[str]:
+    """Returns the names of all tasks that fall with a claim. Of many, the review cancels most."""
+    keys = _tasks_after(tx, key)
+    for each in keys:
+        if not tx.call.has_run_long():
+            _cancel_task(tx, each)
+    return [each.removeprefix("claim:") for each in keys]
 
 
 def _release(tx: _Tx, claim: _Claim, work: _Work) -> None:
@@ -4699,9 +4720,9 @@ def _check_claimant(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> No
 
 def _apply_waits(tx: _Tx, claim: _Claim, call: _ClaimCall) -> None:
     if call.after is not None:
+        before = _count_waits(tx)
         _set_waits(tx, claim, call.after_field, call.after, _Prerequisites(tx))
-        if call.after:
-            _check_waits(tx, call.after_field, [claim.key])
+        _check_waits(tx, call.after_field, [claim.key], before)
     elif call.status == "active":
         _drop_waits(tx, claim.key)
     if call.status == "parked" and not (call.after or _has_waits(tx, claim.key)):
@@ -4766,7 +4787,7 @@ def _claim(
     if (is_taken or phase or track) and not call.ends_it:
         _check_phase_of(tx, claim)
     if status == "cancelled":
-        return claim.shown(tx) | {"cancelled": _tasks_after(tx, claim.key)}
+        return claim.shown(tx) | {"cancelled": _cancel_after(tx, claim.key)}
     return claim.shown(tx)
 
 
@@ -4838,10 +4859,11 @@ def _enter_waits(tx: _Tx, drafts: Mapping[str, _Draft]) -> None:
         raise _invalid("tasks", f"name at most {most}; send the plan in parts")
     keys = dict.fromkeys(draft.claim.key for draft in drafts.values())
     prerequisites = _Prerequisites(tx, keys)
+    before = _count_waits(tx)
     for at, refs in changed.items():
         _set_waits(tx, drafts[at].claim, f"{at}.after", refs, prerequisites)
     if any(changed.values()):
-        _check_waits(tx, "tasks", keys)
+        _check_waits(tx, "tasks", keys, before)
 
 
 def _planned_owner(tx: _Tx, draft: _Draft) -> str | None:
@@ -4894,8 +4916,10 @@ def _enter_tasks(tx: _Tx, drafts: Iterable[_Draft]) -> None:
     for draft in drafts:
         is_started = draft.work.kind == "claim"
         if is_started and spent > _STATEMENTS_PER_HOLD:
-            problem = "this changes too many started claims at once"
-            raise _invalid("tasks", f"{problem}; send those from {draft.task.name!r} on apart")
+            problem = "this plan changes too many started claims at once"
+            raise _invalid(
+                "tasks", f"{problem}; split it before {draft.task.name!r}, and send both"
+            )
         before = tx.call.statements
         _enter_task(tx, draft)
         spent += tx.call.statements - before if is_started else 0
@@ -4943,7 +4967,7 @@ def _task_backlog(tx: _Tx, where: str) -> _Backlog:
 
 def _best_task(tx: _Tx, seat: str, where: str) -> _Work | None:
     """Of those whose paths no other seat holds."""
-    return next(_task_backlog(tx, where).takeable(seat), None)
+    return next(_task_backlog(tx, where).startable(seat), None)
 
 
 def _best_for_caller(tx: _Tx) -> _Work | None:
@@ -4953,7 +4977,7 @@ def _best_for_caller(tx: _Tx) -> _Work | None:
         return own
     # Not what the caller has just released, while there is anything else to do.
     order = "ORDER BY dropped_by IS :me, priority DESC, work_id"
-    dropped = _Backlog(tx, f"kind = 'claim' AND state = 'open' {order}").takeable(tx.me)
+    dropped = _Backlog(tx, f"kind = 'claim' AND state = 'open' {order}").startable(tx.me)
     best = filter(None, [next(dropped, None), _best_task(tx, tx.me, "state = 'open'")])
     return min(best, key=lambda w: (w.dropped_by == tx.me, -w.priority, w.work_id), default=None)
 
@@ -4982,6 +5006,7 @@ def _results_before(tx: _Tx, claim: _Claim) -> list[_Json]:
 
 
 def _offer_task(tx: _Tx, task: _Work, seat: str) -> None:
+    _clear_way(tx, task, seat)
     task.offered_to = seat
     task.stage = max(task.stage, _ONE_SEAT)
     task.set_clock(tx, tx.limits.claim_accept_seconds)
@@ -5019,6 +5044,7 @@ def _take(tx: _Tx) -> _Json:
     rung = work.offered_to if work.kind == "task" else None
     claim = _row(tx, _Claim, work.ref)
     work.steps += 1
+    _clear_way(tx, work, tx.me)
     _start(tx, claim, work, tx.me)
     _store_claim(tx, claim, work)
     _pass_offer_along(tx, rung)
@@ -5049,13 +5075,12 @@ def _free_from_waiting(tx: _Tx, work: _Work, has_failed: bool) -> None:
 
 
 def _end_wait(tx: _Tx, work: _Work, wait: _Wait, has_failed: bool) -> None:
-    """A parked claim is back with its owner when all that it waits for is done, or any fails."""
+    """A parked claim is back with its owner when all that it waits for is done, or any fails. An
+    unstarted task is cancelled with its prerequisite."""
     if has_failed and work.kind == "claim":
         _drop_waits(tx, work.ref)
-    elif has_failed and wait.ref.startswith("claim:") and not work.steps:  # see _tasks_after
-        task = _row(tx, _Claim, work.ref)
-        _end_claim(tx, task, work, "cancelled")
-        _store_claim(tx, task, work)
+    elif has_failed and wait.ref.startswith("claim:") and not work.steps:
+        _cancel_task(tx, work.ref)
         return
     elif has_failed and not work.holder:
         _return_to_planner(tx, work)
@@ -5085,6 +5110,7 @@ def _is_free(tx: _Tx, seat: str) -> bool:
 
 
 def _hand_over(tx: _Tx, task: _Work, seat: str) -> None:
+    _clear_way(tx, task, seat)
     claim = _row(tx, _Claim, task.ref)
     _start(tx, claim, task, seat)
     _store_claim(tx, claim, task)
@@ -5106,7 +5132,7 @@ def _hand_out_assigned(tx: _Tx) -> Iterator[None]:
                 yield
         elif _is_free(tx, seat):
             backlog = backlog or _task_backlog(tx, _IS_ASSIGNED)
-            if best := next(backlog.takeable(seat), None):
+            if best := next(backlog.startable(seat), None):
                 _hand_over(tx, best, seat)
                 backlog = None
                 yield
@@ -5115,9 +5141,11 @@ def _hand_out_assigned(tx: _Tx) -> Iterator[None]:
 def _offer_open_work(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
     """Of every kind but tasks, which go to free seats alone."""
     unoffered = "state = 'open' AND due IS NULL"
-    claims = _Backlog(tx, f"kind = 'claim' AND {unoffered}").takeable(None)
-    others = _each_work(tx, f"kind IN ('phase', 'fix', 'commission', 'ask') AND {unoffered}")
-    for work in chain(claims, others):
+    for claim in _Backlog(tx, f"kind = 'claim' AND {unoffered}").startable(None):
+        _clear_way(tx, claim, None)
+        _offer(tx, claim, candidates)
+        yield
+    for work in _each_work(tx, f"kind IN ('phase', 'fix', 'commission', 'ask') AND {unoffered}"):
         _offer(tx, work, candidates)
         yield
 
@@ -5126,11 +5154,12 @@ def _follow_up_offers(tx: _Tx, free: Sequence[_Member]) -> Iterator[None]:
     """An offer that ran out goes to all free seats. One whose seat became busy is taken back."""
     names = {member.name for member in free}
     run_out = _task_backlog(tx, "state = 'open' AND stage > 0 AND offered_to IS NULL")
-    takeable = {task.ref for task in run_out.takeable(None)} if free else set()
+    startable = {task.ref for task in run_out.startable(None)} if free else set()
     for task in _unsettled_work(tx, "kind = 'task' AND state = 'open' AND stage > 0"):
         if task.offered_to in names:
             continue
-        if task.ref in takeable:
+        if task.ref in startable:
+            _clear_way(tx, task, None)
             _offer(tx, task, free)
         else:
             _shelve(tx, task)
@@ -5155,7 +5184,7 @@ def _offer_tasks(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
         if _find_work(tx, "offered_to = :seat AND +kind = 'task'", seat=member.name):
             continue
         backlog = backlog or _task_backlog(tx, "state = 'open'")
-        tasks = (task for task in backlog.takeable(member.name) if _may_be_offered(task, member))
+        tasks = (task for task in backlog.startable(member.name) if _may_be_offered(task, member))
         if task := next(tasks, None):
             _offer_task(tx, task, member.name)
             news = _News("work_offered", "A task is ready: call `take`.", {}, bare=True)
@@ -5424,9 +5453,7 @@ def _require_file(tx: _Tx, path: str, version: int = 0) -> tuple[_Json, str]:
     return about, text
 
 
-class _Test(NamedTuple):
-    """Of a fix."""
-
+class _FixTest(NamedTuple):
     present: str | None
     absent: str | None
 
@@ -5465,8 +5492,8 @@ class _Fix(_Row, kind="fix"):
     def watched_path(self) -> str | None:
         return None if self.status == "dropped" else self.path
 
-    def test(self) -> _Test:
-        return _Test(self.present, self.absent)
+    def test(self) -> _FixTest:
+        return _FixTest(self.present, self.absent)
 
 
 class _FixWork(_Work, kind="fix"):
@@ -5615,7 +5642,7 @@ def _fix(
     return fix.shown(tx)
 
 
-def _reopen_fixes(tx: _Tx, merged: Sequence[_Fix], faults: Mapping[_Test, str | None]) -> None:
+def _reopen_fixes(tx: _Tx, merged: Sequence[_Fix], faults: Mapping[_FixTest, str | None]) -> None:
     undone = [fix for fix in merged if faults[fix.test()]]
     for fix in undone:
         _queue_fix(tx, fix)
@@ -5668,10 +5695,10 @@ class _Revision(NamedTuple):
 
     facts: _Json
     packed: bytes
-    faults: Mapping[_Test, str | None]
+    faults: Mapping[_FixTest, str | None]
 
 
-def _study_revision(old: str, text: str, tests: frozenset[_Test]) -> _Revision:
+def _study_revision(old: str, text: str, tests: frozenset[_FixTest]) -> _Revision:
     content = text.encode()
     changes = _changes(_lines(old), _lines(text))
     facts = {
@@ -6700,7 +6727,8 @@ def _follow_up_reply(tx: _Tx, message: _Json, has_ballots: bool) -> None:
     _settle(tx, _debts(tx, where, id=message["reply_to"]), "consumed")  # by replying to it
     if not tx.is_operator:
         _take_by_replying(tx, thread_id)
-    where = f"thread_id = :id AND +debtor = :me AND {_IS_ASK}"
+    where = f"""thread_id = :id AND +debtor = :me AND {_IS_ASK}
+      AND NOT (SELECT resolved FROM threads WHERE thread_id = :id)"""
     if still_open := ", ".join(ask.ref for ask in _debts(tx, where, id=thread_id)):
         tx.advise("ask_still_open", f"{still_open} stays open until you answer or decline it")
     if not (has_ballots or "audience" in message):
@@ -6853,10 +6881,10 @@ _USAGE_MARK_SECONDS = 3600
 
 def _run_steps(tx: _Tx, steps: Iterator[None]) -> bool:
     """Stops when the call has held the lock for long enough. Says whether all were run."""
-    least = 0  # so that finding its place again is not all that a hold does
+    stop_no_sooner = 0  # in statements, so that finding its place again is not all that it does
     for _ in steps:
-        least = least or tx.call.statements + _STATEMENTS_PER_HOLD // 2
-        if tx.call.has_run_long() and tx.call.statements >= least:
+        stop_no_sooner = stop_no_sooner or tx.call.statements + _STATEMENTS_PER_HOLD // 2
+        if tx.call.has_run_long() and tx.call.statements >= stop_no_sooner:
             return False
     return True
 
@@ -6868,14 +6896,14 @@ def _consequences(tx: _Tx) -> Iterator[None]:
     yield from _end_waits(tx)
     yield from _hand_out_assigned(tx)
     yield from _pass_on_overdue_asks(tx)
-    yield from _follow_waits(tx, "kind IN ('commission', 'ask')", _when_commissions_wait)
+    yield from _update_waiting_states(tx, "kind IN ('commission', 'ask')", _when_commissions_wait)
     yield from _move_fixes_with_claims(tx)
     if _has_work(tx, "state = 'open'"):
         candidates = _candidates(tx)
         yield from _offer_open_work(tx, candidates)
         yield from _offer_tasks(tx, candidates)
     # Last, since an offer is a clock too.
-    yield from _follow_waits(tx, "kind = 'phase'", _when_tracks_wait)
+    yield from _update_waiting_states(tx, "kind = 'phase'", _when_tracks_wait)
 
 
 @_on("review")
@@ -6939,7 +6967,7 @@ def _return_debts(tx: _Tx, gone: str) -> Iterator[None]:
         yield
 
 
-def _relieve(tx: _Tx, seat: str, has_gone: bool) -> Iterator[None]:
+def _take_back_work(tx: _Tx, seat: str, has_gone: bool) -> Iterator[None]:
     """Takes back what is offered to a seat and, if it has gone, all that it owes and holds."""
     for work in _each_work(tx, "offered_to = :seat", seat=seat):
         _withdraw_offer(tx, work)
@@ -6961,7 +6989,7 @@ def _follow_seat_change(tx: _Tx, alarm: _Alarm) -> None:
         where = f"state = 'open' AND kind != 'task' AND stage >= {_THE_ROOM} LIMIT 1"
         for work in _unsettled_work(tx, where):
             work.tell(tx, [seat], work.OFFER_REASON, f"has nobody on it. {work.HOW_TO_TAKE}.")
-    elif not _run_steps(tx, _relieve(tx, seat, _has_gone(member))):
+    elif not _run_steps(tx, _take_back_work(tx, seat, _has_gone(member))):
         _set_alarm(tx, "seat", seat, _AT_ONCE)
 
 

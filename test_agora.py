@@ -1692,27 +1692,60 @@ def test_a_heavy_read_holds_up_no_seat(w, monkeypatch):
     assert len(w.bob.read()) == 1
 
 
-def test_one_seats_heavy_reads_leave_a_reader_for_the_others(w, monkeypatch):
-    begun, may_end = [], threading.Event()
+@contextmanager
+def slow_digests(monkeypatch):
+    """Each seat's `digest` waits, past the gate, until the block ends. Yields who has begun one."""
+    operation = agora._OPERATIONS[SEAT + "digest"]
+    digest, begun, may_end = operation.function, [], threading.Event()
 
-    def digest(tx):
+    def slow_digest(tx):
         begun.append(tx.me)
         assert may_end.wait(20)
-        return {}
+        return digest(tx)
 
-    w.ann.ask("bob")
-    operation = agora._OPERATIONS[SEAT + "digest"]
-    assert operation.fields
-    monkeypatch.setattr(operation, "function", digest)
+    assert operation.fields  # read from the real function
+    monkeypatch.setattr(operation, "function", slow_digest)
     with ThreadPoolExecutor(8) as pool:
-        reads = [pool.submit(w.ann.digest) for _ in range(6)]
         try:
-            until(lambda: begun)
-            assert pool.submit(w.bob.owed).result(20)["count"] == 1
-            assert begun == ["ann"]
+            yield pool, begun
         finally:
             may_end.set()
-    assert [read.result() for read in reads] == [{}] * 6
+
+
+def test_one_seats_heavy_reads_leave_a_reader_for_the_others(w, monkeypatch):
+    w.ann.ask("bob")
+    with slow_digests(monkeypatch) as (pool, begun):
+        reads = [pool.submit(w.ann.digest) for _ in range(5)]
+        until(lambda: begun)
+        assert pool.submit(w.bob.owed).result(20)["count"] == 1 and begun == ["ann"]
+        reads.append(pool.submit(w.cat.digest))
+        until(lambda: len(begun) == 2)
+        assert pool.submit(w.steward.overview).result(20)["seats"]
+    assert all(read.result()["open_asks"] for read in reads)
+
+
+def test_a_heavy_read_shows_nothing_from_after_its_seat_was_removed(w, monkeypatch):
+    with slow_digests(monkeypatch) as (pool, begun):
+        running = pool.submit(w.bob.digest)
+        until(lambda: begun)
+        queued = [pool.submit(w.bob.owed), pool.submit(w.bob.digest)]
+        w.boss.remove(fellow_id="bob")
+        w.ann.plan(tasks=[task("secret")])
+    assert "secret" not in json.dumps([running.result(), queued[0].result()])
+    with refused("out_of_scope"):
+        queued[1].result()
+
+
+def test_a_hub_closes_after_its_heavy_reads_and_refuses_those_that_wait(w, monkeypatch):
+    with slow_digests(monkeypatch) as (pool, begun):
+        running = pool.submit(w.bob.digest)
+        until(lambda: begun)
+        queued = pool.submit(w.bob.digest)
+        closing_hub = pool.submit(w.hub.close)
+        until(lambda: w.hub.closed)
+    assert running.result()["room_id"] == "lab" and closing_hub.result() is None
+    with refused("busy", "stopping"):
+        queued.result()
 
 
 @posix_only
@@ -2759,7 +2792,7 @@ def test_a_plan_changes_only_so_many_started_claims_but_may_repeat_them_all(w):
     with refused("invalid", "started claims") as caught:
         w.boss.plan(tasks=moved)
     assert w.hub.usage["events"] == before
-    first_left = int(re.search(r"from '(\d+)' on", caught.value.message)[1])
+    first_left = int(re.search(r"before '(\d+)'", caught.value.message)[1])
     w.boss.plan(tasks=moved[:first_left])
     assert w.ann.row("claim:0")["paths"][0] == "new/0/0"
 
@@ -2776,6 +2809,32 @@ def test_claims_that_share_a_path_go_to_one_heir_when_their_owner_leaves(w):
     w.ann.claim(name="parked", next_step="go", paths=["a.md"], deputy="cat", after="work")
     w.ann.leave()
     assert [w.cat.row(f"claim:{name}")["owner"] for name in ("work", "parked")] == ["bob", "bob"]
+
+
+def test_a_parked_claim_keeps_its_paths_while_the_task_is_offered_to_its_owner(make):
+    w = make("ann bob")
+    w.bob.claim(name="busy", next_step="go")
+    w.ann.claim(**WORK, paths=["src/"])
+    w.ann.plan(tasks=[task("part", paths=["src/a"])])
+    w.ann.claim(name="work", after=["part"])
+    w.bob.claim(name="busy", status="done")
+    assert statuses(w.bob)["work"] == "parked" and w.ann.take()["key"] == "claim:part"
+
+
+def test_a_task_that_falls_with_another_names_who_cancelled_it(w):
+    w.ann.plan(tasks=[task("a"), task("b", "a")])
+    w.ann.claim(name="a", status="cancelled")
+    with refused("invalid", "cancelled by ann"):
+        w.bob.claim(name="b", next_step="go")
+
+
+def test_a_room_over_its_cap_on_waits_can_shed_them(w):
+    w.ann.plan(tasks=[*map(task, "abcd"), task("x", *"abcd"), task("y", *"abcd")])
+    w.restart(waits_per_room=4)
+    w.ann.plan(tasks=[task("x", "a", "b")])
+    assert w.ann.claim(name="x", after=["a"])["value"]["after"] == ["a"]
+    with refused("full", "waits_per_room"):
+        w.ann.claim(name="x", after=["a", "b"])
 
 
 def test_a_parked_claim_keeps_its_paths_until_the_task_it_waits_for_can_start(w):
@@ -3534,8 +3593,11 @@ def a_claim_takes_every_fix(w):
 
 def a_thread_is_resolved(w):
     thread = asks_in_one_thread(w.ann, 60)
-    yield lambda: w.ann.say(resolves=[thread])
-    assert w.bob.owed()["count"] == w.cat.owed()["count"] == 0
+    w.bob.say("And you?", thread, asks=[{"to": "ann"}])
+    replies = []
+    yield lambda: replies.append(w.ann.say("Enough.", thread, resolves=[thread]))
+    assert "ask_still_open" not in advice(replies[0])
+    assert [seat.owed()["count"] for seat in (w.ann, w.bob, w.cat)] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("restarts", [False, True])
@@ -3565,6 +3627,18 @@ def test_a_long_chain_of_consequences_lets_go_of_the_lock_and_is_finished(w, sto
     assert max(holds) < 900
     if restarts:
         w.restart()
+    assert next(steps, "checked") == "checked"
+
+
+def test_a_chain_of_consequences_that_fills_the_hub_goes_on_when_there_is_room(w):
+    steps = a_plan_is_cancelled(w)
+    cancel = next(steps)
+    w.hub.tend()
+    w.restart(events=w.hub.usage["events"] + 200)
+    assert len(cancel()["cancelled"]) == 600
+    with refused("full", "events"):
+        w.bob.take()
+    w.restart(events=10_000)
     assert next(steps, "checked") == "checked"
 
 
@@ -3667,6 +3741,22 @@ def test_wake_without_a_cursor_and_with_many_reasons(w):
     assert [len(w.bob.reasons()) for _ in range(3)] == [56, 7, 0]
     w.bob.wake(activity="failing")
     assert w.ann.participants()["participants"][1]["activity"] == "failing"
+
+
+def test_a_waiting_wake_runs_again_only_when_a_write_or_a_sweep_rings_its_seat(w, monkeypatch):
+    operation = agora._OPERATIONS[SEAT + "wake"]
+    wake, runs = operation.function, []
+    monkeypatch.setattr(operation, "function", lambda tx, **f: runs.append(1) or wake(tx, **f))
+    w.ann.claim(**WORK, deputy="bob", ttl_seconds=60)
+    with ThreadPoolExecutor() as pool:
+        poll = pool.submit(w.bob.wake, cursor=w.bob.cursor, wait=25)
+        until(lambda: waiting_polls(w) == 1)
+        for _ in range(20):
+            w.ann.ask("cat")
+            until(lambda: waiting_polls(w) == 1)
+        assert len(runs) == 1
+        w.wait(60)
+        assert [reason["kind"] for reason in poll.result(10)["reasons"]] == ["claim_handed"]
 
 
 def test_a_long_poll_returns_for_a_reason_and_for_nothing_else(web):
@@ -4431,7 +4521,7 @@ PASSING_ON = {
     "a fix follows its claim": (agora, "_return_to_raiser", does_nothing),
     "an assigned task is handed over": (agora, "_hand_out_assigned", does_nothing),
     "a ready task rings a seat": (agora, "_offer_tasks", does_nothing),
-    "a parked claim makes way": (agora._Owners, "would_make_way", lambda *arguments: False),
+    "a parked claim makes way": (agora._PathConflicts, "would_make_way", lambda *arguments: False),
 }
 
 

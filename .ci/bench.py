@@ -19,6 +19,8 @@ from bench_hubs import Agora, Compiled, Floor, Hub, Line, Peer, Released
 from bench_report import in_turns, report, seconds_of
 
 ROUNDS = 5
+RATE_ROUNDS = 25  # short ones, since the machine's speed changes from second to second
+RATE_SECONDS = 0.3
 API = Agora.API
 COMPARED = (Agora, Peer, Released, Floor)
 
@@ -30,12 +32,12 @@ def running(kind: type[Hub]) -> Iterator[Hub]:
 
 
 def per_second(jobs: list[Callable[[], object]]) -> float:
-    """Each job repeats on a thread of its own for one second."""
+    """Each job repeats on a thread of its own for RATE_SECONDS."""
     started = time.perf_counter()
 
     def repeat(job: Callable[[], object]) -> int:
         done = 0
-        while time.perf_counter() < started + 1:
+        while time.perf_counter() < started + RATE_SECONDS:
             job()
             done += 1
         return done
@@ -54,9 +56,11 @@ def start() -> None:
             time.sleep(0.5)
             return hub.megabytes()
 
-    ours, peer, old, floor = in_turns(ROUNDS, *(partial(start_ms, kind) for kind in COMPARED))
+    starts = [partial(start_ms, kind) for kind in (*COMPARED, Compiled)]
+    ours, peer, old, floor, compiled = in_turns(ROUNDS, *starts)
     figures = f"{ours:.0f} ms, agorahub {peer:.0f}, 1.0.0 {old:.0f}, floor {floor:.0f}"
     report("start to listening, x agorahub", figures, ours / peer, most=0.25)
+    report("the same from bytecode, x agorahub", f"{compiled:.0f} ms", compiled / peer, most=0.25)
     ours, peer, old, floor = map(megabytes, COMPARED)
     figures = f"{ours:.0f} MB, agorahub {peer:.0f}, 1.0.0 {old:.0f}, floor {floor:.0f}"
     report("idle memory as a script, x agorahub", figures, ours / peer, most=1)
@@ -79,7 +83,7 @@ def rates() -> None:
             ("50-event pages", "page", 1, 18),
         ]:
             measures = [partial(measure, hub, what, clients) for hub in hubs]
-            ours, peer, old, floor = in_turns(ROUNDS, *measures)
+            ours, peer, old, floor = in_turns(RATE_ROUNDS, *measures)
             figures = f"{ours:.0f}/s, agorahub {peer:.0f}, 1.0.0 {old:.0f} ({old / peer:.1f} x), "
             figures += f"floor {floor:.0f} ({floor / peer:.1f} x)"
             report(f"{title}, x agorahub", figures, ours / peer, target)
@@ -103,10 +107,13 @@ def owed() -> None:
             path = hub.paths(bob)["owed"]
             return median(seconds_of(partial(bob.raw, path)) for _ in range(10)) * 1000
 
-    with running(Agora) as agora, running(Peer) as agorahub:
-        converse(agorahub, 10_000), converse(agora, 10_000)
-        ours, peer = in_turns(ROUNDS, partial(once, agora), partial(once, agorahub))
-    report("owed at 10,000, x agorahub", f"{ours:.2f} ms, agorahub {peer:.1f}", peer / ours, 50)
+    with ExitStack() as stack:
+        hubs = [stack.enter_context(running(kind)) for kind in (Agora, Peer, Released)]
+        for hub in sorted(hubs, key=lambda hub: not isinstance(hub, Peer)):  # the slowest first
+            converse(hub, 10_000)
+        ours, peer, old = in_turns(RATE_ROUNDS, *(partial(once, hub) for hub in hubs))
+    figures = f"{ours:.2f} ms, agorahub {peer:.1f}, 1.0.0 {old:.2f} ({peer / old:.0f} x)"
+    report("owed at 10,000, x agorahub", figures, peer / ours, 50)
 
 
 def ms_to_wake(kind: type[Hub]) -> float:
@@ -162,9 +169,10 @@ def hard_files() -> Iterator[tuple[str, list[str]]]:
 def ms_behind_files(kind: type[Hub]) -> float:
     def rewrite(line: Line, path: str, texts: list[str]) -> None:
         file = {"room_id": "lab", "path": path}
-        line.raw(API + "file-put", file | {"text": "seed", "expect_version": 0})
+        seeds = "".join(f"seed {n}\n" for n in range(100))
+        line.raw(API + "file-put", file | {"text": seeds, "expect_version": 0})
         for n in range(100):  # all the merged fixes that a file may have; every other is undone
-            test = {"present": "seed"} if n % 2 else {"absent": texts[0][:4] + "!"}
+            test = {"present": f"seed {n}"} if n % 2 else {"absent": f"{texts[0][:4]}!{n}"}
             line.raw(API + "fix", file | test | {"name": f"{path}-{n}", "status": "merged"})
         for version, text in enumerate(texts, 1):
             line.raw(API + "file-put", file | {"text": text, "expect_version": version})

@@ -19,6 +19,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from bench import hard_files
 from bench_report import report, seconds_of
 from gate import OPERATOR, STEWARD, Caller, Hub, no_caps
 
@@ -30,7 +31,7 @@ NAMES = [f"seat{n}" for n in range(LIMITS.active_leases - 1)]
 TEXT = "The second chapter still contradicts the timeline in the first. " * 3
 WAIT = "wait behind a sweep"
 MOST_MS = 50
-SHOWN = 5  # of each shape, the longest
+SHOWN = 3  # of each shape, the longest
 
 
 class TimedLock:
@@ -245,6 +246,18 @@ def one_seat_holds_all(hub: TimedHub, seats: list[Caller], boss: Caller) -> None
     seats[0].leave()
 
 
+def hardest_files(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
+    """Texts that are slow to compare and to search, each of which undoes every fix."""
+    for number, (_, texts) in enumerate(hard_files()):
+        path = f"{number}.md"
+        seats[0].file_put(path=path, text=large_text("some"), expect_version=0)
+        for n in range(LIMITS.fixes_per_file):
+            test = {"present": f"some line {n:05}", "absent": f"{texts[0][:4]}!{n}"}
+            seats[n % len(seats)].fix(name=f"{number}-{n}", path=path, status="merged", **test)
+        for version, text in enumerate(texts, 1):
+            seats[0].file_put(path=path, text=text, expect_version=version)
+
+
 def many_asks(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
     """Messages with the most asks, of the most seats, for two minutes at the default rate."""
     messages = 2 * LIMITS.sends_per_minute_fellow
@@ -258,7 +271,15 @@ def many_asks(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
     seats[1].wake(cursor=f"{hub.gate.epoch}.0")
 
 
-SHAPES = every_cap, dense_plan, blocked_plan, largest_rows, one_seat_holds_all, many_asks
+SHAPES = (
+    every_cap,
+    dense_plan,
+    blocked_plan,
+    largest_rows,
+    one_seat_holds_all,
+    hardest_files,
+    many_asks,
+)
 
 
 def longest_holds(shape: Callable[[TimedHub, list[Caller], Caller], None]) -> dict[str, float]:

@@ -15,7 +15,7 @@ def report(measure: str, figures: str, value: float, least: float = 0, most: flo
         verdict = f"{'met' if value <= most else 'MISSED':7}(at most {most})"
     else:
         verdict = ""
-    print(f"{measure:44}{value:8.2f}  {verdict:21}  {figures}".rstrip(), flush=True)
+    print(f"{measure:48}{value:8.2f}  {verdict:21}  {figures}".rstrip(), flush=True)
 
 
 def seconds_of(job: Job) -> float:
