@@ -3004,7 +3004,7 @@ def _restore(data: Path, backup: Path) -> Path | None:
 
 _AT_ONCE = _Deadline(0)  # for an alarm that has begun, and goes on before all others
 _NOTICE_LINES = 20
-_NEWS_PER_DELIVERY = 2000  # in one hold of the lock; the rest go into further notices
+_NEWS_PER_DELIVERY = 1000  # in one hold of the lock; the rest go into further notices
 
 
 @dataclass(frozen=True)
@@ -4292,7 +4292,7 @@ def _set_waits(
     claim.after = [each.shown for each in found.values()]
 
 
-def _find_circle(starts: Iterable[str], edges: Mapping[str, Iterable[str]]) -> list[str]:
+def _find_circle(starts: Iterable[str], edges: Callable[[str], Iterable[str]]) -> list[str]:
     """A circle that can be reached from these keys, or []. It follows each edge once."""
     cleared: set[str] = set()
     trail = {"": iter(starts)}  # the keys on the way here, each with its edges still to follow
@@ -4306,7 +4306,7 @@ def _find_circle(starts: Iterable[str], edges: Mapping[str, Iterable[str]]) -> l
             way = list(trail)
             return [*way[way.index(following) :], following]
         elif following not in cleared:
-            trail[following] = iter(edges.get(following, ()))
+            trail[following] = iter(edges(following))
     return []
 
 
@@ -4316,14 +4316,12 @@ def _count_waits(tx: _Tx) -> int:
 
 def _check_waits(tx: _Tx, name: str, keys: Iterable[str], count_before: int) -> None:
     """Refuses the waits that these claims were just given, if they close a circle or pass a cap."""
-    rows = tx.run("SELECT key, ref FROM waits WHERE room_id = :room").fetchall()
-    if len(rows) > max(count_before, tx.limits.waits_per_room):
+    if _count_waits(tx) > max(count_before, tx.limits.waits_per_room):
         raise _full("waits_per_room", "name only the direct prerequisites of each task, or ")
-    awaited = defaultdict(list)
-    for key, ref in rows:
-        awaited[key].append(ref)
-    if circle := _find_circle(keys, awaited):
-        way = " after ".join(repr(key.removeprefix("claim:")) for key in circle[:12])
+    # It goes from each claim to those that wait for it: a new one has few, in any plan.
+    query = "SELECT key FROM waits WHERE room_id = :room AND target = :key"
+    if circle := _find_circle(keys, lambda key: tx.column(query, key=key)):
+        way = " after ".join(repr(key.removeprefix("claim:")) for key in circle[::-1][:12])
         raise _invalid(name, f"that would wait in a circle: {way}; take one of those waits out")
 
 

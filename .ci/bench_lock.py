@@ -39,6 +39,8 @@ class TimedLock:
 
     def __init__(self, lock: Any) -> None:
         self.lock = lock
+        self.acquire = lock.acquire  # for the conditions on which polls would wait
+        self.release = lock.release
         self.label = ""
         self.longest: dict[str, float] = defaultdict(float)
 
@@ -205,6 +207,8 @@ def dense_plan(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
     """Each task waits for the four before it, so a circle or a cancellation runs through all."""
     plan_all(seats[0], lambda n: {"after": [f"task{k}" for k in range(max(0, n - 4), n)]})
     seats[1].claim(name="last", next_step=TEXT, after="task999")
+    with suppress(agora.Refusal):
+        seats[0].plan(tasks=[{"name": "task0", "after": ["last"]}])
     seats[0].claim(name="task0", status="cancelled")
 
 
@@ -269,6 +273,7 @@ def many_asks(hub: TimedHub, seats: list[Caller], boss: Caller) -> None:
     seats[0].send(data={"resolves": threads})
     hub.let_pass("they fall due", *[LIMITS.claim_accept_seconds] * 6)
     seats[1].wake(cursor=f"{hub.gate.epoch}.0")
+    hub.steward.room_close(room_id="lab")
 
 
 SHAPES = (
