@@ -6418,8 +6418,10 @@ def _informal_ballots(tx: _Tx, text: str, parent: str, cast: Collection[str]) ->
     if not (parent or speaks_of_voting or "#" in text):
         return {}
     where = "vote_id IN (SELECT vote_id FROM ballots WHERE vote_id = votes.vote_id AND voter = :me)"
+    votes = _votes(tx, f"closed = 0 AND {where}")
+    votes += _votes(tx, f"vote_id = :parent AND +closed AND {where}", parent=parent)
     ballots = {}
-    for vote in _votes(tx, f"(closed = 0 OR vote_id = :parent) AND {where}", parent=parent):
+    for vote in votes:
         if vote.vote_id in cast:
             continue
         if vote.vote_id == parent and (choice := _choice_in_reply(text, vote.options)):
