@@ -227,7 +227,7 @@ _CAPS = {
         "SELECT count(*) FROM leases WHERE NOT revoked AND expires_at > :now", only_grows=False
     ),
     "rooms": _Cap("SELECT count(*) FROM rooms WHERE NOT closed", only_grows=False),
-    "database_bytes": _Cap("", stops_hub=True),  # SQLite's page count, which no query can give
+    "database_bytes": _Cap("", stops_hub=True),  # last, since no query can give the page count
 }
 _STOPPING_CAPS = [name for name, cap in _CAPS.items() if cap.stops_hub]
 _USAGE = "SELECT " + ", ".join(f"ifnull(({cap.used}), 0)" for cap in _CAPS.values() if cap.used)
@@ -1063,7 +1063,7 @@ class _Seat(NamedTuple):
     powers: str = ""  # those delegated, between spaces
     powers_until: float = 0
     interests: str = "[]"  # JSON
-    scope: Mapping[str, int | None] = {}  # 1 for a room it has joined, 0 if it left, else None
+    scope: Mapping[str, int | None] = {}  # its rooms: 1 if it has joined, 0 if it left, or None
 
     def is_live(self, now: float) -> bool:
         return now < self.expires_at
@@ -2003,7 +2003,8 @@ class _Store:
     """A hub's data directory, locked against a second hub, and its connections."""
 
     def __init__(self, data: Path, limits: _Limits) -> None:
-        self.files = [str(data / _DATABASE), f"{data / _DATABASE}-wal"]
+        self.file = str(data / _DATABASE)
+        self.wal = f"{self.file}-wal"
         with ExitStack() as resources:
             resources.enter_context(closing(_take_directory(data)))
             if (data / _RESTORING).exists() and not (data / _DATABASE).exists():
@@ -2016,7 +2017,7 @@ class _Store:
                 reader = _connect_database(_read_only(data / _DATABASE), uri=True)
                 self.readers[kind].put(_Database(reader))
             resources.callback(self._close_readers)
-            self.opened = [os.stat(file) for file in self.files]
+            self.opened = {path: os.stat(path) for path in (self.file, self.wal)}
             self.resources = resources.pop_all()
         self.has_its_wal = True
 
@@ -2026,20 +2027,20 @@ class _Store:
             reader.connection.close()
             self.readers[kind].put(reader)
 
-    def _is_in_place(self, number: int) -> bool:
+    def _is_in_place(self, path: str) -> bool:
         with suppress(OSError):
-            return os.path.samestat(os.stat(self.files[number]), self.opened[number])
+            return os.path.samestat(os.stat(path), self.opened[path])
         return False
 
     def look_at_wal(self) -> None:
         """Left to the sweeper: on Linux, a stat of the WAL slows the next commit by a tenth."""
-        self.has_its_wal = self._is_in_place(1)
+        self.has_its_wal = self._is_in_place(self.wal)
 
     def free_bytes(self) -> int | None:
         """On its disk. None: the open files have lost their names, so no restart would see them."""
         with suppress(OSError):
-            if self.has_its_wal and self._is_in_place(0) and os.access(self.files[1], os.F_OK):
-                return shutil.disk_usage(self.files[0]).free
+            if self.has_its_wal and self._is_in_place(self.file) and os.access(self.wal, os.F_OK):
+                return shutil.disk_usage(self.file).free
         return None
 
 
