@@ -5043,7 +5043,8 @@ def _take(tx: _Tx) -> _Json:
     rung = work.offered_to if work.kind == "task" else None
     claim = _row(tx, _Claim, work.ref)
     work.steps += 1
-    _clear_way(tx, work, tx.me)
+    if work.state != "held":  # what it was handed holds its paths already
+        _clear_way(tx, work, tx.me)
     _start(tx, claim, work, tx.me)
     _store_claim(tx, claim, work)
     _pass_offer_along(tx, rung)
