@@ -1502,8 +1502,8 @@ def _require_among(name: str, wanted: Iterable[str | None], known: Collection[st
             raise _invalid(name, remedy)
 
 
-def _enter_room(tx: _Tx, room_id: str, must_have_joined: bool = False) -> bool:
-    """Checks the caller's authority over a room, and says whether that room is closed."""
+def _enter_room(tx: _Tx, room_id: str, must_have_joined: bool = False) -> None:
+    """Checks the caller's authority over a room."""
     scope = tx.call.is_closed if tx.me == _STEWARD else tx.call.seats[tx.me].scope
     if room_id not in scope:
         lister = "overview" if tx.me == _STEWARD else "rooms"
@@ -1511,7 +1511,6 @@ def _enter_room(tx: _Tx, room_id: str, must_have_joined: bool = False) -> bool:
     if must_have_joined and not tx.call.seats[tx.me].scope[room_id]:
         raise Refusal("not_joined", f"call `join` with room_id {room_id} first")
     tx.room = room_id
-    return tx.call.is_closed[room_id]
 
 
 def _scope(tx: _Tx, fellow_id: str) -> list[str]:
@@ -1861,8 +1860,8 @@ def _room_close(tx: _CoreTx) -> _Json:
 @_CoreOperation("remove", "write", "joined", power="moderation", audited=True)
 def _remove(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
     """Take this room out of a seat's scope (operators and delegates)."""
-    members = tx.column("SELECT fellow_id FROM members WHERE room_id = :room")
-    _require_among("fellow_id", [fellow_id], tx.call.seats.keys() & members)
+    members = [name for name, seat in tx.call.seats.items() if tx.room in seat.scope]
+    _require_among("fellow_id", [fellow_id], members)
     if tx.call.seats[fellow_id].operator:
         raise Refusal("not_permitted", "only the steward can change an operator's scope")
     _take_out_of_scope(tx, fellow_id)
@@ -2167,10 +2166,9 @@ class _Hub:
             self._look_at_disk()
         tx = self._begin(caller, moment, op.writes, request)
         fields = dict(request.fields)
-        is_closed = False
         if op.room:
             room_id = fields.pop("room_id", None) or fields["vote_id"].partition("#")[0]
-            is_closed = _enter_room(tx, room_id, op.room == "joined")
+            _enter_room(tx, room_id, op.room == "joined")
             tx.for_rules.room = room_id
         if op.power:
             _require_power(tx, op.power)
@@ -2179,7 +2177,7 @@ class _Hub:
                 raise Refusal("key_retired", "resolve-send retired this key; send with a new one")
             return record["reply"]
         if op.writes:
-            self._check_open(op, tx, caller, is_closed)
+            self._check_open(op, tx, caller)
         rates = () if request.has_waited else op.rates  # a long poll pays once
         windows = self.vault.rates.check(rates, self.limits, moment.tick, tx.me, tx.room)
         reply = self._run(request, tx, caller, fields)
@@ -2213,8 +2211,8 @@ class _Hub:
             call.may_wait = not self.closing and time.monotonic() < request.give_up
         return tx
 
-    def _check_open(self, op: _Operation, tx: _CoreTx, caller: _Seat, room_is_closed: bool) -> None:
-        if op.effect == "write" and room_is_closed:
+    def _check_open(self, op: _Operation, tx: _CoreTx, caller: _Seat) -> None:
+        if op.effect == "write" and tx.call.is_closed.get(tx.room):
             raise Refusal("room_closed", f"{tx.room} is closed and read-only; use another room")
         is_barred = self.free_bytes is None or (caller.paused and op.effect == "exit")
         if tx.call.stoppage and (op.effect == "write" or is_barred):
@@ -3590,7 +3588,7 @@ def _update_waiting_states(
         for ref, holder, state in pieces:
             if should_wait(ref, holder) != (state == "waiting"):
                 (work,) = _find_work(tx, "ref = :ref", ref=ref)
-                work.follow_wait(tx, should_wait(ref, holder))
+                work.follow_wait(tx, should_wait=state != "waiting")
                 yield
 
 
@@ -3647,7 +3645,7 @@ def _offer(tx: _Tx, work: _Work, candidates: Sequence[_Member]) -> None:
     news = f"has nobody on it. {work.HOW_TO_TAKE}: {work.offered_to or 'any seat'} is asked first."
     work.tell(tx, rung, work.OFFER_REASON, news)
     if work.stage == _THE_ROOM:
-        operators = [name for name in _operators(tx) if name in _member_names(tx)]
+        operators = set(_operators(tx)).intersection(_member_names(tx))
         work.tell(tx, operators, "work_unheld", "has nobody on it. The room has been rung.")
 
 
@@ -5028,6 +5026,16 @@ def _pass_offer_along(tx: _Tx, seat: str | None) -> None:
             _offer_task(tx, task, seat)
 
 
+def _begin_work(tx: _Tx, work: _Work, seat: str) -> _Claim:
+    """Starts what was found best for a seat, as it stands."""
+    if work.state != "held":  # what it was handed holds its paths already
+        _clear_way(tx, work, seat)
+    claim = _row(tx, _Claim, work.ref)
+    _start(tx, claim, work, seat)
+    _store_claim(tx, claim, work)
+    return claim
+
+
 @_Operation("take", "write", "joined")
 def _take(tx: _Tx) -> _Json:
     """Claim the best ready task in one step, with the results of those before it."""
@@ -5041,12 +5049,8 @@ def _take(tx: _Tx) -> _Json:
             "advice": advice,
         }
     rung = work.offered_to if work.kind == "task" else None
-    claim = _row(tx, _Claim, work.ref)
     work.steps += 1
-    if work.state != "held":  # what it was handed holds its paths already
-        _clear_way(tx, work, tx.me)
-    _start(tx, claim, work, tx.me)
-    _store_claim(tx, claim, work)
+    claim = _begin_work(tx, work, tx.me)
     _pass_offer_along(tx, rung)
     _note_progress(tx)
     return claim.shown(tx) | {"results": _results_before(tx, claim)}
@@ -5109,14 +5113,6 @@ def _is_free(tx: _Tx, seat: str) -> bool:
     return not tx.one(query, seat=seat)
 
 
-def _hand_over(tx: _Tx, task: _Work, seat: str) -> None:
-    _clear_way(tx, task, seat)
-    claim = _row(tx, _Claim, task.ref)
-    _start(tx, claim, task, seat)
-    _store_claim(tx, claim, task)
-    task.tell(tx, [seat], "claim_handed", "is ready, and yours.", bare=True)
-
-
 def _hand_out_assigned(tx: _Tx) -> Iterator[None]:
     """A ready task goes to its owner once that seat is free. A silent seat's are open."""
     query = """SELECT DISTINCT holder FROM work WHERE room_id = :room AND kind = 'task'
@@ -5133,7 +5129,8 @@ def _hand_out_assigned(tx: _Tx) -> Iterator[None]:
         elif _is_free(tx, seat):
             backlog = backlog or _task_backlog(tx, _IS_ASSIGNED)
             if best := next(backlog.startable(seat), None):
-                _hand_over(tx, best, seat)
+                _begin_work(tx, best, seat)
+                best.tell(tx, [seat], "claim_handed", "is ready, and yours.", bare=True)
                 backlog = None
                 yield
 
@@ -5196,7 +5193,7 @@ def _offer_tasks(tx: _Tx, candidates: Sequence[_Member]) -> Iterator[None]:
 
 
 def _has_unfinished_tasks(tx: _Tx) -> bool:
-    return _has_work(tx, "kind IN ('claim', 'task')")
+    return bool(tx.one(f"SELECT 1 {_UNFINISHED_TASKS}"))
 
 
 class _TrackWork(_Work, kind="phase"):
