@@ -1,20 +1,84 @@
 """A stand-in model on loopback that speaks the three providers' streaming formats.
 
 It has no wit of its own: a test gives it one generator a turn, which yields tool calls and is sent
-each result. It counts the usage that it reports, so that a ledger can be checked against it.
+each result, or raises a Failure, which each provider words in its own way. It counts the usage that
+it reports, so that a ledger can be checked against it.
 """
 
 import json
 import re
+import shlex
 import threading
+import time
 from collections import Counter, defaultdict
 from contextlib import suppress
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
 INPUT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS = 1000, 200, 30
 TOKENS_A_REPLY = INPUT_TOKENS + CACHED_TOKENS + OUTPUT_TOKENS
 PROMPT = re.compile(r"You are the seat ([\w-]+) in an Agora hub")
+
+
+class Failure(Exception):
+    """What a provider answers in place of a reply. It reports no usage."""
+
+
+@dataclass
+class BadLogin(Failure):
+    message: str = "That API key is revoked."
+
+
+class RateLimit(Failure):
+    """A 429 that names no time."""
+
+
+@dataclass
+class UsageLimit(Failure):
+    """A subscription's 429."""
+
+    resets_at: float  # as time.time() counts
+
+    def seconds_left(self):
+        return max(1, round(self.resets_at - time.time()))
+
+
+class Down(Failure):
+    """A 500."""
+
+
+class Overloaded(Failure):
+    """A 529, or a 503."""
+
+
+class TooLong(Failure):
+    """The conversation has outgrown the model's context."""
+
+
+@dataclass
+class Hang(Failure):
+    """No answer. The line is dropped after `seconds`, or when the stand-in is closed."""
+
+    seconds: float = 60
+
+
+@dataclass
+class Read:
+    """This and the next two are calls of whichever tool the host has for the purpose."""
+
+    path: str
+
+
+@dataclass
+class Write:
+    path: str
+    text: str
+
+
+@dataclass
+class Shell:
+    command: str
 
 
 def strings_in(value):
@@ -32,8 +96,53 @@ def tool_named(operation, names):
     return next(name for name in names if re.fullmatch(pattern, name))
 
 
+def as_json(status, body, headers=None):
+    return status, {"Content-Type": "application/json"} | (headers or {}), json.dumps(body)
+
+
+def as_stream(events):
+    frames = [f"data: {json.dumps(event)}\n\n" for event in events]
+    names = [f"event: {event['type']}\n" if "type" in event else "" for event in events]
+    return 200, {"Content-Type": "text/event-stream"}, "".join(map(str.__add__, names, frames))
+
+
 class Anthropic:
     history = "messages"
+
+    def own_tool(self, call):
+        match call:
+            case Read(path):
+                return "Read", {"file_path": str(path)}
+            case Write(path, text):
+                return "Write", {"file_path": str(path), "content": text}
+            case Shell(command):
+                return "Bash", {"command": command}
+        return call
+
+    def refusal(self, failure):
+        def error(status, kind, message, headers=None):
+            body = {"type": "error", "error": {"type": kind, "message": message}}
+            return as_json(status, body, headers)
+
+        limited = "This request would exceed your account's rate limit. Please try again later."
+        match failure:
+            case BadLogin(message):
+                return error(401, "authentication_error", message)
+            case RateLimit():
+                return error(429, "rate_limit_error", limited)
+            case UsageLimit(resets_at):
+                limit = {"status": "rejected", "reset": int(resets_at)}
+                limit |= {"representative-claim": "five_hour", "overage-status": "rejected"}
+                headers = {f"anthropic-ratelimit-unified-{key}": limit[key] for key in limit}
+                headers["retry-after"] = failure.seconds_left()
+                return error(429, "rate_limit_error", limited, headers)
+            case Down():
+                return error(500, "api_error", "Internal server error")
+            case Overloaded():
+                return error(529, "overloaded_error", "Overloaded")
+            case TooLong():
+                message = "prompt is too long: 1000431 tokens > 1000000 maximum"
+                return error(400, "invalid_request_error", message)
 
     def events(self, request, call, number):
         block = {"type": "text", "text": ""}
@@ -58,6 +167,41 @@ class Anthropic:
 
 class OpenAI:
     history = "input"
+
+    def own_tool(self, call):
+        match call:
+            case Read(path):
+                return "exec_command", {"cmd": f"cat {shlex.quote(str(path))}"}
+            case Write(path, text):
+                lines = "".join(f"+{line}\n" for line in text.splitlines())
+                return "apply_patch", f"*** Begin Patch\n*** Add File: {path}\n{lines}*** End Patch"
+            case Shell(command):
+                return "exec_command", {"cmd": command, "yield_time_ms": 30_000}
+        return call
+
+    def refusal(self, failure):
+        def error(status, message, **fields):
+            return as_json(status, {"error": {"message": message, **fields}})
+
+        match failure:
+            case BadLogin(message):
+                return error(401, message, type="invalid_request_error", code="invalid_api_key")
+            case RateLimit():
+                message = "Rate limit reached on tokens per min (TPM)."
+                return error(429, message, type="tokens", code="rate_limit_exceeded")
+            case UsageLimit(resets_at):
+                fields = {"type": "usage_limit_reached", "plan_type": "plus"}
+                fields |= {"resets_at": int(resets_at), "resets_in_seconds": failure.seconds_left()}
+                return error(429, "The usage limit has been reached", **fields)
+            case Down():
+                message = "The server had an error while processing your request."
+                return error(500, message, type="server_error")
+            case Overloaded():
+                return error(503, "The server is overloaded.", code="server_is_overloaded")
+            case TooLong():
+                message = "Your input exceeds the context window of this model."
+                response = {"error": {"code": "context_length_exceeded", "message": message}}
+                return as_stream([{"type": "response.failed", "response": response}])
 
     def events(self, request, call, number):
         text = [{"type": "output_text", "text": "Done."}]
@@ -85,6 +229,46 @@ class OpenAI:
 class Google:
     history = "contents"
 
+    def own_tool(self, call):
+        match call:
+            case Read(path):
+                return "read_file", {"file_path": str(path)}
+            case Write(path, text):
+                return "write_file", {"file_path": str(path), "content": text}
+            case Shell(command):
+                return "run_shell_command", {"command": command}
+        return call
+
+    def refusal(self, failure):
+        def error(code, status, message, **fields):
+            fields |= {"code": code, "message": message, "status": status}
+            return as_json(code, {"error": fields})
+
+        match failure:
+            case BadLogin(message):
+                return error(401, "UNAUTHENTICATED", message)
+            case RateLimit():
+                message = "Resource has been exhausted (e.g. check quota)."
+                return error(429, "RESOURCE_EXHAUSTED", message)
+            case UsageLimit():
+                left = failure.seconds_left()
+                span = f"{left // 3600}h{left // 60 % 60}m{left % 60}s"
+                span = span.removeprefix("0h").removeprefix("0m")
+                message = "You have exhausted your capacity on this model. "
+                message += f"Your quota will reset after {span}."
+                kind = "type.googleapis.com/google.rpc."
+                cause = {"reason": "QUOTA_EXHAUSTED", "domain": "cloudcode-pa.googleapis.com"}
+                details = [{"@type": kind + "ErrorInfo"} | cause]
+                details += [{"@type": kind + "RetryInfo", "retryDelay": f"{left}s"}]
+                return error(429, "RESOURCE_EXHAUSTED", message, details=details)
+            case Down():
+                return error(500, "INTERNAL", "An internal error has occurred.")
+            case Overloaded():
+                return error(503, "UNAVAILABLE", "The model is overloaded. Please try again later.")
+            case TooLong():
+                message = "The input token count (1048999) exceeds the maximum number of tokens "
+                return error(400, "INVALID_ARGUMENT", message + "allowed (1048576).")
+
     def events(self, request, call, number):
         part = {"text": "Done."}
         if call:
@@ -111,17 +295,16 @@ class Handler(BaseHTTPRequestHandler):
         if not providers:
             return self.send_error(404)
         try:
-            events = self.server.answer(providers[0], json.loads(body))
-        except PermissionError as refusal:
-            error = {"type": "authentication_error", "code": 401, "message": str(refusal)}
-            return self.reply(401, "application/json", json.dumps({"error": error}))
-        frames = [f"data: {json.dumps(event)}\n\n" for event in events]
-        names = [f"event: {event['type']}\n" if "type" in event else "" for event in events]
-        self.reply(200, "text/event-stream", "".join(map(str.__add__, names, frames)))
+            self.reply(*as_stream(self.server.answer(providers[0], json.loads(body))))
+        except Hang as hang:
+            self.server.closing.wait(hang.seconds)
+        except Failure as failure:
+            self.reply(*providers[0].refusal(failure))
 
-    def reply(self, status, kind, text):
+    def reply(self, status, headers, text):
         self.send_response(status)
-        self.send_header("Content-Type", kind)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
         self.send_header("Content-Length", str(len(text.encode())))
         with suppress(ConnectionError):  # the host was stopped while it waited
             self.end_headers()
@@ -132,8 +315,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class StandIn(ThreadingHTTPServer):
-    """`script(seat)` makes a turn's generator. It yields (tool, arguments), or None to end its
-    reply, and is sent the text that the host has added since. Its PermissionError is a 401."""
+    """`script(seat)` makes a turn's generator. It yields (tool, arguments), a Read, a Write, a
+    Shell, or None to end its reply, and is sent the text that the host has added since.
+
+    It may raise a Failure; PermissionError is a BadLogin. When a host tries a turn's first request
+    again, the script starts again. A later request fails the same way until the next turn."""
 
     def __init__(self, script):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -144,6 +330,8 @@ class StandIn(ThreadingHTTPServer):
         self.lengths = {}  # seat: how many items its conversation had at the last request
         self.prompts = defaultdict(list)  # seat: for each turn, how many its conversation held
         self.tokens = Counter()  # seat: the usage reported
+        self.failures = {}  # seat: what ended its latest turn, after a good request
+        self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def answer(self, provider, request):
@@ -153,19 +341,35 @@ class StandIn(ThreadingHTTPServer):
         if not (seats and has_tools):  # a host's own errand, such as naming the conversation
             return provider.events(request, None, next(self.numbers))
         seat = seats[-1]
-        added = "\n".join(strings_in(history[self.lengths.get(seat, 0) :]))
-        if not added or PROMPT.search(added):
+        length = self.lengths.get(seat, 0)
+        if (
+            seat in self.failures
+            and len(history) >= length
+            and len(seats) == self.prompts[seat][-1]
+        ):
+            raise self.failures[seat]
+        added = "\n".join(strings_in(history[length:]))
+        if self.failures.pop(seat, None) or not added or PROMPT.search(added):
             self.prompts[seat].append(len(seats))
             self.turns[seat] = self.script(seat)
             added = None
         self.lengths[seat] = len(history)
-        try:
-            call = self.turns[seat].send(added)
-        except StopIteration:
-            call = None
+        call = self.next_call(seat, added)
         self.tokens[seat] += TOKENS_A_REPLY
-        return provider.events(request, call, next(self.numbers))
+        return provider.events(request, provider.own_tool(call), next(self.numbers))
+
+    def next_call(self, seat, added):
+        try:
+            return self.turns[seat].send(added)
+        except StopIteration:
+            return None
+        except (Failure, PermissionError) as error:
+            failure = error if isinstance(error, Failure) else BadLogin(str(error))
+            if added is not None:
+                self.failures[seat] = failure
+            raise failure from None
 
     def close(self):
+        self.closing.set()
         self.shutdown()
         self.server_close()
