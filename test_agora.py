@@ -5,6 +5,7 @@ AGORA_LONG=1 makes the seeded fault and property tests run far longer.
 
 import ast
 import base64
+import builtins
 import gc
 import hashlib
 import http.client
@@ -354,7 +355,7 @@ def follow(seat, row, **changes):
 
 
 def waiting_polls(w):
-    return sum(len(bell._waiters) for bell in list(w.hub.bells.values()))
+    return w.hub.waiting.total()
 
 
 ROOMY = NO_RATES | dict.fromkeys(["events", "idempotency_records", "database_bytes"], 10**9)
@@ -393,6 +394,7 @@ BANNERS = {
     if line.startswith("# ==== ")
 }
 CORE_ENDS = BANNERS["The trusted core ends here"]
+HUB_SOURCE = SOURCE[: SOURCE.index("# ==== The hub ends here")]
 
 
 def top_level_names():
@@ -410,21 +412,116 @@ def top_level_names():
     return names
 
 
-def test_each_section_rests_only_on_those_above_and_the_hub_reaches_nowhere():
-    banners, hub_ends, defined = list(BANNERS.values()), BANNERS["The guide"], top_level_names()
-    outward = {"subprocess", "HTTPConnection", "HTTPSConnection", "create_connection", "system"}
+def test_each_section_rests_only_on_those_above():
+    defined = top_level_names()
     for node in ast.walk(ast.parse(SOURCE)):
-        name = getattr(node, "id", None) or getattr(node, "attr", None)
-        if isinstance(node, ast.Name) and name in defined:
-            assert not any(node.lineno < line < defined[name] for line in banners), name
-        if name in outward | {"eval", "exec", "popen", "fork", "urlopen"}:
-            assert name in outward and node.lineno > hub_ends
+        if isinstance(node, ast.Name) and node.id in defined:
+            assert not any(node.lineno < line < defined[node.id] for line in BANNERS.values()), (
+                node.id
+            )
+
+
+# All that the hub may use. The first modules only compute, so any of their names will do.
+PURE_MODULES = """bisect collections collections.abc contextlib copy dataclasses difflib errno
+  functools graphlib hashlib heapq hmac itertools json math operator queue re secrets statistics
+  string time traceback types typing unicodedata urllib.parse zlib""".split()
+ALLOWED_NAMES = {
+    "builtins": """BrokenPipeError ConnectionError Exception FileExistsError FileNotFoundError
+      OSError OverflowError PermissionError RecursionError TimeoutError TypeError UnicodeError
+      ValueError abs all any ascii bool bytearray bytes callable chr dict enumerate filter float
+      frozenset getattr int isinstance iter len list map max min next object property range repr
+      reversed round set setattr sorted str sum super tuple type vars zip""",
+    "http.server": "BaseHTTPRequestHandler ThreadingHTTPServer",
+    "inspect": "signature",
+    "io": "BufferedReader RawIOBase StringIO",
+    "os": "O_RDONLY W_OK access close fsync name open path rename stat sysconf",
+    "pathlib": "Path",
+    "selectors": "DefaultSelector EVENT_READ",
+    "shutil": "disk_usage",
+    "socket": """AF_INET AF_INET6 IPPROTO_IPV6 IPPROTO_TCP IPV6_V6ONLY SHUT_RDWR SHUT_WR TCP_NODELAY
+      socket socketpair""",
+    "socketserver": "TCPServer",
+    "sqlite3": """Connection Cursor Error OperationalError Row SQLITE_DELETE SQLITE_DENY
+      SQLITE_FUNCTION SQLITE_INSERT SQLITE_OK SQLITE_READ SQLITE_SELECT SQLITE_UPDATE
+      complete_statement connect sqlite_version sqlite_version_info""",
+    "ssl": "PROTOCOL_TLS_SERVER SSLContext SSLError SSLSocket",
+    "sys": "exit maxunicode version_info",
+    "threading": "Condition Event Lock Thread",
+}
+
+
+def names_from_outside(source):
+    """Each as (module, name). A module that is used in any other way gives the name `*`."""
+    nodes = list(ast.walk(ast.parse(source)))
+    modules = {
+        a.asname or a.name: a.name for n in nodes if isinstance(n, ast.Import) for a in n.names
+    }
+    attributes = {n.value: n.attr for n in nodes if isinstance(n, ast.Attribute)}
+    arguments = {n.arg for n in nodes if isinstance(n, ast.arg)} | {"help"}
+    yield from ((module, "") for module in modules.values())
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom):
+            yield from ((node.module, alias.name) for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "socket.socket":
+            yield "socket", "a new socket"
+        elif isinstance(node, ast.Name) and node.id in modules:
+            yield modules[node.id], attributes.get(node, "*")
+        elif isinstance(node, ast.Name) and hasattr(builtins, node.id) and node.id not in arguments:
+            yield "builtins", node.id
+
+
+def beyond_what_is_allowed(source):
+    allowed = {(m, name) for m, names in ALLOWED_NAMES.items() for name in ["", *names.split()]}
+    return {used for used in names_from_outside(source) if used[0] not in PURE_MODULES} - allowed
+
+
+def test_the_hub_uses_nothing_that_starts_a_process_or_opens_a_connection():
+    assert beyond_what_is_allowed(HUB_SOURCE) == set()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "os.posix_spawn",
+        "os.execve",
+        "from os import fork",
+        "import subprocess",
+        "getattr(os, 'system')",
+        "socket.socket().connect",
+        "socket.create_connection",
+        "__import__('pty')",
+        "eval('1')",
+    ],
+)
+def test_that_guard_notices(line):
+    assert beyond_what_is_allowed(f"import os, socket\n{line}")
+
+
+def test_the_file_cut_off_at_the_hubs_end_is_a_whole_hub(web):
+    ask_id = web.ann.say("Well?", asks=[{"to": "bob", "due_seconds": 1, "default": "Yes."}])
+    web.close()
+    assert not re.search("<script|<html", HUB_SOURCE)
+    (web.data.parent / "hub.py").write_text(HUB_SOURCE, "utf-8")
+    code = "import hub; s = hub.serve('data', port=0, config='limits.json'); "
+    code += "print(s.url, flush=True); input()"
+    with hub_process(
+        cwd=web.data.parent, program=[sys.executable, "-c", code], stdin=subprocess.PIPE
+    ) as hub:
+        web.port = hub.port
+        web.steward.extend(fellow_id="ann")
+        (answer,) = until(lambda: web.ann.owed()["to_consume"])  # which takes a sweep
+        assert answer["thread_id"] == ask_id["thread_id"]
+        routes = json.loads(fetch(hub.port, "GET", "/openapi.json")[2])["paths"]
+        assert set(routes) == set(agora._OPERATIONS)
+        assert b"GUIDE" in fetch(hub.port, "GET", "/agora-client-guide.txt")[2]
+        for path in "/agora", "/agora-client.zip":
+            assert b"the hub alone" in fetch(hub.port, "GET", path)[2]
 
 
 def test_the_docstring_names_real_sections_and_functions():
     contents = " ".join(agora.__doc__.split())
     for title, line in BANNERS.items():
-        assert title in contents or line == CORE_ENDS or line >= BANNERS["The guide"]
+        assert title in contents or line == CORE_ENDS or line >= BANNERS["The hub ends here"]
     assert CORE_ENDS < 3000
     keepers = re.findall(r"(?<!\w)(_\w+)(?:\.(\w+))?", agora.__doc__)
     assert len(keepers) > 14
@@ -860,6 +957,28 @@ def test_every_commit_is_synced(w):
     assert w.hub.db.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
 
 
+def test_an_old_sqlite_is_refused_with_the_version_needed(w, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 29, 0))
+    with pytest.raises(agora.SetupError, match=r"SQLite 3\.30"):
+        w.restart()
+
+
+def test_a_damaged_or_read_only_database_is_refused_with_the_remedy(w, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda *_: False)  # root may write anything
+        with pytest.raises(agora.SetupError, match=r"agora\.db; make it writable.*read-only"):
+            w.restart()
+    (w.data / "agora.db").write_text("not a database" * 100)
+    with pytest.raises(agora.SetupError, match=r"`restore` a backup.*not a database"):
+        w.start()
+
+
+def test_the_drafts_of_a_killed_upgrade_are_cleared_away(w):
+    drafts = [agora._draft_for(w.data / name) for name in ("format-1.db", "restoring.db")]
+    w.restart()
+    assert not any(map(Path.exists, drafts))
+
+
 @posix_only
 def test_a_file_that_is_renamed_into_place_is_followed_by_a_sync_of_its_directory(w, monkeypatch):
     synced = []
@@ -885,9 +1004,9 @@ def test_a_later_format_is_reached_by_a_migration_that_runs_whole_or_not_at_all(
         w.restart()
     divisor = 1
     w.start()
-    assert w.hub.db.execute("PRAGMA user_version").fetchone()[0] == 3
+    assert w.hub.db.execute("PRAGMA user_version").fetchone()[0] == 4
     assert w.bob.read()[0]["text"] == "kept"
-    (aside,) = w.data.glob("format-2*.db")
+    (aside,) = w.data.glob("format-3*.db")
     assert "1 events" in agora._verify(aside)
 
 
@@ -1971,7 +2090,7 @@ def test_tls_with_an_idle_client_and_a_private_certificate(tmp_path, run):
             run("admit", "wary", "--url", by_name, *admit)
             run("admit", "misled", "--url", server.url, "--ca", cert, *admit)
             for seat in "local", "far":
-                assert "count: 0" in run("owed", "--seat", seat, *data)
+                assert "Nothing is owed" in run("owed", "--seat", seat, *data)
             for seat in "wary", "misled":
                 assert "CERTIFICATE_VERIFY_FAILED" in run("owed", "--seat", seat, *data, ok=False)
     assert ssl.PEM_cert_to_DER_cert(json.loads((data[1] / "seats/far.json").read_text())["ca"])
@@ -2124,6 +2243,12 @@ def test_an_earlier_head_hash_shows_a_log_that_was_cut_short(w, run):
             "a file",
         ),
         ("UPDATE rows SET value = '2'", "the row 'k'"),
+        ("UPDATE rows SET updated_by = 'bob'", "the row 'k'"),
+        ("UPDATE rows SET updated_at = 'never'", "the row 'k'"),
+        ("UPDATE rows SET live = 1", "the row 'k'"),
+        ("UPDATE rows SET kind = 'fix'", "the row 'k'"),
+        ("UPDATE events SET asker = 'bob' WHERE seq = 1", "event 1"),
+        ("UPDATE events SET acknowledges = 1 WHERE seq = 1", "event 1"),
         ("UPDATE rows SET version = 2, value = '2'", "a row"),
         ("UPDATE events SET withheld = 1 WHERE seq = 1", "withheld mark of event 1"),
         ("UPDATE events SET withheld = 0", "withheld mark of event 2"),
@@ -2265,6 +2390,17 @@ def test_incident_the_orchestrator_is_the_bottleneck(w):
     w.cat.phase(track="story", status="complete")
     w.wait(4000)
     assert w.cat.row("phase:story")["steward"] == "cat"
+
+
+def test_a_hub_that_one_seat_has_filled_shows_the_whole_remedy(make):
+    w = make(events=50)
+    for _ in range(48):
+        w.bob.say("flood")
+    w.ann.say("x")
+    w.ann.say("x")
+    remedy = needs(w)["full"]["detail"]
+    assert "limits events=100" in remedy
+    assert "revoke --fellow-id bob" in remedy
 
 
 @pytest.mark.parametrize("how", ["leave", "revoke", "remove", "expire"])
@@ -2781,20 +2917,16 @@ def test_a_track_waits_only_for_its_own_tasks_and_its_stewards_own_asks(w):
     assert w.cat.row("phase:t")["steward"] == "bob"
 
 
-def test_a_plan_changes_only_so_many_started_claims_but_may_repeat_them_all(w):
-    tasks = [task(str(n), paths=[f"old/{n}/{k}" for k in range(8)]) for n in range(40)]
+def test_one_plan_revises_every_started_claim_and_a_repeat_logs_nothing(w):
+    tasks = [task(str(n), paths=[f"old/{n}/{k}" for k in range(8)]) for n in range(60)]
     w.boss.plan(tasks=tasks)
     for _ in tasks:
         w.ann.take()
     before = w.hub.usage["events"]
     w.boss.plan(tasks=tasks)
-    moved = [task(str(n), paths=[f"new/{n}/{k}" for k in range(8)]) for n in range(40)]
-    with refused("invalid", "started claims") as caught:
-        w.boss.plan(tasks=moved)
     assert w.hub.usage["events"] == before
-    first_left = int(re.search(r"before '(\d+)'", caught.value.message)[1])
-    w.boss.plan(tasks=moved[:first_left])
-    assert w.ann.row("claim:0")["paths"][0] == "new/0/0"
+    w.boss.plan(tasks=[task(str(n), paths=[f"new/{n}/{k}" for k in range(8)]) for n in range(60)])
+    assert w.ann.row("claim:59")["paths"][0] == "new/59/0"
 
 
 def test_a_plan_cannot_move_a_started_claim_onto_another_seats_paths(w):
@@ -3014,69 +3146,6 @@ def test_text_is_kept_byte_for_byte_and_an_edit_may_be_large(w):
     w.bob.file_edit(path="doc.md", edits=[{"old": "one", "new": "x" * 200_000}])
     assert w.cat.file(path="doc.md")["text"] == f"\ufeff{'x' * 200_000}\r\ntwo words\r\n"
     assert [w.cat.files()["files"][0][name] for name in ("words", "lines")] == [3, 2]
-
-
-@contextmanager
-def overtaken(monkeypatch, *writes):
-    """Runs one of these during each study of a file's new text. Under the lock, it would hang."""
-    study, pending, is_inside = agora._study_revision, list(writes), []
-
-    def slow_study(*arguments):
-        if pending and not is_inside:
-            is_inside.append(True)
-            pool.submit(pending.pop(0)).result(20)
-            is_inside.clear()
-        return study(*arguments)
-
-    with ThreadPoolExecutor(1) as pool, monkeypatch.context() as patch:
-        patch.setattr(agora, "_study_revision", slow_study)
-        yield
-    assert not pending
-
-
-def edit(seat, old, new, **more):
-    return seat.file_edit(path="doc.md", edits=[{"old": old, "new": new}], **more)
-
-
-def test_a_write_that_is_overtaken_while_its_text_is_studied_loses_nothing(w, monkeypatch):
-    w.ann.put("one\ntwo\n")
-    with overtaken(monkeypatch, lambda: edit(w.bob, "two", "2\n2")):
-        reply = edit(w.ann, "one", "1")
-    assert (reply["version"], reply["lines"], reply["lines_added"]) == (3, 3, 1)
-    assert w.cat.file(path="doc.md")["text"] == "1\n2\n2\n"
-    with overtaken(monkeypatch, lambda: w.bob.put("bob's")), refused("version_conflict"):
-        w.ann.put("ann's")
-    assert agora._verify(w.data / "agora.db").startswith("ok")
-
-
-def test_a_fix_merged_while_a_text_is_studied_is_checked_against_it(w, monkeypatch):
-    w.ann.put("right")
-    fix = {"name": "f", "path": "doc.md", "present": "right", "status": "merged"}
-    with overtaken(monkeypatch, lambda: w.bob.fix(**fix)):
-        assert "fix_reopened" in advice(w.ann.put("wrong"))
-
-
-def test_a_write_that_its_own_repeat_overtakes_happens_once(w, monkeypatch):
-    w.ann.put("a")
-    with overtaken(monkeypatch, lambda: edit(w.ann, "a", "ab", idempotency_key="k")):
-        assert edit(w.ann, "a", "ab", idempotency_key="k")["version"] == 2
-    assert w.bob.file(path="doc.md")["text"] == "ab"
-
-
-def test_a_write_that_is_overtaken_again_and_again_ends_under_the_lock(w, monkeypatch):
-    w.ann.put("mine\nend")
-    study, held = agora._study_revision, []
-
-    def slow_study(old, text, tests):
-        if "ours" in text:
-            held.append(w.hub.lock.locked())
-            if not held[-1]:
-                edit(w.bob, "end", "more\nend")
-        return study(old, text, tests)
-
-    monkeypatch.setattr(agora, "_study_revision", slow_study)
-    assert edit(w.ann, "mine", "ours")["version"] == 5
-    assert held == [False, False, False, True]
 
 
 # ==== Votes =======================================================================================
@@ -3525,22 +3594,6 @@ def test_an_operators_message_wakes_the_room_unless_it_only_asks_or_answers(w):
 # ==== What follows a write ========================================================================
 
 
-@contextmanager
-def holds_of(w):
-    """How many statements SQLite ran in each transaction, as a stand-in for its time."""
-    holds = []
-
-    def note(statement):
-        if statement.startswith("BEGIN"):
-            holds.append(0)
-        elif w.hub.db.in_transaction:
-            holds[-1] += 1
-
-    w.hub.db.set_trace_callback(note)
-    yield holds
-    w.hub.db.set_trace_callback(None)
-
-
 def plan_many(seat, number, **terms):
     tasks = [task(str(n), **terms) for n in range(number)]
     for first in range(0, number, 100):
@@ -3600,7 +3653,6 @@ def a_thread_is_resolved(w):
     assert [seat.owed()["count"] for seat in (w.ann, w.bob, w.cat)] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize(
     "story",
     [
@@ -3612,59 +3664,28 @@ def a_thread_is_resolved(w):
         a_thread_is_resolved,
     ],
 )
-def test_a_long_chain_of_consequences_lets_go_of_the_lock_and_is_finished(w, story, restarts):
+def test_a_write_and_all_that_follows_from_it_are_one_transaction(w, story):
     steps = story(w)
     act = next(steps)
     w.hub.tend()
-    with holds_of(w) as holds:
-        act()
-        if restarts:
-            with w.hub.lock:
-                assert w.hub._sweep(w.hub._read_clock())
-        else:
-            w.hub.tend()
-            assert sum(holds) > 1500
-    assert max(holds) < 900
-    if restarts:
-        w.restart()
+    commits = w.hub.scratch.commits
+    act()
+    w.hub.tend()
+    assert w.hub.scratch.commits == commits + 1 + (story is a_seat_leaves)  # which needs no room
     assert next(steps, "checked") == "checked"
 
 
-def test_a_chain_of_consequences_that_fills_the_hub_goes_on_when_there_is_room(w):
+def test_a_write_whose_consequences_do_not_fit_is_refused_whole(w):
     steps = a_plan_is_cancelled(w)
     cancel = next(steps)
-    w.hub.tend()
     w.restart(events=w.hub.usage["events"] + 200)
-    assert len(cancel()["cancelled"]) == 600
+    before = w.dump()
     with refused("full", "events"):
-        w.bob.take()
+        cancel()
+    assert w.dump() == before
     w.restart(events=10_000)
+    assert len(cancel()["cancelled"]) == 600
     assert next(steps, "checked") == "checked"
-
-
-def test_a_write_runs_no_more_statements_for_all_the_work_that_it_leaves_as_it_is(make):
-    def statements(size):
-        w = make("ann bob cat boss")
-        w.ann.claim(**WORK, paths=["src/"])
-        w.boss.plan(tasks=[task(str(n), paths=[f"src/{n}/a.py"]) for n in range(size)])
-        for n in range(size):
-            w.boss.fix(name=str(n), path=f"src/{n}/a.py", what="mend")
-            w.cat.fix(name=f"beside-{n}", path=f"src-{n}", what="mend")
-            w.boss.phase(track=str(n), current="v1")
-        w.hub.tend()
-        with holds_of(w) as holds:
-            assert w.bob.take()["key"] is None
-            w.ann.claim(name="work", waiting_for=w.ann.ask("boss"))
-        return holds
-
-    assert statements(20) == statements(60)
-
-
-def test_more_news_than_one_delivery_takes_all_arrives(w, monkeypatch):
-    monkeypatch.setattr(agora, "_NEWS_PER_DELIVERY", 4)
-    asks = w.ann.say("Well?", asks=[{"to": "bob"}] * 10)["ask_ids"]
-    w.bob.leave()
-    assert [reason["ask_id"] for reason in w.ann.reasons()] == asks
 
 
 # ==== What seats read =============================================================================
@@ -3741,22 +3762,6 @@ def test_wake_without_a_cursor_and_with_many_reasons(w):
     assert [len(w.bob.reasons()) for _ in range(3)] == [56, 7, 0]
     w.bob.wake(activity="failing")
     assert w.ann.participants()["participants"][1]["activity"] == "failing"
-
-
-def test_a_waiting_wake_runs_again_only_when_a_write_or_a_sweep_rings_its_seat(w, monkeypatch):
-    operation = agora._OPERATIONS[SEAT + "wake"]
-    wake, runs = operation.function, []
-    monkeypatch.setattr(operation, "function", lambda tx, **f: runs.append(1) or wake(tx, **f))
-    w.ann.claim(**WORK, deputy="bob", ttl_seconds=60)
-    with ThreadPoolExecutor() as pool:
-        poll = pool.submit(w.bob.wake, cursor=w.bob.cursor, wait=25)
-        until(lambda: waiting_polls(w) == 1)
-        for _ in range(20):
-            w.ann.ask("cat")
-            until(lambda: waiting_polls(w) == 1)
-        assert len(runs) == 1
-        w.wait(60)
-        assert [reason["kind"] for reason in poll.result(10)["reasons"]] == ["claim_handed"]
 
 
 def test_a_long_poll_returns_for_a_reason_and_for_nothing_else(web):
@@ -4120,6 +4125,86 @@ def test_invariants_hold_under_random_operations(make, capsys, seed):
     assert agora._verify(w.data / "agora.db").startswith("ok")
 
 
+def act_out_of_sight(w, rng):
+    """Any number of acts in the room den, of which ann is no member."""
+    for _ in range(rng.randrange(4)):
+        seat, word = rng.choice([w.dan, w.boss]), str(rng.random())
+        den = {"room_id": "den", "idempotency_key": word}
+        with suppress(agora.Refusal):
+            operation, fields = rng.choice(
+                [
+                    ("send", {"text": word, "data": {"asks": [{"to": "dan"}]}}),
+                    ("send", {"text": word}),
+                    ("claim", {"name": rng.choice("xyz"), "next_step": word, "paths": ["x.md"]}),
+                    ("plan", {"tasks": [task(rng.choice("xyz"))]}),
+                    ("file-put", {"path": "x.md", "text": word, "expect_version": 0}),
+                    ("fix", {"name": "x", "path": "x.md", "present": word}),
+                    ("vote-open", POLL | {"voters": ["dan"]}),
+                    ("store", stored("k", word)),
+                ]
+            )
+            seat.call(operation, **fields, **den)
+    w.boss.store(room_id="den", **stored(str(rng.random()), 1))  # silence is the same in all rooms
+    w.boss.seat_status(detail=str(rng.random()))
+
+
+def all_that_ann_is_told(make, seed, hidden_seed):
+    w, rng, hidden = make(), random.Random(seed), random.Random(hidden_seed)
+    w.steward.room_create(room_id="den")
+    w.admit("boss", ["lab", "den"])
+    w.admit("dan", ["den"])
+    w.admit(f"dan{hidden_seed}", ["den"])
+    w.steward.delegate(fellow_id="ann", powers=["operational"])
+    w.ann.room_open(room_id="own")
+    told = []
+
+    def call(path, bearer, fields, through=w.call):
+        try:
+            reply = through(path, bearer, fields)
+        except agora.Refusal as refusal:
+            told.extend([refusal._body()] * (bearer == w.ann.token))
+            raise
+        told.extend([reply] * (bearer == w.ann.token and "token" not in reply))
+        return reply
+
+    def secret(readers, sealed_in=None):
+        return "secret" if "ann" in readers or sealed_in else f"secret {hidden.random()}"
+
+    w.call = call
+    sealed = w.boss.vote_open(**POLL, seconds=14_400, voters=["bob", "boss"])["vote_id"]
+    w.bob.ballot(vote_id=sealed, choice=hidden_seed)
+    w.ann.tally(vote_id=sealed)
+    w.ann.digest()
+    w.bob.ballot(vote_id=sealed, choice=1)
+    for step in range(120):
+        act_out_of_sight(w, hidden)
+        w.keys = count(100 * step)
+        random_act(w, rng, secret)
+        for read in ["inbox", "digest", "participants", "rooms", "rows", "files"][step % 6 :: 6]:
+            w.ann.call(read)
+    with refused("invalid"):
+        w.ann.invite(room_id="own", fellow_id="dan3")
+    told += [w.ann.search(query="secret"), w.ann.history(tail=True), w.ann.wake()]
+    told = [reply for reply in told if "events" not in reply or "earlier" in reply]
+    counters = r"\b[0-9a-f]{12}[-.][0-9]+"  # cursors and event ids
+    return [re.sub(counters, "", json.dumps(reply)) for reply in [*told, w.ann.read()]]
+
+
+@pytest.mark.parametrize("seed", range(40 if LONG else 4))
+def test_two_hubs_that_differ_only_out_of_a_seats_sight_tell_it_the_same(make, seed):
+    one, other = (all_that_ann_is_told(make, seed, hidden_seed) for hidden_seed in (1, 2))
+    assert len(one) > 150
+    assert one == other
+
+
+def test_a_seats_last_write_is_shown_only_to_those_who_share_all_its_rooms(w):
+    w.steward.room_create(room_id="den")
+    w.admit("ann", ["lab", "den"]).say("x", room_id="den")
+    w.admit("bob", ["lab", "den"])
+    assert w.bob.participants()["participants"][0]["last_write_at"]
+    assert w.cat.participants()["participants"][0]["last_write_at"] is None
+
+
 # ==== The simulator: whole fleets, with any two seats dead ========================================
 # AGORA_SEEDS=FIRST:END chooses the seeds.
 
@@ -4381,7 +4466,9 @@ class SimulatedFleet:
         self.busy = {
             claim["owner"] for claim in self.claims.values() if claim["status"] == "active"
         }
-        self.silent = {row[0] for row in self.query("SELECT fellow_id FROM standings WHERE silent")}
+        self.silent = {
+            row[0] for row in self.query("SELECT fellow_id FROM last_writes WHERE silent")
+        }
         self.measure_stalls()
         for ref, row in work.items():
             self.check_the_one_rule(row, work)
@@ -4397,7 +4484,7 @@ class SimulatedFleet:
 
     def was_written_on(self, was, row):
         """By its holder, who took or renewed it, or handed it over while its clock still ran."""
-        if not row["holder"] or row["tenure"] == was["tenure"]:
+        if not row["holder"] or row["moves"] == was["moves"]:
             return False
         was_in_time = was["state"] == "held" and was["due"] > self.w.hub.work_clock.last.work
         return row["accepted"] or (was_in_time and was["holder"] not in self.dead)
@@ -4420,17 +4507,14 @@ class SimulatedFleet:
             return row["holder"] in alive and (
                 not row["accepted"] and len(self.dead) == self.deaths
             )
-        if row["kind"] == "task" and (not row["stage"] or not alive - self.busy - self.silent):
+        if row["kind"] == "task" and (not row["passes"] or not alive - self.busy - self.silent):
             return (
                 True  # a backlog: check_the_one_rule sees that no free seat is left without a ring
             )
         if row["kind"] == "commission" and not row["dropped_by"]:
             return True  # its own message rang the room
-        query = "SELECT fellow_id FROM rings WHERE work_id = ? AND tenure = ?"
-        rung = {
-            row["offered_to"],
-            *(r[0] for r in self.query(query, row["work_id"], row["tenure"])),
-        }
+        query = "SELECT fellow_id FROM rings WHERE work_id = ? AND moves = ?"
+        rung = {row["offered_to"], *(r[0] for r in self.query(query, row["work_id"], row["moves"]))}
         return len(rung & alive) > self.deaths - len(self.dead)
 
     def check_the_one_rule(self, row, work):
@@ -4466,11 +4550,11 @@ class SimulatedFleet:
     def check_passing(self, was, row):
         if was["state"] != "held" or was["due"] > self.w.hub.work_clock.last.work:
             return
-        assert row["holder"] != was["holder"] or row["tenure"] != was["tenure"]
+        assert row["holder"] != was["holder"] or row["moves"] != was["moves"]
         if not self.deaths and was["kind"] == "claim":
             assert not was["accepted"], dict(was)  # nobody who renews on time is robbed
         has_paths = self.claims.get(was["ref"], {}).get("paths")
-        if was["deputy"] and not (was["stage"] or has_paths or was["deputy"] in self.silent):
+        if was["deputy"] and not (was["passes"] or has_paths or was["deputy"] in self.silent):
             assert row["holder"] == was["deputy"], dict(was)
 
 
@@ -4497,13 +4581,6 @@ def test_no_stall_whichever_two_seats_die(capsys):
     assert 1200 <= max(stalls) <= LONGEST_STALL and share < 0.1
 
 
-def test_the_simulator_passes_with_every_review_cut_into_pieces(monkeypatch, capsys):
-    monkeypatch.setattr(agora, "_STATEMENTS_PER_HOLD", 12)
-    monkeypatch.setattr(agora, "_NEWS_PER_DELIVERY", 5)
-    assert max(simulate(seed)[1] for seed in range(200 if LONG else 12)) <= LONGEST_STALL
-    assert capsys.readouterr().err == ""
-
-
 def does_nothing(*arguments, **named):
     return iter(())
 
@@ -4517,11 +4594,11 @@ PASSING_ON = {
     "an overdue ask goes back": (agora, "_fall_overdue", does_nothing),
     "a default answers": (agora, "_answer_by_default", does_nothing),
     "a wait ends": (agora, "_end_waits", does_nothing),
-    "a track's wait ends": (agora, "_when_tracks_wait", lambda tx: lambda key, steward: True),
+    "a track's wait ends": (agora._TrackWork, "awaits_something", lambda work, tx: True),
     "a fix follows its claim": (agora, "_return_to_raiser", does_nothing),
     "an assigned task is handed over": (agora, "_hand_out_assigned", does_nothing),
     "a ready task rings a seat": (agora, "_offer_tasks", does_nothing),
-    "a parked claim makes way": (agora._PathConflicts, "would_make_way", lambda *arguments: False),
+    "a parked claim makes way": (agora._Backlog, "would_make_way", lambda *arguments: False),
 }
 
 
@@ -4702,7 +4779,7 @@ def test_tls_goes_through_a_proxys_tunnel(tmp_path, run, environment):
         environment("HTTPS_PROXY", f"http://me:secret@{proxy.address}")
         far = ["--url", "https://hub.test", "--ca", tls["tls_cert"]]
         run("admit", "ann", "--rooms", "lab", "--consent", *far, *data)
-        assert "count: 0" in run("owed", "--seat", "ann", *data)
+        assert "Nothing is owed" in run("owed", "--seat", "ann", *data)
         assert proxy.seen[0][0] == "hub.test:443"
         proxy.page = 407, b""
         refusal = run("owed", "--seat", "ann", *data, ok=False)
@@ -4758,7 +4835,7 @@ def test_a_tls_failure_names_its_cause_and_ca_mends_it_on_a_strict_python(
         assert "CERTIFICATE_VERIFY_FAILED" in refusal and "--ca" in refusal
         for trusted in authority, tls:
             run(*admit, "--ca", trusted["tls_cert"])
-            assert "count: 0" in run("owed", "--seat", "ann", *data)
+            assert "Nothing is owed" in run("owed", "--seat", "ann", *data)
 
 
 def test_a_seat_file_as_people_save_it(web, run):
@@ -4766,7 +4843,7 @@ def test_a_seat_file_as_people_save_it(web, run):
     clean = json.dumps(json.loads(path.read_text()), indent=2)
     for content in clean.replace("\n", "\r\n").encode("utf-8-sig"), clean.encode("utf-16"):
         path.write_bytes(content)
-        assert "count: 0" in run("owed", "--seat", path)
+        assert "Nothing is owed" in run("owed", "--seat", path)
     faults = {clean[:-1]: "mend its JSON", "{}": "lacks", clean.replace("http:", ""): "URL"}
     for content, cause in faults.items():
         path.write_text(content)
@@ -4783,7 +4860,7 @@ def ann(web):
 
 
 def texts_of(events):
-    return [event["text"] for event in events if event["kind"] == "message"]
+    return [event["text"] for event in events if event.get("kind", "message") == "message"]
 
 
 def test_the_state_of_release_1_0_opens_whole_and_shrinks(web):
@@ -4805,8 +4882,8 @@ def test_the_state_of_release_1_0_opens_whole_and_shrinks(web):
         db.execute("INSERT INTO outbox VALUES (?, 'old-key', 0, NULL)", [json.dumps(unsure)])
     with agora.Client(web.seat_file("ann")) as client:
         reply = client.call("events")
-        assert client._recall("driver") == {"turns": [1]}
-        assert client._recall("inbox") == "0123abcd.9"
+        assert client._session.recall("driver") == {"turns": [1]}
+        assert client._session.recall("inbox") == "0123abcd.9"
     assert texts_of(reply["events"]) == ["unread", "unsure"] and "gap" in reply
     assert reply["outbox"][0]["receipt"]["message_id"] == "lab#3"
     assert state.stat().st_size < 100_000
@@ -4818,7 +4895,7 @@ def test_reading_does_not_make_the_state_grow(web, ann):
             web.bob.say("x")
         while ann.call("events")["has_more"]:
             pass
-        return sum(map(len, ann._state.db.iterdump()))
+        return sum(map(len, ann._session.state.db.iterdump()))
 
     before = size_after(1)
     assert size_after(150) < before + 50
@@ -4827,7 +4904,7 @@ def test_reading_does_not_make_the_state_grow(web, ann):
 def test_every_table_of_the_state_is_bounded(ann, monkeypatch):
     monkeypatch.setattr(agora, "_MOST_COPIES", 3)
     monkeypatch.setattr(agora, "_MOST_UNSURE_SENDS", 3)
-    state = ann._state
+    state = ann._session.state
     for number in range(10):
         last = state.add_long_result("json", agora._LongResult(number, None, [{}, []]))
         state.add_copy(agora._Copy(f"/{number}", "lab", "a.md", number, ""))
@@ -4861,7 +4938,7 @@ def test_the_client_obeys_retry_after_within_its_patience(make, monkeypatch):
     w, slept = make(served=True, sends_per_minute_fellow=1), []
     with agora.Client(w.seat_file("ann")) as client:
         monkeypatch.setattr(
-            client._cancelled, "wait", lambda s: slept.append(s) or w.clock.advance(s)
+            client._session.cancelled, "wait", lambda s: slept.append(s) or w.clock.advance(s)
         )
         client.call("send", room_id="lab", text="1")
         with refused("rate_limited"):
@@ -4904,15 +4981,15 @@ def test_a_lease_that_ran_out_points_to_extend(web, ann):
 
 
 def test_48_calls_at_once_after_a_restart_all_succeed_on_one_token(web, ann, monkeypatch):
-    def counted_connect(*words, connect=agora.Client._connect):
+    def counted_connect(*words, connect=agora._Session._connect):
         connects.append(words)
         return connect(*words)
 
     connects = []
     ann.call("owed")
     web.restart()
-    monkeypatch.setattr(agora.Client, "_connect", counted_connect)
-    assert [reply["count"] for reply in in_parallel(ann._path, 48, "owed")] == [0] * 48
+    monkeypatch.setattr(agora._Session, "_connect", counted_connect)
+    assert [reply["count"] for reply in in_parallel(ann._session.path, 48, "owed")] == [0] * 48
     assert len(connects) == 1
 
 
@@ -4962,7 +5039,7 @@ def test_a_lost_request_or_reply_gives_one_message(web, flaky, lose, outcome, ne
     with refused("send_unknown"):
         client.call("send", room_id="lab", text="once")
     proxy.lose = b"\0"
-    with agora.Client(client._path) as other_process:
+    with agora.Client(client._session.path) as other_process:
         if next_call == "owed":
             assert [fate["outcome"] for fate in other_process.call("owed")["outbox"]] == [outcome]
         if next_call == "send" or outcome == "NOT_ACCEPTED":
@@ -4982,7 +5059,7 @@ def test_an_entry_that_cannot_be_resolved_is_reported_once(web, flaky):
 
 
 def test_sends_of_the_same_text_at_once_are_as_many_messages(web, ann):
-    receipts = [r for _ in range(5) for r in in_parallel(ann._path, 4, "send", text="same")]
+    receipts = [r for _ in range(5) for r in in_parallel(ann._session.path, 4, "send", text="same")]
     assert len({receipt["message_id"] for receipt in receipts}) == 20 == len(web.bob.read())
 
 
@@ -5013,24 +5090,24 @@ def test_a_send_that_surely_failed_is_not_called_unknown(web, ann):
 
 
 def test_a_cancelled_send_and_its_repeat_give_one_message(ann):
-    ann._cancelled.set()
-    ann._fetch("send", {"room_id": "lab", "text": "once"})
-    ann._cancelled.clear()
+    ann._session.cancelled.set()
+    ann._session.fetch("send", {"room_id": "lab", "text": "once"})
+    ann._session.cancelled.clear()
     assert ann.call("send", room_id="lab", text="once")["message_id"] == "lab#1"
 
 
-def test_a_send_over_this_hubs_limit_is_refused_before_it_is_stored(make, monkeypatch):
+def test_a_send_over_this_hubs_limit_is_refused_and_leaves_nothing_in_the_outbox(make):
     w = make(served=True, message_utf8_bytes=9000)
     with agora.Client(w.seat_file("ann")) as client:
         client.call("send", text="x" * 9000)
-        monkeypatch.delattr(agora._SeatState, "enter_outbox")
         for fields, limit in (
-            ({"text": "x" * 12_000_000}, "message_utf8_bytes"),
+            ({"text": "x" * 12_000_000}, "request_bytes"),
+            ({"text": "x" * 9001}, "message_utf8_bytes"),
             ({"data": {"track": "x" * 9000}}, "track"),
-            ({"txet": "x" * 3_000_000}, "request_bytes"),
         ):
             with refused("invalid", limit):
                 client.call("send", **fields)
+        assert "outbox" not in client.call("owed")
 
 
 def test_the_cursor_goes_back_for_a_room_that_could_not_be_joined(web, ann):
@@ -5052,10 +5129,10 @@ def test_the_cursor_goes_back_for_a_room_that_could_not_be_joined(web, ann):
 @pytest.mark.parametrize("operation, listed", [("inbox", "for_you"), ("events", "events")])
 def test_what_a_failed_or_lost_turn_read_is_unread_again(web, ann, operation, listed):
     def turn(well):
-        ann._begin_turn()
+        ann._session.begin_turn()
         reads = [texts_of(ann.call(operation)[listed]) for _ in range(2)]
         if well is not None:
-            ann._end_turn(well)
+            ann._session.end_turn(well)
         return reads
 
     web.bob.say("for ann", mentions=["ann"])
@@ -5064,35 +5141,35 @@ def test_what_a_failed_or_lost_turn_read_is_unread_again(web, ann, operation, li
 
 
 def test_only_the_seats_own_calls_count_as_looking(ann):
-    ann._request("owed", {})
-    ann._news()
-    assert ann._looked_at() == 0
+    ann._session.request("owed", {})
+    ann._session.news()
+    assert ann._session.looked_at() == 0
     before = time.time()
     ann.call("owed")
-    assert ann._looked_at() >= before
+    assert ann._session.looked_at() >= before
 
 
 def test_news_is_ids_told_once_and_eats_no_mail(web, ann):
-    assert ann._news() == ""
+    assert ann._session.news() == ""
     web.bob.ask("ann", "SECRET WORDS")
     web.bob.claim(name="SECRET NAME", next_step="x")
     web.bob.claim(name="SECRET NAME", next_step="x", hand_to="ann")
-    news = ann._news()
-    assert "ask lab#1.1" in news and "SECRET" not in news and ann._news() == ""
+    news = ann._session.news()
+    assert "ask lab#1.1" in news and "SECRET" not in news and ann._session.news() == ""
     web.bob.say("already read", mentions=["ann"])
     assert texts_of(ann.call("inbox")["for_you"]) == ["SECRET WORDS", "already read"]
-    assert ann._news() == ""
+    assert ann._session.news() == ""
     web.steward.pause()  # which changes the shape of a cursor of `wake`
-    assert [ann._news(), ann._news()] == ["", ""]
+    assert [ann._session.news(), ann._session.news()] == ["", ""]
     web.close()
-    assert ann._news() == ""
+    assert ann._session.news() == ""
 
 
 def test_news_leaves_the_seat_its_polls(make):
     w = make(served=True, polls_per_minute_fellow=30)
     with agora.Client(w.seat_file("ann"), patience=0) as client:
         for _ in range(40):
-            client._news()
+            client._session.news()
         assert client.call("events")["events"] == []
 
 
@@ -5145,20 +5222,22 @@ def test_other_seats_text_cannot_pass_for_ours_in_a_terminal_or_an_export(web, a
     assert "between us" not in printed and "between us" in at("export", "lab", "--private")
 
 
-def test_owed_leads_with_one_line_a_debt_and_its_commands_settle_them(web, as_ann, run):
+def test_owed_leads_with_operators_asks_and_its_commands_settle_them(web, as_ann, run):
     web.bob.ask("ann", "Is part 2\nsound?" + " Really?" * 50)
     web.boss.ask("ann", "How far along?")
     web.cat.say("It is.", answers=[web.ann.ask("cat")])
     web.bob.vote_open(topic="Which colour?", options=["Red", "Blue"])
     printed = as_ann("owed")
-    count, *lines = printed.split("\n\n")[0].splitlines()
-    assert count == "count: 4" and max(map(len, lines)) < 130
-    ids = [re.search(r"lab#[\d.]+", line)[0] for line in lines]
-    assert ids == ["lab#2.1", "lab#1.1", "lab#5", "lab#4"]
+    assert re.findall(r"^  \w+_id: (lab#[\d.]+)", printed, re.M) == [
+        "lab#2.1",
+        "lab#1.1",
+        "lab#5",
+        "lab#4",
+    ]
     assert "  | It is." in run(*commands_in(printed, "context")[0])
     for words in commands_in(printed, "settle"):
         run(*(word.replace("NUMBER", "2") for word in words))
-    assert as_ann("owed").startswith("count: 0\n")
+    assert "Nothing is owed" in as_ann("owed")
 
 
 @posix_only
@@ -5176,15 +5255,16 @@ def test_inbox_takes_a_newcomer_to_its_message_in_one_call(web, as_ann):
     for number in range(300):
         web.bob.say(f"chatter {number}")
     web.bob.say("Ann, look.", mentions=["ann"])
-    owed, for_you, recent = re.split("For you:|Other recent messages:", as_ann("inbox"))
-    assert owed.strip() == "count: 0"
-    assert "  | Ann, look." in for_you and "  | chatter 299" in recent
-    assert "290 more messages" in recent
+    head, for_you, recent = re.split("for_you:|recent:", as_ann("inbox"))
+    assert "  | Ann, look." in for_you
+    assert "  | chatter 299" in recent
+    assert "omitted: 290" in head
     again = as_ann("inbox")
-    assert "For you:" not in again and "Ending the turn" in again
+    assert "for_you" not in again
+    assert "Ending the turn" in again
 
 
-def test_digest_shows_the_board_one_line_a_task(web, as_ann):
+def test_digest_shows_each_task_once_in_its_column(web, as_ann):
     web.boss.say("Write the story.")
     web.bob.say("On it.", reply_to="lab#1")
     tasks = [{"name": name, "next_step": f"Do the {name}."} for name in ("plot", "draft", "art")]
@@ -5195,28 +5275,26 @@ def test_digest_shows_the_board_one_line_a_task(web, as_ann):
     web.cat.claim(name="plot", status="done", result="Three acts.")
     web.cat.take()
     web.cat.put("one two\nthree\n")
-    assert as_ann("digest").splitlines()[:13] == [
-        "Room lab",
-        "Commissions (1):",
-        '  lab#1 from boss, waiting with bob: "Write the story."',
-        "Under way (1):",
-        '  draft (cat; priority 2): "Do the draft."',
-        "Ready (1):",
-        '  art (offered to bob): "Do the art."',
-        "Waiting (1):",
-        '  edit (after draft, art): "Cut."',
-        "Done (1):",
-        '  plot (cat; took 3 min): "Three acts."',
-        "Files (1):",
-        "  doc.md v1 by cat: 2 lines, 3 words, 14 bytes",
+    printed = as_ann("digest")
+    board = re.findall(r"^  (\w+):\n    name: (\w+)", printed, re.M)
+    assert board == [
+        ("waiting", "edit"),
+        ("ready", "art"),
+        ("under_way", "draft"),
+        ("done", "plot"),
     ]
+    assert printed.count("Do the draft.") == 1
+    assert "| Three acts." in printed
+    assert "words: 3; lines: 2" in printed
 
 
 def test_rooms_marks_those_that_are_closed_or_left(web, as_ann):
     web.boss.room_open(room_id="den", invite=["ann"])
     web.boss.room_close(room_id="den")
     web.ann.leave()
-    assert {"lab (left)", "den (closed, read-only)"} <= set(as_ann("rooms").splitlines())
+    lab, den = as_ann("rooms").splitlines()[1:3]
+    assert "left: true" in lab
+    assert "closed: true" in den
 
 
 def test_overview_leads_with_what_needs_the_owner_and_how_to_settle_it(web, at, run):
@@ -5229,8 +5307,9 @@ def test_overview_leads_with_what_needs_the_owner_and_how_to_settle_it(web, at, 
     printed = at("overview")
     assert printed.startswith("Needs you:\n  operator ask (3 min): ")
     assert "    | May I cut chapter 2?" in printed
-    (bob,) = re.findall(r"^  bob: .*", printed, re.M)
-    assert "stopped" in bob and "spent 3 turns, 12,000 tokens, $1.50; budget $5.00" in bob
+    (bob,) = re.findall(r"^  fellow_id: bob;.*", printed, re.M)
+    assert "stopped" in bob
+    assert 'spent: "3 turns, 12,000 tokens, $1.50"; budget: "$5.00"' in bob
     run(*commands_in(printed, "settle")[0])
     assert "operator ask" not in at("overview")
 
@@ -5242,9 +5321,9 @@ def read_as_json(client, name, **arguments):
     """Each result of a tool and of the calls that continue it, read as a host would."""
     results = []
     while name:
-        text, bookmark = agora._use_tool(client, name, arguments)
+        text, bookmark = agora._use_tool(client._session, name, arguments)
         assert len(text.encode()) <= 30_000 and len(results) < 100
-        agora._keep_bookmark(client._path, bookmark)
+        agora._keep_bookmark(client._session.path, bookmark)
         results.append(json.loads(text))
         next_call = results[-1].get("continue", {})
         name, arguments = next_call.get("operation"), next_call.get("fields")
@@ -5276,7 +5355,9 @@ def test_long_messages_come_whole_and_once_over_several_calls(web, ann, run, ope
     pages = read_as_lines(run, operation, "--seat", web.seat_file("cat"))
     assert len(pages) > 1
     assert all(f"  | {text}\n" in "".join(pages) for text in texts)
-    assert re.findall(r"^lab#(\d+) from", "".join(pages), re.M) == [str(n) for n in range(1, 16)]
+    assert re.findall(r"message_id: lab#(\d+)", "".join(pages), re.M) == [
+        str(n) for n in range(1, 16)
+    ]
 
 
 def test_json_and_the_python_client_are_never_cut(web, ann, run):
@@ -5290,8 +5371,8 @@ def test_history_and_search_keep_the_newest_and_go_on_backwards(web, ann, as_ann
     texts = post_long_messages(web.bob)
     for results in read_as_json(ann, "history"), read_as_json(ann, "search", query="É"):
         assert [text for result in results[::-1] for text in texts_of(result["events"])] == texts
-    forwards = "".join(read_as_lines(run, "history", "--seat", ann._path))
-    assert re.findall(r"^  \| (.*)", forwards, re.M) == texts
+    forwards = "".join(read_as_lines(run, "history", "--seat", ann._session.path))
+    assert re.findall(r"^ +\| (.*)", forwards, re.M) == texts
 
 
 def test_a_full_inbox_gives_up_debts_and_chatter_before_what_is_for_the_seat(web, ann):
@@ -5300,11 +5381,11 @@ def test_a_full_inbox_gives_up_debts_and_chatter_before_what_is_for_the_seat(web
         web.bob.ask("ann", "q" * 2000)
     results = read_as_json(ann, "inbox")
     owed = results[0]["owed"]
-    assert owed["count"] == 20 > len(owed["to_answer"]) > 0 and "`owed`" in owed["cut"]
+    assert 20 > len(owed["to_answer"]) > 0
+    assert "`owed`" in owed["cut"]
     assert sum(len(result["for_you"]) for result in results) == 20
-    assert sum(len(result["recent"]) + result["omitted"] for result in results) == 15
+    assert sum(len(result.get("recent", ())) + result.get("omitted", 0) for result in results) == 15
     parts = read_as_json(ann, "owed")
-    assert len(parts[0]["summary"]) == 20
     asks = [row["ask_id"] for part in parts for row in part.get("to_answer", ())]
     assert asks == [f"lab#{number}.1" for number in range(16, 36)]
 
@@ -5316,8 +5397,8 @@ def test_a_full_inbox_gives_up_debts_and_chatter_before_what_is_for_the_seat(web
 )
 def test_a_large_file_comes_whole_from_one_version(web, ann, run, text):
     web.bob.put(text)
-    first = json.loads(agora._use_tool(ann, "file", {"path": "doc.md"}).text)
-    pages = read_as_lines(run, "file", "--path", "doc.md", "--seat", ann._path)
+    first = json.loads(agora._use_tool(ann._session, "file", {"path": "doc.md"}).text)
+    pages = read_as_lines(run, "file", "--path", "doc.md", "--seat", ann._session.path)
     printed = re.sub(r"^continue: .*\n", "", "".join(pages), flags=re.M).replace("\n  + ", "")
     shown = text.replace("\x01", "\ufffd").splitlines()
     assert re.findall(r"^  \| (.*)", printed, re.M) == shown
@@ -5333,7 +5414,7 @@ def test_a_long_diff_comes_in_parts_cut_between_lines(web, ann):
     assert "".join(parts) == web.bob.file(path="doc.md", since_version=0)["diff"]
     for part in "9.0", "1.99999", "x", None:
         with refused("unknown_ref", "first call again"):
-            agora._use_tool(ann, "more", {"part": part})
+            agora._use_tool(ann._session, "more", {"part": part})
 
 
 def test_a_message_longer_than_a_result_is_read_only_with_its_last_part(make):
@@ -5341,7 +5422,9 @@ def test_a_message_longer_than_a_result_is_read_only_with_its_last_part(make):
     w.bob.say("word " * 15_000)
     w.bob.say("next")
     with agora.Client(w.seat_file("ann")) as client:
-        agora._keep_bookmark(client._path, agora._use_tool(client, "events", {}).bookmark)
+        agora._keep_bookmark(
+            client._session.path, agora._use_tool(client._session, "events", {}).bookmark
+        )
         events = [e for result in read_as_json(client, "events") for e in result.get("events", ())]
         assert "".join(event.get("text", "") for event in events) == "word " * 15_000 + "next"
         assert client.call("events")["events"] == []
@@ -5419,7 +5502,9 @@ def test_mcp_tools_are_small_plain_and_free_of_plumbing(host):
     assert len(listing) < 20_000
     assert not re.search(r'anyOf|oneOf|"type":\[|secret|token|cursor|idempotency', listing)
     assert listing.count('"type":"array"') == listing.count('"items":')
-    assert listing.count('"destructiveHint":false,"openWorldHint":false') == len(tools)
+    assert listing.count('"openWorldHint":false') == len(tools)
+    destructive = {name for name, tool in tools.items() if tool["annotations"]["destructiveHint"]}
+    assert destructive == {"room-close", "remove"}
     read_only = {name for name, tool in tools.items() if tool["annotations"].get("readOnlyHint")}
     assert {"owed", "history"} <= read_only
     assert not read_only & {"inbox", "events", "wake", "more", "send", "take"}
@@ -5451,28 +5536,26 @@ def test_mcp_reads_what_models_really_send(web, host):
     assert "cursor" not in str([host.tool(name) for name in ("inbox", "events", "history")])
 
 
-def test_mcp_owed_leads_with_a_summary_and_settles_as_the_tools_are_declared(web, host):
+def test_mcp_owed_settles_as_the_tools_are_declared(web, host):
     web.cat.say("Yes.", answers=[web.ann.ask("cat")])
-    owed = host.tool("owed")
-    assert list(owed)[:3] == ["untrusted", "count", "summary"]
-    assert owed["summary"] == ['consume lab#2 from cat: "Yes."']
-    settle = owed["to_consume"][0]["settle"]
-    assert settle["arguments"]["consumes"] == ["lab#2"]
-    assert host.tool(settle["operation"], **settle["arguments"])["message_id"] == "lab#3"
+    settle = host.tool("owed")["to_consume"][0]["settle"]
+    assert settle["fields"]["consumes"] == ["lab#2"]
+    assert host.tool(settle["operation"], **settle["fields"])["message_id"] == "lab#3"
 
 
 def test_a_plan_is_made_worked_and_cancelled_over_mcp(host):
     after = {"a": [], "b": "a", "c": '["b"]'}
     tasks = [{"name": name, "next_step": "Go.", "after": after[name]} for name in after]
     planned = host.tool("plan", tasks=json.dumps(tasks))["tasks"]
-    assert [task["status"] for task in planned] == ["open", "waiting", "waiting"]
+    assert planned == {"added, open": ["a"], "added, waiting": ["b", "c"]}
     assert host.tool("take")["key"] == "claim:a"
     (under_way,) = host.tool("digest")["board"]["under_way"]
-    assert under_way == {"name": "a", "status": "active", "owner": "ann", "next_step": "Go."}
+    assert (under_way["name"], under_way["owner"], under_way["next_step"]) == ("a", "ann", "Go.")
     host.tool("claim", name="a", status="done", result="Found it.")
     assert "Found it." in str(host.tool("take")["results"])
     host.tool("claim", name="b", status="cancelled")
-    assert host.tool("take")["key"] is None and not host.tool("digest")["board"]["waiting"]
+    assert "key" not in host.tool("take")
+    assert "waiting" not in host.tool("digest")["board"]
 
 
 def test_a_result_ends_with_what_newly_names_the_seat_once(web, host):
@@ -5530,7 +5613,7 @@ def test_mcp_recovers_when_the_hub_is_back(web, host):
     web.close()
     assert host.tool("owed")["error"]["code"] == "unreachable"
     web.start()
-    assert host.tool("owed")["count"] == 0
+    assert "Nothing is owed" in host.tool("owed")["advice"]
 
 
 def test_a_waiting_mcp_call_blocks_no_other_and_a_cancelled_one_eats_no_mail(web, host):
@@ -5542,16 +5625,16 @@ def test_a_waiting_mcp_call_blocks_no_other_and_a_cancelled_one_eats_no_mail(web
     web.bob.say("mail")
     until(lambda: not waiting_polls(web))
     assert texts_of(host.tool("events")["events"]) == ["mail"]
-    assert host.tool("events")["events"] == []
+    assert "events" not in host.tool("events")
 
 
 def test_a_result_that_could_not_be_written_is_unread(web, ann):
     web.bob.say("mail")
-    bridge = Host(ann._path)
+    bridge = Host(ann._session.path)
     with bridge.process:
         bridge.process.stdout.close()
         bridge.write({"id": 1, "method": "tools/call", "params": {"name": "events"}})
-        until(ann._looked_at)
+        until(ann._session.looked_at)
     assert texts_of(ann.call("events")["events"]) == ["mail"]
 
 
@@ -5606,7 +5689,7 @@ def test_a_driver_goes_on_from_the_state_that_the_first_release_stored(web, driv
     stored = {"cursor": web.bob.cursor, "turns": [1.0]}
     stored["reasons"] = [{"kind": "mention", "room_id": "lab", "message_id": "lab#7"}]
     with agora.Client(web.seat_file("bob")) as client:
-        client._remember("driver", stored)
+        client._session.remember("driver", stored)
     assert "- mention lab lab#7" in drive("bob")[0] and drive("bob")[0] == ""
 
 
@@ -5643,7 +5726,7 @@ def driven(web):
 
     def make_driver(name, **changes):
         setup = agora._SeatSetup(web.seat_file(name), agora._ANY_COMMAND, [], "", Path(), {}, 60, 9)
-        opening = agora._open_driver(replace(setup, **changes), Told(), None, clock=web.clock)
+        opening = agora._open_driver(replace(setup, **changes), Told(), clock=web.clock)
         driver = resources.enter_context(opening)
         driver.script, driver.prompts, driver.read = [], [], []
 
@@ -6009,6 +6092,14 @@ def test_a_turns_output_is_kept_in_a_bounded_log(web, drive):
     assert len(logs) == 2 and max(map(len, logs)) <= 2**20 and b"cheese" in b"".join(logs)
 
 
+@pytest.mark.parametrize("name", ["agora", "agora-1.1.py", "hub.v2.py"])
+def test_a_copy_under_any_name_runs_a_turn_from_cached_bytecode(web, tmp_path, name):
+    shutil.copy(ROOT / "agora.py", tmp_path / name)
+    words = ["drive", "--seat", web.seat_file("bob"), "--once", *python("print('ran')")]
+    assert cli(*words, program=[sys.executable, tmp_path / name]) == "ran\n"
+    assert list((tmp_path / "__pycache__").iterdir())
+
+
 # ==== Hosts and hooks =============================================================================
 
 # Plays any host: it notes how it was run, looks at the hub, and prints what the test has left.
@@ -6254,6 +6345,11 @@ def test_check_prints_each_command_and_starts_nothing(fleet_file, tmp_path, run)
     assert not (tmp_path / "data").exists()
 
 
+def test_only_an_unquoted_hash_begins_a_comment_in_a_command(tmp_path):
+    words = agora._read_words(tmp_path, 'echo --sep "#" lab#1 more # it\'s a comment')
+    assert words == ["echo", "--sep", "#", "lab#1", "more"]
+
+
 # ==== The fleet ===================================================================================
 
 # A seat that does as its role says.
@@ -6405,7 +6501,9 @@ def test_until_done_ends_at_once_for_a_commission_that_was_settled_long_ago(make
     path.write_text(f"[fleet]\nrooms = lab\nconsent = yes\nturns = 1\n{seat}")
     with agora.Client(agora._admit_seat(world.data, "owner", ["lab"], True, True)) as owner:
         for number in range(9):
-            thread_id = agora._post_commission(owner, "lab", f"Job {number}", 4096).thread_id
+            thread_id = agora._post_commission(
+                owner._session, "lab", f"Job {number}", 4096
+            ).thread_id
             if number % 2:
                 owner.call("send", text="", data={"resolves": [thread_id]})
             else:
@@ -6551,6 +6649,26 @@ def test_what_a_pipe_did_not_pass_on_is_unread(web, command):
     assert printed == [False, False, False, True, False]
 
 
+@posix_only
+@pytest.mark.parametrize(("command", "is_read"), [("events --json", True), ("inbox", False)])
+def test_a_reader_of_one_line_has_had_a_whole_reply_only_as_json(web, command, is_read):
+    web.bob.say("first")
+    line = shlex.join(map(str, [*PROGRAM, *command.split(), "--seat", web.seat_file("ann")]))
+    subprocess.run(f"{line} | head -1", shell=True, check=True, capture_output=True)
+    again = subprocess.run(line, shell=True, capture_output=True, text=True).stdout
+    assert ("first" not in again) == is_read
+
+
+@pytest.mark.parametrize("damage", ["PRAGMA query_only = ON", "DROP TABLE memo"])
+def test_a_state_file_that_cannot_be_used_is_named_with_the_remedy(web, damage):
+    with agora.Client(web.seat_file("ann")) as client:
+        client._session.state.db.execute(damage)
+        with pytest.raises(
+            agora.SetupError, match=r"ann\.state; make it .* writable; if it is dam"
+        ):
+            client.call("inbox")
+
+
 def test_text_ends_with_the_news_and_json_does_not(web, as_ann):
     web.bob.ask("ann")
     assert json.loads(as_ann("files", "--json"))["files"] == []
@@ -6627,7 +6745,7 @@ def test_admitting_an_operator_again_says_that_it_stays_one_and_how_to_end_that(
 
 
 def test_bare_extend_names_whom_it_extended_or_says_that_it_did_nothing(web, at):
-    assert re.findall(r"Extended (\w+)", at("extend")) == ["ann", "bob", "boss", "cat"]
+    assert re.findall(r"fellow_id: (\w+)", at("extend")) == ["ann", "bob", "boss", "cat"]
     for name in web.seats:
         web.steward.revoke(fellow_id=name)
     assert at("extend").startswith("Nothing was extended")
