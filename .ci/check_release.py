@@ -1,4 +1,4 @@
-"""Every interface of the released program keeps working. check_upgrade.py covers its data.
+"""Every interface of each release keeps working. check_upgrade.py covers their data.
 
 One conversation uses every released route, field and error code. It is held first by the released
 program alone, then with the new one at either end, and each reply must say all that it said then.
@@ -17,7 +17,7 @@ from urllib.parse import urlencode
 
 import pytest
 from gate import SEAT, STEWARD, Clock, no_rates
-from released import load_released
+from released import FIRST, LATER
 
 import agora
 from test_agora import cli, fetch, write_config
@@ -28,24 +28,24 @@ SEATS = ["ann", "bob", "cat", "dan", "boss"]
 VOLATILE = {
     *("token", "lease_id", "renewal_secret", "payload_sha256", "event_id", "next_cursor"),
     *("message", "advice", "used", "unread"),
+    *("stamp", "help", "config"),
 }
-# Values that the new rules change on purpose. Their keys must still be there.
-CHANGED = {
+# Values that have changed on purpose since a release. Their keys must still be there.
+CHANGED_SINCE_ALL = {
+    r"<notice \w+>.text = ": "prose",
+    r"attention.*.text = ": "prose",
+    r"owner-link: .path = ": "random",
+}
+CHANGED_SINCE_FIRST = {
     r"phase: .value.expires_at = null": "a track's clock starts as soon as nothing holds it up",
     r"claim: .value.expires_at = .*03:38:20Z": "a claim that is handed over has its whole TTL",
     r"bob wake: .(owed = 0|wake = false)": "a seat that replies to a commission holds it",
     r"<message>.text = .Result of vote": "the result has the roll call",
-    r"(reports\[\].text|<report>.detail) = ": "a report quotes the message's asks too",
+    r"(reports\[\].text|<report.*>.detail) = ": "a report quotes the message's asks too",
     r"<offline_seat>.* = .boss": "an operator is expected to be away",
-    r"attention.*.text = ": "prose",
-    r"owner-link: .path = ": "random",
 }
 CHANGED_IN_MCP = {r"presence = .offline": "the bridge polls for news, which shows as presence"}
-
-
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    return load_released(tmp_path_factory.mktemp("released"))
+after_the_first = pytest.mark.parametrize("old", LATER, indirect=True)
 
 
 def run_main(program, *words):
@@ -115,13 +115,13 @@ def by_mcp(stage, who, operation, fields):
         bridge = start_bridge(stage.client, stage.seat_file(who))
         stage.bridges[who] = stage.resources.enter_context(bridge)
     result = rpc(stage.bridges[who], "tools/call", name=operation, arguments=flattened(fields))
-    reply = json.loads(result["content"][0]["text"])
+    reply = result.get("structuredContent") or json.loads(result["content"][0]["text"])
     assert result["isError"] == ("error" in reply)
     return reply
 
 
-def start_bridge(program, seat_file):
-    command = [sys.executable, program.__file__, "mcp", "--seat", seat_file]
+def start_bridge(program, seat_file, *flags):
+    command = [sys.executable, program.__file__, "mcp", "--seat", seat_file, *flags]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
@@ -131,6 +131,16 @@ def rpc(bridge, method, **params):
     response = json.loads(bridge.stdout.readline())
     assert "result" in response, response
     return response["result"]
+
+
+def names_in(value):
+    """The keys of a request, at any depth."""
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from names_in(item)
 
 
 class Stage:
@@ -178,7 +188,7 @@ class Stage:
         op = released_operation(self, who, operation)
         if op.room and "room_id" in op.fields:
             fields.setdefault("room_id", "lab")
-        self.fields_sent |= {(op.path, name) for name in ["", *fields, *fields.get("data", ())]}
+        self.fields_sent |= {(op.path, name) for name in ["", *names_in(fields)]}
         reply = self.way(self, who, operation, fields)
         code = reply.get("error", {}).get("code")
         assert code == refused, (who, operation, reply)
@@ -278,6 +288,58 @@ def vote(ann, bob, cat):
     ann("vote-close", vote_id=vote_id, force=True)
     bob("tally", vote_id=vote_id)
     ann("history", tail=True, limit=1)
+    return vote_id
+
+
+def plan_and_deliver(stage, ann, bob, cat, boss):
+    """What came with 1.1.0, for seats."""
+    commission = boss("send", text="Bind a book.")["message_id"]
+    ann("send", text="Mine.", reply_to=commission)
+    boss("send", text="No hurry.", data={"fyi": True})
+    asks = [{"to": ["boss"], "text": "Cloth?", "due_seconds": 300, "default": "Yes"}]
+    keyed = {"text": "Cloth?", "data": {"asks": asks}, "idempotency_key": "cloth"}
+    ask = ann("send", **keyed)["ask_ids"][0]
+    ann("resolve-send", **keyed)
+    terms = {"paths": ["book/"], "deputy": "cat", "track": "story", "ttl_seconds": 900}
+    tasks = [
+        {"name": "fold", "next_step": "Fold", "priority": 2, **terms},
+        {"name": "sew", "next_step": "Sew", "after": ["fold"]},
+        {"name": "cover", "next_step": "Cover", "after": [ask], "owner": "cat"},
+        {"name": "gild", "next_step": "Gild", "owner": "cat"},
+        {"name": "box", "next_step": "Box", "after": ["gild"]},
+    ]
+    ann("plan", tasks=tasks)
+    ann("plan", refused="invalid", tasks=[{"name": "fold", "after": ["sew"]}])
+    cat("inbox", limit=20, recent_limit=2)
+    bob("take")
+    stage.clock.advance(60)
+    bob("claim", name="fold", status="done", result="Eight sheets", priority=3)
+    bob("take")
+    bob("claim", name="sew", after=["cover"])
+    ann("claim", name="gild", status="cancelled")
+    cat("digest")
+    ann("send", text="Bound.", data={"answers": [commission]})
+    page = boss("inbox", limit=1)
+    boss("inbox", cursor=page.get("next_cursor", ""))
+
+
+def oversee(ann, bob, steward, vote_id):
+    """What came with 1.1.0, for drivers and the steward."""
+    spent = {"turns": 3, "tokens": 9000, "cents": 12}
+    budgets = {"budget": spent | {"turns": 10}, "fleet_budget": spent | {"turns": 50}}
+    bob("seat-status", activity="failing", detail="Overloaded", **spent, **budgets)
+    ann("participants", room_id="lab")
+    steward("pause", fellow_id="bob")
+    bob("wake")
+    bob("take", refused="paused")
+    steward("resume", fellow_id="bob")
+    for name in "pulse", "limits", "reload", "overview":
+        steward(name)
+    steward("timeline", seconds=3600)
+    steward("rows", prefix="claim:", after="claim:art")
+    steward("files", path="doc.md", after="1")
+    steward("search", query="plan", room_id="lab", limit=5, before=vote_id)
+    steward("tally", vote_id=vote_id)
 
 
 def govern(stage, ann, bob, boss, steward):
@@ -354,17 +416,24 @@ def converse(folder, released, hub, client, way):
     with stage.resources:
         talk(stage, ann, bob, cat, boss)
         work(ann, bob, cat)
-        vote(ann, bob, cat)
+        vote_id = vote(ann, bob, cat)
+        if released.__version__ != FIRST:
+            plan_and_deliver(stage, ann, bob, cat, boss)
+            oversee(ann, bob, steward, vote_id)
         govern(stage, ann, bob, boss, steward)
         if way is by_http:
             be_turned_away(stage, ann, bob, steward)
     return stage
 
 
+def kind_of(item):
+    return " ".join(filter(None, [item["kind"], item.get("reason")]))
+
+
 def facts(value, path=""):
     """A reply as a set of `path = value`. Items of a list are told apart only by their kind."""
     if isinstance(value, dict):
-        kind = f"<{value.get('reason') or value['kind']}>" if "kind" in value else ""
+        kind = f"<{kind_of(value)}>" if "kind" in value else ""
         for name, member in value.items():
             yield f"{path}{kind}.{name} is there"
             yield from facts(member, f"{path}{kind}.{name}")
@@ -382,9 +451,12 @@ def assert_nothing_lost(before, after):
     lost = []
     for (step, then), (_, now) in zip(before.replies, after.replies, strict=True):
         lost += [f"{step}: {fact}" for fact in sorted(set(facts(then)) - set(facts(now)))]
-    is_new_bridge = after.way is by_mcp and after.client is agora
-    changed = "|".join(CHANGED | CHANGED_IN_MCP if is_new_bridge else CHANGED)
-    lost = [fact for fact in lost if not re.search(changed, fact)]
+    changed = list(CHANGED_SINCE_ALL)
+    if before.released.__version__ == FIRST:
+        changed += CHANGED_SINCE_FIRST
+    if after.way is by_mcp:
+        changed += CHANGED_IN_MCP
+    lost = [fact for fact in lost if not re.search("|".join(changed), fact)]
     assert not lost, "\n".join(lost)
 
 
@@ -400,17 +472,29 @@ def as_released(old, tmp_path_factory):
     return conversation
 
 
-def test_the_conversation_uses_every_released_route_field_and_code(old, as_released):
-    stage = as_released(by_http)
+def declared_names(schema):
+    for name, member in schema.get("properties", {}).items():
+        yield name
+        yield from declared_names(member.get("items", member))
+
+
+def test_the_conversation_uses_every_released_route_and_field(old, as_released):
+    declared = set()
     for path, op in old._OPERATIONS.items():
-        assert (path, "") in stage.fields_sent
-        for name in op.fields.keys() - {"idempotency_key"}:
-            assert (path, name) in stage.fields_sent
-    for name in old._OPERATIONS[SEAT + "send"].fields["data"].members:
-        assert (SEAT + "send", name) in stage.fields_sent
-    codes = {reply["error"]["code"] for _, reply in stage.replies if "error" in reply}
+        schema = old._object_schema(op.fields, old._Limits())
+        names = op.fields if op.name == "resolve-send" else declared_names(schema)  # as in `send`
+        declared |= {(path, name) for name in ["", *names] if name != "idempotency_key"}
+    assert declared - as_released(by_http).fields_sent == set()
+
+
+def test_the_conversation_meets_every_released_code(old, as_released):
+    replies = as_released(by_http).replies
+    codes = {reply["error"]["code"] for _, reply in replies if "error" in reply}
     needs_a_fault = {"internal", "busy", "unreachable", "send_unknown"}
     assert codes == old._STATUS.keys() - needs_a_fault
+
+
+def test_every_code_keeps_its_status(old):
     assert old._STATUS.items() <= agora._STATUS.items()
 
 
@@ -439,10 +523,34 @@ def test_either_driver_wakes_a_seat_of_either_hub_once(old, tmp_path, new):
         )
 
     with stage.resources:
-        assert "first turn" in one_pass()
+        assert one_pass(), "a new seat gets a first turn"
         ask = stage.call("ann", "send", text="Well?", data={"asks": [{"to": "bob"}]})["ask_ids"][0]
         assert ask in one_pass()
         assert one_pass() == ""
+
+
+@after_the_first
+@pytest.mark.parametrize("new", ["hub", "client"])
+def test_either_client_pulls_pushes_and_sets_limits_on_either_hub(old, tmp_path, new):
+    hub, client = (agora, old) if new == "hub" else (old, agora)
+    data = tmp_path / "data"
+    local = tmp_path / "doc.md"
+
+    def run(*words):
+        status, printed = run_main(client, *words, "--data", data)
+        assert status == 0, printed
+        return printed
+
+    with hub.serve(data, port=0):
+        run("admit", "ann", "--rooms", "lab", "--consent")
+        run("file-put", "--seat", "ann", "--path", "doc.md", "--text", "one", "--expect-version", 0)
+        run("pull", "doc.md", local, "--seat", "ann")
+        local.write_text(local.read_text() + ", two")
+        run("push", local, "--summary", "More", "--seat", "ann")
+        file = json.loads(run("file", "--seat", "ann", "--path", "doc.md", "--json"))
+        assert file["text"] == "one, two"
+        run("limits", "rooms=1")
+        assert "full" in run_main(client, "room-create", "--room-id", "more", "--data", data)[1]
 
 
 # ==== Declarations ================================================================================
@@ -462,12 +570,32 @@ def assert_accepts_all_of(then, now, place):
         assert_accepts_all_of(then["items"], now["items"], f"{place}[]")
 
 
-def test_every_field_keeps_its_type_and_its_bounds(old):
-    for path, then in old._OPERATIONS.items():
-        now = agora._OPERATIONS[path]
-        assert now.method == then.method
-        schema = old._object_schema(then.fields, old._Limits())
-        assert_accepts_all_of(schema, agora._object_schema(now.fields, agora._Limits()), path)
+def request_schemas(program, data):
+    """By method and path, from the document that a hub serves."""
+    with program.serve(data, port=0) as server:
+        document = json.loads(fetch(server.port, "GET", "/openapi.json")[2])
+    schemas = {}
+    for path, methods in document["paths"].items():
+        for method, entry in methods.items():
+            schemas[method, path] = request_schema(entry)
+    return schemas
+
+
+def request_schema(entry):
+    if "requestBody" in entry:
+        return entry["requestBody"]["content"]["application/json"]["schema"]
+    parameters = entry.get("parameters", ())
+    required = [each["name"] for each in parameters if each.get("required")]
+    return {
+        "properties": {each["name"]: each["schema"] for each in parameters},
+        "required": required,
+    }
+
+
+def test_every_field_keeps_its_type_and_its_bounds(old, tmp_path):
+    now = request_schemas(agora, tmp_path / "now")
+    for route, then in request_schemas(old, tmp_path / "then").items():
+        assert_accepts_all_of(then, now[route], str(route))
 
 
 def test_every_limit_keeps_its_default(old):
@@ -495,7 +623,7 @@ def test_every_command_keeps_its_flags(old):
 
     assert flags(old) <= flags(agora)
     for command in {*old._COMMANDS, *(op.name for op in old._OPERATIONS.values())}:
-        assert "--data" in flags(old, command)
+        assert flags(old, command), command
         assert flags(old, command) <= flags(agora, command), command
 
 
@@ -511,6 +639,15 @@ def test_every_mcp_tool_and_revision_is_still_offered(old, web):
         tools = {tool["name"]: tool["inputSchema"] for tool in rpc(now, "tools/list")["tools"]}
         for tool in rpc(then, "tools/list")["tools"]:
             assert_accepts_all_of(tool["inputSchema"], tools[tool["name"]], tool["name"])
+
+
+@after_the_first
+def test_the_core_tools_are_still_offered(old, web):
+    def names(program):
+        with start_bridge(program, web.seat_file("ann"), "--tools", "core") as bridge:
+            return {tool["name"] for tool in rpc(bridge, "tools/list")["tools"]}
+
+    assert names(old) <= names(agora)
 
 
 def assert_takes_the_same_arguments(then, now):

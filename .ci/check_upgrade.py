@@ -1,23 +1,27 @@
-"""What the released program stored opens whole in the new one, and comes under its rules."""
+"""What each release stored opens whole in the new one, and comes under its rules."""
 
+import json
 import re
+import shutil
 import sqlite3
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 import pytest
-from gate import Hub, no_rates
-from released import load_released
+from gate import Caller, Hub, no_rates
+from released import FIRST, LATER
 
 import agora
 from test_agora import cli, refused
 
 LONGEST_STALL = 25 * 60
-
-
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    return load_released(tmp_path_factory.mktemp("released"))
+OWNERSHIP = ("status", "owner", "steward", "deputy", "expires_at")
+PROSE = {"advice", "message"}
+COMMISSIONS = ("open", "waiting", "delivered")
+ROOMS = ("lab", "works", "quiet")
+only_the_first = pytest.mark.parametrize("old", [FIRST], indirect=True)
+after_the_first = pytest.mark.parametrize("old", LATER, indirect=True)
 
 
 def write_messages(hub, ann, bob, cat, boss):
@@ -74,9 +78,67 @@ def write_votes(ann, bob, cat):
     return {"closed vote": closed, "open vote": still_open}
 
 
+def write_commissions(hub, gil, hal, boss):
+    ids = {state: boss.send(text=f"To be {state}.")["message_id"] for state in COMMISSIONS}
+    gil.send(text="On it.", reply_to=ids["waiting"])
+    hal.send(text="Here it is.", data={"answers": [ids["delivered"]]})
+    ids["of the operator"] = gil.ask("boss", "Which paper?")
+    ids["by the operator"] = boss.ask("hal", "How long?")
+    asks = [{"to": "hal", "default": "Cloth", "due_seconds": 400}]
+    ids["with a default"] = gil.send(text="Which cover?", data={"asks": asks})["ask_ids"][0]
+    poll = {"topic": "Size?", "options": ["Folio", "Quarto"], "voters": ["gil", "hal"]}
+    ids["size"] = gil.vote_open(**poll)["vote_id"]
+    hal.ballot(vote_id=ids["size"], choice="Quarto")
+    hub.ids |= ids
+
+
+def write_plan(hub, gil, hal, ivy, boss):
+    gil.file_put(path="book.md", text="draft", expect_version=0)
+    boss.phase(track="book", current="v1", next="v2", steward="gil")
+    tasks = {
+        "cut": {"priority": 3},
+        "fold": {"priority": 2, "after": ["cut"], "paths": ["book.md"], "deputy": "gil"},
+        "assigned": {"owner": "ivy", "deputy": "hal"},
+        "ready": {"priority": 1, "paths": ["ready/"]},
+        "blocked": {"priority": 9, "paths": ["book.md"], "after": ["cut", "first"]},
+        "first": {"priority": -1},
+        "sew": {"after": ["fold"], "owner": "ivy"},
+        "cover": {"after": [hub.ids["with a default"]]},
+        "print": {"after": [hub.ids["of the operator"], hub.ids["size"]]},
+        "sell": {"after": ["phase:book=v2"], "track": "book"},
+        "gild": {},
+        "box": {"after": ["gild"]},
+    }
+    gil.plan(tasks=[{"name": name, "next_step": "Go", **terms} for name, terms in tasks.items()])
+    hal.take()
+    hub.wait(10)
+    hal.claim(name="cut", status="done", result="Eight sheets")
+    hal.take()
+    ivy.claim(name="first", next_step="Go")
+    ivy.claim(name="first", status="done")
+    gil.claim(name="gild", status="cancelled")
+    ivy.claim(name="parked", next_step="Glue", after=["fold"], paths=["glue/"])
+    ivy.fix(name="queued", path="book.md", what="Finish", present="final")
+
+
+def write_what_came_after_the_first(hub):
+    """Rooms with live work of each kind that 1.0.0 did not have. It takes 10 seconds."""
+    gil, hal, ivy, _ = hub.open_room("works", "gil", "hal", "ivy", "jon")
+    (kim,) = hub.open_room("quiet", "kim")  # where a commission has no other work to wait for
+    hub.steward.extend(fellow_id="boss", rooms=list(ROOMS))
+    boss = Caller(hub, "boss", "works", hub.seats["boss"].credentials)
+    boss.join()
+    boss.join(room_id="quiet")
+    hub.ids["held"] = boss.send(room_id="quiet", text="To be held.")["message_id"]
+    kim.send(text="On it.", reply_to=hub.ids["held"])
+    write_commissions(hub, gil, hal, boss)
+    write_plan(hub, gil, hal, ivy, boss)
+    hub.steward.pause(fellow_id="jon")
+
+
 @pytest.fixture
 def hub(old, tmp_path):
-    """A running released hub, 1,000 seconds after all of that was written."""
+    """A running released hub, 1,000 seconds after the room `lab` was written."""
     with closing(Hub(old, tmp_path / "data", **no_rates(old))) as hub:
         ann, bob, cat, dan, _, boss = hub.open_room(
             "lab", "ann", "bob", "cat", "dan", "eve", "boss"
@@ -88,7 +150,11 @@ def hub(old, tmp_path):
         boss.room_open(room_id="side", invite=["ann"])
         boss.claim(room_id="side", name="left", next_step="Nothing")
         boss.room_close(room_id="side")
-        hub.wait(1000)
+        if old.__version__ == FIRST:
+            hub.wait(1000)
+        else:
+            hub.wait(990)
+            write_what_came_after_the_first(hub)
         yield hub
 
 
@@ -122,6 +188,30 @@ def what_is_read(hub):
         for kind in "to_answer", "to_vote", "to_consume":
             read[f"{kind} of {name}"] = seat.owed()[kind]
     return read
+
+
+def state_of_work(hub):
+    read = {f"owed by {name}": seat.owed() for name, seat in hub.seats.items()}
+    for room in ROOMS:
+        read[f"rows of {room}"] = hub.steward.rows(room_id=room)
+        read[f"digest of {room}"] = hub.steward.digest(room_id=room)
+    return read
+
+
+def history_of_work(hub):
+    read = {"seats": hub.steward.overview()["seats"], "audit": hub.steward.audit()}
+    for room in ROOMS:
+        read[f"timeline of {room}"] = hub.steward.timeline(room_id=room)
+        read[f"scorecard of {room}"] = hub.steward.scorecard(room_id=room)
+    return read
+
+
+def without_prose(value):
+    if isinstance(value, dict):
+        return {name: without_prose(value[name]) for name in value.keys() - PROSE}
+    if isinstance(value, list):
+        return [without_prose(item) for item in value]
+    return value
 
 
 def assert_holds(now, then, place=""):
@@ -160,13 +250,34 @@ def test_all_that_was_stored_reads_the_same(hub):
     assert_holds(what_is_read(hub), before)
 
 
+@after_the_first
+def test_the_board_the_history_of_work_and_every_debt_read_the_same(hub):
+    hub.steward.pause()
+    before = without_prose(state_of_work(hub) | history_of_work(hub))
+    upgrade(hub)
+    assert_holds(state_of_work(hub) | history_of_work(hub), before)
+
+
+def test_an_upgraded_database_has_the_layout_of_a_new_one(hub, tmp_path):
+    def layout(hub):
+        names = hub.gate.db.execute("SELECT type, name FROM sqlite_master")
+        return {*map(tuple, names), hub.gate.db.execute("PRAGMA user_version").fetchone()[0]}
+
+    upgrade(hub)
+    with closing(Hub(agora, tmp_path / "new")) as new:
+        assert layout(hub) == layout(new)
+
+
 def test_the_old_database_is_copied_aside_once_and_the_release_can_go_back_to_it(old, hub):
+    if len(old._MIGRATIONS) == len(agora._MIGRATIONS):
+        pytest.skip("the format is still that of this release")
     hub.close()
     before = dump(hub.data / "agora.db")
     hub.start(agora)
     hub.restart()
     hub.close()
-    (copy,) = hub.data.glob("format-1*.db")
+    (copy,) = hub.data.glob("format-*.db")
+    assert copy.name == f"format-{len(old._MIGRATIONS)}.db"
     assert dump(copy) == before
     assert copy.stat().st_mode & 0o077 == 0
     with pytest.raises(old.SetupError, match="newer"):
@@ -204,6 +315,7 @@ def test_a_claim_keeps_its_deadline_and_goes_to_its_deputy(hub):
     assert "active" in names(hub.seats["bob"].owed()["claims"])
 
 
+@only_the_first
 def test_a_claim_parked_on_an_overdue_ask_is_back_with_its_owner(hub):
     cursor = hub.seats["ann"].wake()["next_cursor"]
     upgrade(hub)
@@ -243,6 +355,7 @@ def test_old_claims_are_on_the_board_and_serve_as_prerequisites(hub):
     assert [eve.take()["key"] for _ in range(3)] == ["claim:released", "claim:after-done", None]
 
 
+@only_the_first
 def test_a_commission_with_a_reply_stays_settled_and_one_without_is_held_until_delivered(hub):
     upgrade(hub)
     eve, boss = hub.seats["eve"], hub.seats["boss"]
@@ -254,6 +367,91 @@ def test_a_commission_with_a_reply_stays_settled_and_one_without_is_held_until_d
     cursor = boss.wake()["next_cursor"]
     eve.send(text="The end.", data={"answers": [thread]})
     assert "delivered" in [reason["kind"] for reason in boss.wake(cursor=cursor)["reasons"]]
+
+
+def owners(hub):
+    """The state of each piece of work in `works` and `quiet`, and who has it."""
+    rows = hub.steward.rows(room_id="works")["rows"]
+    found = {row["key"]: [row["value"].get(name) for name in OWNERSHIP] for row in rows}
+    for room in "works", "quiet":
+        for each in hub.steward.digest(room_id=room)["commissions"]:
+            found[each["thread_id"]] = [each["state"]]
+    return found
+
+
+def fall_silent(hub):
+    for _ in range(40):
+        hub.wait(60)
+        yield owners(hub)
+
+
+def finish_the_plan(hub):
+    gil, hal, ivy, boss = (hub.seats[name] for name in ("gil", "hal", "ivy", "boss"))
+    hal.file_edit(path="book.md", edits=[{"old": "draft", "new": "final"}])
+    answer = {"answers": [hub.ids["of the operator"]]}
+    steps = [
+        gil.take,
+        partial(hal.fix, name="queued", status="merged"),
+        partial(hal.claim, name="fold", status="done", result="Folded"),
+        ivy.take,
+        partial(boss.send, room_id="works", text="Laid", data=answer),
+        partial(gil.ballot, vote_id=hub.ids["size"], choice="Quarto"),
+        partial(gil.phase, track="book", current="v2"),
+        partial(hal.send, text="Cloth", data={"answers": [hub.ids["with a default"]]}),
+        partial(ivy.send, text="Mine.", reply_to=hub.ids["open"]),
+        partial(gil.send, text="Done.", data={"answers": [hub.ids["waiting"]]}),
+        hal.take,
+    ]
+    for step in steps:
+        step()
+        yield owners(hub)
+
+
+@after_the_first
+def test_the_release_holds_live_work_of_each_kind(hub):
+    found = owners(hub)
+    statuses = {hub.ids[state]: state for state in (*COMMISSIONS, "held")} | {
+        "claim:fold": "active",
+        "claim:assigned": "active",
+        "claim:ready": "open",
+        "claim:sew": "waiting",
+        "claim:parked": "parked",
+        "claim:cut": "done",
+        "claim:box": "cancelled",
+        "phase:book": "open",
+        "fix:queued": "queued",
+    }
+    assert {key: found[key][0] for key in statuses} == statuses
+
+
+@after_the_first
+@pytest.mark.parametrize("story", [fall_silent, finish_the_plan])
+def test_live_work_goes_on_as_it_would_have_under_the_release(old, hub, tmp_path, story):
+    hub.close()
+    saved = shutil.copytree(hub.data, tmp_path / "saved")
+    began = hub.clock.now
+    hub.start(old)
+    expected = list(story(hub))
+    hub.close()
+    hub.data = saved
+    hub.clock.now = began
+    hub.start(agora)
+    for step, found in enumerate(story(hub)):
+        assert found == expected[step], step
+
+
+@after_the_first
+def test_a_task_is_taken_with_the_result_of_one_that_the_release_saw_done(hub):
+    upgrade(hub)
+    hub.seats["hal"].claim(name="fold", status="released")
+    assert "Eight sheets" in str(hub.seats["gil"].take())
+
+
+@after_the_first
+def test_a_paused_seat_stays_paused(hub):
+    upgrade(hub)
+    with refused("paused"):
+        hub.seats["jon"].take()
 
 
 def test_an_open_vote_closes_on_time_with_its_old_ballot(hub):
@@ -317,7 +515,8 @@ def test_verify_export_and_backup_read_a_running_released_hub_and_change_nothing
         assert secret not in record
     released_record = cli("export", "lab", "--data", hub.data, program=released_program(old))
     headings = set(re.findall(r"^## (lab#\d+)", released_record, re.MULTILINE))
-    assert headings and headings == set(re.findall(r"^## (lab#\d+)", record, re.MULTILINE))
+    assert headings
+    assert headings == set(re.findall(r"^## (lab#\d+)", record, re.MULTILINE))
     cli("backup", tmp_path / "copy.db", "--data", hub.data)
     cli("verify", tmp_path / "copy.db", program=released_program(old))
     assert dump(tmp_path / "copy.db") == before == dump(hub.data / "agora.db")
@@ -359,3 +558,52 @@ def test_a_seat_goes_on_from_the_state_that_the_released_client_kept(old, tmp_pa
         assert (
             ann.call("send", room_id="lab", text="While the hub was down")["message_id"] == "lab#3"
         )
+
+
+@contextmanager
+def released_then_new(old, data):
+    """Serves ann and bob from the release. Yields a function that puts the new hub in its place."""
+    with ExitStack() as running:
+        server = running.enter_context(old.serve(data, port=0))
+        old.main(["admit", "ann", "bob", "--rooms", "lab", "--consent", "--data", str(data)])
+
+        def replace_hub():
+            running.close()
+            running.enter_context(agora.serve(data, port=server.port))
+
+        yield replace_hub
+
+
+def test_a_driver_goes_on_from_the_state_that_the_released_one_kept(old, tmp_path):
+    one_pass = partial(cli, "drive", "--once", "--seat", "bob", "--data", tmp_path, "--", "cat")
+
+    def ask():
+        with old.Client(tmp_path / "seats/ann.json") as ann:
+            sent = ann.call("send", room_id="lab", text="Well?", data={"asks": [{"to": "bob"}]})
+        return sent["ask_ids"][0]
+
+    with released_then_new(old, tmp_path) as replace_hub:
+        ask()
+        one_pass(program=released_program(old))
+        replace_hub()
+        assert one_pass() == ""
+        assert ask() in one_pass()
+
+
+@after_the_first
+def test_the_inbox_and_pulled_files_go_on_from_where_the_released_client_was(old, tmp_path):
+    data = tmp_path / "data"
+    local = tmp_path / "doc.md"
+    as_bob = ["--seat", "bob", "--data", str(data)]
+    with released_then_new(old, data) as replace_hub, old.Client(data / "seats/ann.json") as ann:
+        ann.call("file-put", room_id="lab", path="doc.md", text="one", expect_version=0)
+        old.main(["pull", "doc.md", str(local), *as_bob])
+        ann.call("send", room_id="lab", text="Read", mentions=["bob"])
+        old.main(["inbox", *as_bob])
+        ann.call("send", room_id="lab", text="Unread", mentions=["bob"])
+        replace_hub()
+        inbox = json.loads(cli("inbox", "--json", *as_bob))
+        assert [event["text"] for event in inbox["for_you"]] == ["Unread"]
+        local.write_text("two")
+        cli("push", local, *as_bob)
+        assert ann.call("file", room_id="lab", path="doc.md")["text"] == "two"
