@@ -5,31 +5,31 @@ python .ci/bench_fleet.py
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from statistics import median
 
-from bench_report import in_turns, report, seconds_of
+from bench_report import report, sized
+from gate import no_rates
+from released import ROOT
 
-ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT))
-
-import agora  # noqa: E402
+import agora
 
 PROGRAM = [sys.executable, str(ROOT / "agora.py")]
-SEATS = [f"seat{number}" for number in range(16)]
-IDLE_SECONDS = 60
+SEATS = [f"seat{number}" for number in range(sized(16, 2))]
+IDLE_SECONDS = sized(60, 0.2)
+SETTLING_SECONDS = sized(2, 0.1)
 TURN_TOKENS = 30_000
 # A turn calls the benchmark's socket as its first act, if it has one; then it looks at the hub.
 TURN = f"""#!/bin/bash
 [ -z "$1" ] || : >/dev/tcp/127.0.0.1/$1
-{agora._shell_line(agora._quick_command("main", "inbox"))}
+PYTHONPATH={shlex.quote(str(ROOT))} {shlex.quote(sys.executable)} -m agora inbox
 echo '{{"type": "usage", "tokens": {TURN_TOKENS}}}'
 """
 
@@ -43,21 +43,33 @@ def running_fleet(budget, port=""):
         seats = "".join(f"[seat {seat}]\ncommand = ./turn {port}\n" for seat in SEATS)
         (folder / "fleet.ini").write_text(f"[fleet]\nrooms = lab\nconsent = yes\n{budget}\n{seats}")
         data = folder / "data"
-        lifted = [limit for limit in agora._Limits._fields if limit.startswith("sends_per_minute")]
-        agora._set_limits(data, dict.fromkeys(lifted, 1000))
+        data.mkdir(0o700)
+        (data / "agora.json").write_text(json.dumps({"limits": no_rates(agora)}))
         command = [*PROGRAM, "fleet", folder / "fleet.ini", "--data", data, "--port", "0"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as fleet:
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as fleet:
             try:
-                await_line(fleet, "YOUR COMMISSION")
+                wait_for((data / f"seats/{SEATS[-1]}.json").exists)
                 with agora.Client(data / "seats/owner.json") as owner:
+                    wait_for_all(owner, "waiting")
                     yield fleet, data, owner
             finally:
                 fleet.terminate()
-                fleet.stdout.read()
 
 
-def await_line(fleet, text):
-    next(line for line in fleet.stdout if text in line)
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("the fleet has stalled")
+        time.sleep(0.25)
+
+
+def wait_for_all(owner, activity):
+    def all_report_it():
+        seats = owner.call("participants", room_id="lab")["participants"]
+        return sum(seat.get("activity") == activity for seat in seats) == len(SEATS)
+
+    wait_for(all_report_it)
 
 
 def cpu_seconds(pid):
@@ -71,58 +83,36 @@ def spent(data):
 
 
 def idle(fleet, data):
-    time.sleep(2)
+    time.sleep(SETTLING_SECONDS)
     before = cpu_seconds(fleet.pid)
     time.sleep(IDLE_SECONDS)
     share = 100 * (cpu_seconds(fleet.pid) - before) / IDLE_SECONDS
-    report("idle, 16 seats and their hub: % of a core", f"over {IDLE_SECONDS} s", share, most=1)
+    figures = f"{len(SEATS)} seats and their hub, over {IDLE_SECONDS} s"
+    report("idle: % of a core", figures, share, most=1)
     report("idle: turns", "", spent(data)["turns"], most=0)
 
 
-def waking(fleet, owner, listener):
+def waking(owner, listener):
     times = []
     for seat in SEATS:
         started = time.perf_counter()
         owner.call("send", room_id="lab", text="Well?", data={"asks": [{"to": seat}]})
         listener.accept()[0].close()
         times.append(1000 * (time.perf_counter() - started))
-        await_line(fleet, f"{seat}: turn")
-        time.sleep(0.5)  # so that each ask finds the fleet idle
+        wait_for_all(owner, "waiting")
+        time.sleep(SETTLING_SECONDS / 4)  # so that each ask finds the fleet idle
     figures = f"median of {len(times)}; the slowest {max(times):.0f}"
     report("from an ask to its seat's command, ms", figures, median(times), most=250)
 
 
-def seconds_to_run(command, stdin=b""):
-    quiet = {"stdout": subprocess.DEVNULL, "check": True}
-    return partial(seconds_of, partial(subprocess.run, command, input=stdin, **quiet))
-
-
-def hook(data):
-    """Against `owed` in release 1.0.0, if git has it."""
-    seat = ["--seat", str(data / "seats/seat0.json")]
-    first_release = data / "agora.py"
-    source = subprocess.run(["git", "show", "f380834:agora.py"], cwd=ROOT, capture_output=True)
-    first_release.write_bytes(source.stdout or (ROOT / "agora.py").read_bytes())
-    against = "1.0.0's" if source.stdout else "this release's"
-    event = b'{"hook_event_name": "PostToolUse"}'
-    ours, owed = in_turns(
-        15,
-        seconds_to_run(agora._quick_command("main", "hook", *seat), event),
-        seconds_to_run([sys.executable, first_release, "owed", *seat]),
-    )
-    figures = f"{1000 * ours:.0f} ms; {against} `owed` {1000 * owed:.0f} ms"
-    report("`hook` with nothing new, x `owed`", figures, ours / owed, most=1)
-
-
 def overspending(measure, most):
-    """All 16 seats are asked at once."""
-    with running_fleet(f"{measure} = {most}") as (fleet, data, owner):
+    """All seats are asked at once."""
+    with running_fleet(f"{measure} = {most}") as (_, data, owner):
         owner.call("send", room_id="lab", text="Go.", data={"asks": [{"to": s} for s in SEATS]})
-        await_line(fleet, "No more turns start")
-        time.sleep(3)  # for the turns that were running
+        wait_for_all(owner, "stopped")
         total = spent(data)[measure]
     a_turn = TURN_TOKENS if measure == "tokens" else 1
-    figures = f"{total:,} of {most:,}, with 16 seats asked at once"
+    figures = f"{total:,} of {most:,}, with {len(SEATS)} seats asked at once"
     allowed = 0 if measure == "turns" else 1
     report(f"over a budget in {measure}, in turns", figures, (total - most) / a_turn, most=allowed)
 
@@ -132,10 +122,9 @@ def main():
         listener.settimeout(30)
         with running_fleet("turns = 100", listener.getsockname()[1]) as (fleet, data, owner):
             idle(fleet, data)
-            waking(fleet, owner, listener)
-            hook(data)
-    overspending("turns", 5)
-    overspending("tokens", 200_000)
+            waking(owner, listener)
+    overspending("turns", sized(5, 1))
+    overspending("tokens", sized(200_000, 20_000))
 
 
 if __name__ == "__main__":

@@ -12,21 +12,22 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from bench_hubs import TEXT, Compiled
-from bench_report import Job, in_turns, report, report_ratio
+from bench_report import Job, in_turns, report, report_ratio, sized
 from bench_work import new_tasks, take_and_finish
 from gate import Hub, no_caps
 
 import agora
 
-ROUNDS = 200
+ROUNDS = sized(200, 2)
+SLOW_ROUNDS = sized(5, 1)
 MOST = 1.5
-UNREAD = 500  # events behind the head, for the reads that take a cursor
+UNREAD = sized(500, 5)  # events behind the head, for the reads that take a cursor
 
 
 @contextmanager
@@ -37,8 +38,9 @@ def copy_of(data: Path) -> Iterator[Path]:
 
 def calls_of(hub: Hub) -> dict[str, Job]:
     seat = hub.seats["seat0"]
-    epoch, _, head = seat.wake()["next_cursor"].partition(".")
-    cursor = f"{epoch}.{int(head) - UNREAD}"
+    cursor = seat.wake()["next_cursor"]
+    for _ in range(UNREAD):
+        hub.seats["seat1"].send(text=TEXT)
     calls = {name: partial(seat.raw, name, cursor=cursor) for name in ("events", "inbox", "wake")}
     calls["inbox with no cursor"] = partial(seat.raw, "inbox")
     calls["wake with no cursor"] = partial(seat.raw, "wake")
@@ -69,10 +71,9 @@ def calls(small: Path, large: Path) -> None:
         report(
             "take, x small", f"{high * 1000:.2f} ms against {low * 1000:.2f}", high / low, most=MOST
         )
-        for name in "digest", "scorecard", "timeline":  # these run without the lock
-            report_ratio(
-                f"{name}, x small", 3, *(partial(h.steward.raw, name) for h in (few, many))
-            )
+        for name in "digest", "scorecard", "timeline":  # these may grow with history
+            reads = (partial(hub.steward.raw, name) for hub in (few, many))
+            report_ratio(f"{name}, x small", SLOW_ROUNDS, *reads)
 
 
 def start(small: Path, large: Path) -> None:
@@ -88,7 +89,7 @@ def start(small: Path, large: Path) -> None:
             return hub.megabytes()
 
     for title, unit, measure in ("start-up", "ms", start_up), ("memory", "MB", memory):
-        low, high = in_turns(5, partial(measure, small), partial(measure, large))
+        low, high = in_turns(SLOW_ROUNDS, partial(measure, small), partial(measure, large))
         report(f"{title}, x small", f"{high:.0f} {unit} against {low:.0f}", high / low, most=MOST)
 
 
@@ -103,9 +104,7 @@ def run_python(cache: Path, *words: str | Path) -> bytes:
 
 
 def cost_of(job: str, data: Path) -> Cost:
-    run_python(
-        data.parent, __file__, "compile", data
-    )  # or the compiler's peak would hide the job's
+    run_python(data.parent, __file__, "compile", data)  # or the compiler's peak hides the job's
     started = time.perf_counter()
     peak = run_python(data.parent, __file__, job, data)
     return Cost(time.perf_counter() - started, float(peak))
@@ -118,11 +117,16 @@ def search_it_all(data: Path) -> None:
             pass
 
 
+def run_command(data: Path, *words: str) -> None:
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        assert agora.main([*words, "--data", str(data)]) == 0
+
+
 STREAMS = {
     "compile": lambda data: None,
     "search": search_it_all,
-    "verify": lambda data: agora._verify(data / agora._DATABASE),
-    "export": lambda data: sum(map(len, agora._export(data, "lab", True))),
+    "verify": lambda data: run_command(data, "verify"),
+    "export": lambda data: run_command(data, "export", "lab"),
     "migration": lambda data: Hub(agora, data).close(),
 }
 

@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from released import ROOT, write_released
+from released import LATEST, ROOT, write_released
 
 PEER = "agorahub==0.17.4"
 TEXT = "The second chapter still contradicts the timeline in the first. " * 3
@@ -53,6 +53,8 @@ class Line:
 class Hub:
     """A server process in a scratch folder. Subclasses say how to start it and how to talk."""
 
+    NAME: str
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.serial, self.keys = folder, count(), {}
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -87,6 +89,7 @@ class Hub:
 
 
 class Agora(Hub):
+    NAME = "this hub"
     API = "/api/fellow/agora/"
 
     def program(self) -> Path:
@@ -144,11 +147,14 @@ class Compiled(Agora):
 
 
 class Released(Agora):
+    NAME = LATEST
+
     def program(self) -> Path:
         return write_released(self.folder)
 
 
 class Peer(Hub):
+    NAME = "agorahub"
     ADMIN = secrets.token_hex(16)
 
     def command(self) -> tuple[list[Any], dict[str, str]]:
@@ -187,6 +193,8 @@ class Peer(Hub):
 
 
 class Floor(Hub):
+    NAME = "floor"
+
     def command(self) -> tuple[list[Any], dict[str, str]]:
         return [sys.executable, ROOT / ".ci/bench_floor.py", str(self.port), "floor.db"], {}
 

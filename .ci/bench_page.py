@@ -18,6 +18,7 @@ from statistics import median
 from urllib.parse import urlsplit
 
 import busy_hub
+from bench_report import report, sized
 from browsers import launch
 from playwright.sync_api import sync_playwright
 
@@ -25,22 +26,19 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from test_agora import SEAT, STEWARD, World, fetch, hub_process, write_config
 
-EVENTS = 10_000
+EVENTS = sized(10_000, 200)
+TASKS = sized(200, 20)
+MINUTES = sized(90, 2)
 LIMITS = {"events": 10**6, "idempotency_records": 10**6, "database_bytes": 2**30}
-LOADS = 9
-ROUNDS = 12
-ROUND_SECONDS = 4.2  # two of the page's polls
+LOADS = sized(9, 1)
+ROUNDS = sized(12, 1)
+ROUND_SECONDS = sized(4.2, 0.1)  # two of the page's polls
 # Resolves in the frame after the first screen is drawn, with the time since navigation began.
 FIRST_SCREEN = """new Promise(resolve => {
   const look = () => document.querySelector(".tile")
     ? requestAnimationFrame(() => resolve(performance.now())) : requestAnimationFrame(look);
   look();
 })"""
-
-
-def report(measure, value, most, figures):
-    verdict = "met" if value <= most else "MISSED"
-    print(f"{measure:44}{value:8.2f}  {verdict:7}(at most {most})  {figures}", flush=True)
 
 
 def post(connection, operation, fields, token=""):
@@ -64,10 +62,10 @@ def busy_hub_process(folder):
     """16 seats, 200 tasks and 10,000 events, in a process of its own. Yields a link, and `send`."""
     data = folder / "data"
     with closing(World(data, "", **LIMITS)) as world:
-        world.clock.wall = time.time() - 95 * 60  # so that its afternoon ends about now
+        world.clock.wall = time.time() - (MINUTES + 5) * 60  # so that its afternoon ends about now
         for name in *busy_hub.SEATS, "boss":
             world.admit(name)
-        busy_hub.fill(world)
+        busy_hub.fill(world, TASKS, MINUTES)
         names = cycle(busy_hub.SEATS)
         for _ in range(EVENTS - world.steward.overview()["capacity"]["events"]["used"]):
             world.seats[next(names)].say("The flow at the narrows peaks at 3.1 m/s. " * 5)
@@ -87,7 +85,7 @@ def first_screen(browser, link):
             page.goto(link, wait_until="commit")
             times.append(page.evaluate(FIRST_SCREEN))
     figures = f"median of {LOADS} loads; the slowest {max(times):.0f}"
-    report("first screen, ms", median(times), 1000, figures)
+    report("first screen, ms", figures, median(times), most=1000)
 
 
 def seconds_per_send(send_one):
@@ -113,7 +111,7 @@ def sends_beside_a_page(browser, link, send_one):
     ratios = [with_page / without for with_page, without in zip(watched, alone, strict=True)]
     figures = f"{1000 * median(watched):.2f} ms against {1000 * median(alone):.2f}"
     figures += f"; {ROUNDS} rounds, from {min(ratios):.2f} to {max(ratios):.2f}"
-    report("a send with the page open, x without", median(ratios), 1.05, figures)
+    report("a send with the page open, x without", figures, median(ratios), most=1.05)
 
 
 def cost_of_a_poll(link):
@@ -124,7 +122,8 @@ def cost_of_a_poll(link):
         call = partial(fetch, address.port, "GET", STEWARD + operation, bearer=address.fragment)
         milliseconds[operation] = 1000 * median(timeit.repeat(call, number=1, repeat=51))
     figures = ", ".join(f"{name} {value:.1f} ms" for name, value in milliseconds.items())
-    report("a poll and its read, % of the 2 s between", sum(milliseconds.values()) / 20, 5, figures)
+    share = sum(milliseconds.values()) / 20
+    report("a poll and its read, % of the 2 s between", figures, share, most=5)
 
 
 def main():

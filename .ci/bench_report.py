@@ -1,11 +1,19 @@
-"""How the benchmarks time a job and print a figure beside its target."""
+"""How the benchmarks time a job and print a figure beside its target.
 
+With AGORA_BENCH_TINY=1 each runs at a size that shows only that it still works.
+"""
+
+import os
 import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
 
 Job = Callable[[], object]
+
+
+def sized(full: float, tiny: float) -> float:
+    return tiny if os.environ.get("AGORA_BENCH_TINY") else full
 
 
 def report(measure: str, figures: str, value: float, least: float = 0, most: float = -1) -> None:

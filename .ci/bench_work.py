@@ -12,13 +12,17 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from bench_report import in_turns, report, report_ratio, seconds_of
+from bench_report import in_turns, report, report_ratio, seconds_of, sized
 from gate import Caller, Hub, no_caps
 
 import agora
 
 LIMITS = agora._Limits()
 NAMES = [f"seat{n}" for n in range(LIMITS.active_leases)]
+ROUNDS = sized(5, 1)
+CLAIMS = sized(250, 20)
+FINISHED = sized(2000, 30)
+TASKS = sized(200, 20)
 serial = count()
 
 
@@ -42,24 +46,24 @@ def sweeps() -> None:
             hub.clock.advance(1)
             return seconds_of(hub.gate.tend) * 1000
 
-    few, many = in_turns(5, partial(sweep_of, 25), partial(sweep_of, 250))
-    report(
-        "sweep of 250 due claims, x of 25", f"{many:.1f} ms against {few:.1f}", many / few, most=12
-    )
+    few, many = in_turns(ROUNDS, partial(sweep_of, CLAIMS // 10), partial(sweep_of, CLAIMS))
+    figures = f"{many:.1f} ms against {few:.1f}"
+    report(f"sweep of {CLAIMS} due claims, x of {CLAIMS // 10}", figures, many / few, most=12)
 
 
 def live_rows() -> None:
     """The reader holds one claim in both rooms; the other rows are other seats'."""
     with room() as (_, few), room() as (_, many):
-        for seats, rows in (few, 25), (many, 250):
+        for seats, rows in (few, CLAIMS // 10), (many, CLAIMS):
             seats[0].claim(name="mine", next_step="Go on")
             claim_in_turns(seats[1:], rows - 1)
+        sizes = f"at {CLAIMS} live rows, x at {CLAIMS // 10}"
         for name in "owed", "wake":
             jobs = (partial(seats[0].raw, name) for seats in (few, many))
-            report_ratio(f"{name} at 250 live rows, x at 25", 200, *jobs, most=1.5)
-        # It lists every row, so it may grow as its reply does. It runs without the lock.
+            report_ratio(f"{name} {sizes}", 40 * ROUNDS, *jobs, most=1.5)
+        # It lists every row, so it may grow as its reply does.
         jobs = (partial(seats[0].raw, "digest") for seats in (few, many))
-        report_ratio("digest at 250 live rows, x at 25", 50, *jobs, most=10)
+        report_ratio(f"digest {sizes}", 10 * ROUNDS, *jobs, most=10)
 
 
 def new_tasks(number: int) -> list[dict[str, object]]:
@@ -82,7 +86,7 @@ def take_and_finish(seat: Caller) -> float:
 def take() -> None:
     rounds = 20
     with room() as (_, few), room() as (_, many):
-        for seat, finished in (few[0], 20 - rounds // 2), (many[0], 2000 - rounds // 2):
+        for seat, finished in (few[0], 20 - rounds // 2), (many[0], FINISHED - rounds // 2):
             for _ in range(finished // 10):
                 seat.plan(tasks=new_tasks(10))
                 for _ in range(10):
@@ -90,7 +94,7 @@ def take() -> None:
             seat.plan(tasks=new_tasks(rounds))
         low, high = in_turns(rounds, *(partial(take_and_finish, s[0]) for s in (few, many)))
     figures = f"{high * 1000:.2f} ms against {low * 1000:.2f}"
-    report("take at 2,000 finished tasks, x at 20", figures, high / low, most=1.25)
+    report(f"take at {FINISHED:,} finished tasks, x at 20", figures, high / low, most=1.25)
 
 
 def plan() -> None:
@@ -99,8 +103,9 @@ def plan() -> None:
             seats[0].plan(tasks=new_tasks(2))  # so that its statements are compiled
             return seconds_of(partial(seats[0].raw, "plan", tasks=new_tasks(tasks))) * 1000
 
-    few, many = in_turns(5, partial(plan_of, 20), partial(plan_of, 200))
-    report("plan of 200 tasks, x of 20", f"{many:.1f} ms against {few:.1f}", many / few, most=12)
+    few, many = in_turns(ROUNDS, partial(plan_of, TASKS // 10), partial(plan_of, TASKS))
+    figures = f"{many:.1f} ms against {few:.1f}"
+    report(f"plan of {TASKS} tasks, x of {TASKS // 10}", figures, many / few, most=12)
 
 
 if __name__ == "__main__":

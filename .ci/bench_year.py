@@ -3,8 +3,8 @@
 python .ci/bench_year.py FOLDER [--released] [--events N]
 
 It writes FOLDER/large, with 1,000,000 events, and FOLDER/small, with 10,000 at the same pace. With
---released, release 1.0.0 writes FOLDER/released-large and FOLDER/released-small instead. Give it a
-folder on tmpfs, with 5 GB free. Rates and the caps on the log are lifted; all clocks are default.
+--released, the last release writes FOLDER/released-large and FOLDER/released-small instead. Give it
+a folder on tmpfs, with 5 GB free. Rates and the caps on the log are lifted; all clocks are default.
 """
 
 import argparse
@@ -18,15 +18,16 @@ from contextlib import closing
 from pathlib import Path
 from types import ModuleType
 
-from bench_report import report
+from bench_report import report, sized
 from gate import OPERATOR, Caller, Hub, no_caps
 from released import load_released
 
 import agora
 
 DAY = 86_400
-SECONDS_PER_EVENT = 365 * DAY / 1_000_000
-SMALL = 10_000
+SMALL = sized(10_000, 100)
+LARGE = sized(1_000_000, 5000)
+SECONDS_PER_EVENT = sized(365, 32) * DAY / LARGE  # a month has each kind of upkeep
 NAMES = [f"seat{n}" for n in range(15)]
 WORDS = (
     "the second chapter still contradicts timeline of first draft and its plot needs work".split()
@@ -41,13 +42,12 @@ class Fleet:
         self.random = random.Random(1)
         self.seats = hub.open_room("lab", *NAMES)
         self.boss = hub.admit(OPERATOR, "lab")
-        self.has_plan = hub.module is agora
         self.backup: subprocess.Popen[bytes] | None = None
         self.backup_file = hub.data.with_suffix(".backup")
         self.counts: Counter[str] = Counter()
 
     def events(self) -> int:
-        return self.hub.gate.db.execute("SELECT ifnull(max(seq), 0) FROM events").fetchone()[0]
+        return self.hub.steward.overview()["capacity"]["events"]["used"]
 
     def text(self, words: int = 30) -> str:
         return " ".join(self.random.choices(WORDS, k=words))
@@ -59,15 +59,15 @@ class Fleet:
         lead.send(text="On it.", reply_to=thread)
         self.vote(lead, others[:3])
         names = [f"job{self.counts['commissions']}-{n}" for n in range(len(others))]
-        if self.has_plan:
-            tasks = [{"name": name, "next_step": self.text(10)} for name in names]
-            tasks[-1]["after"] = names[:-1]
-            lead.plan(tasks=tasks)
+        tasks = [{"name": name, "next_step": self.text(10)} for name in names]
+        tasks[-1]["after"] = names[:-1]
+        lead.plan(tasks=tasks)
         if self.counts["commissions"] % 20 == 0:
-            self.drop_a_task(others[-1], names[0])
-        for seat, name in zip(others, names, strict=True):
-            self.do_a_task(seat, name, lead)
-        self.deliver(lead, thread)
+            self.drop_a_task(others[-1])
+        for seat in others:
+            self.do_a_task(seat, lead)
+        lead.send(text=self.text(), data={"answers": [thread]})
+        self.boss.send(data={"resolves": [thread]})
 
     def vote(self, chair: Caller, voters: list[Caller]) -> None:
         poll = {"topic": self.text(8), "options": ["This", "That"]}
@@ -76,32 +76,21 @@ class Fleet:
             voter.ballot(vote_id=vote_id, choice="1")
         chair.send(data={"consumes": [vote_id], "resolves": [vote_id]})
 
-    def start(self, seat: Caller, name: str) -> str:
-        if self.has_plan:
-            return seat.take()["key"].removeprefix("claim:")
-        seat.claim(name=name, next_step=self.text(10))
-        return name
-
-    def drop_a_task(self, seat: Caller, name: str) -> None:
+    def drop_a_task(self, seat: Caller) -> None:
         self.counts["dropped tasks"] += 1
-        self.start(seat, name)
+        seat.take()
         self.hub.wait(agora._Limits().claim_ttl_seconds + 1, step=300)
 
-    def do_a_task(self, seat: Caller, name: str, lead: Caller) -> None:
-        name = self.start(seat, name)
+    def do_a_task(self, seat: Caller, lead: Caller) -> None:
+        name = seat.take()["key"].removeprefix("claim:")
         for _ in range(10):
             seat.raw("send", text=self.text())
         if name.endswith(("0", "4")):
             answer = lead.send(text=self.text(), data={"answers": [seat.ask(lead.name)]})
             seat.send(data={"consumes": [answer["message_id"]], "resolves": [answer["thread_id"]]})
             seat.file_put(path=f"{name}.md", text=self.text(300), expect_version=0)
-        seat.claim(name=name, status="done", **{"result": self.text(10)} if self.has_plan else {})
+        seat.claim(name=name, status="done", result=self.text(10))
         self.hub.clock.advance(60)
-
-    def deliver(self, lead: Caller, thread: str) -> None:
-        if self.has_plan:
-            lead.send(text=self.text(), data={"answers": [thread]})
-        self.boss.send(data={"resolves": [thread]})
 
     def renew_leases(self, week: int) -> None:
         """Every fourth week the steward is late, and all leases end."""
@@ -115,14 +104,8 @@ class Fleet:
     def start_backup(self) -> None:
         """With the command, beside the running hub. It verifies its copy."""
         self.finish_backup()
-        command = [
-            sys.executable,
-            agora.__file__,
-            "backup",
-            self.backup_file,
-            "--data",
-            self.hub.data,
-        ]
+        program = [sys.executable, self.hub.module.__file__]
+        command = [*program, "backup", self.backup_file, "--data", self.hub.data]
         self.backup = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         self.counts["backups"] += 1
 
@@ -143,7 +126,7 @@ class Fleet:
                 self.hub.restart()
                 self.renew_leases(self.counts["restarts"])
                 renewed = clock.now
-            if self.has_plan and clock.now > began + 30 * DAY * (self.counts["backups"] + 1):
+            if clock.now > began + 30 * DAY * (self.counts["backups"] + 1):
                 self.start_backup()
         self.finish_backup()
         self.counts["days"] = round((clock.now - began) / DAY)
@@ -151,7 +134,7 @@ class Fleet:
 
     def check_nothing_is_left(self) -> None:
         needs = self.hub.steward.overview()["attention"]
-        assert not (self.has_plan and needs), needs
+        assert not needs, needs
         assert not self.hub.steward.digest()["claims"]
         assert not any(seat.owed()["count"] for seat in self.hub.seats.values())
 
@@ -181,7 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--released", action="store_true")
-    parser.add_argument("--events", type=int, default=1_000_000)
+    parser.add_argument("--events", type=int, default=LARGE)
     options = parser.parse_args()
     prefix = "released-" if options.released else ""
     sizes = {
