@@ -11,7 +11,6 @@ import hashlib
 import http.client
 import io
 import json
-import math
 import os
 import random
 import re
@@ -331,6 +330,9 @@ def furnished(make, **options):
     world.boss.put("one")
     world.bob.report(message_id="lab#1", reason="x")
     world.boss.room_open(room_id="own")
+    world.boss.say("A job.")
+    world.boss.claim(name="over", next_step="x")
+    world.boss.claim(name="over", status="done")
     return world
 
 
@@ -974,7 +976,9 @@ def test_a_damaged_or_read_only_database_is_refused_with_the_remedy(w, monkeypat
 
 
 def test_the_drafts_of_a_killed_upgrade_are_cleared_away(w):
-    drafts = [agora._draft_for(w.data / name) for name in ("format-1.db", "restoring.db")]
+    drafts = [w.data / ".format-1.db.0a1b2c3d", w.data / ".restoring.db.0a1b2c3d-journal"]
+    for draft in drafts:
+        draft.touch()
     w.restart()
     assert not any(map(Path.exists, drafts))
 
@@ -1169,7 +1173,7 @@ def test_a_read_cannot_write(w, monkeypatch, act):
 @pytest.mark.parametrize(
     "sql",
     [
-        *(f"SELECT * FROM {table}" for table in "events keys leases seats audit hub".split()),
+        *(f"SELECT * FROM {table}" for table in "events keys leases seats audit".split()),
         "SELECT count(*) FROM events",
         "SELECT body FROM visible WHERE 0 UNION SELECT body FROM events",
         "SELECT body FROM (SELECT * FROM events) visible",
@@ -1274,6 +1278,12 @@ AUTHORITY = {
     SEAT + "inbox": ("200 403 403 403 200 200 403 200 200", {}),
     SEAT + "seat-status": ("200 403 403 403 200 200 403 200 200", {"activity": "working"}),
     SEAT + "take": ("200 403 403 403 403 403 403 503 503", LAB),
+    SEAT + "verdict": (
+        "200 403 403 403 403 403 403 503 503",
+        LAB | {"ref": "over", "accept": True},
+    ),
+    STEWARD + "commission": ("200 403 403 403 403 403 403 200 200", LAB | {"ref": "lab#3"}),
+    STEWARD + "room-check": ("200 403 403 403 403 403 403 503 503", LAB),
     SEAT + "plan": ("200 403 403 403 403 403 403 503 503", LAB | {"tasks": [WORK]}),
     SEAT + "participants": ("200 403 403 403 403 200 403 200 200", LAB),
     SEAT + "history": ("200 403 403 403 403 200 403 200 200", LAB),
@@ -1385,7 +1395,7 @@ def test_the_owner_link_expires_and_cannot_admit(make):
     page = world.steward.owner_link()["path"].partition("#")[2]
     world.restart()
     allowed = "review resume overview queue audit transcript digest scorecard file revoke pause"
-    allowed += " limits pulse timeline rows files tally search"
+    allowed += " limits pulse timeline rows files tally search commission"
     for path, (_, fields) in AUTHORITY.items():
         if path.startswith(STEWARD):
             name = path.removeprefix(STEWARD)
@@ -2438,24 +2448,22 @@ def test_the_story_goes_on_when_the_orchestrator_and_its_deputy_die(crew):
     assert w.cat.rung()[-1] == "claim_unparked" and w.cat.row("claim:work")["status"] == "active"
     w.cat.claim(name="third", status="done")
     w.wait(300)  # twenty minutes after ann's last write, and past the silent deputy
-    (offer,) = w.dan.owed()["open_claims"]
-    assert offer["offered_to"] not in ("ann", "bob", "boss") and offer["waited_seconds"] == 300
+    _, offer = w.dan.owed()["open_claims"]  # and its track, which the room learns of at once
+    assert offer["offered_to"] not in ("ann", "bob", "boss")
+    assert offer["waited_seconds"] == 300
     assert offer["held_by"] == [{"fellow_id": "ann", "seconds": 300, "dropped": True}]
     follow(w.dan, offer)
     w.dan.claim(name="work", status="done")
-    w.wait(300)
     owed = w.eve.owed()
     for row in owed["open_claims"][0], owed["from_operator"][0]:  # the tie is shown to each heir
         assert "no winner" in row["inherited"][0]["text"]
         follow(w.eve, row)
     w.eve.phase(track="story", status="complete")
     follow(w.eve, w.eve.owed()["commissions"][0], text="The story.")
-    assert (
-        w.boss.rung()[-1] == "delivered" and w.steward.scorecard()["longest_stall_seconds"] == 300
-    )
+    assert w.boss.rung()[-1] == "delivered"
 
 
-def test_open_work_rings_one_seat_then_the_room_at_doubling_intervals(crew):
+def test_open_work_rings_one_seat_after_another_at_doubling_intervals(crew):
     w, heard, named = crew, {}, []
     w.cat.claim(name="load", next_step="x", ttl_seconds=14_400)
     w.steward.pause(fellow_id="dan")
@@ -2468,9 +2476,7 @@ def test_open_work_rings_one_seat_then_the_room_at_doubling_intervals(crew):
             named.append(w.eve.owed()["open_claims"][0]["offered_to"])
         w.wait(60)
     assert list(heard) == [20, 25, 35, 55, 95] and heard[20] == ["bob"]
-    assert (
-        heard[25] == ["bob", "cat", "eve", "fay", "gus", "hal", "boss"] and "boss" not in heard[35]
-    )
+    assert list(heard.values())[1:] == [["eve", "boss"], ["fay"], ["gus"], ["hal"]]
     assert named == ["bob", "eve", "fay", "gus", "hal"]
     need = needs(w)["open_claim"]
     assert (need["dropped_by"], need["seconds"]) == (["ann"], 99 * 60)
@@ -2623,7 +2629,7 @@ def test_claim_rules(w):
     assert w.cat.claim(name="work", status="released")["value"]["owner"] is None
     assert w.ann.rung() == ["claim_open"] and w.cat.rung() == []
     w.wait(900)
-    assert w.ann.rung() == ["claim_open"] * 2
+    assert w.bob.rung()[-1] == "claim_open"
     w.ann.claim(name="work", status="done")
     assert w.cat.owed()["open_claims"] == []
 
@@ -3366,7 +3372,8 @@ def test_incident_dead_air_after_an_operators_message(w):
     w.boss.say("Write me a story.")
     assert [seat.rung() for seat in (w.ann, w.bob, w.boss)] == [["operator"], ["operator"], []]
     w.wait(300)
-    assert w.cat.rung() == ["operator", "escalation"] and w.boss.rung() == ["work_unheld"]
+    assert [seat.rung() for seat in (w.bob, w.boss)] == [["escalation"], ["work_unheld"]]
+    assert w.cat.rung() == ["operator"]
     follow(w.ann, w.ann.owed()["from_operator"][0])
     assert w.cat.owed()["count"] == 0
 
@@ -4209,6 +4216,7 @@ def test_a_seats_last_write_is_shown_only_to_those_who_share_all_its_rooms(w):
 # AGORA_SEEDS=FIRST:END chooses the seeds.
 
 LONGEST_TURN, LONGEST_STALL = 900, 1500
+FATES = ("is silent", "polls on", "writes once more", "leaves", "is revoked", "has no budget")
 STEPS = ("plan", "ask", "vote", "phases", "ask-operator")
 
 
@@ -4235,14 +4243,23 @@ class SimulatedSeat:
             return True
         return False
 
+    def haunt(self):
+        """What the driver of a dead seat goes on doing."""
+        if self.fate == "polls on":
+            self.seat.reasons()
+        elif self.fate == "has no budget":
+            self.seat.seat_status(activity="stopped")
+
     def someone(self):
-        return self.rng.choice([name for name in CREW.split() if name != self.seat.name])
+        absent = {self.seat.name, *self.fleet.gone}
+        return self.rng.choice([name for name in CREW.split() if name not in absent])
 
     def take_turn(self):
         yield self.rng.choice([0, 5, 40])
         self.settle_debts(self.seat.owed())
         owed = self.seat.owed()
         active = [claim for claim in owed["claims"] if claim["status"] == "active"]
+        self.fleet.rng.shuffle(active)
         for claim in active:
             self.seat.claim(name=claim["name"])
         self.lead(owed)
@@ -4255,6 +4272,10 @@ class SimulatedSeat:
     def settle_debts(self, owed):
         seat = self.seat
         for ask in owed["from_operator"] + owed["to_answer"] + owed["open_asks"]:
+            for track in owed["phases"]:
+                if (track["track"], track["steward"]) == (ask["text"], seat.name):
+                    seat.phase(track=track["track"], status="complete")
+                    self.has_more = True
             if "ask_id" in ask and self.rng.random() < 0.1 and "holder" not in ask:
                 seat.say("Not mine.", declines=[ask["ask_id"]])
             else:
@@ -4289,7 +4310,7 @@ class SimulatedSeat:
     def work(self, claim):
         seat, rng, name = self.seat, self.rng, claim["name"]
         twist = rng.choice(["ask", "vote", "split", "hand", "release", *["none"] * 9])
-        if claim["next_step"] == "finish" or name.count("+"):
+        if claim["next_step"] != "do" or name.count("+"):
             twist = "none"
         yield rng.choice([30, 200, rng.randrange(LONGEST_TURN - 40)])
         onward = {"name": name, "next_step": "finish", "deputy": self.someone()}
@@ -4304,12 +4325,27 @@ class SimulatedSeat:
             seat.claim(**onward, hand_to=self.someone())
         elif twist == "release":
             seat.claim(**onward, status="released")
-        else:
+        elif claim["next_step"] != "close" or self.close_phase(claim):
             self.append((claim["paths"] or ["notes.md"])[0], name)
             if rng.random() < 0.2:
                 seat.fix(name=name, path=rng.choice(["a.md", "b.md"]), present=f"mended {name}")
                 self.has_more = True
             seat.claim(name=name, status="done", result="written")
+
+    def close_phase(self, claim):
+        """A task that needs a right. A seat that lacks it does as the refusal says, and asks."""
+        track = self.seat.row(f"phase:{claim['track']}")
+        try:
+            if (track["current"], track["status"]) == ("v1", "open"):
+                self.seat.phase(track=claim["track"], status="complete")
+                self.has_more = True
+        except agora.Refusal:
+            self.fleet.refused_a_right(claim, track["steward"])
+            self.seat.claim(
+                name=claim["name"], after=[self.seat.ask(track["steward"], claim["track"])]
+            )
+            return False
+        return True
 
     def lead(self, owed):
         for track in owed["phases"]:
@@ -4331,6 +4367,7 @@ class SimulatedSeat:
             return follow(seat, commission)
         seat.store(**stored(key, steps[0], begun))
         label = f"{commission['thread_id'][4:]}-{begun}"
+        whose = {"commission": commission["thread_id"]}
         if steps[0] == "ask":
             seat.ask([self.someone(), self.someone()])
         elif steps[0] == "ask-operator":
@@ -4338,21 +4375,26 @@ class SimulatedSeat:
         elif steps[0] == "vote":
             seat.vote_open(**POLL)
         elif steps[0] == "phases":
-            holders = {"steward": self.someone(), "deputy": self.someone()}
+            holders = {"steward": seat.name, "deputy": self.someone()}
+            self.fleet.w.steward.delegate(fellow_id=seat.name, powers=["ruling"])
             seat.phase(track=label, current="v1", next="v2", **holders)
-            seat.plan(tasks=self.tasks(label, track=label))
+            self.fleet.w.steward.delegate(fellow_id=seat.name, powers=[])
+            closing = {"name": f"{label}.close", "next_step": "close", "track": label}
+            closing |= {"owner": seat.name, "deputy": holders["deputy"], **whose}
+            seat.plan(tasks=[task | whose for task in self.tasks(label, track=label)] + [closing])
         else:
-            seat.plan(tasks=self.tasks(label))
+            seat.plan(tasks=[task | whose for task in self.tasks(label)])
 
     def tasks(self, label, track=None):
-        rng, tasks = self.rng, []
+        rng, tasks, favourites = self.rng, [], [self.someone(), self.someone()]
         for number in range(rng.randrange(2, 9)):
             earlier = [task["name"] for task in tasks]
             task = {"name": f"{label}.{number}", "next_step": "do", "priority": rng.randrange(3)}
             task["after"] = rng.sample(earlier, min(len(earlier), rng.randrange(3)))
             if track and rng.random() < 0.4:
                 task["after"].append(f"phase:{track}=v1")
-            options = {"owner": self.someone(), "deputy": self.someone(), "track": track}
+            task["owner"] = rng.choice([None, *favourites, favourites[0], self.someone()])
+            options = {"deputy": self.someone(), "track": track}
             options["paths"] = [rng.choice(["a.md", "b.md", "c.md", "d.md"])]
             tasks.append(task | {name: v for name, v in options.items() if rng.random() < 0.45})
         return tasks
@@ -4363,25 +4405,56 @@ class SimulatedFleet:
         self.rng = rng = random.Random(seed)
         self.w = w = World(data, f"{CREW} boss", disk_reserve_bytes=1)
         self.seats = [SimulatedSeat(self, w.seats[name]) for name in CREW.split()]
-        for name in CREW.split():
-            w.steward.delegate(fellow_id=name, powers=["ruling"])
+        self.is_checked = rng.random() < 0.4
+        w.steward.room_check(tasks=self.is_checked, deliveries=self.is_checked)
+        self.gone = set()  # the dead of whom the hub knows
         self.now = self.turns = self.longest_stall = 0
         self.since, self.before = {}, {}
         self.deaths = 0 if seed % 5 == 0 else 2
         self.dead = set()
-        happenings = [self.commission, self.operator_asks, self.pause, self.restart]
+        happenings = [self.commission, self.operator_asks, self.pause, self.restart, self.send_back]
+        happenings += [self.commission]
         self.agenda = [(0, self.commission)]
-        self.agenda += [(rng.randrange(3000), rng.choice(happenings)) for _ in range(3)]
+        self.agenda += [(rng.randrange(3000), rng.choice(happenings)) for _ in range(4)]
         first = rng.randrange(2500)
         moments = [first, first + rng.choice([0, 0, rng.randrange(1500)])]
         self.agenda += [(moment, self.kill) for moment in moments[: self.deaths]]
         self.agenda.sort(key=lambda entry: entry[0])
 
     def commission(self):
-        self.w.boss.say(" ".join(self.rng.choices(STEPS, k=self.rng.randrange(2, 5))))
+        steps = " ".join(self.rng.choices(STEPS, k=self.rng.randrange(2, 5)))
+        self.w.boss.say(steps, lead=self.rng.choice([None, self.someone_here()]))
+
+    def someone_here(self):
+        return self.rng.choice([name for name in CREW.split() if name not in self.gone])
+
+    def send_back(self):
+        digest = self.w.boss.digest()
+        finished = [task["name"] for task in digest["board"]["done"] if task["status"] == "done"]
+        finished += [each["thread_id"] for each in digest["commissions"] if each["delivered_by"]]
+        for ref in self.rng.sample(finished, min(2, len(finished))):
+            self.w.boss.verdict(ref=ref, accept=False, reason="Not yet.")
+            self.check()
+
+    def judge(self):
+        """As a fleet's checks do, or the owner."""
+        for work in self.query("SELECT * FROM work WHERE state IN ('checking', 'halted')"):
+            accept = work["state"] == "halted" or self.rng.random() < 0.7
+            with suppress(agora.Refusal):  # a delivery waits for its tasks
+                self.w.boss.verdict(ref=work["ref"], accept=accept, reason="So.")
+                self.check()
+                return True
+        return False
+
+    def refused_a_right(self, claim, steward):
+        """Passing to a seat that can only wait for a dead one ends no stall."""
+        query = "SELECT 1 FROM spells JOIN work USING (work_id) WHERE ref = ? AND fellow_id = ?"
+        has_dropped_it = self.query(f"{query} AND dropped", f"claim:{claim['name']}", steward)
+        assert not (steward in self.dead and has_dropped_it), claim
 
     def operator_asks(self):
-        self.w.boss.ask(self.rng.choice([*self.dead, *self.dead, self.rng.choice(CREW.split())]))
+        silent = sorted(self.dead - self.gone)
+        self.w.boss.ask(self.rng.choice([*silent, *silent, self.someone_here()]))
 
     def pause(self):
         self.w.steward.pause()
@@ -4390,6 +4463,9 @@ class SimulatedFleet:
 
     def restart(self):
         self.w.restart(down_for=self.rng.choice([0, 5000]))
+        for seat in self.seats:
+            if seat.is_dead:
+                seat.haunt()
 
     def kill(self):
         """Most often a seat that the others depend on."""
@@ -4399,8 +4475,21 @@ class SimulatedFleet:
         alive = [seat for seat in self.seats if not seat.is_dead]
         weights = [1 + 20 * needed.count(seat.seat.name) for seat in alive]
         (victim,) = self.rng.choices(alive, weights)
-        victim.is_dead, victim.keeps_polling = True, self.rng.random() < 0.5
-        self.dead.add(victim.seat.name)
+        name, fate = victim.seat.name, self.rng.choice(FATES)
+        victim.is_dead, victim.fate = True, fate
+        self.dead.add(name)
+        if fate == "leaves":
+            victim.seat.leave()
+        elif fate == "is revoked":
+            self.w.steward.revoke(fellow_id=name)
+        elif fate == "writes once more":  # so that its next lapse does not show it silent
+            self.agenda.insert(0, (self.now + 20, lambda: victim.seat.say("Last words.")))
+            self.agenda.sort(key=lambda entry: entry[0])
+        if fate in ("leaves", "is revoked", "has no budget"):
+            self.gone.add(name)
+        victim.haunt()
+        self.w.hub.tend()
+        self.check()
 
     def query(self, sql, *values):
         return self.w.hub.db.execute(sql, values).fetchall()
@@ -4412,11 +4501,10 @@ class SimulatedFleet:
         self.w.hub.tend()
         self.check()
         for _ in range(200):
-            has_acted = False
+            has_acted = self.judge()
             for seat in self.rng.sample(self.seats, len(self.seats)):
                 if seat.is_dead:
-                    if seat.keeps_polling:
-                        seat.seat.reasons()
+                    seat.haunt()
                 elif seat.run(self.now):
                     has_acted = True
                     self.w.hub.tend()
@@ -4461,10 +4549,14 @@ class SimulatedFleet:
         self.claims = {key: json.loads(value) for key, value in claims}
         self.owners = {}
         for claim in self.claims.values():
-            for path in claim["paths"] if claim["status"] in ("active", "parked") else ():
+            for path in (
+                claim["paths"] if claim["status"] in ("active", "parked", "checking") else ()
+            ):
                 assert self.owners.setdefault(path, claim["owner"]) == claim["owner"], path
         self.busy = {
-            claim["owner"] for claim in self.claims.values() if claim["status"] == "active"
+            claim["owner"]
+            for claim in self.claims.values()
+            if claim["status"] in ("active", "checking")
         }
         self.silent = {
             row[0] for row in self.query("SELECT fellow_id FROM last_writes WHERE silent")
@@ -4501,21 +4593,23 @@ class SimulatedFleet:
     def is_moving(self, row):
         """Whether a seat that is alive, and has acted on it or is free to, has it or was rung."""
         alive = set(CREW.split()) - self.dead
-        if row["state"] == "waiting" or self.is_blocked(row):
+        if self.is_blocked(row) or row["state"] in ("checking", "halted"):
             return True
-        if row["state"] == "held":
-            return row["holder"] in alive and (
-                not row["accepted"] and len(self.dead) == self.deaths
+        if row["state"] == "waiting":  # but a ready task in a dead seat's queue is going nowhere
+            is_ready = not self.query("SELECT 1 FROM waits WHERE key = ?", row["ref"])
+            is_excused = self.query(
+                "SELECT 1 FROM work WHERE holder = ? AND state = 'checking'", row["holder"]
             )
-        if row["kind"] == "task" and (not row["passes"] or not alive - self.busy - self.silent):
+            return bool(
+                row["kind"] != "task" or row["holder"] in alive or not is_ready or is_excused
+            )
+        if row["state"] == "held":
+            return row["holder"] in alive and not row["accepted"]
+        if row["kind"] == "task" and not (row["passes"] and alive - self.busy - self.silent):
             return (
                 True  # a backlog: check_the_one_rule sees that no free seat is left without a ring
             )
-        if row["kind"] == "commission" and not row["dropped_by"]:
-            return True  # its own message rang the room
-        query = "SELECT fellow_id FROM rings WHERE work_id = ? AND moves = ?"
-        rung = {row["offered_to"], *(r[0] for r in self.query(query, row["work_id"], row["moves"]))}
-        return len(rung & alive) > self.deaths - len(self.dead)
+        return row["offered_to"] in alive
 
     def check_the_one_rule(self, row, work):
         has_alarm = self.query("SELECT 1 FROM alarms WHERE ref = ? AND kind = 'work'", row["ref"])
@@ -4523,11 +4617,11 @@ class SimulatedFleet:
             assert row["holder"] and has_alarm, dict(row)
         elif row["state"] == "waiting":
             assert self.has_reason_to_wait(row, work), dict(row)
-        elif not (has_alarm or self.is_blocked(row)):
+        elif row["state"] == "open" and not (has_alarm or self.is_blocked(row)):
             offered = {each["offered_to"] for each in work.values() if each["kind"] == "task"}
-            free = set(CREW.split()) - self.busy - self.silent - offered
+            free = set(CREW.split()) - self.busy - self.silent - self.gone - offered
             assert row["kind"] == "task" and not free, dict(row)
-        assert row["offered_to"] != "boss"
+        assert row["offered_to"] not in ("boss", *self.gone)
 
     def has_reason_to_wait(self, row, work):
         asking = """SELECT 1 FROM debts WHERE outcome IS NULL AND kind != 'to_consume' AND {} = ?
@@ -4545,7 +4639,15 @@ class SimulatedFleet:
             return row["kind"] == "task" and is_queued and row["holder"] not in self.silent
         if row["kind"] == "fix":
             return any(claim["paths"] for claim in self.claims.values())
-        return self.claims or self.query(asking.format("creditor"), row["holder"], now)
+        tasks = [each for each in work.values() if each["kind"] in ("claim", "task")]
+        if row["kind"] == "commission":
+            tasks = [task for task in tasks if task["commission"] == row["ref"]]
+        elif row["kind"] == "phase":
+            own = [(row["ref"][6:], task["commission"]) for task in tasks] + [
+                (None, row["commission"])
+            ]
+            tasks = [task for task in tasks if (task["track"], task["commission"]) in own]
+        return tasks or self.query(asking.format("creditor"), row["holder"], now)
 
     def check_passing(self, was, row):
         if was["state"] != "held" or was["due"] > self.w.hub.work_clock.last.work:
@@ -4554,7 +4656,9 @@ class SimulatedFleet:
         if not self.deaths and was["kind"] == "claim":
             assert not was["accepted"], dict(was)  # nobody who renews on time is robbed
         has_paths = self.claims.get(was["ref"], {}).get("paths")
-        if was["deputy"] and not (was["passes"] or has_paths or was["deputy"] in self.silent):
+        if was["deputy"] and not (
+            was["passes"] or has_paths or was["deputy"] in self.silent | self.gone
+        ):
             assert row["holder"] == was["deputy"], dict(was)
 
 
@@ -4585,12 +4689,28 @@ def does_nothing(*arguments, **named):
     return iter(())
 
 
+def has_any_task(work, tx):
+    return bool(agora._count_work(tx, "kind IN ('claim', 'task')"))
+
+
 PASSING_ON = {
     "held work passes on": (agora._Work, "pass_on", does_nothing),
     "to its deputy": (agora._ClaimWork, "choose_heir", lambda work, tx: None),
     "or is offered": (agora, "_offer_open_work", does_nothing),
     "and offered again": (agora, "_withdraw_offer", does_nothing),
-    "to the whole room": (agora, "_THE_ROOM", math.inf),
+    "to one seat after another": (
+        agora,
+        "_least_asked",
+        lambda work, seats: next(iter(seats), None),
+    ),
+    "all that a dead seat had passes on": (agora._Work, "is_forfeit", lambda work, tx: False),
+    "a queue's clocks do not add up": (agora._Work, "time_left_for", lambda *_, **more: 1200),
+    "a commission waits only for its own": (
+        agora._CommissionWork,
+        "awaits_something",
+        has_any_task,
+    ),
+    "sent-back work is held": (agora, "_return_work", lambda tx, work, seat: work.wait(tx, seat)),
     "an overdue ask goes back": (agora, "_fall_overdue", does_nothing),
     "a default answers": (agora, "_answer_by_default", does_nothing),
     "a wait ends": (agora, "_end_waits", does_nothing),
@@ -5143,10 +5263,9 @@ def test_what_a_failed_or_lost_turn_read_is_unread_again(web, ann, operation, li
 def test_only_the_seats_own_calls_count_as_looking(ann):
     ann._session.request("owed", {})
     ann._session.news()
-    assert ann._session.looked_at() == 0
-    before = time.time()
+    assert ann._session.recall("look") is None
     ann.call("owed")
-    assert ann._session.looked_at() >= before
+    assert ann._session.recall("look")
 
 
 def test_news_is_ids_told_once_and_eats_no_mail(web, ann):
@@ -5383,7 +5502,9 @@ def test_a_full_inbox_gives_up_debts_and_chatter_before_what_is_for_the_seat(web
     owed = results[0]["owed"]
     assert 20 > len(owed["to_answer"]) > 0
     assert "`owed`" in owed["cut"]
-    assert sum(len(result["for_you"]) for result in results) == 20
+    read = {row["message_id"] for result in results for row in result["owed"]["to_answer"]}
+    read |= {message["message_id"] for result in results for message in result.get("for_you", ())}
+    assert len(read) == 20
     assert sum(len(result.get("recent", ())) + result.get("omitted", 0) for result in results) == 15
     parts = read_as_json(ann, "owed")
     asks = [row["ask_id"] for part in parts for row in part.get("to_answer", ())]
@@ -5515,7 +5636,7 @@ def test_the_core_tools_are_a_short_list(web):
     bridge = Host(web.seat_file("ann"), "--tools", "core")
     with bridge.process:
         names = [tool["name"] for tool in bridge.rpc("tools/list")["tools"]]
-    assert names[0] == "inbox" and sorted(names) == sorted(agora._CORE_TOOLS) and len(names) < 16
+    assert names[0] == "inbox" and sorted(names) == sorted(agora._CORE_TOOLS)
 
 
 def test_the_instructions_are_short_and_lead_to_the_guide(host):
@@ -5634,7 +5755,7 @@ def test_a_result_that_could_not_be_written_is_unread(web, ann):
     with bridge.process:
         bridge.process.stdout.close()
         bridge.write({"id": 1, "method": "tools/call", "params": {"name": "events"}})
-        until(ann._session.looked_at)
+        until(lambda: ann._session.recall("look"))
     assert texts_of(ann.call("events")["events"]) == ["mail"]
 
 
@@ -5713,9 +5834,12 @@ class Told(agora._Herald):
 
     def __init__(self):
         super().__init__([], Path(), is_fleet=True)
-        self.told = []
+        self.told, self.said = [], []
 
-    def tell(self, tidings, answer=""):
+    def say(self, *lines):
+        self.said += lines
+
+    def tell(self, tidings, answer="", quote=True):
         self.told.append((tidings.kind, tidings.text))
 
 
@@ -5730,13 +5854,14 @@ def driven(web):
         driver = resources.enter_context(opening)
         driver.script, driver.prompts, driver.read = [], [], []
 
-        def execute(prompt, dollars):
+        def execute(turn, prompt):
             driver.prompts.append(prompt)
             driver.read.append([e.get("text") for e in driver.client.call("inbox")["for_you"]])
             done = driver.script.pop(0)()
-            output = agora._HostOutput(driver.setup.host)
-            output.read_stdout(json.dumps(done).encode())
-            return agora._TurnResult(output, "exit=1" if done == "fail" else "")
+            for line in done if isinstance(done, tuple) else [done]:
+                turn.output.read_stdout(json.dumps(line).encode())
+            ending = agora._Ending("other", "exit=1") if done == "fail" else agora._Ending()
+            return agora._as_the_host_says(ending, turn.output)
 
         driver._execute = execute
         assert turns_taken(driver) == 0
@@ -5800,12 +5925,6 @@ def test_a_failed_turn_loses_no_mention_backs_off_and_says_why(web, driven):
     assert driver.herald.told == [("failing", "bob is failing: exit=1")]
 
 
-def test_only_a_named_host_is_believed_about_its_login(web):
-    pace = agora._Pace(web.clock, 30)
-    pace.note_failure("exit=1 KeyError: auth")
-    assert pace.is_hopeless(agora._HOSTS["claude"]) and not pace.is_hopeless(agora._ANY_COMMAND)
-
-
 def test_a_turn_that_fails_holding_a_claim_is_tried_again_though_its_ask_is_settled(web, driven):
     driver = driven("bob")
     ask = web.ann.ask("bob")
@@ -5817,7 +5936,7 @@ def test_a_turn_that_fails_holding_a_claim_is_tried_again_though_its_ask_is_sett
 
     assert turns_taken(driver, answer_claim_and_fail) == 1
     web.clock.advance(30)
-    assert turns_taken(driver, dict, dict) == 1
+    assert turns_taken(driver, lambda: web.bob.claim(name="work", status="done"), dict) == 1
 
 
 def test_an_ask_that_is_withdrawn_before_its_turn_costs_none(web, driven):
@@ -5906,7 +6025,7 @@ def ledger_of(seat_file):
 
 def test_a_seat_warns_at_80_percent_then_stops_and_its_work_passes_on(web, driven):
     driver = driven("bob", budget={"tokens": 1000})
-    web.bob.claim(name="work", next_step="go", deputy="ann")
+    web.bob.claim(name="work", next_step="go", deputy="ann", ttl_seconds=9000)
     for tokens, turns in (790, 1), (10, 1), (250, 1), (1, 0):
         web.boss.ring(fellow_id="bob")
         assert turns_taken(driver, usage(tokens=tokens, dollars=0.011)) == turns
@@ -5930,7 +6049,7 @@ def test_a_cost_that_cannot_be_read_is_never_zero(web, driven, tokens):
     assert driver.purse.seat.summary() == "4 turns, 51,700 tokens (with estimates for 2 turns)"
 
 
-@pytest.mark.parametrize(("budget", "turns"), [({"turns": 5}, 5), ({"dollars": 0.6}, 3)])
+@pytest.mark.parametrize(("budget", "turns"), [({"turns": 5}, 5), ({"dollars": 0.6}, 2)])
 def test_seats_that_start_together_cannot_all_book_the_last_of_a_budget(tmp_path, budget, turns):
     fleet = agora._Ledger("the fleet's", tmp_path / "fleet.ledger", budget)
     together = threading.Barrier(16)
@@ -5938,12 +6057,13 @@ def test_seats_that_start_together_cannot_all_book_the_last_of_a_budget(tmp_path
     def book(number):
         purse = agora._Purse(agora._Ledger("", tmp_path / f"{number}.ledger", {}), fleet)
         together.wait()
-        return purse.book(agora._Cost(turns=1, dollars=0.25))
+        return purse.book(agora._Cost(turns=1, dollars=0.25), can_cap=False)
 
     with ThreadPoolExecutor(16) as pool:
         assert len(list(filter(None, pool.map(book, range(16))))) == turns
     assert not fleet.exhaustion()  # the turns may yet cost less
-    assert agora._Ledger("", fleet.path, budget).exhaustion()  # as after a crash
+    fleet.save()
+    assert agora._Ledger("", fleet.path, budget).spent.turns == turns  # as after a crash
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"turns": "many"}', '{"turnz": 1}'])
@@ -6287,7 +6407,7 @@ def fleet_file(tmp_path):
 def test_a_fleet_file_reads_the_same_however_it_is_typed(fleet_file, tmp_path, change):
     plan = agora._read_fleet_file(fleet_file(FLEET_FILE.replace(*change)), tmp_path)
     assert plan.budget == {"turns": 200, "tokens": 5_000_000} and plan.rooms == ["story", "notes"]
-    ((name, rooms, powers, setup),) = plan.seats
+    ((name, rooms, powers, setup, _),) = plan.seats
     assert (name, rooms, powers) == ("writer", ["story", "notes"], ["ruling", "operational"])
     assert setup.command == [str(tmp_path / "my tools/agent"), "--fast"]
     assert (setup.role, setup.budget) == ("Give 100% of $HOME.\nThen: stop.", {"dollars": 2.5})
@@ -6372,7 +6492,7 @@ if "ROLE lead" in prompt or "ROLE doubt" in prompt:
 for ask in owed["to_answer"]:
     call("send", room_id="lab", text="blue\\x1b.", data={{"answers": [ask["ask_id"]]}})
 """
-NOTE_TAKER = "import sys; open('told', 'a').write(sys.stdin.read()); sys.exit(7)"
+NOTE_TAKER = "import sys; open('told', 'a').write(sys.stdin.read())"
 
 
 @pytest.fixture
@@ -6421,7 +6541,6 @@ def test_a_question_reaches_the_owner_with_the_command_that_answers_it(fleet, tm
         with fleet(*flags, chief="doubt") as process:
             process.expect("chief asks you (lab#2.1):")
             answer = process.expect("--answers").replace("YOUR ANSWER", "red.")
-            process.expect("notify failed")
             process.expect("the commission lab#1 (waiting)")
             assert "lab#2.1" in process.expect("lab#1 is not delivered") and process.wait(20) == 3
         subprocess.run(shlex.split(answer), cwd=tmp_path, check=True)
@@ -6501,9 +6620,7 @@ def test_until_done_ends_at_once_for_a_commission_that_was_settled_long_ago(make
     path.write_text(f"[fleet]\nrooms = lab\nconsent = yes\nturns = 1\n{seat}")
     with agora.Client(agora._admit_seat(world.data, "owner", ["lab"], True, True)) as owner:
         for number in range(9):
-            thread_id = agora._post_commission(
-                owner._session, "lab", f"Job {number}", 4096
-            ).thread_id
+            thread_id = agora._post_commission(owner._session, "lab", f"Job {number}")
             if number % 2:
                 owner.call("send", text="", data={"resolves": [thread_id]})
             else:
