@@ -129,8 +129,12 @@ def stop_hook_objection(settings: Json) -> str:
     event = json.dumps({"hook_event_name": "Stop", "stop_hook_active": False})
     for group in settings.get("hooks", {}).get("Stop", []):
         for hook in group["hooks"]:
-            words = [hook["command"], *hook["args"]] if "args" in hook else ["sh", "-c", hook["command"]]
-        said = subprocess.check_output(words, input=event, text=True)
+            words = (
+                [hook["command"], *hook["args"]]
+                if "args" in hook
+                else ["sh", "-c", hook["command"]]
+            )
+            said = subprocess.check_output(words, input=event, text=True)
             if said.strip() and json.loads(said).get("decision") == "block":
                 return str(json.loads(said)["reason"])
     return ""
