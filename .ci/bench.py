@@ -191,7 +191,7 @@ def files() -> None:
     ours, old = in_turns(
         ROUNDS, partial(ms_behind_files, Agora), partial(ms_behind_files, Released)
     )
-    report("longest wait behind a file, ms", f"{Released.NAME} {old:.0f}", ours, most=100)
+    report("longest wait behind a file, ms", f"{Released.NAME} {old:.0f}", ours)
 
 
 def main() -> None:

@@ -46,3 +46,7 @@ def test_a_year_is_written_and_its_growth_is_measured(tmp_path):
     assert_prints(YEAR, "bench_year.py", tmp_path)
     assert_prints([f"released-{line}" for line in YEAR], "bench_year.py", tmp_path, "--released")
     assert_prints(GROWTH, "bench_growth.py", tmp_path)
+
+
+def test_scripted_seats_deliver_each_job_of_the_turns_benchmark():
+    subprocess.run([sys.executable, ROOT / ".ci/bench_turns.py", "--tiny"], check=True, timeout=180)

@@ -34,7 +34,8 @@ def test_the_job_is_finished_while_a_seat_is_killed(tmp_path):
     from test_agora import NO_RATES, cli, hub_process, until, write_config
 
     data = tmp_path / "data"
-    config = write_config(data, claim_ttl_seconds=10, **NO_RATES)
+    # A turn's last sign of life keeps its claim for claim_accept_seconds.
+    config = write_config(data, claim_ttl_seconds=10, claim_accept_seconds=10, **NO_RATES)
     with hub_process("--data", data, "--port", 0, "--config", config), ExitStack() as stack:
         cli("admit", *SEATS, "--rooms", "lab", "--consent", "--data", data)
         cli("admit", "boss", "--operator", "--rooms", "lab", "--consent", "--data", data)

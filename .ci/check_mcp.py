@@ -43,7 +43,8 @@ def test_an_ask_goes_through_answer_and_consumption(web, mode, revision):
             (answer,) = (await call(ann, "owed"))["to_consume"]
             assert answer["text"] == "Yes."
             await call(ann, answer["settle"]["operation"], **answer["settle"]["fields"])
-            assert [(await call(seat, "owed"))["count"] for seat in (ann, bob)] == [0, 0]
+            assert "to_consume" not in await call(ann, "owed")
+            assert [seat.owed()["count"] for seat in (web.ann, web.bob)] == [0, 0]
             assert (await ann.call_tool("send", {"room_id": "nowhere", "text": "x"})).is_error
 
     finish(converse())

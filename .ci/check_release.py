@@ -12,7 +12,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 from urllib.parse import urlencode
 
 import pytest
@@ -24,27 +24,64 @@ from test_agora import cli, fetch, write_config
 
 request_ids = count()
 SEATS = ["ann", "bob", "cat", "dan", "boss"]
-# Values that are random, are prose, or are a place in the log. Only their types are compared.
+# Values that are random, are prose, or follow the log's size. Only their types are compared.
 VOLATILE = {
     *("token", "lease_id", "renewal_secret", "payload_sha256", "event_id", "next_cursor"),
     *("message", "advice", "used", "unread"),
-    *("stamp", "help", "config"),
+    *("stamp", "help", "config", "days_left"),
 }
 # Values that have changed on purpose since a release. Their keys must still be there.
 CHANGED_SINCE_ALL = {
     r"<notice \w+>.text = ": "prose",
     r"attention.*.text = ": "prose",
     r"owner-link: .path = ": "random",
+    r'<open_claim>.next = "the room is rung"': "open work rings one seat after another",
+    r"cat owed: .from_operator\[\].offered_to = null": "so a commission is offered to one seat",
+    r'(overview|digest): .*.offered_to = "cat"': "and each offer goes to the seat asked least",
+    r"overview: .seats\[\].owed = 2": "which then owes it",
+    r"wake: .progress = ": "it counts the calls that moved work, and no longer each change",
+    r".commissions\[\].tasks.(done|under_way) = ": "a commission counts only its own tasks",
+    r"steward (rows|digest): .*expires_at = .*03:53:20Z": "clocks begin anew after a seat's pause",
+    r"participants: .*last_write_at = .*03:33:20Z": "hidden of a seat with rooms the caller lacks",
 }
 CHANGED_SINCE_FIRST = {
     r"phase: .value.expires_at = null": "a track's clock starts as soon as nothing holds it up",
     r"claim: .value.expires_at = .*03:38:20Z": "a claim that is handed over has its whole TTL",
     r"bob wake: .(owed = 0|wake = false)": "a seat that replies to a commission holds it",
-    r"<message>.text = .Result of vote": "the result has the roll call",
+    r"events.*.text = .Result of vote": "the result has the roll call",
     r"(reports\[\].text|<report.*>.detail) = ": "a report quotes the message's asks too",
     r"<offline_seat>.* = .boss": "an operator is expected to be away",
 }
 CHANGED_IN_MCP = {r"presence = .offline": "the bridge polls for news, which shows as presence"}
+# What the new bridge spares a model, beside what `as_a_model_reads` does. The other ways keep it.
+LEFT_OUT_OF_MCP = {
+    r": .untrusted = ": "prose",
+    r"\.(event_id|has_more|payload_sha256) ": "the bridge keeps the reader's place",
+    r"(owed|inbox|digest|participants): .*\.(\w+_at|at|\w+_seconds|sha256) ": "times and hashes",
+    r"(owed|inbox|digest): .*\.(held_by|declared_by|done_by|planner|deputy)\b": "who did what",
+    r"(owed|inbox|digest): .*\.(version|progress|count|summary|roll_call)\b": "bookkeeping",
+    r"(owed|inbox|digest|participants): .*\.(presence|activity|spent|budget)\b": "a seat's state",
+    r"(owed|inbox): .*\.waiting_for ": "`waits_for` has it",
+    r"(owed|inbox): .*\.waiting_on\[\].(from|text|message_id|thread_id|room_id) ": "its own ask",
+    r"(owed|inbox): .*\.open_claims\b": "what another seat is offered is in `leave_to_others`",
+    r"20 cat owed: .from_operator\[\].*(lab#8|reply_to|REPLY|story|state)": "so is a commission",
+    r"inbox: .owed.ready\b": "a task that another seat is offered is not shown",
+    r"owed: .to_close\b": "a thread with nothing open needs no call",
+    r"inbox: .(for_you|recent)\b": "each thing appears once, and other seats' talk is cut short",
+    r"digest: .(claims\b|(\S*\.)?room_id )": "on the board, or named by the caller",
+    r"plan: .tasks\b": "tasks are grouped by what became of them",
+}
+# Of the reply to each of these writes, the new bridge gives only what the writer cannot know.
+RECEIPTS = {
+    "send": "message_id ask_ids ballots",
+    "claim": "key status owner after cancelled",
+    "take": "key name next_step paths track results",
+    "phase": "key version current status next steward",
+    "fix": "key status",
+    "vote-open": "vote_id voters",
+    "file-put": "path version lines words",
+    "file-edit": "path version lines words",
+}
 after_the_first = pytest.mark.parametrize("old", LATER, indirect=True)
 
 
@@ -447,16 +484,45 @@ def facts(value, path=""):
         yield f"{path} = {json.dumps(value)}"
 
 
+def said_once(value):
+    """Without empty values, and without what another member says too."""
+    if isinstance(value, list):
+        return [said_once(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {name: said_once(member) for name, member in value.items()}
+    repeats = {
+        "room_id": "message_id" in kept or "settle" in kept,
+        "kind": kept.get("kind") == "message",
+        "state": "status" in kept,
+        "arguments": "operation" in kept,
+    }
+    if "operation" in kept:  # a call, whose fields are as the tool takes them
+        kept["fields"] = flattened(kept["fields"])
+    return {name: member for name, member in kept.items() if member and not repeats.get(name)}
+
+
+def as_a_model_reads(operation, reply):
+    if operation in RECEIPTS and "error" not in reply:
+        whole = reply.get("value", {}) | reply
+        reply = {name: whole.get(name) for name in [*RECEIPTS[operation].split(), "advisories"]}
+    return said_once(reply)
+
+
 def assert_nothing_lost(before, after):
-    lost = []
-    for (step, then), (_, now) in zip(before.replies, after.replies, strict=True):
-        lost += [f"{step}: {fact}" for fact in sorted(set(facts(then)) - set(facts(now)))]
     changed = list(CHANGED_SINCE_ALL)
     if before.released.__version__ == FIRST:
         changed += CHANGED_SINCE_FIRST
     if after.way is by_mcp:
         changed += CHANGED_IN_MCP
-    lost = [fact for fact in lost if not re.search("|".join(changed), fact)]
+    lost = []
+    for (step, then), (_, now) in zip(before.replies, after.replies, strict=True):
+        expected = changed
+        if "untrusted" in now and after.client is agora:  # which marks a result of the bridge
+            then = as_a_model_reads(step.split()[-1], then)
+            expected = [*changed, *LEFT_OUT_OF_MCP]
+        missing = (f"{step}: {fact}" for fact in sorted(set(facts(then)) - set(facts(now))))
+        lost += [fact for fact in missing if not re.search("|".join(expected), fact)]
     assert not lost, "\n".join(lost)
 
 
@@ -511,6 +577,15 @@ def test_either_client_works_with_either_hub(old, as_released, tmp_path, way, ne
     assert_nothing_lost(as_released(way), converse(tmp_path, old, hub, client, way))
 
 
+@after_the_first
+def test_progress_still_rises_in_the_same_turns(old, as_released, tmp_path):
+    def rises(stage):
+        counts = [reply["progress"] for step, reply in stage.replies if step.endswith("bob wake")]
+        return [earlier < later for earlier, later in pairwise(counts)]
+
+    assert rises(converse(tmp_path, old, agora, old, by_http)) == rises(as_released(by_http))
+
+
 @pytest.mark.parametrize("new", ["hub", "client"])
 def test_either_driver_wakes_a_seat_of_either_hub_once(old, tmp_path, new):
     hub, client = (agora, old) if new == "hub" else (old, agora)
@@ -527,6 +602,20 @@ def test_either_driver_wakes_a_seat_of_either_hub_once(old, tmp_path, new):
         ask = stage.call("ann", "send", text="Well?", data={"asks": [{"to": "bob"}]})["ask_ids"][0]
         assert ask in one_pass()
         assert one_pass() == ""
+
+
+@after_the_first
+@pytest.mark.parametrize("new", ["hub", "client"])
+def test_either_driver_tells_either_hub_that_its_budget_is_spent(old, tmp_path, new):
+    hub, client = (agora, old) if new == "hub" else (old, agora)
+    stage = Stage(tmp_path, old, hub, client, by_client)
+    words = ["drive", "--once", "--turns", "1", "--seat", stage.seat_file("bob"), "--", "cat"]
+    with stage.resources:
+        cli(*words, program=(sys.executable, client.__file__))
+        seats = stage.call("steward", "overview")["seats"]
+    (bob,) = (seat for seat in seats if seat["fellow_id"] == "bob")
+    assert bob["activity"] == "stopped"
+    assert bob["spent"]["turns"] == 1
 
 
 @after_the_first

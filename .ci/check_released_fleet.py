@@ -1,4 +1,4 @@
-"""A fleet that a release began goes on in the new program, and either fleet runs on either hub."""
+"""A fleet that a release began goes on in the new program, and its own runs on the new hub."""
 
 import json
 import subprocess
@@ -86,11 +86,16 @@ def test_a_fleet_goes_on_with_its_commission_and_with_what_it_has_spent(old, fol
     assert record.count("Write a fable.") == 1, "the commission was posted again"
 
 
-@pytest.mark.parametrize("new", ["hub", "fleet"])
-def test_either_fleet_delivers_on_either_hub_and_tells_its_owner(old, folder, new):
-    hub, fleet = (agora, old) if new == "hub" else (old, agora)
-    with hub.serve(folder / "data", port=0):
-        assert run_fleet(fleet, folder) == 0
+def test_the_new_fleet_asks_for_a_restart_of_a_released_hub(old, folder, capfd):
+    with old.serve(folder / "data", port=0):
+        assert run_fleet(agora, folder) == 1
+    assert "restart it" in capfd.readouterr().err
+    assert not (folder / "data/seats").exists()
+
+
+def test_a_released_fleet_delivers_on_the_new_hub_and_tells_its_owner(old, folder):
+    with agora.serve(folder / "data", port=0):
+        assert run_fleet(old, folder) == 0
     told = [json.loads(line) for line in (folder / "told").read_text().splitlines() if line]
     (delivery,) = (each for each in told if each["kind"] == "delivered")
     assert delivery.keys() >= {"text", "id", "room_id"}

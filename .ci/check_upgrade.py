@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 from gate import Caller, Hub, no_rates
-from released import FIRST, LATER
+from released import FIRST, LATER, load_released
 
 import agora
 from test_agora import cli, refused
@@ -254,6 +254,9 @@ def test_all_that_was_stored_reads_the_same(hub):
 def test_the_board_the_history_of_work_and_every_debt_read_the_same(hub):
     hub.steward.pause()
     before = without_prose(state_of_work(hub) | history_of_work(hub))
+    for room in "lab", "works":  # each commission counted all tasks, which belong to the second
+        counts = before[f"digest of {room}"]["commissions"][0]["tasks"]
+        counts |= dict.fromkeys(counts, 0)
     upgrade(hub)
     assert_holds(state_of_work(hub) | history_of_work(hub), before)
 
@@ -407,6 +410,17 @@ def finish_the_plan(hub):
         yield owners(hub)
 
 
+# From which step of a story the new rules differ, and how the work then stands.
+UNHELD = ["open", None, None, None, None]
+CHANGED = {
+    fall_silent: {
+        19: {"claim:assigned": UNHELD},  # its deputy falls silent in the same sweep
+        24: {"phase:book": UNHELD, "waiting": ["open"]},  # a silent seat keeps no waiting work
+    },
+    finish_the_plan: {8: {"open": ["held"]}},  # a commission waits only for its own tasks
+}
+
+
 @after_the_first
 def test_the_release_holds_live_work_of_each_kind(hub):
     found = owners(hub)
@@ -436,8 +450,10 @@ def test_live_work_goes_on_as_it_would_have_under_the_release(old, hub, tmp_path
     hub.data = saved
     hub.clock.now = began
     hub.start(agora)
+    changes = {}
     for step, found in enumerate(story(hub)):
-        assert found == expected[step], step
+        changes |= {hub.ids.get(key, key): now for key, now in CHANGED[story].get(step, {}).items()}
+        assert found == expected[step] | changes, step
 
 
 @after_the_first
@@ -489,6 +505,215 @@ def test_all_that_silent_seats_held_reaches_the_one_that_is_left(hub, stopped):
     eve.claim(name="active", next_step="Write on")
     assert "claimed" in names(eve.owed()["to_merge"])
     assert cli("verify", "--data", hub.data).startswith("ok")
+
+
+@pytest.fixture
+def shop(old, tmp_path):
+    """A running released hub with one room, in which nothing has been written."""
+    with closing(Hub(old, tmp_path / "data", **no_rates(old))) as hub:
+        hub.open_room("shop", "ann", "bob", "cat", "boss")
+        yield hub
+
+
+def commission(hub, holder):
+    thread = hub.seats["boss"].send(text="Build it.")["message_id"]
+    hub.seats[holder].send(text="On it.", reply_to=thread)
+    return thread
+
+
+def deliver(seat, thread):
+    seat.send(text="Built.", data={"answers": [thread]})
+
+
+def plan(seat, *tasks, **terms):
+    return seat.plan(tasks=[{"name": name, "next_step": "Go", **terms} for name in tasks])["tasks"]
+
+
+def finish(seat, name):
+    seat.claim(name=name, next_step="Go")
+    seat.claim(name=name, status="done")
+
+
+def value_of(hub, key):
+    (row,) = (row for row in hub.steward.rows(room_id="shop")["rows"] if row["key"] == key)
+    return row["value"]
+
+
+def commissions_of_tasks(hub):
+    board = hub.seats["boss"].digest()["board"]
+    rows = [row for column in board.values() if isinstance(column, list) for row in column]
+    return {row["name"]: row["commission"] for row in rows}
+
+
+@after_the_first
+def test_a_stored_task_belongs_to_the_commission_that_was_open(shop):
+    ann = shop.seats["ann"]
+    finish(ann, "before")
+    first = commission(shop, "ann")
+    finish(ann, "of-the-first")
+    deliver(ann, first)
+    finish(ann, "between")
+    second = commission(shop, "ann")
+    finish(ann, "done")
+    ann.claim(name="active", next_step="Go")
+    plan(ann, "ready")
+    plan(ann, "waiting", after=["active"])
+    upgrade(shop)
+    expected = {"before": None, "of-the-first": first, "between": None}
+    expected |= dict.fromkeys(["done", "active", "ready", "waiting"], second)
+    assert commissions_of_tasks(shop) == expected
+
+
+@only_the_first
+def test_a_live_claim_belongs_to_the_commission_that_is_open(shop):
+    thread = shop.seats["boss"].send(text="Build it.")["message_id"]
+    shop.seats["ann"].claim(name="active", next_step="Go")
+    upgrade(shop)
+    assert commissions_of_tasks(shop) == {"active": thread}
+
+
+@pytest.fixture
+def finished(shop):
+    """The commission, for which ann finished `tests` and delivered under the release."""
+    thread = commission(shop, "ann")
+    finish(shop.seats["ann"], "tests")
+    if shop.module.__version__ != FIRST:  # in which a reply settled it
+        deliver(shop.seats["ann"], thread)
+    upgrade(shop)
+    return thread
+
+
+def test_a_second_commission_plans_a_finished_name_afresh(shop, finished):
+    commission(shop, "bob")
+    assert plan(shop.seats["bob"], "tests")[0]["status"] == "open"
+    assert plan(shop.seats["bob"], "ship", after=["tests"])[0]["status"] == "waiting"
+
+
+def test_a_finished_task_stays_readable_once_its_name_is_used_again(old, shop, finished):
+    commission(shop, "bob")
+    plan(shop.seats["bob"], "tests")
+    under = "earlier" if old.__version__ == FIRST else finished
+    assert value_of(shop, f"claim:tests ({under})")["status"] == "done"
+    assert cli("verify", "--data", shop.data).startswith("ok")
+
+
+def test_a_verdict_sends_back_a_task_that_the_release_saw_done(shop, finished):
+    shop.seats["boss"].verdict(ref="tests", accept=False, reason="Two fail.")
+    (claim,) = shop.seats["ann"].owed()["claims"]
+    assert (claim["name"], claim["status"]) == ("tests", "active")
+    assert [verdict["reason"] for verdict in claim["verdicts"]] == ["Two fail."]
+
+
+@after_the_first
+def test_a_verdict_sends_back_what_the_release_saw_delivered(shop, finished):
+    ann, boss = shop.seats["ann"], shop.seats["boss"]
+    boss.verdict(ref=finished, accept=False, reason="It leaks.")
+    (held,) = ann.owed()["commissions"]
+    assert [verdict["reason"] for verdict in held["verdicts"]] == ["It leaks."]
+    deliver(ann, finished)
+    assert [each["state"] for each in boss.digest()["commissions"]] == ["delivered"]
+
+
+@after_the_first
+def test_the_tasks_that_a_revoked_seat_left_stranded_become_open(shop):
+    tasks = "one", "two", "three"
+
+    def statuses():
+        shop.wait(60)
+        return [value_of(shop, f"claim:{name}")["status"] for name in tasks]
+
+    plan(shop.seats["ann"], *tasks, owner="bob")
+    shop.steward.revoke(fellow_id="bob")
+    assert statuses() == ["open", "waiting", "waiting"]
+    upgrade(shop)
+    assert statuses() == ["open"] * 3
+    assert {shop.seats["cat"].take()["name"] for _ in tasks} == set(tasks)
+
+
+@after_the_first
+def test_a_seat_that_was_silent_loses_its_waiting_track_and_commission(shop):
+    ann, bob, boss = (shop.seats[name] for name in ("ann", "bob", "boss"))
+    commission(shop, "ann")
+    boss.phase(track="book", current="v1", steward="ann")
+    bob.claim(name="long", next_step="Go", track="book", ttl_seconds=7200)
+    ann.claim(name="short", next_step="Go", ttl_seconds=60)
+    shop.wait(90)
+    assert [s["fellow_id"] for s in bob.participants()["participants"] if s["silent"]] == ["ann"]
+
+    def holders():
+        shop.wait(1)
+        (held,) = boss.digest()["commissions"]
+        return held["holder"], value_of(shop, "phase:book")["steward"]
+
+    assert holders() == ("ann", "ann")
+    upgrade(shop)
+    assert holders() == (None, None)
+    owed = bob.owed()
+    assert "phase:book" in names(owed["open_claims"])
+    assert len(owed["from_operator"]) == 1
+
+
+def write_every_settlement(hub, room):
+    """Each way in which a message or a row ends something, in a room of its own."""
+    hub.steward.room_create(room_id=room)
+    ann, bob, cat = (hub.admit(f"{name}-{room}", room) for name in ("ann", "bob", "cat"))
+    hub.steward.extend(fellow_id="boss", rooms=[room])
+    boss = Caller(hub, "boss", room, hub.seats["boss"].credentials)
+    boss.join()
+    ask_bob = partial(ann.ask, bob.name)
+    answer = bob.send(text="Yes.", data={"answers": [ask_bob()]})["message_id"]
+    ann.send(data={"consumes": [answer]})
+    bob.send(text="No.", data={"declines": [ask_bob()]})
+    bob.send(text=f"{ask_bob()}: yes")
+    bob.send(text="Both.", data={"answers": [ask_bob()], "declines": [ask_bob()]})
+    answer = bob.send(text="Why?", data={"answers": [ask_bob()], "asks": [{"to": cat.name}]})
+    ann.send(text="Next?", data={"consumes": [answer["message_id"]], "asks": [{"to": cat.name}]})
+    bob.send(text="Hush.", data={"answers": [ask_bob(private=True)]})
+    bob.send(text="Soon.", data={"answers": [boss.ask(bob.name)]})
+    ann.send(data={"withdraws": [ask_bob()]})
+    ann.send(data={"resolves": [ask_bob().partition(".")[0]]})
+    ann.send(text="Once", idempotency_key="once")
+    ann.resolve_send(text="Never", idempotency_key="never")
+    vote = ann.vote_open(topic="Which?", options=["This", "That"], voters=[bob.name])["vote_id"]
+    bob.send(text="This one.", data={"vote": {"vote_id": vote, "choice": "This"}})
+    for track, status in ("finished", "complete"), ("unfinished", "open"):
+        boss.phase(track=track, current="v1", status=status, steward=ann.name)
+    finish(ann, "done")
+    ann.claim(name="active", next_step="Go")
+    thread = boss.send(text="Build it.")["message_id"]
+    ann.send(text="On it.", reply_to=thread)
+    if hub.module.__version__ != FIRST:
+        ann.send(text="Built.", data={"answers": [thread], "asks": [{"to": cat.name}]})
+        asks = [{"to": bob.name, "default": "Cloth", "due_seconds": 60}]
+        ann.send(text="Which cover?", data={"asks": asks})
+    hub.wait(90)
+
+
+@pytest.mark.parametrize("through", [[], LATER], ids=["at once", "release by release"])
+def test_every_kind_of_settlement_verifies_with_each_earlier_head(old, shop, tmp_path, through):
+    later = [version for version in through if version > old.__version__]
+    if through and not later:
+        pytest.skip("no release came after this one")
+    heads = []
+
+    def verify(*flags):
+        return cli("verify", "--data", shop.data, *flags)
+
+    for number, program in enumerate([old, *(load_released(tmp_path, each) for each in later)]):
+        shop.close()
+        shop.start(program)
+        write_every_settlement(shop, f"open{number}")
+        write_every_settlement(shop, f"closed{number}")
+        shop.steward.room_close(room_id=f"closed{number}")
+        printed = cli("verify", "--data", shop.data, program=released_program(program))
+        assert verify() == printed
+        heads.append(head_hash(printed))
+    upgrade(shop)
+    shop.wait(LONGEST_STALL)
+    (copy,) = shop.data.glob(f"format-{len(program._MIGRATIONS)}.db")
+    for head in heads:
+        verify("--head", head)
+        cli("verify", copy, "--head", head)
 
 
 def test_the_released_head_hash_verifies_before_and_after(old, hub):
