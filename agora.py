@@ -326,6 +326,10 @@ def _filled(**values: Any) -> _Json:
     return {name: value for name, value in values.items() if value}
 
 
+def _picked(record: Any, names: str) -> _Json:
+    return {name: record[name] for name in names.split()}
+
+
 def _sha256(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -395,13 +399,37 @@ def _read_limits(path: Path, discovery: bytes) -> _Limits:
 # ==== Schema and migrations =======================================================================
 # One SQLite file, one writing connection, and a sync at every commit. Each format is a function
 # that leads there from the one before; a new database runs them all. To change the schema, add one.
-# Never edit one that was released.
+# Never change what a released one does. The tables, as the last format leaves them:
+#
+# THE CORE'S
+#   hub            one row. epoch names this log in cursors and event ids; work is the work clock,
+#                  and wall the time at which it was stored
+#   stops          the times in which the work clock stood still, so that wall time ran ahead of it
+#   fellows, leases, rooms    and the view `seats`, of fellows whose lease is not revoked
+#   members        a row is a scope. joined is NULL until the seat first joins, and 0 once it left
+#   keys           the reply to each idempotency key; NULL if resolve-send has retired the key
+#   events         the log. body is the JSON that is served; audience is ' ann bob ', or empty for
+#                  the whole room; asker is the seat whose ask a message makes or answers
+#   audit          after_seq, the last event before a row, gives it its place in the head hash
+#   spent_numbers  message numbers that a database used before a restore replaced it
+#   warned         the caps of which the operators have been warned
+# THE RULES'
+#   work, last_writes, debts, votes, ballots, waits    each has a record below, which explains it
+#   alarms         those due together run in the order of setting. failure is why a try failed
+#   rings          why a seat should wake, by the event that gave the reason; see _ring
+#   threads        only those with something to remember. asked is the event of the latest debt in
+#                  it; left_by is the track whose completed phase left it open
+#   rows           state is the hub's own notes on a row; path is the file that a fix is checked in
+#   spells         who held what: began and ended on the work clock, began_at and ended_at in wall
+#   paths          those of started claims, each ending in a slash
+#   operator_posts operators' messages, which every inbox leads with
+#   usage_marks    the use of each cap, hourly for the last day
+#   files, watches, mutes, reports, proposals, checked_rooms, last_reports
 
 _DATABASE = "agora.db"
 _RESTORING = "restoring.db"  # a backup on its way into place
 
 _FORMAT_1 = """
--- epoch names this log in cursors and event ids; work is the work clock.
 CREATE TABLE hub (epoch TEXT, paused INT, work REAL);
 INSERT INTO hub VALUES (lower(hex(randomblob(6))), 0, 0);
 CREATE TABLE fellows (fellow_id TEXT PRIMARY KEY, operator INT DEFAULT 0,
@@ -411,44 +439,34 @@ CREATE TABLE leases (lease_id TEXT UNIQUE, fellow_id TEXT, secret_hash TEXT, exp
 CREATE UNIQUE INDEX one_lease ON leases (fellow_id) WHERE NOT revoked;
 CREATE VIEW seats AS SELECT * FROM fellows JOIN leases USING (fellow_id) WHERE NOT revoked;
 CREATE TABLE rooms (room_id TEXT PRIMARY KEY, purpose TEXT, owner TEXT, closed INT) WITHOUT ROWID;
--- A row is a scope. joined is NULL until the seat first joins, and 0 once it has left.
 CREATE TABLE members (fellow_id TEXT, room_id TEXT, joined INT,
   PRIMARY KEY (fellow_id, room_id)) WITHOUT ROWID;
 CREATE TABLE mutes (fellow_id TEXT, room_id TEXT, thread_id TEXT,
   PRIMARY KEY (fellow_id, room_id, thread_id)) WITHOUT ROWID;
--- A NULL reply is a key that resolve-send has retired.
 CREATE TABLE keys (fellow_id TEXT, key TEXT, operation TEXT, sha256 TEXT, reply BLOB,
   UNIQUE (fellow_id, key));
--- body is the JSON that is served. audience is ' ann bob ', or empty for the whole room.
--- asker is the seat whose ask a message makes or answers.
 CREATE TABLE events (seq INTEGER PRIMARY KEY, room_id TEXT, sender TEXT, audience TEXT,
   message_id TEXT, thread_id TEXT, asker TEXT, acknowledges INT, withheld INT DEFAULT 0,
   hash BLOB, body BLOB);
 CREATE UNIQUE INDEX message_ids ON events (message_id) WHERE message_id NOT NULL;
 CREATE INDEX room_messages ON events (room_id) WHERE message_id NOT NULL;
 CREATE INDEX replies ON events (thread_id) WHERE thread_id != message_id;
--- Message numbers that a database used before a restore replaced it.
 CREATE TABLE spent_numbers (room_id TEXT PRIMARY KEY, last INT) WITHOUT ROWID;
--- Only threads with something to remember. asked is the seq of the latest debt in the thread;
--- left_by is the track whose completed phase left it open.
 CREATE TABLE threads (thread_id TEXT PRIMARY KEY, room_id TEXT, author TEXT, track TEXT,
   asked INT, left_by TEXT, nudged INT, resolved INT DEFAULT 0) WITHOUT ROWID;
 CREATE INDEX authors ON threads (author, asked) WHERE NOT resolved;
 CREATE INDEX loose_ends ON threads (room_id, left_by, asked) WHERE NOT resolved;
--- kind is the list of `owed` that shows the debt. opened, due and closed are on the work clock.
 CREATE TABLE debts (debt_id INTEGER PRIMARY KEY, kind TEXT, room_id TEXT, thread_id TEXT, ref TEXT,
   debtor TEXT, creditor TEXT, seq INT, opened REAL, due REAL, closed REAL, outcome TEXT);
 CREATE INDEX debtors ON debts (debtor, kind) WHERE outcome IS NULL;
 CREATE INDEX debt_refs ON debts (ref) WHERE outcome IS NULL;
 CREATE INDEX debt_threads ON debts (thread_id) WHERE outcome IS NULL;
 CREATE INDEX room_debts ON debts (room_id, kind, creditor) WHERE outcome IS NULL;
--- Why a seat should wake, by the event that gave the reason.
 CREATE TABLE rings (fellow_id TEXT, seq INT, room_id TEXT, debt_id INT, reason TEXT);
 CREATE INDEX rung ON rings (fellow_id, seq);
 CREATE TABLE alarms (room_id TEXT, ref TEXT, kind TEXT, on_wall INT, due REAL, seconds REAL,
   round INT, PRIMARY KEY (room_id, ref, kind)) WITHOUT ROWID;
 CREATE INDEX deadlines ON alarms (on_wall, due);
--- state is the hub's own notes on a row. path is the file that a fix is checked against.
 CREATE TABLE rows (room_id TEXT, key TEXT, kind TEXT, live INT, path TEXT, version INT,
   updated_by TEXT, updated_at TEXT, state TEXT, value BLOB, UNIQUE (room_id, key));
 CREATE INDEX live_rows ON rows (room_id, kind, live);
@@ -456,7 +474,6 @@ CREATE INDEX fixed_paths ON rows (room_id, path) WHERE path NOT NULL;
 CREATE TABLE votes (vote_id TEXT UNIQUE, room_id TEXT, chair TEXT, topic TEXT, options TEXT,
   closes REAL, closed INT DEFAULT 0, early INT DEFAULT 0);
 CREATE INDEX room_votes ON votes (room_id, closed);
--- One row for each voter. unmatched is the last try, if it was unreadable.
 CREATE TABLE ballots (vote_id TEXT, voter TEXT, tries INT DEFAULT 0, choice INT, unmatched TEXT,
   in_message INT, PRIMARY KEY (vote_id, voter)) WITHOUT ROWID;
 CREATE TABLE files (room_id TEXT, path TEXT, version INT, live INT, about BLOB, packed BLOB,
@@ -470,26 +487,21 @@ CREATE TABLE audit (id INTEGER PRIMARY KEY, at TEXT, actor TEXT, operation TEXT,
 CREATE TABLE warned (cap TEXT PRIMARY KEY) WITHOUT ROWID;
 """
 
+# Its end carries over what format 1 holds. Claims, tracks and fixes follow in _migrate_to_2.
 _FORMAT_2 = """
 ALTER TABLE fellows ADD paused INT DEFAULT 0;
--- The last event before this row, which gives the row its place in the head hash.
 ALTER TABLE audit ADD after_seq INT DEFAULT 0;
--- Alarms that are due together run in the order of setting. failure is why the last try failed.
 ALTER TABLE alarms RENAME TO alarms_1;
 DROP INDEX deadlines;
 CREATE TABLE alarms (room_id TEXT, ref TEXT, kind TEXT, on_wall INT, due REAL, round INT DEFAULT 1,
   failure TEXT, UNIQUE (room_id, ref, kind));
 CREATE INDEX deadlines ON alarms (on_wall, due);
--- A ring is no reason to wake once its piece of work has passed that tenure. A bare ring only
--- borrows its event's place in the log.
 ALTER TABLE rings ADD kind TEXT;
 ALTER TABLE rings ADD work_id INT;
 ALTER TABLE rings ADD tenure INT;
 ALTER TABLE rings ADD bare INT DEFAULT 0;
--- What seats are about to be told, gathered so that each gets one notice.
 CREATE TABLE news (room_id TEXT, fellow_id TEXT, kind TEXT, text TEXT, ids TEXT, debt_id INT,
   work_id INT, tenure INT, bare INT);
--- The records _Work and _Standing explain the columns of these two.
 CREATE TABLE work (work_id INTEGER PRIMARY KEY, room_id TEXT, ref TEXT, kind TEXT, state TEXT,
   holder TEXT, deputy TEXT, offered_to TEXT, dropped_by TEXT, ttl INT, due REAL, clock_from REAL,
   still_since REAL, longest_stall REAL DEFAULT 0, stage INT DEFAULT 0, tenure INT DEFAULT 0,
@@ -503,24 +515,18 @@ CREATE INDEX work_offers ON work (offered_to, room_id) WHERE offered_to NOT NULL
 CREATE INDEX work_settled ON work (room_id, kind, settled_seq) WHERE state = 'settled';
 CREATE TABLE standings (fellow_id TEXT PRIMARY KEY, wrote_at REAL, wrote_work REAL DEFAULT 0,
   wrote_seq INT DEFAULT 0, silent INT DEFAULT 0) WITHOUT ROWID;
--- Who held what, and when: began and ended on the work clock, began_at and ended_at in wall time.
 CREATE TABLE spells (work_id INT, room_id TEXT, fellow_id TEXT, state TEXT, began REAL, ended REAL,
   began_at REAL, ended_at REAL, dropped INT DEFAULT 0);
 CREATE INDEX spells_of_work ON spells (work_id);
 CREATE INDEX spells_of_room ON spells (room_id, ended_at);
--- What the claim `key` still waits for. target is the ref less any `=PHASE`; seen is a track as it
--- was when the wait began; a stirred wait may have ended.
 CREATE TABLE waits (room_id TEXT, key TEXT, ref TEXT, target TEXT, seen TEXT, stirred INT,
   UNIQUE (room_id, key, ref));
 CREATE INDEX waiters ON waits (room_id, target);
 CREATE INDEX stirred_waits ON waits (room_id) WHERE stirred;
--- The paths of started claims, each ending in a slash.
 CREATE TABLE claimed_paths (room_id TEXT, path TEXT, key TEXT, owner TEXT,
   PRIMARY KEY (room_id, path, key)) WITHOUT ROWID;
 CREATE INDEX paths_of_claim ON claimed_paths (room_id, key);
--- Operators' messages, which every inbox leads with.
 CREATE TABLE operator_posts (seq INTEGER PRIMARY KEY);
--- The use of each cap, hourly for the last day.
 CREATE TABLE usage_marks (at REAL, usage TEXT);
 ALTER TABLE debts ADD overdue INT DEFAULT 0;
 DROP INDEX debt_refs;
@@ -529,7 +535,6 @@ CREATE INDEX creditors ON debts (creditor, room_id, kind) WHERE outcome IS NULL;
 CREATE INDEX unreviewed_reports ON reports (id) WHERE decision IS NULL;
 CREATE INDEX unreviewed_proposals ON proposals (id) WHERE decision IS NULL;
 
--- What format 1 holds is carried over. Its claims, tracks and fixes follow in Python.
 INSERT INTO alarms (room_id, ref, kind, on_wall, due, round)
   SELECT room_id, ref, replace(kind, 'departure', 'seat'), on_wall, due, round FROM alarms_1
   WHERE kind IN ('lease_ended', 'lease_ending', 'vote', 'departure');
@@ -551,7 +556,8 @@ INSERT INTO work (room_id, ref, kind, state, holder)
   WHERE outcome IS NULL AND kind = 'from_operator' AND audience = '' AND NOT operator;
 """
 
-
+# Stored work belongs to the latest commission that was open when it began, if that is known. Format
+# 2 could be left amid the consequences of a write; the last statements finish them.
 _FORMAT_3 = """
 ALTER TABLE standings RENAME TO last_writes;
 ALTER TABLE work RENAME stage TO passes;
@@ -559,32 +565,27 @@ ALTER TABLE work RENAME tenure TO moves;
 ALTER TABLE rings RENAME tenure TO moves;
 ALTER TABLE rings RENAME bare TO quiet;
 ALTER TABLE waits RENAME stirred TO may_be_over;
--- The paths of started claims, each ending in a slash.
 CREATE TABLE paths (room_id TEXT, path TEXT, ref TEXT, PRIMARY KEY (room_id, ref, path));
 CREATE INDEX path_order ON paths (room_id, path);
 INSERT INTO paths SELECT room_id, path, key FROM claimed_paths;
 DROP TABLE claimed_paths;
--- The record _Work explains these.
 ALTER TABLE work ADD asked TEXT DEFAULT '';
 ALTER TABLE work ADD commission TEXT;
 ALTER TABLE work ADD returns INT DEFAULT 0;
 ALTER TABLE work ADD verdicts TEXT DEFAULT '[]';
 ALTER TABLE work ADD spent TEXT DEFAULT '{}';
 CREATE INDEX work_commissions ON work (room_id, commission, kind);
--- Work belongs to the latest commission that was open when it began. Format 1 did not say when.
 UPDATE work SET commission = (SELECT ref FROM work c
   WHERE (c.room_id, c.kind) = (work.room_id, 'commission') AND c.commission IS NULL
     AND c.work_id < work.work_id AND (c.state != 'settled' OR c.settled_seq >= work.settled_seq)
   ORDER BY c.work_id DESC) WHERE kind IN ('claim', 'task', 'phase') AND settled_seq IS NOT 0;
 CREATE TABLE checked_rooms (room_id TEXT PRIMARY KEY, tasks INT, deliveries INT);
 CREATE TABLE last_reports (fellow_id TEXT PRIMARY KEY, report TEXT);
--- When the work clock stood still: wall time has then run ahead of it.
 ALTER TABLE hub ADD wall REAL;
 CREATE TABLE stops (began_at REAL, ended_at REAL);
 CREATE TRIGGER stop AFTER UPDATE ON hub WHEN new.wall - new.work > old.wall - old.work + 5
   BEGIN INSERT INTO stops VALUES (old.wall, new.wall - new.work + old.work); END;
 
--- Format 2 could be left amid the consequences of a write. They are finished here.
 INSERT INTO rings (fellow_id, seq, room_id, kind, reason, quiet) SELECT DISTINCT fellow_id,
   (SELECT max(seq) FROM events), room_id, 'owed', '{"kind": "owed"}', 1 FROM news;
 DROP TABLE news;
@@ -1028,6 +1029,7 @@ class _Operation:
     rates: tuple[str, ...] = ()  # that it spends, beside the request rate
     audited: bool = False  # as all of the steward's writes are
     heavy: bool = False  # a read that runs on a snapshot, while the hub goes on
+    for_steward_too: bool = False
     like: str = ""  # takes the arguments of the seat's operation of this name
 
     def __call__(self, function: _Function) -> _Function:
@@ -1040,6 +1042,8 @@ class _Operation:
         if self.writes and not self.rates:
             self.rates = ("writes_per_minute_fellow",)
         _OPERATIONS[self.path] = self
+        if self.for_steward_too:
+            replace(self, caller="steward", for_steward_too=False)(function)
         return function
 
     @cached_property
@@ -1263,8 +1267,9 @@ def _index_of_row(key: str, value: Any) -> _Json:
 
 
 class _Tx:
-    """One caller's turn at the database, in one room. Any query may use :me, :room, :now, :work.
-    `+column`, CROSS JOIN and a needless `state != 'settled'` only steer SQLite to an index."""
+    """One caller's turn at the database, in one room. Any query may use :me, :room, :now, :work
+    and :most, which is the limit list_rows unless it is given. `+column`, CROSS JOIN and a needless
+    `state != 'settled'` only steer SQLite to an index."""
 
     def __init__(self, db: _Database, privilege: _Privilege, call: _Call, caller: _Seat) -> None:
         self.__db = db
@@ -1303,6 +1308,7 @@ class _Tx:
     def __run(self, privilege: _Privilege, sql: str, values: _Json) -> sqlite3.Cursor:
         now, _, work = self.moment
         known = {"me": self.__caller.fellow_id, "room": self.room, "now": now, "work": work}
+        known["most"] = self.limits.list_rows
         return self.__db.run(privilege, self.__viewer, sql, known | values)
 
     def __insert(self, privilege: _Privilege, verb: str, table: str, row: _Json) -> int:
@@ -1742,7 +1748,7 @@ def _audit(tx: _CoreTx, before: Annotated[int, "Go back from this row's id."] = 
     """Read the audit log, latest first."""
     query = """SELECT id, at, actor, operation, detail FROM audit WHERE id < :before
       ORDER BY id DESC LIMIT :most"""
-    rows = tx.run(query, before=before, most=tx.limits.list_rows)
+    rows = tx.run(query, before=before)
     return {"audit": [dict(row, detail=json.loads(row["detail"])) for row in rows]}
 
 
@@ -1880,8 +1886,7 @@ def _room_open(
     return room | {"invited": invited}
 
 
-@_CoreOperation("room-close", "exit", "scope", caller="steward")
-@_CoreOperation("room-close", "exit", "scope", audited=True)
+@_CoreOperation("room-close", "exit", "scope", audited=True, for_steward_too=True)
 def _room_close(tx: _CoreTx) -> _Json:
     """Make a room read-only for good, and end its debts and clocks (its owner)."""
     if tx.me not in (_STEWARD, _room_owner(tx)):
@@ -3005,11 +3010,14 @@ _NOTICE_LINES = 20
 _ONLY_INFORMS: _Json = {"for": []}
 
 
+_Count = Annotated[int | None, _Bound(2**53, 0)]
+
+
 @dataclass(frozen=True)
 class _Budget:
-    turns: Annotated[int | None, _Bound(2**53, 0)] = None
-    tokens: Annotated[int | None, _Bound(2**53, 0)] = None
-    cents: Annotated[int | None, _Bound(2**53, 0)] = None
+    turns: _Count = None
+    tokens: _Count = None
+    cents: _Count = None
 
 
 @dataclass(frozen=True)
@@ -3047,8 +3055,7 @@ class _Report:
     good_turn: _GoodTurn | None = None  # how it ended
 
     def lasting(self) -> _Json:
-        names = "role", "spent", "budget", "fleet_budget", "fleet"
-        return {name: getattr(self, name) for name in names}
+        return _picked(vars(self), "role spent budget fleet_budget fleet")
 
 
 @dataclass
@@ -3239,11 +3246,16 @@ class _News(NamedTuple):
 
     kind: str
     text: str
-    ids: _Json  # with `by`, the text is the caller's own, and the notice comes from it
-    marks: Mapping[str, Any] = {}  # of the ring; a quiet one needs no notice, as `owed` says it all
+    ids: _Json
+    marks: _Json
 
 
-def _notify(tx: _Tx, seats: Iterable[str | None], news: _News) -> None:
+def _notify(
+    tx: _Tx, seats: Iterable[str | None], kind: str, text: str, ids: _Json, **marks: Any
+) -> None:
+    """With `by` among the ids, the text is the caller's own, and the notice comes from it. The
+    marks are the ring's. A quiet one needs no notice, as `owed` says it all."""
+    news = _News(kind, text, ids, marks)
     tx.call.news += [(tx.room, seat, news) for seat in seats if seat and seat != tx.me]
 
 
@@ -3311,7 +3323,9 @@ def _one_word_for(tx: _Tx, seat: _Seat, shown: _Json) -> str:
         "expired": not seat.is_live(tx.moment.now),
         "paused": seat.paused or tx.call.is_paused,
         "operator": seat.operator,
-        str(activity): activity in ("failing", "stopped") or _is_in_live_turn(tx, seat.fellow_id),
+        "failing": activity == "failing",
+        "stopped": activity == "stopped",
+        "working": _is_in_live_turn(tx, seat.fellow_id),
         "silent": shown["silent"],
     }
     return next((word for word in states if states[word]), activity or shown["presence"])
@@ -3332,7 +3346,7 @@ def _participants(tx: _Tx, room_id: _RoomId = "") -> _Json:
 
 
 _Activity = Annotated[Literal["waiting", "working", "failing", "stopped"] | None, "For drivers."]
-_Amount = Annotated[int | None, _Bound(2**53, 0), "Spent so far."]
+_Amount = Annotated[_Count, "Spent so far."]
 
 
 def _update(record: object, **given: Any) -> None:
@@ -3368,7 +3382,7 @@ def _seat_status(
     budget: Annotated[_Budget | None, "The seat's."] = None,
     fleet_budget: Annotated[_Budget | None, "Of all seats together."] = None,
     role: Annotated[str | None, "A line on what the seat is for."] = None,
-    quiet_seconds: Annotated[_Amount, "Since its running turn's last sign of life."] = None,
+    quiet_seconds: Annotated[_Count, "Since its running turn's last sign of life."] = None,
     good_turn: Annotated[_GoodTurn | None, "A turn has just ended well."] = None,
     fleet: Annotated[_FleetState | None, "From the owner's seat."] = None,
 ) -> _Json:
@@ -3390,26 +3404,26 @@ def _seat_status(
 def _ring_seat(tx: _Tx, fellow_id: _FellowId, note: Annotated[_Note, "Why."] = "") -> _Json:
     """Wake a seat now, even out of a back-off (operators and delegates)."""
     _require_members(tx, fellow_id=fellow_id)
-    _notify(tx, [fellow_id], _News("ring", note or "Check `owed`.", {"by": tx.me}))
+    _notify(tx, [fellow_id], "ring", note or "Check `owed`.", {"by": tx.me})
     return {"fellow_id": fellow_id, **_presence(tx, fellow_id)}
 
 
 @_on("invited")
 def _send_invitation(tx: _Tx, alarm: _Alarm) -> None:
     text = f'{tx.me} invites you to {tx.room}. To accept, call join {{"room_id": "{tx.room}"}}'
-    _notify(tx, [alarm.ref], _News("invitation", text, {"by": tx.me}))
+    _notify(tx, [alarm.ref], "invitation", text, {"by": tx.me})
 
 
 @_on("nearly_full")
 def _warn_of_cap(tx: _Tx, alarm: _Alarm) -> None:
     text = f"The hub has used 80% of its limit {alarm.ref}. The steward's `limits` raises it."
-    _notify(tx, _operators(tx), _News("capacity", text, {"limit": alarm.ref}))
+    _notify(tx, _operators(tx), "capacity", text, {"limit": alarm.ref})
 
 
 @_on("lease_ending")
 def _warn_of_lease(tx: _Tx, alarm: _Alarm) -> None:
     text = f"The lease of {alarm.ref} ends within two days. The steward's `extend` renews it."
-    _notify(tx, _operators(tx), _News("lease_ending", text, {"fellow_id": alarm.ref}))
+    _notify(tx, _operators(tx), "lease_ending", text, {"fellow_id": alarm.ref})
 
 
 @_on("lease_ended")
@@ -3510,6 +3524,9 @@ class _Work:
 
     def stall(self, tx: _Tx) -> float:
         return 0 if self.still_since is None else tx.moment.work - self.still_since
+
+    def due_at(self, tx: _Tx) -> str | None:
+        return self.due.shown(tx.moment) if self.due else None
 
     def end_stall(self, tx: _Tx) -> None:
         self.longest_stall = max(self.longest_stall, self.stall(tx))
@@ -3631,11 +3648,11 @@ class _Work:
     ) -> None:
         """News that lapses once the work moves again."""
         marks = {"work_id": self.work_id, "moves": self.moves, "quiet": quiet}
-        _notify(tx, seats, _News(kind, f"The {self.label()} {news}", self.ids(), marks))
+        _notify(tx, seats, kind, f"The {self.label()} {news}", self.ids(), **marks)
 
     def notify_of_loss(self, tx: _Tx, seat: str | None, why: str = "is no longer yours") -> None:
         text = f"The {self.label()} {why}. Stop work on it."
-        _notify(tx, [seat], _News("claim_lost", text, self.ids() | _ONLY_INFORMS))
+        _notify(tx, [seat], "claim_lost", text, self.ids() | _ONLY_INFORMS)
 
     def awaits_something(self, tx: _Tx) -> bool:
         """Of a kind that waits by itself: whether its holder has something to wait for."""
@@ -3664,10 +3681,12 @@ def _unsettled_work(tx: _Tx, where: str, **values: Any) -> list[_Work]:
     return _find_work(tx, f"state != 'settled' AND {where}", **values)
 
 
-def _work_of(tx: _Tx, ref: str, kind: str) -> _Work:
-    """The stored work; or a blank of this kind, which counts as settled."""
-    found = _find_work(tx, "ref = :ref", ref=ref)
-    return found[0] if found else _WORK_KINDS[kind](ref, kind)
+def _work_of(tx: _Tx, ref: str) -> _Work:
+    """The stored work; or a blank of the kind that a row's key names, which counts as settled."""
+    for work in _find_work(tx, "ref = :ref", ref=ref):
+        return work
+    kind = ref.partition(":")[0]
+    return _WORK_KINDS.get(kind, _Work)(ref, kind)
 
 
 def _count_work(tx: _Tx, where: str, **values: Any) -> int:
@@ -3702,7 +3721,7 @@ def _is_checked(tx: _Tx, what: str) -> bool:
 @_on("work")
 def _follow_work_clock(tx: _Tx, alarm: _Alarm) -> None:
     """Work has one alarm: half way through its holder's time, at its end, or at an offer's."""
-    (work,) = _find_work(tx, "ref = :ref", ref=alarm.ref)
+    work = _work_of(tx, alarm.ref)
     assert work.due is not None
     if (left := math.ceil(work.due.left(tx.moment))) > 0:
         _set_alarm(tx, "work", work.ref, work.due)
@@ -3766,9 +3785,7 @@ def _offer(tx: _Tx, work: _Work, seat: str | None) -> None:
     _name_seat(tx, work, seat)
     news = f"has nobody on it, and is offered to you. {work.HOW_TO_TAKE}."
     if work.kind == "task":  # `take` may give it another, so this holds while any is offered
-        _notify(
-            tx, [seat], _News("work_offered", "A task is ready: call `take`.", {}, {"quiet": 1})
-        )
+        _notify(tx, [seat], "work_offered", "A task is ready: call `take`.", {}, quiet=True)
     else:
         work.notify(tx, [seat], work.OFFER_REASON, news, quiet=not work.dropped_by)
     if work.passes == _THE_ROOM:
@@ -3795,8 +3812,7 @@ def _droppers(tx: _Tx, work: _Work) -> list[str]:
 def _show_holding(tx: _Tx, work: _Work) -> _Json:
     """What every list says of a piece of work, beside its own fields."""
     return {
-        "state": work.state,
-        "offered_to": work.offered_to,
+        **_picked(vars(work), "state offered_to"),
         "waited_seconds": round(work.stall(tx)),
         "held_by": [] if work.kind == "task" else _held_by(tx, work),
         "sent_back": work.returns,
@@ -3916,7 +3932,7 @@ def _visible_debts(tx: _Tx, where: str, **values: Any) -> list[tuple[_Debt, _Jso
     """The oldest open debts whose message the caller may see, each with that message."""
     query = f"""SELECT d.*, body FROM debts d CROSS JOIN visible USING (seq)
       WHERE outcome IS NULL AND {where} AND body NOT NULL LIMIT :most"""
-    rows = tx.run(query, most=tx.limits.list_rows, **values)
+    rows = tx.run(query, **values)
     return [(_Debt(*debt), json.loads(body)) for *debt, body in rows]
 
 
@@ -3970,7 +3986,7 @@ def _take_up(tx: _Tx, work: _Work) -> None:
     tx.advise("commission_held", f"you now hold the {work.label()}; to deliver it, {how}")
 
 
-_ROW_STAMP = ("key", "version", "updated_by", "updated_at")
+_ROW_STAMP = "key version updated_by updated_at"
 _ROW_KINDS: dict[str, type["_Row"]] = {}
 
 
@@ -3996,7 +4012,7 @@ class _Row:
 
     def value(self) -> Any:
         value = vars(self).copy()
-        for name in _ROW_STAMP + self.NOTES:
+        for name in *_ROW_STAMP.split(), *self.NOTES:
             del value[name]
         return value
 
@@ -4016,7 +4032,7 @@ class _Row:
         self.updated_by = tx.me
         self.updated_at = _timestamp(tx.moment.now)
         value = self.value()
-        columns = {name: getattr(self, name) for name in _ROW_STAMP}
+        columns = _picked(vars(self), _ROW_STAMP)
         columns |= _index_of_row(self.key, value) | {"path": self.watched_path()}
         tx.insert(
             "rows", "REPLACE", room_id=tx.room, value=_encode(value), state=self.notes(), **columns
@@ -4026,10 +4042,10 @@ class _Row:
     def shown(self, tx: _Tx) -> _Json:
         value = self.value()
         if self.KIND in ("claim", "phase"):
-            work = _work_of(tx, self.key, self.KIND)
-            value["expires_at"] = work.due.shown(tx.moment) if work.holder and work.due else None
+            work = _work_of(tx, self.key)
+            value["expires_at"] = work.holder and work.due_at(tx)
             value["commission"] = work.commission
-        return {name: getattr(self, name) for name in _ROW_STAMP} | {"value": value}
+        return _picked(vars(self), _ROW_STAMP) | {"value": value}
 
 
 @dataclass(kw_only=True)
@@ -4053,7 +4069,7 @@ def _stored_row(row: sqlite3.Row) -> Any:
         fields |= {
             name: note for name, note in json.loads(row["state"]).items() if name in kind.NOTES
         }
-    return kind(**{name: row[name] for name in _ROW_STAMP}, **fields)
+    return kind(**_picked(row, _ROW_STAMP), **fields)
 
 
 def _find_rows(tx: _Tx, where: str, **values: Any) -> list[Any]:
@@ -4069,12 +4085,6 @@ def _row(tx: _Tx, kind: type[_AnyRow], key: str) -> _AnyRow:
 
 def _live_rows(tx: _Tx, kind: type[_AnyRow]) -> list[_AnyRow]:
     return _find_rows(tx, "kind = :kind AND live = 1", kind=kind.KIND)
-
-
-def _summarise(tx: _Tx, row: _Row, work: _Work) -> _Json:
-    """A claim, phase or fix as lists show it: flat, under its own name."""
-    head = {"room_id": tx.room, "track" if row.KIND == "phase" else "name": row.name}
-    return {**head, **row.shown(tx)["value"], "version": row.version, **_show_holding(tx, work)}
 
 
 def _require_room_for_row(tx: _Tx, kind: str) -> None:
@@ -4120,15 +4130,11 @@ def _store(
     return fact.shown(tx)
 
 
-@_Operation("rows", room="scope", caller="steward")
-@_Operation("rows", room="scope")
+@_Operation("rows", room="scope", for_steward_too=True)
 def _rows(tx: _Tx, prefix: Annotated[_Name, "Such as claim:."] = "", after: _After = "") -> _Json:
     """Read rows: claims, phases, fixes and stored facts."""
     where = "key BETWEEN max(:prefix, :after) AND :prefix || char(1114111) AND key != :after"
-    most = tx.limits.list_rows + 1
-    rows = _find_rows(
-        tx, f"{where} ORDER BY key LIMIT :most", prefix=prefix, after=after, most=most
-    )
+    rows = _find_rows(tx, f"{where} ORDER BY key LIMIT :most + 1", prefix=prefix, after=after)
     return _listing(tx, "rows", [row.shown(tx) for row in rows], "key")
 
 
@@ -4289,8 +4295,7 @@ def _outcome(vote: _Vote, counted: Mapping[str, str], unread: list[_StoredBallot
     }
 
 
-@_Operation("tally", room="scope", caller="steward")
-@_Operation("tally", room="scope")
+@_Operation("tally", room="scope", for_steward_too=True)
 def _tally(tx: _Tx, vote_id: _VoteId) -> _Json:
     """Show a vote's turnout and, once it is closed, its result."""
     vote = _find_vote(tx, vote_id)
@@ -4300,10 +4305,7 @@ def _tally(tx: _Tx, vote_id: _VoteId) -> _Json:
     unread = [each for each in ballots if each.unmatched is not None]
     seen = sum(each.tries > 0 for each in ballots)
     turnout = {
-        "vote_id": vote_id,
-        "topic": vote.topic,
-        "options": vote.options,
-        "chair": vote.chair,
+        **_picked(vars(vote), "vote_id topic options chair"),
         "closed": bool(vote.closed),
         "voters": len(ballots),
         "ballots_seen": seen,
@@ -4437,7 +4439,7 @@ def _cast(tx: _Tx, vote_id: str, choice: object, in_message: bool) -> _Json:
     text = f"Your ballot in {vote_id} named no single option. Send one of `accepted`."
     tx.advise("ballot_not_counted", text)
     if unmatched != last_try["unmatched"]:
-        _notify(tx.as_hub(), [tx.me], _News("ballot_rejected", text, receipt))
+        _notify(tx.as_hub(), [tx.me], "ballot_rejected", text, receipt)
     return receipt | {"counted": False}
 
 
@@ -4622,7 +4624,7 @@ _Progress = Literal["unknown", "open", "done", "failed"]
 
 
 def _progress_of_claim(tx: _Tx, wait: _Wait) -> _Progress:
-    work = _work_of(tx, wait.ref, "claim")
+    work = _work_of(tx, wait.ref)
     if work.state != "settled":
         return "open"
     if not work.work_id:
@@ -4769,7 +4771,7 @@ def _rivals(tx: _Tx, claim: _Claim, seat: str | None) -> dict[str, str]:
 
 
 def _held(tx: _Tx, key: str, lead: str = "") -> Refusal:
-    work = _work_of(tx, key, "claim")
+    work = _work_of(tx, key)
     left = None if work.due is None else math.ceil(work.due.left(tx.moment))
     state = work.state if left is None else f"{left} s left"
     message = f"{lead}{work.holder} holds the {work.label()} ({state}); ask, or work elsewhere"
@@ -4824,7 +4826,7 @@ class _ClaimWork(_Work, kind="claim"):
         return owners.pop()
 
     def _lapses_too(self, tx: _Tx, key: str) -> bool:
-        other = _work_of(tx, key, "claim")
+        other = _work_of(tx, key)
         if other.holder != self.holder:
             return False
         is_due = other.due is not None and other.due.left(tx.moment) <= 0
@@ -4844,7 +4846,7 @@ def _clear_way(tx: _Tx, work: _Work, seat: str | None) -> None:
     """For work that a _Backlog found startable: the parked claims on its paths give them up. Each
     is then a task, assigned to the same owner."""
     for key, holder in _rivals(tx, _row(tx, _Claim, work.ref), seat).items():
-        parked = _work_of(tx, key, "claim")
+        parked = _work_of(tx, key)
         parked.kind = "task"
         parked.wait(tx, holder)
         parked.record_holder(tx.as_hub())
@@ -4916,7 +4918,7 @@ def _claim_and_work(tx: _Tx, name: str) -> tuple[_Claim, _Work]:
     if name.startswith("claim:") and not claim.version:
         claim = _row(tx, _Claim, name)
     claim.ttl_seconds = claim.ttl_seconds or tx.limits.claim_ttl_seconds
-    return claim, _work_of(tx, claim.key, "claim")
+    return claim, _work_of(tx, claim.key)
 
 
 def _unused_name(tx: _Tx, name: str) -> str:
@@ -5017,7 +5019,7 @@ def _reopen(tx: _Tx, claim: _Claim) -> None:
     claim.deputy = claim.result = claim.took_seconds = None
     for later in _live_rows(tx, _Claim) if claim.status == "done" else ():
         if claim.name in later.after or claim.key in later.after:
-            work = _work_of(tx, later.key, "claim")
+            work = _work_of(tx, later.key)
             if work.kind == "task":
                 wait = _Wait(claim.key, claim.key)._asdict()
                 tx.insert("waits", "REPLACE", room_id=tx.room, key=later.key, **wait)
@@ -5073,7 +5075,7 @@ def _check_phase_of(tx: _Tx, claim: _Claim) -> None:
         )
         text = f"The claim {claim.name!r} of {tx.me} is for {claim.phase!r}, not the open phase."
         stewards = [track.steward for track in tracks]
-        _notify(tx, stewards, _News("phase_mismatch", text, {"name": claim.name}))
+        _notify(tx, stewards, "phase_mismatch", text, {"name": claim.name})
 
 
 class _ClaimCall(NamedTuple):
@@ -5491,7 +5493,7 @@ def _end_waits(tx: _Tx) -> None:
             tx.run("UPDATE waits SET may_be_over = 0 WHERE rowid = :id", id=rowid)
         else:
             tx.run("DELETE FROM waits WHERE rowid = :id", id=rowid)
-            _end_wait(tx, _work_of(tx, key, "claim"), has_failed=progress != "done")
+            _end_wait(tx, _work_of(tx, key), has_failed=progress != "done")
 
 
 def _is_free(tx: _Tx, seat: str) -> bool:
@@ -5617,7 +5619,7 @@ def _list_loose_ends(tx: _Tx, track: _Phase) -> None:
 def _may_declare(tx: _Tx, track: _Phase) -> bool:
     """Who takes over a task may need its first owner's right over the track to finish it. So it has
     that right, if the track's steward dropped the task or the track has been dropped too."""
-    work = _work_of(tx, track.key, "phase")
+    work = _work_of(tx, track.key)
     where = "holder = :me AND kind = 'claim' AND dropped_by NOT NULL AND ifnull(track, :t) = :t"
     for task in _unsettled_work(tx, where, t=track.name) if work.holder else ():
         if work.dropped_by or work.holder in (task.dropped_by, *_droppers(tx, task)):
@@ -5638,7 +5640,7 @@ def _open_phase(tx: _Tx, track: _Phase, phase: str) -> None:
 
 def _hold_track(tx: _Tx, track: _Phase, is_appointed: bool) -> None:
     """A declaration restarts the track's clock, unless it comes from another seat in passing."""
-    work = _work_of(tx, track.key, "phase")
+    work = _work_of(tx, track.key)
     work.deputy = track.deputy
     former = work.holder
     if not track.is_live():
@@ -5906,7 +5908,7 @@ def _place_fix(tx: _Tx, fix: _Fix, work: _Work) -> None:
 
 def _move_fixes_with_claims(tx: _Tx) -> None:
     for fix in _live_rows(tx, _Fix):
-        _place_fix(tx, fix, _work_of(tx, fix.key, "fix"))
+        _place_fix(tx, fix, _work_of(tx, fix.key))
 
 
 def _renew_fixes(tx: _Tx) -> None:
@@ -5920,7 +5922,7 @@ def _queue_fix(tx: _Tx, fix: _Fix) -> None:
     fix.status = "queued"
     fix.merged_version = None
     fix.save(tx)
-    work = _work_of(tx, fix.key, "fix")
+    work = _work_of(tx, fix.key)
     if work.state == "open":  # queueing it again takes it
         work.give(tx, tx.me)
     elif work.state == "settled":
@@ -5931,7 +5933,7 @@ def _queue_fix(tx: _Tx, fix: _Fix) -> None:
 def _close_fix(tx: _Tx, fix: _Fix, status: str) -> None:
     fix.status = status
     fix.save(tx)
-    _work_of(tx, fix.key, "fix").settle(tx, status)
+    _work_of(tx, fix.key).settle(tx, status)
 
 
 def _merge_fix(tx: _Tx, fix: _Fix, checked_version: int) -> None:
@@ -5956,7 +5958,7 @@ def _drop_fix(tx: _Tx, fix: _Fix, reason: str) -> None:
         raise _invalid("reason", "say why the fix is dropped")
     _close_fix(tx, fix, "dropped")
     text = f"Your fix {fix.name!r} was dropped by {tx.me}. Its row says why."
-    _notify(tx, [fix.raised_by], _News("fix_dropped", text, {"name": fix.name}))
+    _notify(tx, [fix.raised_by], "fix_dropped", text, {"name": fix.name})
 
 
 def _require_room_for_fix(tx: _Tx, fix: _Fix) -> None:
@@ -6008,7 +6010,7 @@ def _reopen_fixes(tx: _Tx, path: str, text: str) -> None:
         if fault := fix.fault_in(text):
             _queue_fix(tx, fix)
             news = f"The fix {fix.name!r} was undone by a write of {tx.me}, and is queued again."
-            _notify(tx, [fix.raised_by], _News("fix_reopened", news, {"name": fix.name}))
+            _notify(tx, [fix.raised_by], "fix_reopened", news, {"name": fix.name})
             undone.append(f"{fix.name!r} (the file {fault})")
     if undone:
         named = ", ".join(undone[:_NOTICE_LINES])
@@ -6018,7 +6020,7 @@ def _reopen_fixes(tx: _Tx, path: str, text: str) -> None:
 def _renew_by_writing(tx: _Tx, path: str) -> None:
     """A write to a file is a write on the caller's claims, tracks and fixes there."""
     for key in {key for key, holder in _claims_on(tx, path) if holder == tx.me}:
-        work = _work_of(tx, key, "claim")
+        work = _work_of(tx, key)
         if work.state == "held":
             work.steps += 1
             work.give(tx, tx.me)
@@ -6134,8 +6136,7 @@ def _file_edit(
     return _write_file(tx, path, live["version"] + 1, old, text, summary)
 
 
-@_Operation("file", room="scope", caller="steward", heavy=True)
-@_Operation("file", room="scope", heavy=True)
+@_Operation("file", room="scope", heavy=True, for_steward_too=True)
 def _file(
     tx: _Tx,
     path: _FilePath,
@@ -6156,18 +6157,15 @@ def _file(
 
 
 def _list_files(tx: _Tx, where: str, **values: Any) -> list[_Json]:
-    query = f"SELECT about FROM files WHERE room_id = :room AND {where} LIMIT :most"
-    listed = [
-        json.loads(about) for about in tx.column(query, most=tx.limits.list_rows + 1, **values)
-    ]
+    query = f"SELECT about FROM files WHERE room_id = :room AND {where} LIMIT :most + 1"
+    listed = [json.loads(about) for about in tx.column(query, **values)]
     for about in listed:
         if "words" not in about:  # format 1 kept no counts
             about |= _size_of(_read_file(tx, about["path"], about["version"])[1])
     return listed
 
 
-@_Operation("files", room="scope", caller="steward", heavy=True)
-@_Operation("files", room="scope", heavy=True)
+@_Operation("files", room="scope", heavy=True, for_steward_too=True)
 def _files(
     tx: _Tx, path: Annotated[_Path, "A file, or a directory."] = "", after: _After = ""
 ) -> _Json:
@@ -6403,9 +6401,8 @@ def _with_answer_lines(tx: _Tx, lines: list[str], data: _Data) -> _Data:
             if ref not in (*answers, *data.declines):
                 answers.append(ref)
         elif _audience_of(tx, ref):
-            answers.append(
-                ref
-            )  # to be refused: ignored, it would post a private answer in the open
+            # To be refused. Ignored, it would post a private answer in the open.
+            answers.append(ref)
         else:
             tx.advise("unknown_ref", f"the line `answer {ref}:` names nothing open for you here")
     return replace(data, answers=answers) if answers else data
@@ -6672,7 +6669,7 @@ def _joined_seats(tx: _Tx) -> set[str]:
 
 def _concerned_with(tx: _Tx, thread_id: str) -> set[str | None]:
     """For whom an operator's reply is: whoever has the thread's commission, or wrote in it."""
-    work = _work_of(tx, thread_id, "commission")
+    work = _work_of(tx, thread_id)
     if work.state == "settled" and _deliverer(tx, work):
         how = f"verdict --ref {thread_id} --accept false --reason TEXT"
         tx.advise("already_delivered", f"{thread_id} stays delivered; to send it back: {how}")
@@ -6741,7 +6738,7 @@ def _resolve_thread(tx: _Tx, thread_id: str) -> None:
         tx.advise("asks_withdrawn", f"resolving {thread_id} withdrew: {', '.join(sorted(askers))}")
     for ask_id, asker in askers.items():
         text = f"{tx.me} resolved {thread_id}, so your ask {ask_id} will get no answer."
-        _notify(tx, [asker], _News("ask_returned", text, {"ask_id": ask_id}))
+        _notify(tx, [asker], "ask_returned", text, {"ask_id": ask_id})
     _settle(tx, _debts(tx, "thread_id = :id", id=thread_id), "withdrawn")
     _mark_thread(tx, thread_id, resolved=True, left_by=None)
 
@@ -6842,7 +6839,7 @@ def _send(
     _act_on_data(tx, message, data, settlement)
     if place.thread_id or reply_to:
         _follow_up_reply(tx, message, bool(ballots))
-    receipt = {name: message[name] for name in ("message_id", "event_id", "thread_id", "at")}
+    receipt = _picked(message, "message_id event_id thread_id at")
     receipt["ask_ids"] = [ask["ask_id"] for ask in message["data"].get("asks", ())]
     if ballots:
         receipt["ballots"] = [_cast(tx, *ballot, in_message=True) for ballot in ballots.items()]
@@ -6882,25 +6879,15 @@ def _fall_overdue(tx: _Tx, debt: _Debt) -> None:
 def _remind_of_ask(tx: _Tx, debts: list[_Debt], is_first_time: bool) -> None:
     ask = debts[0]
     late = ", ".join(debt.debtor for debt in debts)
-    text = (
-        f"{ask.ref} of {ask.creditor} is overdue; waiting on {late}. {ask.creditor} can withdraw "
-    )
-    text += f'it (send with data.withdraws: ["{ask.ref}"]) or ask someone else.'
-    operators = _operators(tx)
+    text = f"{ask.ref} of {ask.creditor} is overdue; waiting on {late}. {ask.creditor} can "
+    text += f'withdraw it (send with data.withdraws: ["{ask.ref}"]) or ask someone else.'
     for debt in debts:
-        if is_first_time or debt.debtor in operators or not _last_write(tx, debt.debtor).silent:
-            _notify(
-                tx,
-                [debt.debtor],
-                _News("escalation", text, {"ask_id": ask.ref}, {"debt_id": debt.debt_id}),
-            )
-    gone_back = [debt for debt in debts if debt.debtor not in operators]
-    if is_first_time and gone_back:
-        _notify(
-            tx,
-            [ask.creditor],
-            _News("escalation", text, {"ask_id": ask.ref}, {"debt_id": gone_back[0].debt_id}),
-        )
+        is_operators = debt.debtor in _operators(tx)  # and so it does not go back to its asker
+        seats = [debt.debtor]
+        if is_first_time and not is_operators:
+            seats.append(ask.creditor)
+        if is_first_time or is_operators or not _last_write(tx, debt.debtor).silent:
+            _notify(tx, seats, "escalation", text, {"ask_id": ask.ref}, debt_id=debt.debt_id)
 
 
 @_on("ask")
@@ -7007,7 +6994,7 @@ def _send_back(tx: _Tx, work: _Work) -> None:
 
 
 def _finished_work(tx: _Tx, ref: str) -> _Work:
-    work = _work_of(tx, ref.lower(), "commission")
+    work = _work_of(tx, ref.lower())
     if work.kind != "commission" or not work.work_id:
         work = _claim_and_work(tx, ref)[1]
     if not work.work_id:
@@ -7024,7 +7011,7 @@ def _require_judge(tx: _Tx, work: _Work, accept: bool) -> None:
     if work.kind == "commission":
         _require_power(tx, "ruling")
         return
-    holder = _work_of(tx, work.commission or "", "commission").holder
+    holder = _work_of(tx, work.commission or "").holder
     if tx.me not in (holder, _row(tx, _Claim, work.ref).planner):
         _require_power(tx, "ruling", "the task's planner, its commission's holder, ")
 
@@ -7114,7 +7101,7 @@ def _return_debts(tx: _Tx, gone: str) -> None:
         _settle(tx, [debt], "returned")
         if debt.kind != "to_vote":
             text = f"{gone} has gone, and will not answer {debt.ref}. Ask someone else."
-            _notify(tx, [debt.creditor], _News("ask_returned", text, {"ask_id": debt.ref}))
+            _notify(tx, [debt.creditor], "ask_returned", text, {"ask_id": debt.ref})
 
 
 @_on("seat")
@@ -7387,8 +7374,7 @@ def _history(
     return _page(tx, bodies, reached or start, has_more=has_more, **_withheld_among(tx, bodies))
 
 
-@_Operation("search", caller="steward", heavy=True)
-@_Operation("search", heavy=True)
+@_Operation("search", heavy=True, for_steward_too=True)
 def _search(
     tx: _Tx,
     query: Annotated[
@@ -7506,7 +7492,7 @@ def _owed_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
     if debt.kind == "to_consume":
         return shown | _how("send", **place, data={"consumes": [debt.ref]})
     if debt.kind != "to_vote":
-        is_waiting = _work_of(tx.within(debt.room_id), debt.work_ref, "ask").state == "waiting"
+        is_waiting = _work_of(tx.within(debt.room_id), debt.work_ref).state == "waiting"
         shown["not_urgent"] = is_waiting or debt.due.left(tx.moment) > tx.limits.ask_due_seconds
         return shown | _how_to_answer(debt.room_id, debt.ref)
     shown["options"] = _numbered(message["data"]["poll"]["options"])
@@ -7529,22 +7515,20 @@ def _show_commission(tx: _Tx, work: _Work) -> _Json:
     stored = tx.one(query, id=_message_id_of(ref))
     message = json.loads(stored["body"] or '{"text": "(withheld)", "data": {}}')
     text = _ask_in(message, ref).get("text") or message["text"]
-    shown = {
-        "room_id": tx.room,
-        "thread_id": stored["thread_id"],
-        "message_id": stored["message_id"],
-    }
+    shown = _picked(stored, "room_id thread_id message_id")
     shown |= {"from": stored["sender"], "text": _shortened(text), "holder": work.holder}
     shown |= work.ids() | _show_holding(tx, work)
-    shown["due_at"] = work.due.shown(tx.moment) if work.due else None
+    shown["due_at"] = work.due_at(tx)
     return shown | {"overdue": work.passes >= _THE_ROOM, "version": work.steps}
 
 
 def _show_work(tx: _Tx, work: _Work) -> _Json:
+    """As lists show it: a row's value stands flat, under the row's own name."""
     if work.kind in ("commission", "ask"):
         return _show_commission(tx, work)
     (row,) = _find_rows(tx, "key = :key", key=work.ref)
-    shown = _summarise(tx, row, work)
+    shown: _Json = {"room_id": tx.room, **work.ids(), **row.shown(tx)["value"]}
+    shown |= {"version": row.version, **_show_holding(tx, work)}
     if isinstance(row, _Claim) and work.state == "waiting":
         shown["waits_for"] = _awaited_by(tx, row.key)
     if isinstance(row, _Claim) and (work.kind == "task" or work.state == "open"):
@@ -7605,7 +7589,7 @@ def _owed_work(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
     pieces = _unsettled_work(tx, f"holder = :me AND {kinds}")
     if has_joined:
         where = f"{kinds} AND state = 'open' ORDER BY offered_to IS NOT :me, work_id LIMIT :most"
-        pieces += _unsettled_work(tx, where, most=tx.limits.list_rows)
+        pieces += _unsettled_work(tx, where)
     for work in pieces:
         if work.kind == "claim":
             yield _owed_claim(tx, work)
@@ -7614,11 +7598,8 @@ def _owed_work(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
         elif not tx.is_operator and not work.ref.endswith(f"/{tx.me}"):  # which is its own debt
             yield _owed_commission(tx, work)
     for work in _find_work(tx, "deputy = :me AND holder NOT NULL LIMIT :most", most=_NOTICE_LINES):
-        due_at = work.due.shown(tx.moment) if work.due else None
-        yield (
-            "deputy_for",
-            {"room_id": tx.room, **work.ids(), "holder": work.holder, "due_at": due_at},
-        )
+        holding = {"holder": work.holder, "due_at": work.due_at(tx)}
+        yield "deputy_for", {"room_id": tx.room, **work.ids(), **holding}
 
 
 def _ready_tasks(tx: _Tx) -> Iterator[tuple[str, _Json]]:
@@ -7648,8 +7629,8 @@ def _owed_tracks(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
     tracks = _tracks(tx)
     left_fixes = [fix for fix in _live_rows(tx, _Fix) if fix.left_by] if tracks else []
     for track in tracks:
-        work = _work_of(tx, track.key, "phase")
-        shown = _summarise(tx, track, work)
+        work = _work_of(tx, track.key)
+        shown = _show_work(tx, work)
         if work.holder in (None, tx.me):
             shown |= _inherited(tx, work)
         yield "phases", shown
@@ -7660,7 +7641,7 @@ def _owed_tracks(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
             continue
         for fix in left_fixes:
             if fix.left_by == track.name:
-                yield "to_close", _owed_fix(tx, _work_of(tx, fix.key, "fix"))[1]
+                yield "to_close", _owed_fix(tx, _work_of(tx, fix.key))[1]
         where = "t.room_id = :room AND left_by = :track"
         for thread in _threads_to_close(tx, where, track=track.name):
             yield "to_close", thread
@@ -7688,7 +7669,7 @@ def _mentions(tx: _Tx) -> list[_Json]:
       AND seq >= :since AND kind = 'mention' AND body NOT NULL ORDER BY seq DESC LIMIT :most"""
     bodies = tx.column(query, since=_last_write(tx, tx.me).wrote_seq, most=_FEW)
     return [
-        {name: message[name] for name in ("room_id", "message_id", "thread_id")}
+        _picked(message, "room_id message_id thread_id")
         | {"from": message["sender"], "text": _shortened(message["text"], 300)}
         for message in map(json.loads, reversed(bodies))
     ]
@@ -7787,7 +7768,7 @@ def _reasons_after(tx: _Tx, start: int) -> tuple[list[_Json], int]:
         return [], tx.call.first_head
     end = places[-1] if len(places) == tx.limits.page_events else tx.call.first_head
     query = f"SELECT reason {_FRESH_RINGS} AND r.seq <= :end ORDER BY r.seq, r.rowid LIMIT :most"
-    reasons = tx.column(query, start=start, end=end, most=tx.limits.list_rows)
+    reasons = tx.column(query, start=start, end=end)
     return [json.loads(reason) for reason in reasons], end
 
 
@@ -7852,7 +7833,7 @@ def _wake(
 
 
 def _tracks_shown(tx: _Tx) -> list[_Json]:
-    return [_summarise(tx, track, _work_of(tx, track.key, "phase")) for track in _tracks(tx)]
+    return [_show_work(tx, _work_of(tx, track.key)) for track in _tracks(tx)]
 
 
 @_Operation("rooms", heavy=True)
@@ -7884,7 +7865,7 @@ def _board(tx: _Tx) -> _Json:
     board = {}
     for column, where in _BOARD.items():
         order = "ORDER BY settled_seq DESC" if column == "done" else _BEST_FIRST
-        pieces = _find_work(tx, f"{where} {order} LIMIT :most", most=tx.limits.list_rows)
+        pieces = _find_work(tx, f"{where} {order} LIMIT :most")
         board[column] = [_show_work(tx, work) for work in pieces]
     for row in board["done"]:
         row["done_by"] = row["owner"] if row["status"] == "done" else None
@@ -7919,7 +7900,7 @@ def _show_progress(tx: _Tx, work: _Work) -> _Json:
 
 def _commissions(tx: _Tx) -> list[_Json]:
     """Those that are unsettled, and the last few others."""
-    pieces = list(_open_commissions(tx).values())[: tx.limits.list_rows]
+    pieces = _unsettled_work(tx, "kind = 'commission' ORDER BY work_id LIMIT :most")
     where = f"kind = 'commission' AND state = 'settled' ORDER BY settled_seq DESC LIMIT {_FEW}"
     return [_show_progress(tx, work) for work in pieces + _find_work(tx, where)]
 
@@ -7932,14 +7913,12 @@ def _commission(tx: _Tx, ref: Annotated[_Ref, "Its id."]) -> _Json:
     raise Refusal("unknown_ref", f"ref: {ref} is no commission here; `digest` lists the latest")
 
 
-@_Operation("digest", room="scope", caller="steward", heavy=True)
-@_Operation("digest", room="scope", heavy=True)
+@_Operation("digest", room="scope", heavy=True, for_steward_too=True)
 def _digest(tx: _Tx) -> _Json:
     """See a room at a glance: the board, commissions, phases, asks, votes, fixes and files."""
-    most = tx.limits.list_rows
-    votes = _votes(tx, "closed = 0 ORDER BY rowid DESC LIMIT :most", most=most)
+    votes = _votes(tx, "closed = 0 ORDER BY rowid DESC LIMIT :most")
     votes += _votes(tx, f"closed = 1 ORDER BY rowid DESC LIMIT {_FEW}")
-    facts = _find_rows(tx, "kind = '' AND live = 0 ORDER BY rowid DESC LIMIT :most", most=most)
+    facts = _find_rows(tx, "kind = '' AND live = 0 ORDER BY rowid DESC LIMIT :most")
     started = _unsettled_work(tx, "kind = 'claim' ORDER BY work_id")
     return {
         "room_id": tx.room,
@@ -7973,7 +7952,7 @@ def _quoted_message(tx: _Tx, message_id: str) -> _Json:
 
 def _unreviewed(tx: _Tx, kind: str) -> list[_Json]:
     query = f"SELECT id, body FROM {kind}s WHERE decision IS NULL ORDER BY id LIMIT :most"
-    rows = tx.run(query, most=tx.limits.list_rows)
+    rows = tx.run(query)
     return [{f"{kind}_id": number} | json.loads(body) for number, body in rows]
 
 
@@ -8087,7 +8066,7 @@ def _scorecard(tx: _Tx) -> _Json:
     query = """SELECT vote_id, count(*) AS voters, count(choice) AS ballots_counted,
       round(1.0 * count(choice) / count(*), 3) AS turnout FROM votes JOIN ballots USING (vote_id)
       WHERE room_id = :room GROUP BY vote_id ORDER BY votes.rowid DESC LIMIT :most"""
-    votes = [dict(vote) for vote in tx.run(query, most=tx.limits.list_rows)]
+    votes = [dict(vote) for vote in tx.run(query)]
     return {
         "room_id": tx.room,
         **_score_asks(tx),
@@ -8144,8 +8123,8 @@ def _ask_needs(tx: _Tx) -> Iterator[_Json]:
     operators = _operators(tx)
     for ask in _open_asks_shown(tx, f"debtor != '{_EVERYONE}'"):
         ref = ask["ask_id"]
-        names = "room_id", "thread_id", "message_id", "ask_id", "from", "to"
-        about = {name: ask[name] for name in names} | {"seconds": ask["waited_seconds"]}
+        about = _picked(ask, "room_id thread_id message_id ask_id from to")
+        about["seconds"] = ask["waited_seconds"]
         if ask["to"] in operators:
             about |= _how_to_answer(tx.room, ref) | {"fellow_id": ask["to"]}
             about["message"] = _quoted_message(tx, ask["message_id"])["text"]
@@ -8158,7 +8137,7 @@ def _ask_needs(tx: _Tx) -> Iterator[_Json]:
             yield _need(
                 "operator_ask", f"{ref}: {ask['from']} asks {ask['to']}", ask["text"], **about
             )
-        elif ask["overdue"] and not _work_of(tx, f"{ref}/{ask['to']}", "ask").dropped_by:
+        elif ask["overdue"] and not _work_of(tx, f"{ref}/{ask['to']}").dropped_by:
             text = f"{ref}: {ask['from']} waits on {ask['to']}"  # once it passes on, it is work
             yield _need("overdue_ask", text, ask["text"], **about)
 
@@ -8177,7 +8156,7 @@ def _work_need(tx: _Tx, work: _Work, kind: str, news: str, following: str = "") 
         dropped_by=_droppers(tx, work),
         offered_to=work.offered_to,
         next=following,
-        next_at=work.due.shown(tx.moment) if work.due else None,
+        next_at=work.due_at(tx),
         **{"name": work.ref.partition(":")[2] or None, **work.ids()},
     )
 
@@ -8215,9 +8194,7 @@ def _work_needs(tx: _Tx) -> Iterator[_Json]:
     is_stalled = """state = 'held'
       AND (passes OR kind != 'ask' AND 2 * (:work - still_since) >= ifnull(ttl, :ttl))"""
     where = f"({is_open} OR {is_stalled}) ORDER BY still_since LIMIT :most"
-    for work in _unsettled_work(
-        tx, where, ttl=tx.limits.claim_ttl_seconds, most=tx.limits.list_rows
-    ):
+    for work in _unsettled_work(tx, where, ttl=tx.limits.claim_ttl_seconds):
         dropped = f"; {work.dropped_by} dropped it" if work.dropped_by else ""
         if not work.holder:
             yield _work_need(
@@ -8348,22 +8325,14 @@ def _remedy_for_caps(tx: _Tx, caps: _Json) -> str:
 
 
 def _queue_needs(tx: _Tx) -> Iterator[_Json]:
-    for item in _unreviewed(tx, "report"):
-        quoted = _quoted_message(tx, item["message_id"])
-        text = f"{item['by']} reports {item['message_id']} of {quoted['sender']}"
-        detail = f"{item['reason']}\n> {quoted['text']}"
-        yield _need(
-            "report",
-            text,
-            detail,
-            report_id=item["report_id"],
-            room_id=item["room_id"],
-            at=item["at"],
-        )
-    for item in _unreviewed(tx, "proposal"):
+    queue = _queue(tx)
+    for item in queue["reports"]:
+        text = f"{item['by']} reports {item['message_id']} of {item['sender']}"
+        about = _picked(item, "report_id room_id at")
+        yield _need("report", text, f"{item['reason']}\n> {item['text']}", **about)
+    for item in queue["proposals"]:
         text = f"{item['by']} proposes {', '.join(item['message_ids'])}"
-        about = {name: item[name] for name in ("proposal_id", "room_id", "at")}
-        yield _need("proposal", text, item["note"], **about)
+        yield _need("proposal", text, item["note"], **_picked(item, "proposal_id room_id at"))
 
 
 @_Operation("overview", caller="steward", heavy=True)
@@ -11326,7 +11295,7 @@ def _row_to_read(name: str, row: _Json) -> _Json | None:
     if row.get("why") == _NOTHING_OPEN or row.get("state") == "settled":
         return None
     if name == "ready":  # `take` gives the whole task
-        return {"name": row["name"], "settle": row["settle"]}
+        return _picked(row, "name settle")
     if name == "waiting_on":
         advice = row["overdue"] and "overdue: ask another seat, decide, or send with withdraws"
         return {"ask_id": row.get("ask_id", row["message_id"]), "to": row["to"], "advice": advice}
@@ -12058,7 +12027,7 @@ def _admit_to_rooms(
     lease = _extend_or_lease(data, name, rooms)
     admission = _Admission(path, lease["rooms"], lease["lease_expires_at"], fellow["operator"])
     if "renewal_secret" in lease:
-        seat |= {key: lease[key] for key in ("fellow_id", "lease_id", "renewal_secret")}
+        seat |= _picked(lease, "fellow_id lease_id renewal_secret")
     if seat.get("lease_id") != lease["lease_id"]:
         return admission._replace(seat_file=None)
     if address:
@@ -12161,7 +12130,7 @@ def _export_messages(db: sqlite3.Connection, room: str, private: bool) -> Iterat
             headline += f" in thread {row['thread_id']}"
         yield f"\n## {headline}{' (private)' if row['audience'] else ''}\n"
         yield from _block(message["text"])
-        yield from _render({name: message[name] for name in ("source_refs", "data")}, "    ")
+        yield from _render(_picked(message, "source_refs data"), "    ")
 
 
 def _export_rows(db: sqlite3.Connection, room: str, kind: str) -> Iterator[str]:
@@ -12937,10 +12906,12 @@ class _Ledger:
 
     def left(self, measure: str) -> float:
         """And not promised to a running turn."""
+        if measure not in self.budget:
+            return math.inf
         taken: float = getattr(self.total(), measure)
         if measure == "dollars":
             taken = self.spent.dollars + sum(booking.dollars for booking in self.running)
-        return self.budget.get(measure, math.inf) - taken
+        return self.budget[measure] - taken
 
     def can_afford(self, estimate: _Cost) -> bool:
         """The last of a budget goes to one turn at a time, so that only one can overrun it."""
@@ -15319,8 +15290,7 @@ def _run_operation(options: argparse.Namespace) -> Iterable[str]:
 
 def _run_hub(options: argparse.Namespace) -> Iterable[str]:
     _stop_on_signals()
-    names = "host", "port", "config", "tls_cert", "tls_key", "allow_plain_http"
-    settings = {name: getattr(options, name) for name in names}
+    settings = _picked(vars(options), "host port config tls_cert tls_key allow_plain_http")
     admit = ["admit", "alice", "bob", "--rooms", "lab", "--consent", *_data_words(options.data)]
     with suppress(KeyboardInterrupt), serve(options.data, **settings) as server:
         print(f"Agora is listening on {server.url}")

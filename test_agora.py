@@ -31,6 +31,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from pathlib import Path
@@ -2522,6 +2523,118 @@ def test_an_heir_is_not_blamed_for_its_predecessors_time(w):
     assert spells == [("ann", True), ("bob", False)]
 
 
+def owner_of(w, name):
+    return w.boss.row(f"claim:{name}")["owner"]
+
+
+def test_incident_a_dead_leads_task_passed_on_and_its_track_did_not(crew):
+    w = crew
+    commission = w.boss.say("Write a story.", lead="ann")["thread_id"]
+    w.ann.say("On it.", commission)
+    w.boss.phase(track="story", current="v1", steward="ann", deputy="bob")
+    w.ann.plan(tasks=[task("declare", owner="ann", deputy="bob", track="story")])
+    w.wait(1500)
+    assert w.cat.take()["name"] == "declare"
+    assert w.cat.phase(track="story", status="complete")["value"]["status"] == "complete"
+    assert w.boss.digest()["commissions"][0]["holder"] is None
+    assert "open_claim" in needs(w)
+
+
+def test_a_tasks_heir_may_declare_the_track_of_a_steward_that_is_not_yet_silent(w):
+    w.boss.phase(track="story", current="v1", steward="ann")
+    w.ann.plan(tasks=[task("declare", owner="ann", track="story")])
+    w.wait(100)
+    w.ann.say("Last words.")
+    w.wait(1100)
+    with refused("not_permitted"):
+        w.cat.phase(track="story", status="complete")
+    w.cat.take()
+    w.cat.phase(track="story", status="complete")
+
+
+@pytest.mark.parametrize(
+    "how", ["leaves", "is revoked", "has no budget", "is silent", "wrote once"]
+)
+def test_a_dead_seats_whole_backlog_passes_on_together(w, how):
+    w.boss.plan(tasks=[task(name, owner="bob") for name in "abc"])
+    {
+        "leaves": w.bob.leave,
+        "is revoked": lambda: w.steward.revoke(**BOB),
+        "has no budget": lambda: w.bob.seat_status(activity="stopped"),
+        "is silent": lambda: w.wait(1200),
+        "wrote once": lambda: (w.wait(100), w.bob.say("Last words."), w.wait(1100)),
+    }[how]()
+    assert statuses(w.ann) == dict.fromkeys("abc", "open")
+    assert "work_offered" in w.ann.rung()
+
+
+def test_unrelated_work_stops_the_clock_of_no_commission_or_track(w):
+    w.cat.claim(name="errand", next_step="x", ttl_seconds=14_400)
+    w.ann.say("On it.", w.boss.say("Write.")["thread_id"])
+    w.steward.delegate(fellow_id="ann", powers=["ruling"])
+    w.ann.phase(track="story", current="v1")
+    w.wait(1200)
+    owed = w.bob.owed()
+    assert len(owed["from_operator"]) == 1
+    assert owed["open_claims"][0]["name"] == "phase:story"
+
+
+def test_a_short_ask_costs_a_seat_no_claim_that_it_has_written_on_in_time(w):
+    w.bob.claim(**WORK)
+    w.ann.say("Now!", asks=[{"to": "bob", "due_seconds": 1}])
+    w.wait(1199)
+    assert owner_of(w, "work") == "bob"
+
+
+def test_a_paused_seat_is_late_for_nothing_and_holds_up_nobody(w):
+    w.bob.claim(**WORK, deputy="cat")
+    w.bob.claim(name="long", next_step="x", ttl_seconds=1300)
+    w.ann.ask("bob")
+    w.steward.pause(**BOB)
+    w.wait(1250)
+    w.steward.resume(**BOB)
+    w.wait(200)
+    assert [owner_of(w, "work"), owner_of(w, "long")] == ["cat", "bob"]
+    assert not seat_shown(w, "bob")["silent"]
+    assert w.steward.scorecard()["dropped_by"] == []
+
+
+def work_on(w, seat, seconds, is_alive=True):
+    for passed in range(0, seconds, 20):
+        seat.seat_status(activity="working", quiet_seconds=0 if is_alive else passed)
+        w.wait(20)
+
+
+def test_a_live_turn_keeps_its_claim_and_the_next_turn_does_not(w):
+    w.bob.claim(**WORK)
+    w.wait(1000)
+    work_on(w, w.bob, 880)
+    assert owner_of(w, "work") == "bob"
+    assert seat_shown(w, "bob")["state"] == "working"
+    w.bob.seat_status(activity="failing")
+    work_on(w, w.bob, 40)
+    assert owner_of(w, "work") is None
+
+
+def test_a_hung_turn_keeps_no_claim_and_is_shown_as_silent_alone(w):
+    w.bob.claim(**WORK)
+    w.wait(800)
+    work_on(w, w.bob, 400, is_alive=False)
+    assert owner_of(w, "work") is None
+    assert seat_shown(w, "bob")["state"] == "silent"
+
+
+def test_the_reminder_comes_half_way_through_the_time_left_after_a_wait(w):
+    ask_id = w.ann.ask("boss")
+    w.ann.claim(**WORK, after=[ask_id])
+    w.wait(590)
+    w.boss.say("Yes.", answers=[ask_id])
+    w.wait(300)
+    assert "claim_halfway" not in w.ann.rung()
+    w.wait(10)
+    assert w.ann.rung() == ["claim_halfway"]
+
+
 # ==== Messages, debts and rows ====================================================================
 
 
@@ -2993,6 +3106,77 @@ def test_finished_phases_and_tasks_count_against_no_cap(make):
         w.boss.take()
         w.boss.claim(name=name, status="done")
     assert w.boss.claim(**WORK)["value"]["status"] == "active"
+
+
+def commission(w, lead="ann", *tasks):
+    ref = w.boss.say("A job.", lead=lead)["thread_id"]
+    w.seats[lead].plan(tasks=list(tasks))
+    return ref
+
+
+def finish(seat, name=None):
+    name = name or seat.take()["name"]
+    return seat.claim(name=name, status="done", result=f"did {name}")
+
+
+def test_a_settled_commissions_names_are_free_and_its_tasks_stay_readable(w):
+    first = commission(w, "ann", task("tests"))
+    finish(w.bob)
+    w.ann.say("Done.", answers=[first])
+    second = commission(w, "ann", task("tests"), task("ship", "tests"))
+    assert statuses(w.cat) == {"tests": "open", "ship": "waiting", f"tests ({first})": "done"}
+    assert w.cat.row(f"claim:tests ({first})")["result"] == "did tests"
+    counts = {each["thread_id"]: each["tasks"] for each in w.steward.overview()["commissions"]}
+    assert counts[first] == {"waiting": 0, "ready": 0, "under_way": 0, "done": 1}
+    assert counts[second] == {"waiting": 1, "ready": 1, "under_way": 0, "done": 0}
+    assert agora._verify(w.data / "agora.db")
+
+
+def test_a_name_that_another_open_commission_has_finished_is_refused_with_a_free_one(w):
+    commission(w, "ann", task("tests"))
+    finish(w.cat)
+    with refused("invalid", "lab#1", "'tests-2'"):
+        commission(w, "bob", task("tests"))
+
+
+def test_work_belongs_to_the_commission_named_held_served_or_alone(w):
+    assert w.cat.claim(name="none", next_step="x")["value"]["commission"] is None
+    first = commission(w, "ann", task("a"))
+    assert w.boss.claim(name="only", next_step="x")["value"]["commission"] == first
+    second = commission(w, "bob", task("b"), task("named", commission=first))
+    assert [w.cat.row(f"claim:{name}")["commission"] for name in ("b", "named")] == [second, first]
+    w.cat.claim(name="b")
+    assert w.cat.claim(name="served", next_step="x")["value"]["commission"] == second
+    with refused("unknown_ref", "commission"):
+        w.cat.claim(name="lost", next_step="x", commission="lab#99")
+
+
+def test_the_key_that_take_returns_names_the_same_claim(w):
+    w.ann.plan(tasks=[task("a")])
+    w.bob.claim(name=w.bob.take()["key"], status="done", result="x" * 4096)
+    assert statuses(w.cat) == {"a": "done"}
+
+
+def test_a_plan_says_what_it_changed(w):
+    w.ann.plan(tasks=[task("a"), task("b")])
+    tasks = w.ann.plan(tasks=[task("a"), task("b", priority=1), task("c")])["tasks"]
+    assert [each["change"] for each in tasks] == ["unchanged", "revised", "added"]
+
+
+def test_a_wait_for_a_phase_says_what_it_means_and_is_refused_if_it_cannot_end(w):
+    w.boss.phase(track="t", current="v1", next="v2")
+    (advisory,) = w.ann.plan(tasks=[task(name, "phase:t=v2") for name in "ab"])["advisories"]
+    assert "complete, not until it opens" in advisory["message"]
+    with refused("invalid", "name the phase before"):
+        w.ann.plan(tasks=[task("c", "phase:t=v2", phase="v2")])
+
+
+def test_a_task_that_a_tie_frees_is_told_so(w):
+    vote_id = w.ann.vote_open(**POLL)["vote_id"]
+    w.ann.plan(tasks=[task("write", vote_id)])
+    w.bob.ballot(vote_id=vote_id, choice=1)
+    w.cat.ballot(vote_id=vote_id, choice=2)
+    assert "no winner" in w.bob.take()["results"][0]["result"]
 
 
 # ==== Files and fixes =============================================================================
@@ -3598,6 +3782,232 @@ def test_an_operators_message_wakes_the_room_unless_it_only_asks_or_answers(w):
     assert w.ann.reasons()[0]["operator"] and w.bob.rung() == [] and w.bob.owed()["count"] == 0
 
 
+def turns_bought(w):
+    """The seats that have a new reason which does more than inform them."""
+    seats = w.seats.items()
+    return [
+        name for name, seat in seats if any(name in r.get("for", [name]) for r in seat.reasons())
+    ]
+
+
+def test_a_commission_wakes_its_lead_alone_and_passes_on_like_other_work(w):
+    w.boss.say("Write.", lead="bob")
+    assert turns_bought(w) == ["bob"]
+    w.wait(300)
+    assert turns_bought(w) == ["ann", "boss"]
+    with refused("invalid", "data.lead"):
+        w.boss.say("Write.", lead="boss")
+
+
+def test_a_commission_whose_lead_cannot_work_wakes_the_room(w):
+    w.bob.seat_status(activity="stopped")
+    w.boss.say("Write.", lead="bob")
+    assert {"ann", "cat"} <= set(turns_bought(w))
+
+
+def test_an_operators_reply_is_for_the_holder_and_those_named_and_the_rest_can_read_it(w):
+    w.admit("dan")
+    ref = commission(w, "bob", task("a", owner="bob"))
+    turns_bought(w)
+    w.boss.say("Shorter.", ref, ["cat"])
+    assert turns_bought(w) == ["bob", "cat"]
+    assert w.dan.inbox()["for_you"][-1]["text"] == "Shorter."
+
+
+def test_a_correction_that_would_not_correct_says_how_to(w):
+    ref = w.boss.say("Write.")["thread_id"]
+    (advisory,) = w.boss.say("Make it short.")["advisories"]
+    assert f"--reply-to {ref}" in advisory["message"]
+    w.ann.say("Here.", answers=[ref])
+    assert advice(w.boss.say("Shorter.", ref)) == ["already_delivered"]
+
+
+def test_who_asks_several_seats_at_once_gets_one_turn_for_their_answers(w):
+    ask_id = w.ann.ask(["bob", "cat"])
+    w.bob.say("Yes.", answers=[ask_id])
+    assert "ann" not in turns_bought(w)
+    w.cat.say("No.", answers=[ask_id])
+    assert turns_bought(w) == ["ann"]
+
+
+def test_work_on_a_track_buys_its_steward_no_turn(w):
+    w.boss.phase(track="t", current="v1", steward="ann", paths=["doc.md"])
+    turns_bought(w)
+    w.bob.put("x")
+    assert turns_bought(w) == []
+
+
+# ==== Verdicts ====================================================================================
+
+
+def send_back(w, ref, reason="It fails.", **more):
+    return w.boss.verdict(ref=ref, accept=False, reason=reason, **more)
+
+
+@pytest.fixture
+def checked(w):
+    """Bob has finished `a`, on a.md, and `b` comes after it."""
+    w.steward.room_check(tasks=True, deliveries=True)
+    w.job = commission(w, "ann", task("a", paths=["a.md"]), task("b", "a"), task("other"))
+    assert advice(finish(w.bob)) == ["checking"]
+    return w
+
+
+def test_a_checked_task_keeps_its_paths_and_frees_nothing_until_it_is_accepted(checked):
+    w = checked
+    assert statuses(w.cat) == {"a": "checking", "b": "waiting", "other": "open"}
+    with refused("claim_held"):
+        w.cat.claim(**WORK, paths=["a.md"])
+    w.boss.verdict(ref="a", accept=True)
+    assert statuses(w.cat)["b"] == "open"
+    assert owner_of(w, "a") == "bob"
+    assert [(each["sender"], each["accept"]) for each in w.cat.read("verdict")] == [("boss", True)]
+
+
+def test_a_seat_whose_task_is_checking_starts_no_other(checked):
+    w = checked
+    assert "end your turn" in w.bob.take()["advice"]
+    for name in "other", "new":
+        with refused("claim_held", "end your turn"):
+            w.bob.claim(name=name, next_step="x")
+    w.ann.plan(tasks=[{"name": "other", "owner": "bob"}])
+    w.wait(5000)
+    assert statuses(w.cat)["other"] == "waiting"
+    w.boss.verdict(ref="a", accept=True)
+    assert statuses(w.cat)["other"] != "waiting"
+
+
+def test_sent_back_work_is_held_with_its_reason_on_the_usual_clock(checked):
+    w = checked
+    send_back(w, "a")
+    assert "sent_back" in w.bob.rung()
+    assert w.bob.owed()["claims"][0]["verdicts"][0]["reason"] == "It fails."
+    w.wait(1200)
+    assert owner_of(w, "a") is None
+
+
+def test_work_passes_on_the_third_time_and_waits_for_an_operator_the_sixth(checked):
+    w, holders = checked, []
+    for _ in range(5):
+        holder = send_back(w, "a")["holder"]
+        holders.append(holder)
+        if not holder:
+            assert len(w.cat.take()["verdicts"]) == 3
+        finish(w.seats[holder or "cat"], "a")
+    assert holders == ["bob", "bob", None, "cat", "cat"]
+    assert send_back(w, "a", "Still.")["state"] == "halted"
+    assert needs(w)["halted"]["detail"] == "Still."
+    with refused("invalid", "operator"):
+        w.bob.claim(name="a", next_step="x")
+    assert follow(w.boss, needs(w)["halted"])["holder"] is None
+    assert w.bob.take()["name"] == "a"
+
+
+def test_work_whose_seat_cannot_work_passes_on_when_it_is_sent_back(checked):
+    checked.steward.revoke(**BOB)
+    assert send_back(checked, "a")["state"] == "open"
+
+
+def test_a_delivery_is_looked_at_only_once_no_task_of_its_commission_is_under_way(checked):
+    w = checked
+    w.ann.say("Here.", answers=[w.job])
+    assert [each["ref"] for each in w.steward.overview()["checking"]] == ["a"]
+    with refused("invalid", "under way"):
+        w.boss.verdict(ref=w.job, accept=True)
+    w.boss.verdict(ref="a", accept=True)
+    assert w.steward.commission(ref=w.job)["delivered_by"] is None
+    follow(w.boss, needs(w)["to_check"])
+    shown = w.steward.commission(ref=w.job)
+    assert (shown["state"], shown["delivery"]["text"]) == ("delivered", "Here.")
+
+
+def test_in_a_room_checked_for_tasks_a_delivery_counts_when_its_last_task_does(checked):
+    w = checked
+    w.steward.room_check(tasks=True)
+    w.ann.say("Here.", answers=[w.job])
+    assert w.steward.commission(ref=w.job)["state"] == "checking"
+    w.boss.verdict(ref="a", accept=True)
+    assert w.steward.commission(ref=w.job)["state"] == "delivered"
+
+
+def test_what_is_checking_counts_at_once_when_checks_are_turned_off(checked):
+    checked.ann.say("Here.", answers=[checked.job])
+    checked.steward.room_check()
+    assert statuses(checked.cat)["a"] == "done"
+    assert "delivered" in checked.boss.rung()
+
+
+def test_checking_leads_the_overview_only_while_no_fleet_checks(checked):
+    w = checked
+    assert w.steward.overview()["attention"][0]["kind"] == "to_check"
+    w.boss.seat_status(fleet={"state": "running", "checks": True})
+    w.boss.wake()
+    assert "to_check" not in needs(w)
+    w.wait(100)  # it no longer polls
+    assert {"to_check", "fleet_ended"} <= set(needs(w))
+
+
+def test_a_delivery_is_sent_back_to_its_seat_and_an_old_verdict_does_not_judge_the_next(w):
+    ref = w.boss.say("Write.")["thread_id"]
+    w.bob.say("First.", answers=[ref])
+    send_back(w, ref, expect_version=1)
+    assert w.bob.owed()["commissions"][0]["verdicts"][0]["reason"] == "It fails."
+    w.bob.say("Second.", answers=[ref])
+    with refused("version_conflict"):
+        send_back(w, ref, expect_version=1)
+
+
+@pytest.mark.parametrize("way", ["verdict", "claim"])
+def test_every_way_of_reopening_a_task_has_the_same_effect(w, way):
+    w.ann.plan(tasks=[task("a"), task("started", "a"), task("unstarted", "a")])
+    finish(w.bob)
+    w.cat.take()
+    if way == "verdict":
+        send_back(w, "a")
+    else:
+        w.bob.claim(name="a", status="active", next_step="again")
+    assert statuses(w.cat) == {"a": "active", "started": "active", "unstarted": "waiting"}
+    assert w.cat.row("claim:a")["result"] is None
+    assert "prerequisite_reopened" in w.cat.rung()
+
+
+def test_a_task_whose_paths_were_taken_since_it_was_done_waits_for_them_when_sent_back(w):
+    w.bob.claim(**WORK, paths=["a.md"])
+    finish(w.bob, "work")
+    w.cat.claim(name="later", next_step="x", paths=["a.md"])
+    send_back(w, "work")
+    assert statuses(w.cat)["work"] == "waiting"
+    finish(w.cat, "later")
+    assert (statuses(w.cat)["work"], owner_of(w, "work")) == ("active", "bob")
+
+
+@pytest.mark.parametrize(
+    ("seat", "fields", "code", "remedy"),
+    [
+        ("boss", {"ref": "none"}, "unknown_ref", "digest"),
+        ("boss", {"ref": "b"}, "invalid", "not finished"),
+        ("boss", {"ref": "lab#1"}, "invalid", "not finished"),
+        ("boss", {"reason": " "}, "invalid", "say what is wrong"),
+        ("boss", {"expect_version": 1}, "version_conflict", "judge it again"),
+        ("ann", {"accept": True}, "not_permitted", "operator"),
+        ("cat", {}, "not_permitted", "planner"),
+    ],
+)
+def test_a_bad_verdict_is_refused_and_changes_nothing(checked, seat, fields, code, remedy):
+    before = checked.dump()
+    with refused(code, remedy):
+        checked.seats[seat].verdict(**{"ref": "a", "accept": False, "reason": "No."} | fields)
+    assert checked.dump() == before
+
+
+def test_a_planner_and_a_ruling_delegate_may_send_a_task_back(checked):
+    w = checked
+    w.steward.delegate(fellow_id="cat", powers=["ruling"])
+    for judge in w.ann, w.cat:
+        assert judge.verdict(ref="a", accept=False, reason="No.")["holder"] == "bob"
+        finish(w.bob, "a")
+
+
 # ==== What follows a write ========================================================================
 
 
@@ -3935,6 +4345,57 @@ def test_moderation_shows_authors_marks_what_is_withheld_and_works_while_paused(
     assert "poison" not in str([w.ann.read(), w.ann.inbox(), w.ann.reasons()])
 
 
+def spend(seat, cents):
+    seat.seat_status(activity="working")
+    seat.seat_status(activity="waiting", cents=cents)
+
+
+def test_spending_outlives_the_hub_and_the_seat_and_each_commission_has_its_own(w):
+    first = w.boss.say("One.")["thread_id"]
+    spend(w.bob, 30)
+    w.ann.seat_status(activity="working")
+    w.ann.say("Here.", answers=[first])
+    w.ann.seat_status(activity="waiting", cents=12)  # the turn that delivered it
+    second = w.boss.say("Two.")["thread_id"]
+    spend(w.bob, 100)
+    w.boss.seat_status(fleet_budget={"cents": 100})
+    w.steward.revoke(**BOB)
+    w.restart()
+    overview = w.steward.overview()
+    assert overview["spent"] == {"cents": 112}
+    costs = {each["thread_id"]: each["spent"]["cents"] for each in overview["commissions"]}
+    assert costs == {first: 42, second: 70}
+    assert overview["attention"][0]["kind"] == "budget_spent"
+
+
+def test_a_lease_with_minutes_left_is_shown_in_minutes(w):
+    w.admit("bob", seconds=150)
+    assert needs(w)["lease_ending"]["text"] == "the lease of bob ends in 2 min"
+
+
+def test_an_operators_ask_that_has_passed_on_is_listed_once(w):
+    w.boss.ask("bob")
+    w.wait(1500)
+    listed = [need for need in w.steward.overview()["attention"] if need.get("ask_id")]
+    assert [need["kind"] for need in listed] == ["open_claim"]
+
+
+@pytest.mark.parametrize("stop", [stop_by_restart, stop_by_pause])
+def test_the_timeline_has_the_hubs_stops_and_the_tasks_that_nobody_took(w, stop):
+    w.ann.plan(tasks=[task("a")])
+    w.wait(60)
+    began = agora._timestamp(w.clock.wall)
+    stop(w)
+    stopped = {"began_at": began, "ended_at": agora._timestamp(w.clock.wall)}
+    for _ in range(2):  # before the next write, and after it
+        timeline = w.steward.timeline()
+        assert timeline["stops"] == [stopped]
+        w.wait(60)
+    assert [(spell["fellow_id"], spell["ref"]) for spell in timeline["spells"]] == [
+        (None, "claim:a")
+    ]
+
+
 # ==== Public pages, and export ====================================================================
 
 
@@ -3960,7 +4421,11 @@ def test_public_pages(web):
 
 def test_the_readmes_vendoring_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1])
+    exec(
+        re.search(
+            r"```python\n(import agora.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S
+        )[1]
+    )
     assert capsys.readouterr().out.endswith(" lab#1\n")
 
 
@@ -4622,6 +5087,8 @@ class SimulatedFleet:
             free = set(CREW.split()) - self.busy - self.silent - self.gone - offered
             assert row["kind"] == "task" and not free, dict(row)
         assert row["offered_to"] not in ("boss", *self.gone)
+        if row["state"] != "checking" and row["kind"] != "fix":  # which goes with such a claim
+            assert row["holder"] not in self.gone, dict(row)
 
     def has_reason_to_wait(self, row, work):
         asking = """SELECT 1 FROM debts WHERE outcome IS NULL AND kind != 'to_consume' AND {} = ?
@@ -4726,7 +5193,7 @@ PASSING_ON = {
 def test_the_simulator_fails_without_any_one_rule(monkeypatch, rule):
     monkeypatch.setattr(*PASSING_ON[rule])
     with pytest.raises((AssertionError, pytest.fail.Exception)):
-        for seed in range(1, 200):
+        for seed in range(1, 120):
             simulate(seed)
 
 
@@ -4738,7 +5205,19 @@ def test_the_guide_teaches_the_plan_commissions_and_defaults_in_under_7_kb():
     assert len(guide.encode()) < 7000 and "$" not in guide
     for word in "plan:", "take:", "`result`", "cancelled", "commission", "`default`", "`inbox`":
         assert word in guide
-    assert "AGORA_SEAT" in guide and "--text-file" in guide
+    for word in "AGORA_SEAT", "--text-file", "verdict:", "`checking`", "A tie", "expires_at":
+        assert word in guide
+
+
+def test_the_guides_examples_run_as_written(make, run):
+    w = make("ann owner", served=True)
+    w.steward.delegate(fellow_id="ann", powers=["ruling"])
+    w.ann.put("teh", "a.md")
+    w.ann.plan(tasks=[task("draft")])
+    examples = re.findall(r"^  agora.py (.*)", agora._guide(agora._Limits()), re.M)
+    assert len(examples) == 5
+    for example in examples:
+        run(*shlex.split(example), "--seat", w.seat_file("ann"))
 
 
 def test_the_guide_states_this_hubs_limits_by_every_route(make, run):
@@ -5433,6 +5912,48 @@ def test_overview_leads_with_what_needs_the_owner_and_how_to_settle_it(web, at, 
     assert "operator ask" not in at("overview")
 
 
+def test_inbox_says_each_thing_once_and_nothing_that_asks_for_nothing(web, as_ann):
+    web.boss.say("THE JOB", lead="ann")
+    vote_id = web.ann.vote_open(**POLL, voters=["bob"])["vote_id"]
+    web.bob.ballot(vote_id=vote_id, choice=1)
+    web.bob.say("THE CONTEXT", asks=[{"to": "ann", "text": "THE QUESTION"}])
+    web.cat.say("Yes.", answers=[web.bob.ask("cat")])
+    receipt = web.bob.say(consumes=["lab#6"])["message_id"]
+    web.ann.claim(**WORK)
+    printed = as_ann("inbox")
+    for text in "THE JOB", "Result of vote", "THE CONTEXT", "THE QUESTION":
+        assert printed.count(text) == 1
+    assert not re.search(f"{receipt}|count:|held_by", printed)
+    assert "--status done --result" in printed
+
+
+def test_work_that_is_offered_to_another_seat_is_not_shown_as_a_debt(web, as_ann):
+    web.boss.say("THE JOB", lead="bob")
+    printed = as_ann("inbox")
+    assert "offered_to: bob" in printed
+    assert "settle" not in printed
+    assert printed.count("THE JOB") == 1
+
+
+def test_an_ask_for_the_end_of_the_job_comes_after_what_is_to_be_done_now(web, as_ann):
+    web.boss.ask("ann", "Report at the end.")
+    web.ann.claim(**WORK)
+    printed = as_ann("owed")
+    assert printed.index("claims:") < printed.index("from_operator:")
+
+
+def test_a_consumed_answer_asks_for_no_second_call(web, as_ann):
+    web.cat.say("Yes.", answers=[web.ann.ask("cat")])
+    web.ann.say(consumes=["lab#2"])
+    assert "resolves" not in as_ann("inbox")
+
+
+def test_a_verdict_is_given_on_the_command_line(web, run):
+    web.bob.say("Here.", answers=[web.boss.say("Write.")["thread_id"]])
+    words = ["verdict", "--seat", web.seat_file("boss"), "--ref", "lab#1", "--accept", "false"]
+    assert "holder: bob" in run(*words, "--reason", "Too long.")
+
+
 # ==== Results that fit ============================================================================
 
 
@@ -5536,6 +6057,12 @@ def test_a_long_diff_comes_in_parts_cut_between_lines(web, ann):
     for part in "9.0", "1.99999", "x", None:
         with refused("unknown_ref", "first call again"):
             agora._use_tool(ann._session, "more", {"part": part})
+
+
+def test_a_result_full_of_quotes_fits_even_when_a_host_escapes_it(web, ann):
+    web.bob.put('"""""""""\n' * 2500)
+    text = agora._use_tool(ann._session, "file", {"path": "doc.md"}).text
+    assert len(json.dumps(text)) <= 30_000
 
 
 def test_a_message_longer_than_a_result_is_read_only_with_its_last_part(make):
@@ -5669,9 +6196,11 @@ def test_a_plan_is_made_worked_and_cancelled_over_mcp(host):
     tasks = [{"name": name, "next_step": "Go.", "after": after[name]} for name in after]
     planned = host.tool("plan", tasks=json.dumps(tasks))["tasks"]
     assert planned == {"added, open": ["a"], "added, waiting": ["b", "c"]}
-    assert host.tool("take")["key"] == "claim:a"
+    assert host.tool("take")["name"] == "a"
     (under_way,) = host.tool("digest")["board"]["under_way"]
     assert (under_way["name"], under_way["owner"], under_way["next_step"]) == ("a", "ann", "Go.")
+    host.tool("claim", name="a", status="done", result="Found it.")
+    assert host.tool("verdict", ref="a", accept="false", reason="Where?")["holder"] == "ann"
     host.tool("claim", name="a", status="done", result="Found it.")
     assert "Found it." in str(host.tool("take")["results"])
     host.tool("claim", name="b", status="cancelled")
@@ -6012,6 +6541,179 @@ def test_seats_that_only_wake_each_other_are_slowed_but_an_operator_gets_through
     assert turns_taken(driver, chat, *work, dict) == 11
 
 
+def test_a_refused_write_is_no_progress(web, driven):
+    driver = driven("bob")
+    web.cat.claim(**WORK, paths=["a.md"])
+
+    def loop_on_a_refusal():
+        with refused("claim_held"):
+            web.bob.claim(name="mine", next_step="x", paths=["a.md"])
+        web.ann.say("Well?", mentions=["bob"])
+
+    loop_on_a_refusal()
+    assert turns_taken(driver, *[loop_on_a_refusal] * 9) == 4
+
+
+def test_work_left_in_hand_gets_one_more_turn_and_then_passes_on(web, driven):
+    driver = driven("bob")
+    web.ann.claim(**WORK, hand_to="bob")
+    assert turns_taken(driver, dict, dict, dict) == 2
+    assert owner_of(web, "work") is None
+    assert "- claim lab" in driver.prompts[1]
+
+
+def test_an_offer_that_a_seat_saw_and_left_goes_on_at_once_for_one_round(web, driven):
+    drivers = [driven(name) for name in ("ann", "bob", "cat")]
+    web.boss.say("Write.", lead="ann")
+    assert [turns_taken(driver, dict, dict) for driver in drivers * 2] == [1, 1, 1, 0, 0, 0]
+
+
+def test_a_prompt_names_the_work_that_is_still_the_seats(web, driven):
+    driver = driven("bob")
+    web.boss.say("Write.", lead="bob")
+    web.cat.say("Mine.", "lab#1")
+    web.ann.ask("bob")
+    turns_taken(driver, lambda: web.bob.say("Yes.", answers=["lab#3.1"]))
+    assert re.findall("^- (ask|commission).*", driver.prompts[0], re.M) == ["ask"]
+    assert driver.herald.said[0].endswith(": send")
+
+
+def test_seats_see_a_line_of_each_others_roles(web, driven):
+    driven("bob", role="Check the sums.\n" + "At length. " * 100)
+    assert web.ann.participants()["participants"][1]["role"].startswith("Check the sums. At")
+
+
+def test_a_full_disk_holds_a_driver_up_only_while_it_lasts(web, driven, monkeypatch):
+    def write_nothing(path, content):
+        raise OSError(28, "No space left on device")
+
+    driver = driven("bob", budget={"turns": 1})
+    web.ann.ask("bob")
+    with monkeypatch.context() as patch:
+        patch.setattr(agora, "_write_private", write_nothing)
+        driver._step_or_wait()
+    assert "No space left" in driver.herald.said[-1]
+    assert turns_taken(driver, dict) == 1
+
+
+def test_a_clock_that_is_set_back_fails_no_turn(web, driven, monkeypatch):
+    driver = driven("bob")
+    web.boss.ring(fellow_id="bob")
+    times = count(time.time(), -100)
+    monkeypatch.setattr(time, "time", lambda: next(times))
+    turns_taken(driver, dict)
+    assert not driver.pace.failures
+
+
+CLAUDE = agora._HOSTS["claude"]
+BAD_LOGIN = "Failed to authenticate. API Error: 401"
+RATE_LIMIT = "API Error: Request rejected (429)"
+
+
+def claude_fails(text, *before):
+    return lambda: (*before, {"type": "result", "is_error": True, "result": text})
+
+
+def claude_ends(dollars=0.1):
+    lines = {"type": "system", "session_id": "one"}, {"type": "user"}
+    return lambda: (*lines, {"type": "result", "is_error": False, "total_cost_usd": dollars})
+
+
+def limit_until(reset):
+    info = {"status": "rejected", "resetsAt": reset}
+    return claude_fails(
+        "You've hit your limit", {"type": "rate_limit_event", "rate_limit_info": info}
+    )
+
+
+def test_a_usage_limit_costs_nothing_gives_up_the_work_and_is_waited_out(web, driven):
+    driver = driven("bob", host=CLAUDE)
+    web.ann.claim(**WORK, hand_to="bob", deputy="cat")
+    web.ann.say("Look.", mentions=["bob"])
+    assert turns_taken(driver, limit_until(web.clock.wall + 7200), dict) == 1
+    assert driver.purse.seat.summary() == "nothing"
+    assert owner_of(web, "work") == "cat"
+    assert "it waits until" in driver.herald.told[0][1]
+    web.clock.advance(7199)
+    assert turns_taken(driver, dict) == 0
+    assert not driver.need_of_person()
+    web.clock.advance(1)
+    assert turns_taken(driver, claude_ends()) == 1
+
+
+def test_a_limit_with_no_reset_needs_a_person_after_an_hour(web, driven):
+    driver = driven("bob", host=CLAUDE)
+    web.ann.say("Look.", mentions=["bob"])
+    for _ in range(12):
+        assert not driver.need_of_person()
+        turns_taken(driver, claude_fails(RATE_LIMIT))
+        web.clock.advance(300)
+    assert "429" in driver.need_of_person()
+
+
+def test_the_owner_is_told_each_time_that_a_login_goes_bad_whatever_came_before(web, driven):
+    driver = driven("bob", host=CLAUDE)
+    login = claude_fails(BAD_LOGIN)
+    for turn in claude_fails("Odd."), login, login, claude_ends(), login:
+        web.boss.ring(fellow_id="bob")
+        turns_taken(driver, turn)
+    assert ["Log in" in text for _, text in driver.herald.told] == [False, True, True]
+    assert seat_shown(web, "bob")["state"] == "stopped"
+
+
+@pytest.mark.parametrize(
+    "failures", [["Prompt is too long"], ["No conversation found"], ["Odd."] * 3], ids=str
+)
+def test_a_conversation_that_cannot_go_on_gives_way_to_a_fresh_one(web, driven, failures):
+    driver = driven("bob", host=CLAUDE)
+    echo = {"type": "system", "session_id": "one"}
+    driver.script = [claude_ends(), *(claude_fails(text, echo) for text in failures), claude_ends()]
+    while driver.script:
+        web.boss.ring(fellow_id="bob")
+        driver.step()
+    is_fresh = [agora._GUIDE_CORE in prompt for prompt in driver.prompts]
+    assert is_fresh == [True, *[False] * len(failures), True]
+
+
+def test_a_turn_that_meets_its_cap_has_not_failed_and_goes_on(web, driven):
+    driver = driven("bob", host=CLAUDE)
+    web.ann.say("Look.", mentions=["bob"])
+    assert (
+        turns_taken(driver, claude_fails("Reached maximum budget ($1)"), claude_ends(), dict) == 2
+    )
+    assert driver.herald.told == []
+
+
+def test_under_a_named_host_an_answer_that_was_read_needs_no_receipt(web, driven):
+    driver = driven("bob", host=CLAUDE)
+    web.cat.say("Yes.", answers=[web.bob.ask("cat")])
+    turns_taken(driver, claude_ends())
+    assert web.bob.owed()["count"] == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "wait"),
+    [
+        ("Your quota will reset after 1h1m48s.]", 3709),
+        ("Please retry in 12.3s", 13),
+        ("or try again at 10:07 AM.", 7 * 60 + 60),
+        ("Try again at Jan 2nd, 2027 10:00 AM.", 86_400 + 60),
+        ("try again later", None),
+    ],
+)
+def test_a_reset_is_read_as_the_hosts_write_it(text, wait):
+    now = time.mktime((2027, 1, 1, 10, 0, 0, 0, 0, -1))
+    assert agora._reset_named_in(text, now) == (wait and now + wait)
+
+
+def test_a_notify_command_that_fails_is_tried_again(tmp_path):
+    code = "import os, sys; os.path.exists('tried') or sys.exit(os.mkdir('tried') or 1); "
+    code += "open('told', 'a').write(sys.stdin.read())"
+    with closing(agora._Herald([sys.executable, "-c", code], tmp_path, is_fleet=True)) as herald:
+        herald.tell(agora._Tidings("question", "Well?", "lab#1.1"))
+    assert json.loads((tmp_path / "told").read_text())["id"] == "lab#1.1"
+
+
 # ==== Budgets =====================================================================================
 
 
@@ -6070,6 +6772,146 @@ def test_seats_that_start_together_cannot_all_book_the_last_of_a_budget(tmp_path
 def test_a_damaged_ledger_is_refused_rather_than_counted_as_zero(web, drive, content):
     web.seat_file("bob").with_suffix(".ledger").write_text(content)
     assert "bob.ledger is damaged" in drive("bob", ok=False)[1]
+
+
+@pytest.mark.parametrize(
+    ("dollars", "caps"), [(3, [0.75] * 4), (0.6, [0.25, 0.25]), (0.1, [0.1])], ids=str
+)
+def test_the_caps_of_running_turns_add_up_to_no_more_than_is_left(tmp_path, dollars, caps):
+    fleet = agora._Ledger("", tmp_path / "fleet.ledger", {"dollars": dollars})
+    fleet.seats = 4
+    purse = agora._Purse(agora._Ledger("", tmp_path / "seat.ledger", {}), fleet)
+    bookings = [purse.book(agora._Cost(1, 0, 0.25), can_cap=True) for _ in range(4)]
+    assert [booking.dollars for booking in bookings if booking] == caps
+
+
+@pytest.mark.parametrize("budget", [{"turns": 9}, {"tokens": 9000}, {"dollars": 9}], ids=str)
+@pytest.mark.parametrize("can_cap", [True, False])
+def test_turns_run_side_by_side_under_any_budget_that_has_room(tmp_path, budget, can_cap):
+    fleet = agora._Ledger("", tmp_path / "fleet.ledger", budget)
+    fleet.seats = 4
+    purses = [agora._Purse(agora._Ledger("", tmp_path / seat, {}), fleet) for seat in "abcd"]
+    assert all(purse.book(agora._Cost(1, 100, 0.25), can_cap) for purse in purses)
+
+
+def test_an_estimate_is_not_charged_again_when_the_conversations_total_comes(web, driven):
+    driver = driven("bob", host=CLAUDE)
+    for turn in claude_ends(0.1), claude_fails("Odd.", {"type": "user"}), claude_ends(0.5):
+        web.boss.ring(fellow_id="bob")
+        turns_taken(driver, turn)
+    assert driver.purse.seat.spent.dollars == 0.5
+
+
+DEAREST_REQUEST = 0.2
+
+
+class Killed(BaseException):
+    pass
+
+
+class Night:
+    """Eight drivers on one budget, and a provider that fails in every way. A turn lets other
+    drivers step before it ends, so that turns overlap with no thread."""
+
+    def __init__(self, w, seed):
+        self.w, self.rng = w, random.Random(seed)
+        self.budget = self.rng.choice([1, 4, 8, 40])
+        self.served = self.unreported = 0  # the second, above the estimates of turns cut off
+        self.totals, self.running = Counter(), set()
+        self.bad_logins = set(self.rng.sample(CREW.split(), self.rng.choice([0, 0, 2, 8])))
+        self.job = w.boss.say("Do it.", lead="ann")["thread_id"]
+
+    def start(self, resources):
+        self.ledger = agora._Ledger("the", self.w.data / "fleet.ledger", {"dollars": self.budget})
+        self.ledger.seats, self.drivers = 8, []
+        for name in CREW.split():
+            setup = agora._SeatSetup(self.w.seat_file(name), CLAUDE, ["-"], "", Path(), {}, 60, 900)
+            opening = agora._open_driver(setup, Told(), self.ledger, self.w.clock)
+            self.drivers.append(driver := resources.enter_context(opening))
+            driver._execute = partial(self.execute, driver)
+
+    def step_some(self, most):
+        for driver in self.rng.sample(self.drivers, most):
+            if driver not in self.running:
+                driver.step()
+
+    def work(self, call):
+        """One request's worth. Says whether there was anything to do."""
+        owed = call("inbox")["owed"]
+        for job in owed["from_operator"]:
+            call("send", text="Mine.", reply_to=job["thread_id"])
+        if any(job["state"] == "held" for job in owed["commissions"]):
+            if call("rows", prefix="claim:")["rows"]:
+                return call("send", text="Done.", data={"answers": [self.job]})
+            return call("plan", tasks=[task(str(n), *[str(n - 4)][: n // 4]) for n in range(12)])
+        for claim in owed["claims"]:
+            return call("claim", name=claim["name"], status="done")
+        return owed["from_operator"] or call("take")["key"]
+
+    def execute(self, driver, turn, prompt):
+        session = driver.state.conversation or str(self.rng.random()).replace(".", "")
+        turn.output.read_stdout(json.dumps({"type": "system", "session_id": session}).encode())
+        driver._watch(turn)
+        faults = [RATE_LIMIT, "reset", "Prompt is too long", "API Error: 529", "Odd.", "hang"]
+        fault = BAD_LOGIN if driver.name in self.bad_logins else self.rng.choice(faults + [""] * 14)
+        cost = 0
+        self.running.add(driver)
+        try:
+            for _ in range(0 if fault == BAD_LOGIN else self.rng.randrange(3) if fault else 99):
+                cost += (price := self.rng.uniform(0.01, DEAREST_REQUEST))
+                self.served += price
+                self.totals[session] += price
+                turn.output.read_stdout(b'{"type": "user"}')
+                self.step_some(2)
+                if cost >= turn.booking.dollars:
+                    fault = "Reached maximum budget"
+                if fault.startswith("Reached") or not self.work(driver.client.call):
+                    break
+                if self.rng.random() < 0.02:
+                    raise Killed
+        except Killed:
+            driver._end_turn, fault = does_nothing, "hang"
+            raise
+        finally:
+            self.running.remove(driver)
+            self.unreported += max(0, cost - turn.booking.estimate.dollars) * (fault == "hang")
+        if fault == "hang":
+            return agora._Ending("other", "timeout=900")
+        result = {"type": "result", "is_error": bool(fault), "result": fault}
+        lines = limit_until(self.w.clock.wall + 5000)() if fault == "reset" else [result]
+        for line in lines:
+            line["total_cost_usd"] = self.totals[session]
+            turn.output.read_stdout(json.dumps(line).encode())
+        return agora._as_the_host_says(agora._Ending(), turn.output)
+
+    def outcome(self):
+        for _ in range(300):
+            self.step_some(8)
+            if self.w.steward.commission(ref=self.job)["state"] == "delivered":
+                return "delivered"
+            if all(reasons := [driver.need_of_person() for driver in self.drivers]):
+                return "budget" if "budget" in reasons[0] else "login"
+            if not any(driver.has_reasons and not driver.status.seconds for driver in self.drivers):
+                self.w.wait(150, step=150)
+        pytest.fail("the fleet neither delivers nor stops")
+
+    def run(self):
+        while True:
+            with suppress(Killed), ExitStack() as resources:
+                self.start(resources)
+                return self.outcome()
+
+
+def test_a_night_delivers_or_stops_for_a_reason_and_keeps_to_its_budget(make):
+    outcomes, overruns = Counter(), []
+    for seed in range(int(os.environ.get("AGORA_NIGHTS", 100 if LONG else 8))):
+        night = Night(make(f"{CREW} boss", served=True, disk_reserve_bytes=1), seed)
+        outcomes[night.run()] += 1
+        overruns.append(night.served - night.budget)
+        assert overruns[-1] <= 8 * DEAREST_REQUEST + night.unreported, seed
+        night.w.close()
+    print(f"{dict(outcomes)}; the worst overrun was ${max(overruns):.2f}")
+    assert {"delivered", "budget"} <= set(outcomes)
 
 
 # ==== A turn's processes ==========================================================================
@@ -6175,6 +7017,33 @@ def test_a_killed_drivers_turn_is_gone_before_the_next_one_starts(web, witness):
     assert ledger_of(web.seat_file("bob"))["turns"] == 2
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_killed_keepers_turn_is_ended_by_its_driver(web, witness):
+    words = ["drive", "--seat", web.seat_file("bob"), "--", *witness.command("stubborn")]
+    with agora_process(*words) as driver:
+        lines = witness.turn()
+        children = Path(f"/proc/{driver.pid}/task").glob("*/children")
+        (keeper,) = " ".join(map(Path.read_text, children)).split()
+        os.kill(int(keeper), signal.SIGKILL)
+        driver.expect("turn-failed")
+        for line in lines:
+            assert set(b"".join(iter(partial(line.recv, 9), b""))) == set(b"T")
+
+
+def test_a_seat_that_speaks_raw_http_has_looked_at_the_hub(web):
+    code = f"""if 1:
+        import http.client
+        hub = http.client.HTTPConnection("127.0.0.1", {web.port})
+        hub.request("GET", "{SEAT}owed", headers={{"Authorization": "Bearer {web.bob.token}"}})
+        hub.getresponse()"""
+    words = [sys.executable, "-c", code]
+    setup = agora._SeatSetup(web.seat_file("bob"), agora._ANY_COMMAND, words, "", Path(), {}, 60, 9)
+    with agora._open_driver(setup, Told()) as driver:
+        web.boss.ring(fellow_id="bob")
+        driver.step()
+        assert " done (" in driver.herald.said[0]
+
+
 @posix_only
 def test_pausing_or_revoking_a_seat_ends_its_running_turn(web, witness):
     with agora_process("drive", "--seat", web.seat_file("bob"), "--", *witness.command()) as driver:
@@ -6224,7 +7093,7 @@ def test_a_copy_under_any_name_runs_a_turn_from_cached_bytecode(web, tmp_path, n
 
 # Plays any host: it notes how it was run, looks at the hub, and prints what the test has left.
 FAKE_HOST = f"""#!{sys.executable}
-import json, os, sys
+import json, os, sys, time
 sys.path.append({str(ROOT)!r})
 import agora
 runs = json.load(open("runs.json"))
@@ -6235,6 +7104,8 @@ if run.get("looks", True):
     agora.Client(os.environ["AGORA_SEAT"]).call("inbox")
 for line in run.get("lines", []):
     print(json.dumps(line))
+sys.stdout.flush()
+time.sleep(run.get("hangs", 0))
 sys.exit(run.get("exit"))
 """
 
@@ -6297,6 +7168,40 @@ def test_a_hosts_exit_status_0_is_not_enough(web, fake_host, run, detail, tokens
     shown = seat_shown(web, "bob")
     assert (shown["activity"], shown["detail"]) == ("failing", detail)
     assert shown["spent"]["tokens"] == tokens
+
+
+@posix_only
+def test_a_host_that_reports_its_result_and_stays_is_ended_and_the_result_stands(
+    web, fake_host, monkeypatch
+):
+    monkeypatch.setattr(agora, "_EXIT_SECONDS", 0.1)
+    fake_host("claude", claude_says("a", 9, 0.5) | {"hangs": 50})
+    assert ledger_of(web.seat_file("bob"))["dollars"] == 0.5
+
+
+@posix_only
+def test_a_quiet_host_is_ended_and_its_first_turn_keeps_its_conversation(web, fake_host):
+    quiet = {"lines": [{"type": "system", "session_id": "one"}], "hangs": 50}
+    fake_host("claude", quiet, flags=["--idle-seconds", "2"], ok=False)
+    assert "no sign of life" in seat_shown(web, "bob")["detail"]
+    (second,) = fake_host("claude", claude_says("one", 9, 0.5))
+    assert second["words"][-2:] == ["--resume", "one"]
+
+
+def test_on_windows_a_hook_is_quoted_for_powershell(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert agora._hook_line([r"C:\My Python\python.exe", "it's"]) == (
+        r"& 'C:\My Python\python.exe' 'it''s'"
+    )
+
+
+def test_the_advice_for_a_host_that_is_not_there_can_be_followed(drive, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "install it, or add it to PATH" in drive("bob", "--host", "codex", ok=False)[1]
+
+
+def test_the_advice_for_an_address_that_is_not_there_can_be_followed(run):
+    assert "such as 127.0.0.1" in run("--host", "locahost", ok=False)
 
 
 @posix_only
@@ -6376,6 +7281,8 @@ def fleet_file(tmp_path):
     (tmp_path / "my tools").mkdir()
     (tmp_path / "my tools/agent").touch(0o700)
     (tmp_path / "notes.txt").touch(0o600)
+    (tmp_path / "crlf.sh").touch(0o700)
+    (tmp_path / "crlf.sh").write_bytes(b"#!/usr/bin/env sh\r\ntrue\r\n")
 
     def save(text, encoding="utf-8"):
         (tmp_path / "fleet.ini").write_bytes(text.encode(encoding))
@@ -6444,6 +7351,17 @@ def test_a_fleet_file_reads_the_same_however_it_is_typed(fleet_file, tmp_path, c
         ('agent"', "agent", "[seat writer] command: close the quotation mark"),
         ("--fast", "\u201cso fast\u201d", "[seat writer] command: curly quotation marks"),
         ("tokens = 5000000", "notify = ./notes.txt", "make it executable"),
+        ("tokens = 5000000", "check = ./absent.sh", "[fleet] check: cannot find"),
+        ("tokens = 5000000", "check = sh ./absent.sh", "[fleet] check: there is no file"),
+        ("tokens = 5000000", "task_check = ./my tools/agent", "begin it with a line such as #!"),
+        ("tokens = 5000000", "check = ./crlf.sh", "save it with LF line ends"),
+        ("tokens = 5000000", "out = .", "[fleet] out:"),
+        ("tokens = 5000000", "lead = writter", "did you mean writer?"),
+        ("tokens = 5000000", "port = 80000", "[fleet] port:"),
+        ("dollars = 2.5", "env = just words", "[seat writer] env: write NAME=VALUE"),
+        ("dollars = 2.5", "role_file = notes.txt", "role or role_file, not both"),
+        pytest.param("--fast", "x" * 900_000, "line 8 is too long", id="long"),
+        pytest.param("dir =", f"dir{' ' * 200_000}x", "line 11 is too long", id="spaces"),
     ],
 )
 def test_a_fault_in_a_fleet_file_names_its_place_and_starts_nothing(
@@ -6463,6 +7381,26 @@ def test_check_prints_each_command_and_starts_nothing(fleet_file, tmp_path, run)
     )
     assert "UTF-8" in run("fleet", fleet_file(FLEET_FILE, "utf-16"), *words, ok=False)
     assert not (tmp_path / "data").exists()
+
+
+@posix_only
+def test_a_roles_headings_are_noted_as_comments_and_kept_by_a_role_file(fleet_file, tmp_path, run):
+    words = ["--check", "--data", tmp_path / "data"]
+    assert "role_file" not in run(
+        "fleet", fleet_file(FLEET_FILE.replace("dir", "# Here:\ndir")), *words
+    )
+    assert "role_file" in run("fleet", fleet_file(FLEET_FILE.replace("  Then", "  # Then")), *words)
+    (tmp_path / "role.md").write_text("# Aim\r\nWrite.\r\n", "utf-8-sig", newline="")
+    text = re.sub(r"role = .*\n.*", "role_file = role.md\nenv = A=1\n  HOST = 'b c'", FLEET_FILE)
+    setup = agora._read_fleet_file(fleet_file(text), tmp_path / "data").seats[0].setup
+    assert setup.role == "# Aim\nWrite."
+    assert setup.seat_environment().items() >= {"A": "1", "HOST": "b c"}.items()
+
+
+@posix_only
+def test_check_says_in_one_line_which_seats_can_read_the_keys(fleet_file, tmp_path, run):
+    printed = run("fleet", fleet_file(FLEET_FILE), "--check", "--data", tmp_path / "data")
+    assert printed.startswith("Note: writer can read the steward's key")
 
 
 def test_only_an_unquoted_hash_begins_a_comment_in_a_command(tmp_path):
@@ -6489,6 +7427,16 @@ if "ROLE lead" in prompt or "ROLE doubt" in prompt:
     for answer in owed["to_consume"]:
         data = {{"answers": [answer["thread_id"]], "consumes": [answer["message_id"]]}}
         call("send", room_id="lab", text="It is " + answer["text"], data=data)
+if "ROLE maker" in prompt:
+    for job in owed["from_operator"]:
+        call("plan", tasks=[{{"name": "$(touch pwned)", "next_step": "go"}}])
+    if owed["claims"] or call("take")["key"]:
+        (claim,) = call("owed")["claims"]
+        text = "".join(verdict["reason"] for verdict in claim["verdicts"])
+        call("file-put", path="a/b.txt", text=text, expect_version=claim["sent_back"])
+        call("claim", name=claim["name"], status="done")
+    elif any(job["state"] == "held" for job in owed["commissions"]):
+        call("send", text="Made.", data={{"answers": ["lab#1"]}})
 for ask in owed["to_answer"]:
     call("send", room_id="lab", text="blue\\x1b.", data={{"answers": [ask["ask_id"]]}})
 """
@@ -6631,13 +7579,125 @@ def test_until_done_ends_at_once_for_a_commission_that_was_settled_long_ago(make
         assert agora.main([*map(str, words), closed]) == 3
 
 
+def checks(tmp_path, **scripts):
+    """Lines of a fleet file, each of which runs some Python."""
+    for key, code in scripts.items():
+        (tmp_path / f"{key}.py").write_text(f"import os, sys, time\n{code}")
+    lines = [f'{key} = "{sys.executable}" ./{key}.py' for key in scripts]
+    return "\n".join(["turns = 20", *lines])
+
+
+JOB = ["--commission", "Make it.", "--until-done"]
+FAILS_ONCE = """
+print(os.environ["AGORA_BY"], os.environ["AGORA_TASK"], "x" * 9000, "\\x1b[31mred\\a")
+sys.exit(not os.path.exists("tried") and not os.mkdir("tried"))"""
+
+
+def test_a_checks_output_reaches_the_seat_and_the_accepted_result_is_on_disk(fleet, tmp_path):
+    check = 'assert "red?" in open(os.environ["AGORA_OUT"] + "/a/b.txt").read()'
+    terms = checks(tmp_path, task_check=FAILS_ONCE, check=check)
+    with fleet(*JOB, "--out", "result", budget=terms, ann="maker") as process:
+        process.expect("The task_check failed (exit=1)")
+        process.expect("The check passed")
+        assert process.wait(30) == 0
+    reason = (tmp_path / "result/a/b.txt").read_text()
+    assert reason.endswith("xxx red?")
+    assert len(reason) < 2100
+    assert "ann $(touch pwned) x" in (fleet.data / "seats/owner.log").read_text()
+    with agora.serve(fleet.data, port=0):
+        overview = agora._as_steward(fleet.data, "overview")
+    assert overview["fleet"]["state"] == "finished"
+    assert overview["commissions"][0]["spent"] == overview["spent"]
+
+
+def test_a_check_that_can_never_pass_ends_the_fleet_after_six_tries(fleet, tmp_path):
+    terms = checks(tmp_path, check="sys.exit('Never.')")
+    with fleet(*JOB, budget=terms, ann="maker") as process:
+        assert "Never." in process.expect("lab#1 is not delivered")
+        assert process.wait(30) == 3
+    assert sum("The check failed (exit=1)" in line for line in process.lines[:-1]) == 6 + 1
+
+
+def test_a_check_that_is_cut_off_runs_again_and_gives_one_verdict(fleet, tmp_path):
+    terms = checks(
+        tmp_path, task_check="os.path.exists('began') or time.sleep(os.mkdir('began') or 50)"
+    )
+    with fleet(*JOB, budget=terms, ann="maker"):
+        until((tmp_path / "began").exists)
+    with fleet(*JOB, budget=terms, ann="maker") as process:
+        assert process.wait(30) == 0
+    with agora.serve(fleet.data, port=0), agora.Client(fleet.data / "seats/owner.json") as owner:
+        verdicts = [each for each in owner.call("events")["events"] if each["kind"] == "verdict"]
+    assert [verdict["accept"] for verdict in verdicts] == [True]
+
+
+@posix_only
+def test_a_check_that_cannot_be_started_blames_no_seat(fleet, tmp_path):
+    (tmp_path / "check.sh").touch(0o700)
+    (tmp_path / "check.sh").write_text("#!/bin/sh\nrm $0; exit 1")
+    with fleet(*JOB, budget="turns = 9\ncheck = ./check.sh", ann="maker") as process:
+        process.expect("The check cannot be run")
+        process.expect("the commission lab#1 (checking)")
+        assert process.wait(30) == 3
+
+
+@posix_only
+def test_out_writes_nothing_outside_and_nothing_over_a_persons_file(web, tmp_path):
+    out, herald = (tmp_path / "out").resolve(), Told()
+    checker = agora._Checker(SimpleNamespace(out=out), web.seat_file("boss"), herald)
+    (tmp_path / "outside").mkdir()
+    out.mkdir()
+    (out / "link").symlink_to(tmp_path / "outside")
+    (out / "alias").symlink_to(tmp_path / "outside/file")
+    (out / "theirs").write_text("a person's")
+    paths = ["link/a", "alias", "theirs", ".git/config", "edited", "ours"]
+    for text in "one", "\ufefftwo\r\n":
+        for path in paths:
+            web.ann.put(text, path)
+        herald.told.clear()
+        checker.write_out("lab")
+        (out / "edited").write_text("a person's")
+    assert not list((tmp_path / "outside").iterdir())
+    assert [(out / name).read_text() for name in ("theirs", "edited")] == ["a person's"] * 2
+    assert (out / "ours").read_bytes() == "\ufefftwo\r\n".encode()
+    assert sorted(re.search(r"\n(.*?):", text)[1] for _, text in herald.told) == sorted(paths[:-1])
+
+
+def test_a_changed_fleet_file_is_taken_up_and_a_bad_one_is_not(fleet, tmp_path):
+    path = tmp_path / "fleet.ini"
+    with fleet("--commission", "Name a colour.", budget="turns = 1", chief="idle") as process:
+        process.expect("No more turns start")
+        good = path.read_text().replace("turns = 1", "turns = 9").replace("ROLE idle", "ROLE lead")
+        path.write_text(good + "turnz = 1\n")
+        assert "turnz" in process.expect("goes on as it was")
+        path.write_text(good + f'[seat hand]\ncommand = "{sys.executable}" ./agent.py\n')
+        process.expect("Seats: chief, hand. Budget: 9 turns")
+        process.expect("chief delivers lab#1")
+        path.write_text(good)
+        process.expect("hand has stopped: it was taken out")
+
+
+@posix_only
+def test_a_second_ctrl_c_still_says_what_was_spent(fleet, witness, tmp_path):
+    (tmp_path / "stubborn.py").write_text(STUBBORN_TURN)
+    with fleet(
+        *JOB, ann=[sys.executable, "./stubborn.py", *witness.command("stubborn")[3:]]
+    ) as process:
+        line, *_ = witness.turn()
+        process.send_signal(signal.SIGTERM)
+        assert line.recv(1) == b"T"
+        process.send_signal(signal.SIGTERM)
+        assert "1 turn" in process.expect("Spent in all")
+
+
 # ==== The command line ============================================================================
 
 
 @posix_only
 def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    exchange = blocks[blocks.index("python agora.py\n") + 1]
+    assert blocks[0] == "python agora.py\n"
+    (exchange,) = [block for block in blocks if "admit alice" in block]
     defaults = agora._parse_arguments([])
     assert (defaults.command, defaults.host, defaults.port) == ("serve", "127.0.0.1", 8470)
     for name in "agora.py", "agora.json":
