@@ -8369,12 +8369,11 @@ def _needs(tx: _Tx, overview: _Json, rooms: list[_Tx]) -> list[_Json]:
         for need in chain(_ask_needs(room), _verdict_needs(room, is_checking), _work_needs(room))
     ]
     work.sort(key=lambda need: ("settle" not in need, -need["seconds"]))
-    of_fleet = list(_fleet_needs(overview))
+    of_fleet = _fleet_needs(overview)
     of_seats = [
         need
         for seat, shown in zip(tx.call.seats.values(), overview["seats"], strict=True)
         for need in _seat_needs(tx, seat, shown)
-        if not (of_fleet and need["kind"].endswith("_seat"))  # which would only repeat that
     ]
     return [*_hub_needs(tx, overview["capacity"]), *of_fleet, *work, *of_seats, *_queue_needs(tx)]
 
@@ -10138,6 +10137,9 @@ async function readPage(stamp) {
   const view = currentView();
   const place = currentPlace();
   const hub = await read("overview");
+  if (hub.attention.some(need => ["budget_spent", "fleet_ended"].includes(need.kind))) {
+    hub.attention = hub.attention.filter(need => !need.kind.endsWith("_seat"));  // all repeat that
+  }
   const readAt = Date.now();
   place.room ||= hub.rooms[0]?.room_id;
   return {address, view, place, hub, stamp, readAt, data: await readView(view, place)};
@@ -11404,7 +11406,7 @@ def _render_overview(overview: _Json, paste: _Speller) -> Iterator[str]:
         kind = need["kind"].replace("_", " ")
         if number := need.get("report_id") or need.get("proposal_id"):
             kind += f" {number}"
-        waited = f" ({_span(need['seconds'])})" if need["seconds"] else ""
+        waited = f" ({_span(need['seconds'])})" if need.get("seconds") else ""
         yield f"  {kind}{waited}: {_safe(need['text'])}"
         yield from _quoted(need["detail"] or "", "  ")
         if need.get("next_at"):
@@ -13210,6 +13212,7 @@ _HOPELESS_FAILURES = 6  # a quarter of an hour of them
 _HOPELESS_LIMIT_SECONDS = 3600  # of a limit that names no reset
 _SLOWED = "slowed: its turns change no file, task or debt"
 _DRIVERS_CALLS = ("wake", "seat-status", "progress")
+_NEWER_STATUS_FIELDS = ("role", "quiet_seconds", "good_turn")  # which a 1.1 hub refuses
 _PASSING_ERRORS = (OSError, sqlite3.Error, SetupError)  # such as of a disk that is full for now
 
 
@@ -13768,11 +13771,13 @@ class _Driver:
         """Returns the hub's count of the seat's calls."""
         with self.status_lock, suppress(Refusal):
             self.reported_at = time.monotonic()
+            fields = self._status_fields() | {"good_turn": good_turn}
             try:
-                fields = self._status_fields() | {"good_turn": good_turn}
                 calls = Counter[str](client.request("seat-status", fields)["calls"])
             except Refusal as refusal:
-                if refusal.status in (400, 404):  # an older hub; 1.0 knows no `stopped` either
+                if refusal.status == 400:
+                    client.request("seat-status", _omitting(fields, _NEWER_STATUS_FIELDS))
+                elif refusal.status == 404:  # a 1.0 hub, which knows no `stopped` either
                     activity = self.status.activity.replace("stopped", "failing")
                     client.request("wake", {"activity": activity})
                 raise
@@ -13813,10 +13818,11 @@ _FLEET_FILE_BYTES = 1_048_576
 _TURNS_PER_HOUR = 60
 _TURN_SECONDS = 900
 _IDLE_SECONDS = 600
-_LONGEST_VALUE = 32_000  # characters, since the libraries that read one slow down with its square
+_LONGEST_VALUE = 32_000  # characters, since splitting one into words slows down with its square
 _SHARED_KEYS = ("rooms", *_MEASURES, "turns_per_hour", "turn_seconds", "idle_seconds", "tools")
 _FLEET_KEYS = ("consent", "notify", "lead", "check", "task_check", "out", "port", *_SHARED_KEYS)
 _SEAT_KEYS = ("host", "args", "command", "role", "role_file", "dir", "env", "powers", *_SHARED_KEYS)
+_KEYS_IN_OLD_ROLES = {"env", "tools"}  # in a file of release 1.1.0, `tools = ...` may be prose
 
 
 class _FleetSeat(NamedTuple):
@@ -13843,7 +13849,7 @@ class _FleetFile(NamedTuple):
 
 def _unquoted(text: str) -> str:
     """One value, less a comment after it and quotes around it."""
-    text = re.sub(r"\s[#;].*", "", text).strip()
+    text = re.sub(r"""^("[^"]*"|'[^']*')|\s[#;].*""", r"\1", text).strip()
     return text[1:-1] if re.fullmatch(r"\"[^\"]*\"|'[^']*'", text) else text
 
 
@@ -13919,6 +13925,8 @@ def _read_out(directory: Path, data: Path, text: str) -> Path:
 def _read_check(directory: Path, text: str) -> list[str]:
     """A check first runs when turns have been paid for, so what can be known is found out now."""
     program, *arguments = _read_command(directory, text)
+    if {"&&", "||", "|"}.intersection(arguments):  # or only the first command would judge the work
+        raise SetupError("no shell reads this line; put the commands in a script, and name that")
     for script in arguments[:1]:
         if script.startswith(str(directory)) and not os.path.exists(script):
             raise SetupError(f"there is no file {script}; check the path")
@@ -13937,7 +13945,11 @@ def _read_environment(text: str) -> dict[str, str]:
     for line in filter(None, text.splitlines()):
         if not (found := re.fullmatch(r"([A-Za-z_]\w*) *= *(.*)", line)):
             raise SetupError("write NAME=VALUE, each on a line of its own, indented")
-        environment[found[1]] = _unquoted(found[2])
+        name, value = found[1], _unquoted(found[2])
+        if re.search(r"\$[A-Za-z_{]|\s[A-Za-z_]\w*=", value) and not found[2].startswith("'"):
+            remedy = "write one variable a line, with no $NAME, or put the value in single quotes"
+            raise SetupError(f"no shell reads the value of {name}; {remedy}")
+        environment[name] = value
     return environment
 
 
@@ -13969,10 +13981,9 @@ class _FleetSection:
                 if len(value) > _LONGEST_VALUE and key != "role":
                     raise SetupError(f"write {_LONGEST_VALUE:,} characters at the most")
                 case = "" if key == "env" else "(?i)"  # HOST=... is a variable
-                if swallowed := re.search(rf"{case}\n({'|'.join(known)})\s*=", value):
-                    raise SetupError(
-                        f"the line of {swallowed[1]} is indented under it; unindent it"
-                    )
+                keys = "|".join(set(known) - _KEYS_IN_OLD_ROLES if key == "role" else known)
+                if under := re.search(rf"{case}\n({keys})\s*=", value):
+                    raise SetupError(f"the line of {under[1]} is indented under it; unindent it")
 
     def read(self, key: str, convert: Callable[[str], _Value]) -> _Value | None:
         with self.faults_at(key):
@@ -13989,8 +14000,8 @@ def _read_sections(path: Path, text: str) -> dict[str, _FleetSection]:
     if "\0" in text:
         raise SetupError(f"{path} is no fleet file; save it as UTF-8 text")
     for number, line in enumerate(text.split("\n"), 1):
-        if len(line) > _LONGEST_VALUE or re.search(r"\s{500}", line):
-            raise SetupError(f"{path} line {number} is too long; shorten it, or use `role_file`")
+        if re.search(r"\s{500}", line):  # over which the parser would take minutes
+            raise SetupError(f"{path} line {number} has 500 spaces in a row; take them out")
     parser = configparser.ConfigParser(interpolation=None, default_section="")
     try:
         parser.read_string(text.replace("\N{NO-BREAK SPACE}", " "), str(path))

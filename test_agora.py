@@ -7359,9 +7359,12 @@ def test_a_fleet_file_reads_the_same_however_it_is_typed(fleet_file, tmp_path, c
         ("tokens = 5000000", "lead = writter", "did you mean writer?"),
         ("tokens = 5000000", "port = 80000", "[fleet] port:"),
         ("dollars = 2.5", "env = just words", "[seat writer] env: write NAME=VALUE"),
+        ("dollars = 2.5", "env = A=1 B=2", "no shell reads the value of A"),
+        ("dollars = 2.5", "env = PATH=$PATH:/x", "no shell reads the value of PATH"),
+        ("tokens = 5000000", "check = true && false", "[fleet] check: no shell reads this line"),
         ("dollars = 2.5", "role_file = notes.txt", "role or role_file, not both"),
-        pytest.param("--fast", "x" * 900_000, "line 8 is too long", id="long"),
-        pytest.param("dir =", f"dir{' ' * 200_000}x", "line 11 is too long", id="spaces"),
+        pytest.param("--fast", "x" * 900_000, "command: write 32,000 characters at the", id="long"),
+        pytest.param("dir =", f"dir{' ' * 200_000}x", "line 11 has 500 spaces", id="spaces"),
     ],
 )
 def test_a_fault_in_a_fleet_file_names_its_place_and_starts_nothing(
@@ -7381,6 +7384,21 @@ def test_check_prints_each_command_and_starts_nothing(fleet_file, tmp_path, run)
     )
     assert "UTF-8" in run("fleet", fleet_file(FLEET_FILE, "utf-16"), *words, ok=False)
     assert not (tmp_path / "data").exists()
+
+
+@posix_only
+def test_a_role_that_release_1_1_took_is_still_taken(fleet_file, tmp_path):
+    lines = f"{'word ' * 10_000}end\n  tools = a pen\n  env = quiet"
+    path = fleet_file(FLEET_FILE.replace("Then: stop.", lines))
+    (seat,) = agora._read_fleet_file(path, tmp_path).seats
+    assert seat.setup.role.endswith("word end\ntools = a pen\nenv = quiet")
+
+
+@posix_only
+def test_a_quoted_value_keeps_its_hash_sign(fleet_file, tmp_path):
+    path = fleet_file(FLEET_FILE.replace("dollars = 2.5", 'env = TITLE="Part #4" # a comment'))
+    (seat,) = agora._read_fleet_file(path, tmp_path).seats
+    assert seat.setup.environment == {"TITLE": "Part #4"}
 
 
 @posix_only
