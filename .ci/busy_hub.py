@@ -11,6 +11,18 @@ STEPS = {
 }
 TOPICS = "tides storage turbines cables permits costs wildlife grid ports jobs".split()
 REPORT = "# Tidal power\n\n## Summary\nThe strait can supply {} homes.\n\n## Costs\nTo come.\n"
+# Each view's address, and words that it shows of this hub.
+VIEWS = {
+    "now": "of $60.00",
+    "work": "waits for",
+    "records": "claim:check-tides-1",
+    "timeline": "Dropped by gus",
+    "talk": "private: fay, hana",
+    "files": "Supply is 48,500 homes",
+    "files?path=report.md&from=1": "The strait can supply 40,000 homes.",
+    "seats": "overloaded",
+    "review": "Rude, and no help.",
+}
 
 
 def lay_out(world, task_count):

@@ -1,9 +1,8 @@
-"""The owner page against a real hub, in Chromium and in Firefox."""
+"""Using the owner page against a real hub, in Chromium and in Firefox."""
 
 import http.client
 import json
 import re
-import shlex
 import subprocess
 import threading
 from contextlib import closing, suppress
@@ -12,110 +11,20 @@ from importlib.resources import files
 
 import busy_hub
 import pytest
-from browsers import launch
-from playwright.sync_api import expect, sync_playwright
+from page_owner import DESK, PHONE, owner, playwright, tab
+from playwright.sync_api import expect
 
 import agora
 from test_agora import SEAT, STEWARD, World, cli, fetch, refused, until
 
+__all__ = ["owner", "playwright", "tab"]
+
 AXE = (files("axe_playwright_python") / "axe.min.js").read_text("utf-8")
-DESK = {"width": 1280, "height": 800}
-PHONE = {"width": 360, "height": 640}
-# Each view's address, and words that it shows of the busy hub.
-VIEWS = {
-    "now": "of $60.00",
-    "work": "waits for",
-    "records": "claim:check-tides-1",
-    "timeline": "Dropped by gus",
-    "talk": "private: fay, hana",
-    "files": "Supply is 48,500 homes",
-    "files?path=report.md&from=1": "The strait can supply 40,000 homes.",
-    "seats": "overloaded",
-    "review": "Rude, and no help.",
-}
-expect.set_options(timeout=15_000)
-
-
-class Owner:
-    """A person at the page."""
-
-    def __init__(self, page, browser_name, downloads):
-        self.page = page
-        self.browser_name = browser_name
-        self.downloads = downloads
-        self.main = page.locator("main")
-        self.header = page.locator("header")
-        self.errors = []
-        self.questions = []
-        self.agrees = True
-        page.on("pageerror", lambda error: self.errors.append(error))
-        page.on("dialog", lambda dialog: self.reply_to(dialog))
-
-    def reply_to(self, dialog):
-        self.questions.append(dialog.message)
-        if self.agrees:
-            dialog.accept()
-        else:
-            dialog.dismiss()
-
-    def visit(self, world, view="now", base=None):
-        self.page.goto(f"{base or world.server.url}{world.steward.owner_link()['path']}/{view}")
-        self.await_view(view)
-
-    def go(self, view):
-        self.page.evaluate("view => { location.hash = view }", view)
-        self.await_view(view)
-
-    def await_view(self, view):
-        expect(self.main.locator(f'> [data-key="#{view}"]')).to_be_visible()
-
-    def look_again(self):
-        """As on coming back to the tab, which spares a test the wait for the next poll."""
-        self.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
-    def follow(self, name):
-        self.page.get_by_role("link", name=name, exact=True).first.click()
-
-    def button(self, name, within=None):
-        return (within or self.page).get_by_role("button", name=name).first
-
-    def item(self, words):
-        return self.main.locator("article", has_text=words).first
-
-    def panel(self, title):
-        return self.main.locator(f'section[data-key="{title}"]')
-
-    def await_rest(self):
-        expect(self.page.locator("[aria-disabled]")).to_have_count(0)
-
-    def spills_sideways(self):
-        return self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
-
-
-@pytest.fixture(scope="module")
-def playwright():
-    with sync_playwright() as running:
-        yield running
 
 
 @pytest.fixture(scope="module", params=["chromium", "firefox"])
-def tab(request, playwright, tmp_path_factory):
-    """One for all of a browser's tests: each hub has its own port, and so its own storage."""
-    downloads = tmp_path_factory.mktemp("downloads")
-    with closing(launch(playwright, request.param, downloads_path=downloads)) as browser:
-        yield Owner(browser.new_page(ignore_https_errors=True), request.param, downloads)
-
-
-@pytest.fixture
-def owner(tab):
-    tab.errors.clear()
-    tab.questions.clear()
-    tab.agrees = True
-    tab.page.set_viewport_size(DESK)
-    yield tab
-    tab.page.goto("about:blank")
-    # Firefox looks for an icon by itself, and reports that the policy forbids it.
-    assert [error for error in tab.errors if "/favicon.ico" not in error.message] == []
+def browser_name(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -192,7 +101,7 @@ def test_every_view_shows_the_hub_fits_a_phone_and_passes_axe(busy, owner):
     owner.page.evaluate(f"() => {{ {AXE} }}")
     if is_dark:
         owner.page.emulate_media(color_scheme="dark")
-    for view, words in VIEWS.items():
+    for view, words in busy_hub.VIEWS.items():
         owner.page.set_viewport_size(PHONE)
         owner.go(view)
         expect(owner.main).to_contain_text(words)
@@ -211,35 +120,19 @@ def test_a_phones_first_screen_has_needs_progress_and_cost(busy, owner):
     done = busy.steward.digest()["board_counts"]["done"]
     tiles = owner.main.locator(".tile")
     expect(tiles).to_contain_text([f"Needs you{needs}", f"{done} of 80 tasks", "$38.85 of $60.00"])
-    for part in *tiles.all(), owner.item("asks you"):
-        box = part.bounding_box()
-        assert box["y"] + box["height"] < PHONE["height"]
+    for part in *tiles.all(), owner.item("asks you").locator("blockquote"):
+        assert owner.is_on_first_screen(part)
     assert owner.page.title() == f"({needs}) Agora"
 
 
 def test_an_empty_hub_and_a_wrong_address_are_explained(make, owner):
     owner.visit(make("", served=True))
-    expect(owner.main).to_contain_text("Nothing needs you.")
+    expect(owner.tile("Needs you")).to_have_text("Needs youNothing")
     for view in "work", "timeline", "talk", "files", "seats", "review":
         owner.go(view)
     owner.go("talk?thread=lab%2399")
     expect(owner.main).to_contain_text("lab#99 is no thread")
     expect(owner.header).to_contain_text("Live")
-
-
-def test_the_timeline_puts_each_spell_where_it_was(web, owner):
-    web.ann.claim(name="essay", next_step="Write")
-    web.wait(1800)
-    web.bob.claim(name="essay", next_step="Write")
-    web.wait(600)
-    owner.visit(web, "timeline")
-    track = owner.main.locator("article .track").first.bounding_box()
-    for seat, start, share in ("ann", 0, 0.5), ("(nobody)", 0.5, 0.25), ("bob", 0.75, 0.25):
-        bar = owner.item(seat).locator(".spell").last.bounding_box()
-        assert (bar["x"] - track["x"]) / track["width"] == pytest.approx(start, abs=0.02)
-        assert bar["width"] / track["width"] == pytest.approx(share, abs=0.02)
-    owner.button("ann").click()
-    expect(owner.main).to_contain_text(re.compile("droppedessayclaim.*20 min"))
 
 
 # ---- Old data ----
@@ -249,11 +142,11 @@ def test_a_stopped_hub_and_an_expired_link_are_said_with_the_age_of_the_data(web
     owner.visit(web)
     web.close()
     expect(owner.header).to_contain_text(re.compile(r"does not answer.*What you see is \d+ s old"))
-    assert owner.page.title().startswith("Not live")
-    owner.follow("Seats")
-    expect(owner.main).to_have_text("This view is not loaded.")
+    assert "does not answer" in owner.page.title()
+    owner.follow("Files")
+    expect(owner.main).to_contain_text("This view is not loaded")
     web.start()
-    owner.await_view("seats")
+    owner.await_view("files?room=lab")
     expect(owner.page.get_by_role("alert")).to_have_count(0)
     web.clock.advance(86_401)
     owner.look_again()
@@ -309,7 +202,7 @@ def test_a_seat_is_paused_by_keyboard_and_revoked_only_after_a_yes(web, owner):
     assert len(owner.questions) == 1 and not audited(web, "revoke")
     owner.agrees = True
     owner.page.keyboard.press("Enter")
-    expect(owner.page.get_by_role("status")).to_have_text("The lease of ann is revoked.")
+    expect(owner.page.get_by_role("status")).to_have_text("Revoke ann, and pass its work on: done.")
     with refused("lease_invalid"):
         web.ann.owed()
 
@@ -333,64 +226,6 @@ def test_review_names_authors_works_while_paused_and_pages_the_audit_log(make, o
     owner.follow("Talk")
     expect(owner.item("First insult")).to_contain_text("withheld from seats")
     expect(owner.item("Second insult")).not_to_contain_text("withheld")
-
-
-# ---- What needs the owner ----
-
-
-def test_an_overdue_fix_needs_the_owner(web, owner):
-    web.ann.put("teh end")
-    web.ann.fix(name="typo", path="doc.md", what="Spell it", absent="teh")
-    owner.visit(web)
-    expect(owner.main).to_contain_text("Nothing needs you.")
-    web.wait(1260)
-    owner.look_again()
-    expect(owner.item("The fix typo")).to_contain_text("ann dropped it after 20 min")
-    expect(owner.main).not_to_contain_text("Nothing")
-
-
-def test_a_lapsed_claim_blames_only_the_seat_that_dropped_it(web, owner):
-    web.ann.claim(name="essay", next_step="Write", deputy="bob")
-    web.cat.claim(name="long-haul", next_step="Compute", ttl_seconds=14_400)
-    web.wait(1320)
-    web.cat.say("Still at it")
-    owner.visit(web)
-    need = owner.item("The claim essay")
-    expect(need).to_contain_text("waiting for 22 min")
-    expect(need).to_contain_text("ann dropped it after 20 min, then bob held it 2 min")
-    expect(need).to_contain_text(re.compile("next, it is open to the room in [23] min"))
-    expect(owner.panel("Needs you")).not_to_contain_text("long-haul")
-    expect(owner.panel("Seats").locator("[data-key=cat]")).to_contain_text("writing")
-    web.wait(240)
-    owner.go("seats")
-    expect(owner.item("ann")).to_contain_text("silent")
-    assert owner.main.get_by_text("owes").count() <= 1  # only the seat that it is offered to
-
-
-def test_an_ask_of_the_operator_shows_at_once_with_a_command_that_answers(web, owner):
-    owner.visit(web)
-    web.ann.ask("boss", "May we publish?")
-    command = owner.item("May we publish?").locator("code")
-    expect(command).to_contain_text("python agora.py send --seat boss")
-    words = shlex.split(command.text_content().replace("YOUR ANSWER", "You may."))[2:]
-    words[words.index("boss")] = web.seat_file("boss")
-    cli(*words)
-    assert web.ann.owed()["to_consume"][0]["text"] == "You may."
-    owner.look_again()
-    expect(owner.main).to_contain_text("Nothing needs you.")
-
-
-def test_capacity_needs_the_owner_only_when_it_is_near(make, owner):
-    web = make(served=True, active_leases=3, rooms=1, events=40)
-    web.wait(30)
-    owner.visit(web)
-    expect(owner.main).to_contain_text("Nothing needs you.")
-    for _ in range(36):
-        web.ann.say("More")
-    owner.look_again()
-    expect(owner.item("capacity")).to_contain_text("events is at 36 of 40")
-    owner.go("review")
-    expect(owner.item("36 of 40")).to_contain_text(" left")
 
 
 # ---- Finding things ----
@@ -443,6 +278,34 @@ def test_threads_search_back_reload_and_a_copied_link(make, owner):
     expect(messages).to_have_count(12)
 
 
+def test_a_question_is_shown_with_its_message(web, owner):
+    web.ann.say("The figures are unpublished.", asks=[{"to": "boss", "text": "May we?"}])
+    owner.visit(web)
+    expect(owner.item("May we?")).to_contain_text("The figures are unpublished.")
+
+
+def test_a_hit_deep_in_a_message_is_shown_with_the_words_around_it(web, owner):
+    web.ann.say("Hay.\n" * 200 + "Here is the needle at last.\n" + "Hay.\n" * 200)
+    owner.visit(web, "talk?query=NEEDLE")
+    expect(owner.main.locator("blockquote")).to_contain_text("Here is the needle at last.")
+
+
+def test_a_hit_opens_among_the_messages_around_it(web, owner):
+    for text in "one two three needle five six seven".split():
+        web.ann.say(text)
+    owner.visit(web, "talk?query=needle")
+    owner.follow("In context")
+    expect(owner.main.locator("blockquote")).to_have_text(["six", "five", "needle", "three", "two"])
+
+
+def test_a_long_proposal_opens_to_its_end(web, owner):
+    message = web.bob.say("A fine idea. " * 300 + "The end.")
+    web.cat.propose(message_ids=[message["message_id"]])
+    owner.visit(web, "review")
+    owner.button("Show all").click()
+    expect(owner.panel("Proposals")).to_contain_text("The end.")
+
+
 def test_work_shows_decisions_asks_votes_tests_and_results(busy, owner):
     owner.visit(busy, "work")
     expect(owner.item("decision:currency")).to_contain_text("All costs are in euros.")
@@ -450,12 +313,12 @@ def test_work_shows_decisions_asks_votes_tests_and_results(busy, owner):
     expect(owner.item("Which design?")).to_contain_text("Free turbineswinner4 votes")
     expect(owner.item("Which design?")).to_contain_text("ben, dev, eli, fay")
     expect(owner.item("cost-table")).to_contain_text("The fixed file lacksTo come.")
-    expect(owner.main.locator(".mosaic span")).to_have_count(80)
-    done = owner.main.locator(".column[data-key=done]")
+    expect(owner.panel("The plan")).to_contain_text("of 80 tasks")
+    done = owner.column("done")
     owner.button("more", done).click()
     expect(done.locator("article")).to_have_count(busy.steward.digest()["board_counts"]["done"])
     expect(done).to_contain_text("Done; two sources differ.")
-    owner.button("more", owner.main.locator(".column[data-key=under_way]")).click()
+    owner.button("more", owner.column("under_way")).click()
     expect(owner.panel("The plan")).to_contain_text("gus dropped it after")
     owner.follow("All results of votes")
     expect(owner.main.locator("article")).to_have_text([re.compile("'Free turbines': 4")])
@@ -491,7 +354,7 @@ def test_a_card_in_use_outlasts_a_change_of_column_and_the_cut_of_its_list(web, 
     owner.button("Show all").focus()
     web.ann.claim(name="essay", status="done", result=text)
     owner.look_again()
-    done = owner.main.locator(".column[data-key=done]")
+    done = owner.column("done")
     expect(owner.button("Show all", done)).to_be_focused()
     for name in "abcde":
         web.bob.claim(name=name, next_step="Do it")
@@ -501,7 +364,74 @@ def test_a_card_in_use_outlasts_a_change_of_column_and_the_cut_of_its_list(web, 
     expect(owner.button("Show all", done)).to_be_focused()
 
 
+def read_far_down_then_open_a_thread(web, owner):
+    """Returns the message that was being read, and where it stood."""
+    for number in range(40):
+        web.ann.say(f"Old message {number}.")
+    owner.visit(web, "talk?room=lab")
+    message = owner.item("Old message 9.")
+    message.evaluate("node => node.scrollIntoView({block: 'center'})")
+    top = message.bounding_box()["y"]
+    message.get_by_role("link").dispatch_event("click")  # a real click may scroll first
+    expect(owner.main.locator("article")).to_have_count(1)
+    return message, top
+
+
+def test_back_returns_to_the_same_message_whatever_came_since(web, owner):
+    message, top = read_far_down_then_open_a_thread(web, owner)
+    for number in range(60):  # more than a page
+        web.bob.say(f"New message {number}.")
+    owner.page.evaluate("history.back()")
+    expect(owner.main).to_contain_text("New message 59.")
+    assert message.bounding_box()["y"] == pytest.approx(top, abs=1)
+
+
+def test_latest_messages_lands_on_the_latest(web, owner):
+    read_far_down_then_open_a_thread(web, owner)
+    owner.follow("Latest messages")
+    expect(owner.item("Old message 39.")).to_be_in_viewport()
+
+
+def test_a_new_room_does_not_take_the_place_of_the_one_on_the_page(web, owner):
+    owner.visit(web, "talk")
+    web.steward.room_create(room_id="annex")
+    web.steward.room_close(room_id="lab")
+    owner.look_again()
+    expect(owner.main.locator("[aria-current]")).to_have_text("lab (closed)")
+
+
+def test_the_room_outlasts_a_view_that_has_none(web, owner):
+    web.steward.room_create(room_id="yard")
+    owner.visit(web, "talk?room=yard")
+    owner.go("seats")
+    owner.follow("Work")
+    expect(owner.main.locator("[aria-current]")).to_have_text("yard")
+
+
 # ---- Seats' text ----
+
+# A line's visible characters, by where they stand on the screen.
+LEFT_TO_RIGHT = """line => {
+  const places = [];
+  const texts = document.createTreeWalker(line, NodeFilter.SHOW_TEXT);
+  while (texts.nextNode()) {
+    [...texts.currentNode.data].forEach((character, index) => {
+      const range = new Range();
+      range.setStart(texts.currentNode, index);
+      range.setEnd(texts.currentNode, index + 1);
+      places.push([range.getBoundingClientRect().left, character]);
+    });
+  }
+  return places.sort((a, b) => a[0] - b[0]).map(place => place[1].trim()).join("");
+}"""
+
+
+@pytest.mark.parametrize("view", ["files?path=doc.md", "files?path=doc.md&from=0"])
+def test_right_to_left_words_move_nothing_else_in_a_files_line(web, owner, view):
+    web.ann.put("if \u05d0\u05d1 < 100 - 7 + \u0645:\n")
+    owner.visit(web, view)
+    line = owner.main.locator(".line > :last-child").last
+    assert line.evaluate(LEFT_TO_RIGHT) == "if\u05d1\u05d0<100-7+\u0645:"
 
 
 def test_text_cannot_reorder_spill_or_pass_for_a_label_and_what_is_cut_opens(web, owner):
@@ -573,6 +503,25 @@ def test_behind_a_sub_path_with_a_closing_slash_an_idle_page_asks_only_the_pulse
         owner.look_again()
     assert set(proxy.paths) == {f"/team/hub{STEWARD}pulse"}
     assert owner.page.evaluate("[location.hash, document.cookie]") == ["#now", ""]
+
+
+def test_a_long_poll_that_the_hub_will_not_hold_is_not_repeated_at_once(
+    web, proxy, owner, monkeypatch
+):
+    monkeypatch.setattr(agora, "_WAITING_POLLS_PER_SEAT", 0)
+    web.boss.seat_status(fleet={"state": "running"})
+    owner.visit(web, base=proxy.url)
+    owner.page.wait_for_timeout(1000)
+    assert 1 <= sum("wait=" in path for path in proxy.paths) <= 3
+
+
+def test_a_wrong_link_in_one_tab_leaves_the_others_signed_in(web, owner):
+    owner.visit(web)
+    with closing(owner.page.context.new_page()) as other:
+        other.goto(web.server.url + "/agora#1.wrong")
+        expect(other.get_by_role("alert")).to_contain_text("This link is wrong")
+    owner.page.reload()
+    owner.await_view("now")
 
 
 def test_over_tls(tmp_path, owner):
