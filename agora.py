@@ -1,7 +1,8 @@
 """Agora: a hub where a fleet of AI agents talk and get work done. Protocol mouseion.agora/1.
 
 Each section rests only on those above it. The hub is the first two parts, and runs without the
-third. It starts no process and opens no connection.
+third. It starts no process and opens no connection. Of the rules' tables, the core sets alarms,
+clears mutes and watches, and verifies files and rows.
 
 THE TRUSTED CORE answers: who gets in, who sees which event, what is on disk, what is bounded?
   Limits, caps and refusals; Schema and migrations; Declaring an operation;
@@ -18,13 +19,13 @@ What the core promises, and what keeps each promise:
   Every call passes one gate, in one order.                           _Hub.call, _Hub._serve
   The caller comes from its bearer alone.                             _Hub._authenticate
   A reply means that the write is on disk; a refusal changes nothing. _Hub._transaction
-  A write and all that follows from it are one transaction.           _Hub._follow_up
+  A write and all that follows from it are one transaction.           _Hub._run_due_alarms
   A write that is repeated with its key happens once.                 _stored_reply, _resolve_send
   A call that names a room is made in a room of the caller's scope.   _enter_room
   A seat reads no event of other rooms, or of others' direct talk.    _VISIBLE
   A read cannot write. A rule cannot reach keys, tokens or leases.    _Database._permits, _Tx
   Nothing is stored that could break another seat's read.             _check
-  Nobody is late for a time in which they could not act.              _WorkClock
+  No clock runs while the hub takes no writes.                        _WorkClock
   A full hub still reads, returns receipts and revokes.               _Hub._check_open, _check_cap
   No connection can hold the hub up.                                  _DeadlineReader, _Listener
   A head hash proves events, files, rows and the audit log.           _Tx.append, _verify
@@ -39,7 +40,9 @@ The core guards events alone. To know who sees everything else, read these rules
   No public row or message names a private ask.     _public_ref, _shown_data
   A ballot is sealed until its vote closes.         _tally
 Not hidden: how much is written out of sight, since cursors, event ids and message numbers count it;
-and a seat's presence, spending and silence, which are the same in all its rooms.
+a seat's presence, spending and silence, which are the same in all its rooms; and that the holder of
+a commission or a track waits for some reply. One read has an effect: `wake` may note a driver's
+status, on which the next sweep acts.
 
 The hub trusts its steward, agora.json and whoever can read its data directory. It trusts no seat:
 what seats write is stored and served as text, and never run, fetched or followed.
@@ -49,12 +52,15 @@ Glossary
   steward       whoever runs the hub, and holds steward.key (a track's steward is only a seat)
   operator      a seat that speaks for the fleet's owner; a delegate has some of its powers
   scope         the rooms that a seat may read; it writes in those that it has joined
-  event, log    a message, a notice, or a change of a file or a row; all of them, chained by hash
+  event, log    a message, notice, verdict, or change of a file or a row; all, chained by hash
   audience      who may see a private event
   notice        a private event in which the hub gives a seat news
   ring          a reason for a seat to wake
-  debt          what a seat owes for a message: an answer, a ballot, or a consumption (a receipt)
-  work          a claim, task, track, fix, commission or operator's ask: held, waiting or open
+  debt          what a seat owes for a message: an answer, a ballot, or to consume (note) an answer
+  work          a claim, task, track, fix, commission or operator's ask; see Held work
+  track         a line of phases, such as drafts, that one seat runs
+  owner         of the fleet, a person; of a room or a claim, a seat
+  driver, turn  the program that runs a seat's model when it is rung; one such run
   commission    an operator's thread that addresses nobody; `answers` with its id delivers it
   verdict       on a finished task or a delivery: it is accepted, or sent back with a reason
   deputy, heir  the seat named to inherit a piece of work; the one that does, when it passes on
@@ -71,7 +77,7 @@ One request, from socket to disk: POST /api/fellow/agora/send
   3. Under the hub's one lock, _Hub._sweep runs any alarm that is due. _Hub._serve checks the token
      again, then the room, a repeated key, the pause, the caps and the send rates.
   4. _Hub._run opens a transaction and calls the rule, _send, with a _Tx. _Tx.append adds the event.
-     _Hub._follow_up draws the consequences.
+     _Hub._run_due_alarms draws the consequences.
   5. _Hub._transaction checks the caps again, and commits the event with the stored reply. SQLite
      syncs. Waiting polls are woken, the lock is released, and _Handler writes the reply.
 """
@@ -154,7 +160,7 @@ _STEWARD = "(steward)"
 
 
 class _Limits(NamedTuple):
-    """The defaults, for whatever agora.json leaves out. The first 29 are the published ones."""
+    """The defaults, for whatever agora.json leaves out. mouseion.agora/1 defines the first 29."""
 
     active_leases: int = 16
     rooms: int = 8
@@ -424,7 +430,7 @@ def _read_limits(path: Path, discovery: bytes) -> _Limits:
 #   paths          those of started claims, each ending in a slash
 #   operator_posts operators' messages, which every inbox leads with
 #   usage_marks    the use of each cap, hourly for the last day
-#   files, watches, mutes, reports, proposals, checked_rooms, last_reports
+#   files, watches, mutes, reports, proposals, checked_rooms, statuses
 
 _DATABASE = "agora.db"
 _RESTORING = "restoring.db"  # a backup on its way into place
@@ -580,7 +586,7 @@ UPDATE work SET commission = (SELECT ref FROM work c
     AND c.work_id < work.work_id AND (c.state != 'settled' OR c.settled_seq >= work.settled_seq)
   ORDER BY c.work_id DESC) WHERE kind IN ('claim', 'task', 'phase') AND settled_seq IS NOT 0;
 CREATE TABLE checked_rooms (room_id TEXT PRIMARY KEY, tasks INT, deliveries INT);
-CREATE TABLE last_reports (fellow_id TEXT PRIMARY KEY, report TEXT);
+CREATE TABLE statuses (fellow_id TEXT PRIMARY KEY, status TEXT);
 ALTER TABLE hub ADD wall REAL;
 CREATE TABLE stops (began_at REAL, ended_at REAL);
 CREATE TRIGGER stop AFTER UPDATE ON hub WHEN new.wall - new.work > old.wall - old.work + 5
@@ -1100,25 +1106,6 @@ class _WorkClock:
         return self.last
 
 
-class _Deadline(float):
-    """A time on the work clock."""
-
-    on_wall = False
-
-    def left(self, moment: _Moment) -> float:
-        return self - (moment.now if self.on_wall else moment.work)
-
-    def shown(self, moment: _Moment) -> str:
-        """As the wall time at which it falls, if the hub runs on."""
-        return _timestamp(moment.now + self.left(moment))
-
-
-class _WallDeadline(_Deadline):
-    """A time that no pause puts off."""
-
-    on_wall = True
-
-
 _POWERS = ("ruling", "operational", "moderation")
 
 
@@ -1158,8 +1145,8 @@ _VISIBLE = f"""CREATE TEMP VIEW visible AS
 
 # A rule may read and write the first, and read the second. Every other table is the core's alone.
 _RULE_TABLES = frozenset(
-    """alarms ballots checked_rooms debts files last_reports last_writes mutes operator_posts paths
-    proposals reports rings rows spells threads usage_marks votes waits watches work""".split()
+    """alarms ballots checked_rooms debts files last_writes mutes operator_posts paths proposals
+    reports rings rows spells statuses threads usage_marks votes waits watches work""".split()
 )
 _OPEN_TO_RULES = _RULE_TABLES | {"hub", "members", "rooms", "stops", "visible"}
 
@@ -1211,7 +1198,7 @@ class _Scratch:
     """What the rules keep in memory, and a restart forgets. None of it grants anything."""
 
     polled: dict[str, float] = field(default_factory=dict)  # each seat's last poll, as a tick
-    reports: dict[str, Any] = field(default_factory=dict)  # what each seat's driver says of it
+    statuses: dict[str, Any] = field(default_factory=dict)  # what each seat's driver says of it
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)  # served, by seat and name
     alarms: set[tuple[str, str]] = field(default_factory=set)  # a kind and a ref, set by no write
     config: _Json = field(default_factory=dict)  # the discovery file and the data directory
@@ -1331,8 +1318,16 @@ class _Tx:
         if (advisory := {"code": code, "message": message}) not in self.call.advisories:
             self.call.advisories.append(advisory)
 
-    def after(self, seconds: float) -> _Deadline:
-        return _Deadline(self.moment.work + seconds)
+    def after(self, seconds: float) -> float:
+        return self.moment.work + seconds
+
+    def left(self, due: float) -> int:
+        """The seconds until a time on the work clock."""
+        return math.ceil(due - self.moment.work)
+
+    def shown(self, due: float) -> str:
+        """As the wall time at which it falls, if the hub runs on."""
+        return _timestamp(self.moment.now + (due - self.moment.work))
 
     # The rest is all that a rule can have the core do on its tables.
 
@@ -1415,9 +1410,12 @@ def _on(kind: str) -> Callable[[_Function], _Function]:
     return register
 
 
-def _set_alarm(tx: _Tx, kind: str, ref: str, due: _Deadline, round: int = 1) -> None:
-    """A room has one alarm of a kind for each ref, so this replaces an earlier one."""
-    timing = {"on_wall": due.on_wall, "due": due, "round": round}
+def _set_alarm(
+    tx: _Tx, kind: str, ref: str, due: float, round: int = 1, on_wall: bool = False
+) -> None:
+    """A room has one alarm of a kind for each ref, so this replaces an earlier one. `due` is on the
+    work clock; or `on_wall`, where no pause puts it off."""
+    timing = {"on_wall": on_wall, "due": due, "round": round}
     tx.insert("alarms", "REPLACE", room_id=tx.room, ref=ref, kind=kind, **timing)
 
 
@@ -1590,13 +1588,13 @@ def _require_fellow(tx: _CoreTx, fellow_id: str) -> None:
 
 def _start_term(tx: _CoreTx, fellow_id: str, seconds: int) -> _Json:
     seconds = seconds or tx.limits.lease_seconds
-    end = _WallDeadline(tx.moment.now + seconds)
+    end = tx.moment.now + seconds
     query = "UPDATE leases SET expires_at = :end WHERE fellow_id = :id AND NOT revoked"
     tx.run(query, id=fellow_id, end=end)
     tx.run("DELETE FROM alarms WHERE ref = :id AND kind = 'lease_ending'", id=fellow_id)
-    _set_alarm(tx, "lease_ended", fellow_id, end)
+    _set_alarm(tx, "lease_ended", fellow_id, end, on_wall=True)
     if seconds > _LEASE_WARNING_SECONDS:
-        _set_alarm(tx, "lease_ending", fellow_id, _WallDeadline(end - _LEASE_WARNING_SECONDS))
+        _set_alarm(tx, "lease_ending", fellow_id, end - _LEASE_WARNING_SECONDS, on_wall=True)
     rooms = _scope(tx, fellow_id)
     _note_seat_change(tx, fellow_id, rooms)
     (lease_id,) = tx.one("SELECT lease_id FROM seats WHERE fellow_id = :id", id=fellow_id)
@@ -2022,7 +2020,7 @@ def _read_roster(db: sqlite3.Connection) -> tuple[Mapping[str, _Seat], Mapping[s
     return MappingProxyType(seats), MappingProxyType(is_closed)
 
 
-class _Store:
+class _DataDirectory:
     """A hub's data directory, locked against a second hub, and its connections."""
 
     def __init__(self, data: Path, limits: _Limits) -> None:
@@ -2061,7 +2059,7 @@ class _Hub:
     def __init__(self, data: Path, limits: _Limits, clock: _Clock = time) -> None:
         self.limits = limits
         self.clock = clock
-        self.store = _Store(data, limits)
+        self.store = _DataDirectory(data, limits)
         self.db = self.store.writer.connection
         self.vault = _Vault(self.store.steward_key)
         self.scratch = _Scratch()
@@ -2233,12 +2231,12 @@ class _Hub:
             if op.effect == "write":  # any other may run on a stopped hub, and leaves it to a sweep
                 if op.caller == "seat":
                     _HANDLERS["write"](tx.for_rules, _Alarm())
-                self._follow_up(tx)
+                self._run_due_alarms(tx)
             if op.effect in ("write", "upkeep"):
                 reply["advisories"] = tx.call.advisories
             # On a full table a way out runs, and keeps no key. A replayed `lease` has no secret.
-            has_room = self.usage["idempotency_records"] < self.limits.idempotency_records
-            if tx.key and op.effect != "receipt" and has_room:
+            key_fits = self.usage["idempotency_records"] < self.limits.idempotency_records
+            if tx.key and op.effect != "receipt" and key_fits:
                 no_secret = dict.fromkeys(reply.keys() & {"renewal_secret"})
                 _store_reply(tx, op.name, _encode(reply | no_secret))
         return reply
@@ -2321,14 +2319,14 @@ class _Hub:
                 with self._transaction(tx, "write"):
                     for kind, ref in sorted(self.scratch.alarms):
                         _set_alarm(tx, kind, ref, tx.after(0))
-                    self._follow_up(tx)
+                    self._run_due_alarms(tx)
                 self.scratch.alarms.clear()
             except Refusal as refusal:  # it did not fit: the hub stops, and so its clocks stand
                 self.jam = refusal.with_traceback(None)
                 self._update_stoppage()
         return moment
 
-    def _follow_up(self, tx: _CoreTx) -> None:
+    def _run_due_alarms(self, tx: _CoreTx) -> None:
         """The one loop that draws consequences. An alarm may set another that is due at once."""
         query = """SELECT rowid, * FROM alarms WHERE on_wall = :on_wall AND due <= :due
           ORDER BY due, rowid LIMIT 1"""
@@ -2419,7 +2417,7 @@ _EVERY_REPLY = "X-Robots-Tag: noindex\r\nCache-Control: no-store\r\nX-Content-Ty
 _AS_JSON = "Content-Type: application/json\r\n"
 
 
-class _Page(NamedTuple):
+class _PublicPage(NamedTuple):
     """A public page. It is made from the settings alone, so it holds no room's content."""
 
     make_body: Callable[[], bytes]
@@ -2427,14 +2425,14 @@ class _Page(NamedTuple):
 
 
 # Each is given the discovery file, and makes pages by path. A later page replaces an earlier one.
-_PAGE_MAKERS: list[Callable[[bytes, _Limits], dict[str, _Page]]] = []
+_PAGE_MAKERS: list[Callable[[bytes, _Limits], dict[str, _PublicPage]]] = []
 
 
 class _Settings(NamedTuple):
     """All that `reload` replaces."""
 
     limits: _Limits
-    pages: Mapping[str, _Page]  # by path
+    pages: Mapping[str, _PublicPage]  # by path
     tls: ssl.SSLContext | None
 
 
@@ -2756,7 +2754,7 @@ class _Site(NamedTuple):
             with _explained("give --tls-cert and --tls-key a matching pair of PEM files"):
                 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
                 tls.load_cert_chain(self.tls_cert or "", self.tls_key)
-        pages: dict[str, _Page] = {}
+        pages: dict[str, _PublicPage] = {}
         for make_pages in _PAGE_MAKERS:
             pages |= make_pages(discovery, limits)
         return _Settings(limits, pages, tls)
@@ -2768,6 +2766,7 @@ class _Site(NamedTuple):
             "config": str(self.discovery_file()),
             "pinned": bool(self.config),
             "data": str(self.data),
+            "python": sys.executable,
             "program": os.path.abspath(__file__),
         }
         self.announce(listener.server_address[1])
@@ -3001,7 +3000,7 @@ def _restore(data: Path, backup: Path) -> Path | None:
 
 
 # ==== Seats, rings and notices ====================================================================
-# Whether a seat can act is judged from facts: a pause, a driver's report, a clock that ran out.
+# Whether a seat can act is judged from facts: a pause, a driver's status, a clock that ran out.
 # Presence never takes work from a seat, since a driver keeps polling while its model is dead.
 # A ring wakes a seat for an event. To say what no event says, a rule calls _notify, and at the end
 # of the transaction each seat gets all its news in one notice.
@@ -3037,7 +3036,7 @@ class _GoodTurn:
 
 
 @dataclass
-class _Report:
+class _DriverStatus:
     """What a driver last said of its seat. The hub cannot check it."""
 
     # These outlive the hub's process, and the seat's lease.
@@ -3097,19 +3096,19 @@ class _Member(NamedTuple):
         return self.can_write and self.has_joined and not self.is_operator
 
 
-def _report_of(tx: _Tx, seat: str) -> _Report:
-    return tx.call.scratch.reports.get(seat) or _stored_report(tx, seat)
+def _driver_status(tx: _Tx, seat: str) -> _DriverStatus:
+    return tx.call.scratch.statuses.get(seat) or _stored_status(tx, seat)
 
 
-def _stored_report(tx: _Tx, seat: str) -> _Report:
-    stored = tx.one("SELECT report FROM last_reports WHERE fellow_id = :seat", seat=seat)
-    return _Report(**json.loads(stored[0])) if stored else _Report()
+def _stored_status(tx: _Tx, seat: str) -> _DriverStatus:
+    stored = tx.one("SELECT status FROM statuses WHERE fellow_id = :seat", seat=seat)
+    return _DriverStatus(**json.loads(stored[0])) if stored else _DriverStatus()
 
 
 def _is_in_live_turn(tx: _Tx, seat: str) -> bool:
-    report = _report_of(tx, seat)
-    is_alive = tx.moment.work - report.alive_at < tx.limits.claim_accept_seconds
-    return is_alive and report.activity == "working"
+    status = _driver_status(tx, seat)
+    is_alive = tx.moment.work - status.alive_at < tx.limits.claim_accept_seconds
+    return is_alive and status.activity == "working"
 
 
 def _last_write(tx: _Tx, seat: str) -> _LastWrite:
@@ -3123,7 +3122,7 @@ def _is_paused(tx: _Tx, seat: str) -> bool:
 
 def _shown_activity(tx: _Tx, seat: str) -> str | None:
     """A paused seat has stopped once its driver reports that no turn is running."""
-    activity = _report_of(tx, seat).activity
+    activity = _driver_status(tx, seat).activity
     is_paused = tx.call.is_paused or _is_paused(tx, seat)
     return "stopped" if is_paused and activity in ("waiting", "failing") else activity
 
@@ -3154,7 +3153,7 @@ def _as_member(tx: _Tx, name: str) -> _Member:
         has_left=seat.scope[tx.room] == 0,
         is_polling=_presence(tx, name)["presence"] != "offline",
         is_paused=bool(seat.paused),
-        is_stopped=_report_of(tx, name).activity == "stopped",
+        is_stopped=_driver_status(tx, name).activity == "stopped",
         last_write=_last_write(tx, name),
     )
 
@@ -3201,7 +3200,7 @@ def _warn_if_unavailable(tx: _Tx, seats: Iterable[str]) -> None:
 
 
 def _mark_changed(tx: _Tx) -> None:
-    """Has _follow_up_room run, after the alarms that are due already."""
+    """Schedules _follow_up_room, after the alarms that are due already."""
     _set_alarm(tx, "follow_up", "", tx.after(0))
 
 
@@ -3296,13 +3295,13 @@ def _post_notices(tx: _Tx, alarm: _Alarm) -> None:
 
 def _describe_seat(tx: _Tx, seat: _Seat) -> _Json:
     last = _last_write(tx, seat.fellow_id)
-    report = _report_of(tx, seat.fellow_id)
+    status = _driver_status(tx, seat.fellow_id)
     powers = seat.powers_at(tx.moment.now)
     shown = {
         "fellow_id": seat.fellow_id,
-        "role": report.role,
+        "role": status.role,
         **_presence(tx, seat.fellow_id),
-        "detail": report.detail,
+        "detail": status.detail,
         "interests": json.loads(seat.interests),
         "operator": bool(seat.operator),
         "powers": powers,
@@ -3310,8 +3309,8 @@ def _describe_seat(tx: _Tx, seat: _Seat) -> _Json:
         "silent": bool(last.silent),
         "paused": bool(seat.paused),
         "last_write_at": last.wrote_at and _timestamp(last.wrote_at),
-        "spent": report.spent,
-        "budget": report.budget,
+        "spent": status.spent,
+        "budget": status.budget,
     }
     return shown | {"state": _one_word_for(tx, seat, shown)}
 
@@ -3356,19 +3355,19 @@ def _update(record: object, **given: Any) -> None:
             setattr(record, name, None if value == "" else value)
 
 
-def _file_report(tx: _Tx, report: _Report) -> None:
+def _record_status(tx: _Tx, status: _DriverStatus) -> None:
     """No write is open, so the next sweep draws the consequences."""
-    last = _report_of(tx, tx.me)
-    if report.activity == "working" and last.activity != "working":
-        report.turn_began = tx.moment.work
-        report.turn_seq = tx.head()
+    last = _driver_status(tx, tx.me)
+    if status.activity == "working" and last.activity != "working":
+        status.turn_began = tx.moment.work
+        status.turn_seq = tx.head()
     changes = {
-        "status": (last.activity == "stopped") != (report.activity == "stopped"),
-        "report": last.lasting() != report.lasting(),
-        "good_turn": report.good_turn is not last.good_turn,
+        "status": (last.activity == "stopped") != (status.activity == "stopped"),
+        "lasting_status": last.lasting() != status.lasting(),
+        "good_turn": status.good_turn is not last.good_turn,
     }
     tx.call.scratch.alarms |= {(kind, tx.me) for kind in changes if changes[kind]}
-    tx.call.scratch.reports[tx.me] = report
+    tx.call.scratch.statuses[tx.me] = status
 
 
 @_Operation("seat-status", "session")
@@ -3387,17 +3386,17 @@ def _seat_status(
     fleet: Annotated[_FleetState | None, "From the owner's seat."] = None,
 ) -> _Json:
     """For a driver: say what its seat is doing, and has spent. This is no write."""
-    report = replace(_report_of(tx, tx.me), detail=detail or None)
-    _update(report, activity=activity, role=role, good_turn=good_turn)
+    status = replace(_driver_status(tx, tx.me), detail=detail or None)
+    _update(status, activity=activity, role=role, good_turn=good_turn)
     spent = _Budget(turns, tokens, cents)
     records = {"budget": budget, "fleet_budget": fleet_budget, "fleet": fleet}
     records["spent"] = None if spent == _Budget() else spent
-    _update(report, **{name: vars(record) for name, record in records.items() if record})
+    _update(status, **{name: vars(record) for name, record in records.items() if record})
     if quiet_seconds is not None:
-        report.alive_at = tx.moment.work - quiet_seconds
-    _file_report(tx, report)
+        status.alive_at = tx.moment.work - quiet_seconds
+    _record_status(tx, status)
     calls = {name: n for (seat, name), n in tx.call.scratch.calls.items() if seat == tx.me}
-    return {"fellow_id": tx.me, "activity": report.activity, "calls": calls}
+    return {"fellow_id": tx.me, "activity": status.activity, "calls": calls}
 
 
 @_Operation("ring", "write", "joined", power="operational", rates=("rings_per_minute_fellow",))
@@ -3444,7 +3443,8 @@ def _look_at_seat_again(tx: _Tx, alarm: _Alarm) -> None:
 #   settled
 #
 # So within its TTL and one claim_accept_seconds of its holder's last write, work has been put to
-# three seats, of which two may be dead. To add a kind of work, subclass _Work.
+# three seats, of which two may be dead. A task has no clock while no seat is free to take it.
+# To add a kind of work, subclass _Work.
 
 _ONE_SEAT = 1  # after so many passes, work is with its deputy or offered to one seat
 _THE_ROOM = 2  # and from so many on, it is the whole room's, and the operators are told
@@ -3467,7 +3467,7 @@ class _Work:
     dropped_by: str | None = None  # its last holder, if that lost it or gave it up
     accepted: bool = True  # whether its holder has written on it since getting it
     ttl: int | None = None  # the silence after which it passes on; by default claim_ttl_seconds
-    due: _Deadline | None = None  # when it passes on; or, while it is open, when the hub next rings
+    due: float | None = None  # when it passes on; or, while it is open, when the hub next rings
     clock_from: float = 0  # when that clock began, or a task became ready, on the work clock
     clock_seq: int = 0  # and in the log
     passes: int = 0  # how often it has passed on since a seat last wrote on it
@@ -3492,10 +3492,6 @@ class _Work:
 
     def __init_subclass__(cls, kind: str) -> None:
         _WORK_KINDS[kind] = cls
-
-    def __post_init__(self) -> None:
-        if self.due is not None:
-            self.due = _Deadline(self.due)
 
     # What each kind says for itself.
 
@@ -3526,7 +3522,7 @@ class _Work:
         return 0 if self.still_since is None else tx.moment.work - self.still_since
 
     def due_at(self, tx: _Tx) -> str | None:
-        return self.due.shown(tx.moment) if self.due else None
+        return tx.shown(self.due) if self.due else None
 
     def end_stall(self, tx: _Tx) -> None:
         self.longest_stall = max(self.longest_stall, self.stall(tx))
@@ -3689,8 +3685,7 @@ def _work_of(tx: _Tx, ref: str) -> _Work:
     return _WORK_KINDS.get(kind, _Work)(ref, kind)
 
 
-def _count_work(tx: _Tx, where: str, **values: Any) -> int:
-    """That is unsettled."""
+def _count_unsettled(tx: _Tx, where: str, **values: Any) -> int:
     query = f"SELECT count(*) FROM work WHERE room_id = :room AND state != 'settled' AND {where}"
     return int(tx.one(query, **values)[0])
 
@@ -3723,7 +3718,7 @@ def _follow_work_clock(tx: _Tx, alarm: _Alarm) -> None:
     """Work has one alarm: half way through its holder's time, at its end, or at an offer's."""
     work = _work_of(tx, alarm.ref)
     assert work.due is not None
-    if (left := math.ceil(work.due.left(tx.moment))) > 0:
+    if (left := tx.left(work.due)) > 0:
         _set_alarm(tx, "work", work.ref, work.due)
         work.notify(
             tx, [work.holder], "claim_halfway", f"passes on in {left} s. {work.HOW_TO_TAKE}."
@@ -3741,7 +3736,7 @@ def _follow_work_clock(tx: _Tx, alarm: _Alarm) -> None:
 
 def _is_being_worked_on(tx: _Tx, work: _Work, holder: str) -> bool:
     """Work outlasts its clock only for the one turn that was running by then."""
-    began_in_time = _report_of(tx, holder).turn_began < work.clock_from + work.whole_ttl(tx)
+    began_in_time = _driver_status(tx, holder).turn_began < work.clock_from + work.whole_ttl(tx)
     return began_in_time and _is_in_live_turn(tx, holder)
 
 
@@ -3757,7 +3752,7 @@ def _candidates(tx: _Tx) -> list[_Member]:
     for already. Silent seats count only when all are silent, since one may merely be slow."""
 
     def rank(member: _Member) -> tuple[bool, int, bool]:
-        claims = _count_work(tx, "holder = :seat AND kind = 'claim'", seat=member.name)
+        claims = _count_unsettled(tx, "holder = :seat AND kind = 'claim'", seat=member.name)
         return not member.is_polling, claims, not _is_in_live_turn(tx, member.name)
 
     able = sorted((m for m in _members(tx).values() if m.can_be_offered_work), key=rank)
@@ -3780,8 +3775,8 @@ def _name_seat(tx: _Tx, work: _Work, seat: str | None) -> None:
 
 
 def _offer(tx: _Tx, work: _Work, seat: str | None) -> None:
-    """Passes open work on once more. Work that everyone owes nobody does, and it costs a turn of
-    each, so one seat is rung."""
+    """Passes open work on once more, to one seat. To ring all would cost a turn of each, and make
+    nobody responsible."""
     _name_seat(tx, work, seat)
     news = f"has nobody on it, and is offered to you. {work.HOW_TO_TAKE}."
     if work.kind == "task":  # `take` may give it another, so this holds while any is offered
@@ -3851,9 +3846,14 @@ def _message_id_of(ref: str) -> str:
     return ref.partition(".")[0]
 
 
+def _seen(tx: _Tx, ref: str | None) -> Any:
+    """The row of a message, or of an ask's message. None if the caller cannot see it."""
+    return tx.one("SELECT * FROM visible WHERE message_id = :id", id=_message_id_of(ref or ""))
+
+
 def _audience_of(tx: _Tx, ref: str) -> list[str] | None:
-    """Of a message or an ask. Empty if it is public; None if the caller cannot see it."""
-    found = tx.one("SELECT audience FROM visible WHERE message_id = :id", id=_message_id_of(ref))
+    """Empty if it is public."""
+    found = _seen(tx, ref)
     return found["audience"].split() if found else None
 
 
@@ -3889,8 +3889,8 @@ def _mark_thread(tx: _Tx, thread_id: str, **marks: Any) -> None:
 # A debt is open until it has an outcome. Its kind is the list of `owed` that shows it.
 #
 #   kind           is owed for                          and ends as
-#   from_operator  an operator's ask, or a commission   answered, declined, defaulted or withdrawn
-#   to_answer      a seat's ask                         the same; or returned, if its debtor goes
+#   from_operator  an operator's ask, or a commission   answered, declined, defaulted or withdrawn;
+#   to_answer      a seat's ask                         or returned, unless it is held work
 #   to_vote        a vote                               voted, missed or returned
 #   to_consume     an answer, a delivery or a result    consumed, or withdrawn with its thread
 #
@@ -3909,13 +3909,10 @@ class _Debt:
     creditor: str
     seq: int  # the event that made it
     opened: float  # on the work clock, as are the next two
-    due: _Deadline
+    due: float
     closed: float | None
     outcome: str | None
     overdue: bool  # it has gone back to its asker, though its debtor may still answer
-
-    def __post_init__(self) -> None:
-        self.due = _Deadline(self.due)
 
     @property
     def work_ref(self) -> str:
@@ -4087,15 +4084,15 @@ def _live_rows(tx: _Tx, kind: type[_AnyRow]) -> list[_AnyRow]:
     return _find_rows(tx, "kind = :kind AND live = 1", kind=kind.KIND)
 
 
-def _require_room_for_row(tx: _Tx, kind: str) -> None:
+def _check_row_caps(tx: _Tx, kind: str) -> None:
     """Before a seat adds a live claim, track or fix. Each kind is counted apart, so that fixes
     which a rewrite has reopened stop nobody from claiming."""
-    mine = _count_work(tx, "holder = :me AND kind = :kind", kind=kind)
+    mine = _count_unsettled(tx, "holder = :me AND kind = :kind", kind=kind)
     if kind == "fix":  # a fix is held by whoever claims its file, who did not ask for it
         mine = sum(fix.raised_by == tx.me for fix in _find_rows(tx, "kind = 'fix' AND live = 1"))
     if mine >= tx.limits.live_rows_per_fellow:
         raise _full("live_rows_per_fellow", f"finish one {kind} of yours first, or ")
-    if _count_work(tx, "kind = :kind", kind=kind) >= tx.limits.live_rows_per_room:
+    if _count_unsettled(tx, "kind = :kind", kind=kind) >= tx.limits.live_rows_per_room:
         raise _full("live_rows_per_room", f"finish one {kind} here first, or ")
 
 
@@ -4181,12 +4178,9 @@ class _Vote:
     chair: str
     topic: str
     options: list[str]
-    closes: _Deadline
+    closes: float
     closed: bool
     early: bool
-
-    def __post_init__(self) -> None:
-        self.closes = _Deadline(self.closes)
 
 
 class _StoredBallot(NamedTuple):
@@ -4315,7 +4309,7 @@ def _tally(tx: _Tx, vote_id: _VoteId) -> _Json:
     }
     if not vote.closed:
         names = [each.voter for each in unread]
-        return turnout | {"rejected_ballots": names, "closes_at": vote.closes.shown(tx.moment)}
+        return turnout | {"rejected_ballots": names, "closes_at": tx.shown(vote.closes)}
     return (
         turnout | _outcome(vote, counted, unread) | {"mismatch": seen > len(counted) + len(unread)}
     )
@@ -4392,14 +4386,9 @@ def _vote_open(
     seconds = seconds or tx.limits.vote_seconds
     closes = tx.after(seconds)
     vote_id = tx.next_message_id()
-    how = f"Call `ballot` with vote_id {vote_id}; or, unsealed, write `vote {vote_id}: NUMBER`."
+    how = f"Call `ballot` with vote_id {vote_id}; or, in the open, post `vote {vote_id}: NUMBER`."
     text = "\n".join([f"Vote: {topic}", *_numbered(options), how])
-    poll = {
-        "vote_id": vote_id,
-        "options": options,
-        "voters": voters,
-        "closes_at": closes.shown(tx.moment),
-    }
+    poll = {"vote_id": vote_id, "options": options, "voters": voters, "closes_at": tx.shown(closes)}
     _post(tx, vote_id, {"text": text, "data": {"poll": poll}})
     vote = {"chair": tx.me, "topic": topic, "options": json.dumps(options), "closes": closes}
     tx.insert("votes", vote_id=vote_id, room_id=tx.room, **vote)
@@ -4450,7 +4439,7 @@ def _ballot(tx: _Tx, vote_id: _VoteId, choice: _Choice) -> _Json:
 
 
 def _vote_still_open(tx: _Tx, vote: _Vote) -> Refusal:
-    left = math.ceil(vote.closes.left(tx.moment))
+    left = tx.left(vote.closes)
     outstanding = len(_tally(tx, vote.vote_id)["outstanding"])
     state = f"{vote.vote_id} has {left} s left and {outstanding} outstanding"
     message = f"{state}; wait for the hub to close it, or call vote-close with force"
@@ -4770,9 +4759,9 @@ def _rivals(tx: _Tx, claim: _Claim, seat: str | None) -> dict[str, str]:
     }
 
 
-def _held(tx: _Tx, key: str, lead: str = "") -> Refusal:
+def _held_refusal(tx: _Tx, key: str, lead: str = "") -> Refusal:
     work = _work_of(tx, key)
-    left = None if work.due is None else math.ceil(work.due.left(tx.moment))
+    left = None if work.due is None else tx.left(work.due)
     state = work.state if left is None else f"{left} s left"
     message = f"{lead}{work.holder} holds the {work.label()} ({state}); ask, or work elsewhere"
     return Refusal("claim_held", message, **work.ids(), owner=work.holder, seconds_left=left)
@@ -4780,7 +4769,7 @@ def _held(tx: _Tx, key: str, lead: str = "") -> Refusal:
 
 def _refuse_rivals(tx: _Tx, claim: _Claim, seat: str | None) -> None:
     for key in _rivals(tx, claim, seat):
-        raise _held(tx, key, f"the paths of {claim.name!r}: paths overlap: ")
+        raise _held_refusal(tx, key, f"the paths of {claim.name!r}: paths overlap: ")
 
 
 def _status_of(work: _Work) -> str:
@@ -4829,7 +4818,7 @@ class _ClaimWork(_Work, kind="claim"):
         other = _work_of(tx, key)
         if other.holder != self.holder:
             return False
-        is_due = other.due is not None and other.due.left(tx.moment) <= 0
+        is_due = other.due is not None and tx.left(other.due) <= 0
         return is_due or (other.state != "checking" and other.is_forfeit(tx))
 
     def record_holder(self, tx: _Tx) -> None:
@@ -4871,14 +4860,14 @@ class _Backlog:
         """What this seat, or with None any seat, could start after _clear_way."""
         for work in self.entries:
             is_blocked = self.blockers.get(work.ref, seat) != seat
-            if work.holder in (None, seat) and not is_blocked and self._can_start(work, seat):
+            if work.holder in (None, seat) and not is_blocked and self.can_start(work, seat):
                 yield work
 
     def _rivals_of(self, key: str, seat: str | None) -> Iterator[tuple[str, str]]:
         for path in self.claim(key).paths:
             yield from (rival for rival in self.claims_on(path) if rival[1] not in (None, seat))
 
-    def _can_start(self, work: _Work, seat: str | None) -> bool:
+    def can_start(self, work: _Work, seat: str | None) -> bool:
         for rival, holder in self._rivals_of(work.ref, seat):
             if not self.would_make_way(rival, work):
                 self.blockers[work.ref] = holder
@@ -4965,7 +4954,7 @@ def _lay_out(tx: _Tx, work: _Work, owner: str | None) -> None:
 
 def _is_being_checked(tx: _Tx, seat: str) -> bool:
     where = "holder = :seat AND kind = 'claim' AND state = 'checking'"
-    return bool(_count_work(tx, where, seat=seat))
+    return bool(_count_unsettled(tx, where, seat=seat))
 
 
 def _start(tx: _Tx, claim: _Claim, work: _Work, seat: str) -> None:
@@ -4973,7 +4962,7 @@ def _start(tx: _Tx, claim: _Claim, work: _Work, seat: str) -> None:
     _refuse_rivals(tx, claim, seat)
     is_new = work.kind == "task" or work.state == "settled"
     if is_new and tx.me != _HUB:
-        _require_room_for_row(tx, "claim")
+        _check_row_caps(tx, "claim")
     former = work.holder
     if seat == tx.me and (is_new or former != seat) and _is_being_checked(tx, seat):
         raise Refusal("claim_held", _AWAIT_VERDICT, name=claim.name, owner=seat, seconds_left=None)
@@ -5141,7 +5130,7 @@ def _check_claimant(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> No
         _require_reviser(tx, claim)
     elif work.holder not in (None, tx.me):
         if not (call.hand_to and tx.has_power("operational")):
-            raise _held(tx, claim.key)
+            raise _held_refusal(tx, claim.key)
     elif work.kind == "task" and work.state == "waiting" and call.ends_it:
         _require_reviser(tx, claim)
 
@@ -5206,7 +5195,7 @@ def _claim(
         _reopen(tx, claim)
         claim.after = []
     if is_taken or call.ends_it or next_step not in (None, claim.next_step):
-        work.steps += 1
+        work.steps += not only_revises  # a task with a step counts as started
         _note_progress(tx)
 
     _update(claim, next_step=next_step or None, deputy=deputy, ttl_seconds=ttl_seconds, paths=paths)
@@ -5308,7 +5297,7 @@ def _enter_waits(tx: _Tx, drafts: Mapping[str, _Draft]) -> None:
 
 def _planned_owner(tx: _Tx, draft: _Draft) -> str | None:
     """A planner may change what a started claim says, but not take it from its owner. Nor does a
-    plan that is sent again give a task back to the seat that dropped it."""
+    plan that is sent again give such a claim back to the seat that dropped it."""
     task, claim, work, _ = draft
     if task.owner in (None, work.holder):
         return work.holder
@@ -5365,7 +5354,7 @@ def _plan(tx: _Tx, tasks: Annotated[Sequence[_Task], _Bound("tasks_per_plan")]) 
     if times > 1:
         raise _invalid("tasks", f"{name!r} is given {times} times; give each task once")
     commission = _commission_for(tx)
-    before = _count_work(tx, "kind = 'task'")
+    before = _count_unsettled(tx, "kind = 'task'")
     given = {f"tasks[{number}]": task for number, task in enumerate(tasks)}
     drafts = {at: _draft_task(tx, task, at, commission) for at, task in given.items()}
     unfinished = {at: draft for at, draft in drafts.items() if draft.claim.status not in _FINISHED}
@@ -5376,7 +5365,7 @@ def _plan(tx: _Tx, tasks: Annotated[Sequence[_Task], _Bound("tasks_per_plan")]) 
     for work in _unsettled_work(tx, "offered_to = :me AND +kind = 'commission'"):
         if work.ref in planned_for:
             _take_up(tx, work)
-    if _count_work(tx, "kind = 'task'") > max(before, tx.limits.tasks_per_room):
+    if _count_unsettled(tx, "kind = 'task'") > max(before, tx.limits.tasks_per_room):
         raise _full("tasks_per_room", "finish or cancel some tasks first, or ")
     if len(unfinished) < len(tasks):
         tx.advise("task_done", "a task that is done stays so; to do it again, give it a new name")
@@ -5498,7 +5487,7 @@ def _end_waits(tx: _Tx) -> None:
 
 def _is_free(tx: _Tx, seat: str) -> bool:
     where = "holder = :seat AND kind = 'claim' AND state IN ('held', 'checking')"
-    return not _count_work(tx, where, seat=seat)
+    return not _count_unsettled(tx, where, seat=seat)
 
 
 def _hand_over(tx: _Tx, task: _Work, seat: str) -> None:
@@ -5554,11 +5543,12 @@ def _take_back_offers(tx: _Tx, free: Sequence[str]) -> list[str]:
     return idle
 
 
-def _is_next_for(tx: _Tx, task: _Work, seat: str, free: Sequence[str]) -> bool:
-    """A seat that has written since a long offer began is better than the one named."""
+def _is_next_for(tx: _Tx, task: _Work, seat: str, able: Iterable[str]) -> bool:
+    """Among the seats that are free and `able` to start it. A seat that has written since a long
+    offer began is better than the one named."""
     if task.due is None:
         asked = task.asked.split()
-        return asked.count(seat) <= min(map(asked.count, free))
+        return seat not in asked or asked.count(seat) <= min(map(asked.count, able))
     return task.passes >= _THE_ROOM and task.clock_seq < _last_write(tx, seat).wrote_seq
 
 
@@ -5569,12 +5559,13 @@ def _offer_tasks(tx: _Tx, seats: Sequence[str]) -> None:
         return
     backlog = _Backlog(tx, f"kind = 'task' AND state = 'open' {_BEST_FIRST}")
     for seat in idle:
-        tasks = (task for task in backlog.startable(seat) if _is_next_for(tx, task, seat, idle))
-        if task := next(tasks, None):
-            _clear_way(tx, task, seat)
-            task.passes = 0 if task.due else task.passes
-            _offer(tx, task, seat)
-            _mark_changed(tx)
+        for task in backlog.startable(seat):
+            if _is_next_for(tx, task, seat, filter(partial(backlog.can_start, task), idle)):
+                _clear_way(tx, task, seat)
+                task.passes = 0 if task.due else task.passes
+                _offer(tx, task, seat)
+                _mark_changed(tx)
+                break
 
 
 # Tracks.
@@ -5594,7 +5585,7 @@ class _TrackWork(_Work, kind="phase"):
         query = "SELECT 1 FROM waits WHERE room_id = :room AND target BETWEEN 'phase:' AND 'phase;'"
         if tx.one(query):  # then a task that waits could be waiting for this very track
             tasks += " AND (due NOT NULL OR state = 'checking')"
-        has_tasks = _count_work(tx, tasks, track=self.public_id(), commission=self.commission)
+        has_tasks = _count_unsettled(tx, tasks, track=self.public_id(), commission=self.commission)
         return bool(has_tasks) or _is_waiting_for_replies(tx, self.holder)
 
     def record_holder(self, tx: _Tx) -> None:
@@ -5647,7 +5638,7 @@ def _hold_track(tx: _Tx, track: _Phase, is_appointed: bool) -> None:
         work.settle(tx, "done")
         return
     if work.state == "settled":
-        _require_room_for_row(tx, "phase")
+        _check_row_caps(tx, "phase")
         work.commission = _commission_for(tx)
     if is_appointed or track.steward == tx.me or not former:
         work.give(tx, str(track.steward))
@@ -5699,8 +5690,8 @@ def _phase(
     _hold_track(tx, row, is_appointed=bool(steward) or not is_still_here)
     if steward:
         _warn_if_unavailable(tx, [steward])
+    _mark_waiters(tx, row.key)
     if row.position() != was:
-        _mark_waiters(tx, row.key)
         _note_progress(tx)
         if row.status == "complete":
             _list_loose_ends(tx, row)
@@ -5961,11 +5952,11 @@ def _drop_fix(tx: _Tx, fix: _Fix, reason: str) -> None:
     _notify(tx, [fix.raised_by], "fix_dropped", text, {"name": fix.name})
 
 
-def _require_room_for_fix(tx: _Tx, fix: _Fix) -> None:
+def _check_fix_caps(tx: _Tx, fix: _Fix) -> None:
     query = "SELECT count(*) FROM rows WHERE room_id = :room AND path = :path AND +live = 1"
     if tx.one(query, path=fix.path)[0] >= tx.limits.fixes_per_file:
         raise _full("fixes_per_file", "merge or drop some fixes of this file first, or ")
-    _require_room_for_row(tx, "fix")
+    _check_row_caps(tx, "fix")
 
 
 @_Operation("fix", "write", "joined")
@@ -5997,7 +5988,7 @@ def _fix(
         _drop_fix(tx, fix, reason)
     else:
         if not fix.is_live():
-            _require_room_for_fix(tx, fix)
+            _check_fix_caps(tx, fix)
         _queue_fix(tx, fix)
     _renew_fixes(tx)
     _note_progress(tx)
@@ -6235,7 +6226,7 @@ class _Data:
     withdraws: Annotated[Sequence[_Ref], "Ids of your own asks, no longer needed."] = ()
     consumes: Annotated[Sequence[_Ref], "Message or thread ids of answers that you used."] = ()
     resolves: Annotated[Sequence[_Ref], "Threads to close."] = ()
-    private: Annotated[bool, "Seen only by those addressed."] = False
+    private: Annotated[bool, "Only for those addressed, or a private thread's readers."] = False
     track: Annotated[_Name, "The thread's phase track."] = ""
     vote: Annotated[_Ballot | None, "An unsealed ballot."] = None
     fyi: Annotated[bool, "From an operator: this asks for nothing."] = False
@@ -6257,7 +6248,9 @@ class _CommissionWork(_Work, kind="commission"):
 
     def awaits_something(self, tx: _Tx) -> bool:
         """Its own tasks, or replies to its holder."""
-        has_tasks = _count_work(tx, "commission = :ref AND kind IN ('claim', 'task')", ref=self.ref)
+        has_tasks = _count_unsettled(
+            tx, "commission = :ref AND kind IN ('claim', 'task')", ref=self.ref
+        )
         return bool(has_tasks) or _is_waiting_for_replies(tx, self.holder)
 
 
@@ -6315,9 +6308,8 @@ def _commissions_named(tx: _Tx, refs: Iterable[str]) -> list[_Work]:
 
 
 def _deliverer(tx: _Tx, commission: _Work) -> str | None:
-    query = "SELECT max(sender) FROM visible WHERE message_id = :id"
-    sender: str | None = tx.one(query, id=commission.outcome)[0]
-    return sender
+    delivery = _seen(tx, commission.outcome)
+    return delivery["sender"] if delivery else None
 
 
 def _named_debts(
@@ -6498,15 +6490,15 @@ def _choose_thread(tx: _Tx, named: str, settlement: _Settlement, has_words: bool
     tidied = _places_of(tx, "data.resolves", settlement.threads_tidied())
     private = [place for place in tidied if place.audience]
     if has_words:
-        # Words that come with a private receipt may be about it. So they go to its thread, or to
-        # one with the same readers.
+        # Words that come with a private consumption may be about it. So they go to its thread, or
+        # to one with the same readers.
         joined = joined or private[:1]
         if any(place.audience != joined[0].audience for place in private):
             raise _invalid(
                 "data", "settle a direct message apart from this text: send two messages"
             )
     elif private and private == tidied and not joined:
-        # Private receipts alone are no news for the room. Among others they may be public, since
+        # Private consumptions alone are no news for the room. Among others they may be public, as
         # _shown_data leaves their ids out.
         return private[0] if len(private) == 1 else _Place("", {tx.me})
     if len(joined) > 1 and any(place.audience for place in joined):
@@ -6633,8 +6625,9 @@ def _deliver(tx: _Tx, message: _Json, commission: _Work) -> None:
     _settle(tx, _debts(tx, f"ref = :id AND debtor = '{_EVERYONE}'", id=commission.ref), "answered")
     _note_progress(tx)
     commission.steps += 1
-    if _count_work(tx, "commission = :ref AND kind != 'phase'", ref=commission.ref):
-        tx.advise("tasks_unfinished", "it has unfinished tasks; cancel any that are not needed")
+    commission.notify_of_loss(tx, commission.holder, f"was delivered by {tx.me}")
+    if _count_unsettled(tx, "commission = :ref AND kind != 'phase'", ref=commission.ref):
+        tx.advise("tasks_unfinished", "it has unfinished tasks; finish or cancel them")
     if _is_checked(tx, "tasks OR deliveries"):
         commission.outcome = message["message_id"]
         commission.wait(tx, tx.me, "checking")
@@ -6664,7 +6657,7 @@ def _open_commission(tx: _Tx, message: _Json, lead: str) -> None:
 
 
 def _joined_seats(tx: _Tx) -> set[str]:
-    return {name for name, member in _members(tx).items() if member.has_joined}
+    return {name for name in _member_names(tx) if tx.call.seats[name].scope[tx.room]}
 
 
 def _concerned_with(tx: _Tx, thread_id: str) -> set[str | None]:
@@ -6766,7 +6759,7 @@ def _take_by_replying(tx: _Tx, thread_id: str) -> None:
             _take_up(tx, work)
 
 
-def _follow_up_reply(tx: _Tx, message: _Json, has_ballots: bool) -> None:
+def _apply_reply(tx: _Tx, message: _Json, has_ballots: bool) -> None:
     """What a message does to the thread that it joins, beyond what its `data` says."""
     thread_id = message["thread_id"]
     where = "ref = :id AND +debtor = :me AND kind = 'to_consume'"
@@ -6838,7 +6831,7 @@ def _send(
     _ring_bystanders(tx, message, data, addressed, is_aside)
     _act_on_data(tx, message, data, settlement)
     if place.thread_id or reply_to:
-        _follow_up_reply(tx, message, bool(ballots))
+        _apply_reply(tx, message, bool(ballots))
     receipt = _picked(message, "message_id event_id thread_id at")
     receipt["ask_ids"] = [ask["ask_id"] for ask in message["data"].get("asks", ())]
     if ballots:
@@ -6933,7 +6926,7 @@ def _room_check(
 
 def _is_ready_for_verdict(tx: _Tx, work: _Work) -> bool:
     """A delivery is looked at only once no task of its commission is under way."""
-    return not _count_work(tx, "commission = :ref AND kind = 'claim'", ref=work.ref)
+    return not _count_unsettled(tx, "commission = :ref AND kind = 'claim'", ref=work.ref)
 
 
 def _version_of(tx: _Tx, work: _Work) -> int:
@@ -7060,7 +7053,7 @@ def _follow_up_room(tx: _Tx, alarm: _Alarm) -> None:
     _end_waits(tx)
     _hand_out_assigned(tx)
     _move_fixes_with_claims(tx)
-    if _count_work(tx, "state = 'open'"):
+    if _count_unsettled(tx, "state = 'open'"):
         seats = [member.name for member in _candidates(tx)]
         _offer_open_work(tx, seats)
         _offer_tasks(tx, seats)
@@ -7095,7 +7088,7 @@ def _return_debts(tx: _Tx, gone: str) -> None:
     """An operator's ask that is held work stays open and passes on. The others go back."""
     where = "debtor = :seat AND +room_id = :room AND kind != 'to_consume'"
     for debt in _debts(tx, where, seat=gone):
-        if _count_work(tx, "ref = :ref", ref=debt.work_ref):
+        if _count_unsettled(tx, "ref = :ref", ref=debt.work_ref):
             _fall_overdue(tx, debt)
             continue
         _settle(tx, [debt], "returned")
@@ -7146,16 +7139,16 @@ def _follow_resumption(tx: _Tx, alarm: _Alarm) -> None:
 def _follow_good_turn(tx: _Tx, alarm: _Alarm) -> None:
     """What a driver knows, the hub does not wait to find out."""
     seat = alarm.ref
-    report = _report_of(tx, seat)
-    assert report.good_turn
+    status = _driver_status(tx, seat)
+    assert status.good_turn
     for room in _rooms_of(tx, seat):
         where = "debtor = :seat AND +room_id = :room AND kind = 'to_consume' AND seq <= :seq"
-        _settle(room, _debts(room, where, seat=seat, seq=report.good_turn.read_to), "consumed")
-        if report.good_turn.outcome == "idle":
-            _pass_declined_offers(room, seat, report.turn_began)
-        elif report.good_turn.outcome == "stuck":
+        _settle(room, _debts(room, where, seat=seat, seq=status.good_turn.read_to), "consumed")
+        if status.good_turn.outcome == "idle":
+            _pass_declined_offers(room, seat, status.turn_began)
+        elif status.good_turn.outcome == "stuck":
             for work in _unsettled_work(room, "holder = :seat", seat=seat):
-                if _is_in_hand(room, work) and work.clock_from <= report.turn_began:
+                if _is_in_hand(room, work) and work.clock_from <= status.turn_began:
                     work.pass_on(room)
 
 
@@ -7179,18 +7172,19 @@ def _amounts_of(spent: _Json | None) -> Counter[str]:
     return Counter(_filled(**spent or {}))
 
 
-@_on("report")
-def _store_report(tx: _Tx, alarm: _Alarm) -> None:
+@_on("lasting_status")
+def _store_status(tx: _Tx, alarm: _Alarm) -> None:
     """A turn's cost is also that of each commission that was open during it."""
-    report = _report_of(tx, alarm.ref)
-    cost = _amounts_of(report.spent) - _amounts_of(_stored_report(tx, alarm.ref).spent)
-    tx.insert("last_reports", "REPLACE", fellow_id=alarm.ref, report=_compact(report.lasting()))
-    if report.activity == "working" or report.turn_seq == math.inf:
-        return
+    status = _driver_status(tx, alarm.ref)
+    spent_before = _stored_status(tx, alarm.ref).spent
+    cost = _amounts_of(status.spent) - _amounts_of(spent_before)
+    tx.insert("statuses", "REPLACE", fellow_id=alarm.ref, status=_compact(status.lasting()))
+    if status.turn_seq == math.inf or (status.activity == "working" and not spent_before):
+        return  # this was spent before any turn that the hub knows of
     where = """commission IS NULL AND kind = 'commission'
       AND (state != 'settled' OR settled_seq > :seq)"""
     for room in _rooms_of(tx, alarm.ref):
-        for work in _find_work(room, where, seq=report.turn_seq):
+        for work in _find_work(room, where, seq=status.turn_seq):
             work.spent = json.dumps(cost + Counter(json.loads(work.spent)))
             work.save(room)
 
@@ -7201,12 +7195,8 @@ def _end_room(tx: _Tx, alarm: _Alarm) -> None:
     tx.run("UPDATE threads SET resolved = 1 WHERE room_id = :room AND NOT resolved")
     tx.run("UPDATE votes SET closed = 1, early = 1 WHERE room_id = :room AND closed = 0")
     tx.run("UPDATE rows SET live = 0 WHERE room_id = :room AND live = 1")
-    query = """UPDATE work SET state = 'settled', outcome = 'room_closed', settled_seq = :seq,
-      holder = NULL, deputy = NULL, offered_to = NULL, due = NULL, still_since = NULL,
-      moves = moves + 1 WHERE room_id = :room AND state != 'settled'"""
-    tx.run(query, seq=tx.head())
-    tx.run("""UPDATE spells SET ended = :work, ended_at = :now
-      WHERE room_id = :room AND ended_at IS NULL""")
+    for work in _unsettled_work(tx, "1"):
+        work.settle(tx, "room_closed")
     for table in "alarms", "waits", "paths":
         tx.run(f"DELETE FROM {table} WHERE room_id = :room")
 
@@ -7255,13 +7245,13 @@ def _unjoined(tx: _Tx) -> _Json:
     return _filled(unjoined=[room_id for room_id in new if not tx.call.is_closed[room_id]])
 
 
-class _Filled(NamedTuple):
+class _Batch(NamedTuple):
     bodies: list[bytes]
     reached: Any  # the place of the last row that was looked at
     is_full: bool  # whether a row was left for the next page
 
 
-def _fill_page(tx: _Tx, rows: Iterable[Any], limit: int) -> _Filled:
+def _fill_page(tx: _Tx, rows: Iterable[Any], limit: int) -> _Batch:
     """Takes (place, body) rows, where no body means one to skip, until the page is full."""
     bodies: list[bytes] = []
     space = tx.limits.page_json_bytes - _PAGE_ENVELOPE_BYTES + 1
@@ -7271,10 +7261,10 @@ def _fill_page(tx: _Tx, rows: Iterable[Any], limit: int) -> _Filled:
         if body:
             space -= len(body) + 1
             if bodies and (space < 0 or len(bodies) == limit):
-                return _Filled(bodies, reached, True)
+                return _Batch(bodies, reached, True)
             bodies.append(body)
         reached = place
-    return _Filled(bodies, reached, False)
+    return _Batch(bodies, reached, False)
 
 
 def _page(tx: _Tx, bodies: list[bytes], position: int, **more: object) -> bytes:
@@ -7302,8 +7292,7 @@ def _withheld_among(tx: _Tx, bodies: list[bytes]) -> _Json:
     if tx.me != _STEWARD:
         return {}
     ids = [json.loads(body)["message_id"] for body in bodies]
-    query = "SELECT 1 FROM visible WHERE message_id = :id AND withheld"
-    return {"withheld": [message_id for message_id in ids if tx.one(query, id=message_id)]}
+    return {"withheld": [message_id for message_id in ids if _seen(tx, message_id)["withheld"]]}
 
 
 def _page_back(
@@ -7454,7 +7443,9 @@ def _count_owed(tx: _Tx, seat: str, with_open_work: bool = True) -> int:
         room = tx.within(room_id)
         count += len(_debts(room, "debtor = :seat AND +room_id = :room", seat=seat))
         for call in [*calls, is_open] if has_joined else calls:
-            count += _count_work(room, f"{call} AND {not_its_debt}", seat=seat, all=with_open_work)
+            count += _count_unsettled(
+                room, f"{call} AND {not_its_debt}", seat=seat, all=with_open_work
+            )
     return count
 
 
@@ -7472,11 +7463,11 @@ def _show_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
     shown["text"] = _shortened(ask.get("text") or message["text"])
     if debt.kind == "to_consume":
         return {"message_id": debt.ref} | shown
-    shown["due_at"] = debt.due.shown(tx.moment)
+    shown["due_at"] = tx.shown(debt.due)
     if debt.kind == "to_vote":
         return {"vote_id": debt.ref} | shown
     shown["message_id"] = message["message_id"]
-    shown["overdue"] = debt.due.left(tx.moment) <= 0
+    shown["overdue"] = tx.left(debt.due) <= 0
     shown["waited_seconds"] = round(tx.moment.work - debt.opened)
     shown |= _filled(default=ask.get("default"), private="audience" in message)
     return shown if debt.debtor == _EVERYONE else {"ask_id": debt.ref} | shown
@@ -7493,7 +7484,7 @@ def _owed_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
         return shown | _how("send", **place, data={"consumes": [debt.ref]})
     if debt.kind != "to_vote":
         is_waiting = _work_of(tx.within(debt.room_id), debt.work_ref).state == "waiting"
-        shown["not_urgent"] = is_waiting or debt.due.left(tx.moment) > tx.limits.ask_due_seconds
+        shown["not_urgent"] = is_waiting or tx.left(debt.due) > tx.limits.ask_due_seconds
         return shown | _how_to_answer(debt.room_id, debt.ref)
     shown["options"] = _numbered(message["data"]["poll"]["options"])
     before = {"room_id": debt.room_id, "before": debt.ref, "limit": min(10, tx.limits.page_events)}
@@ -7511,8 +7502,7 @@ def _open_asks_shown(tx: _Tx, where: str = "1") -> list[_Json]:
 def _show_commission(tx: _Tx, work: _Work) -> _Json:
     """Of a commission or an operator's ask."""
     ref = work.public_id()
-    query = "SELECT * FROM visible WHERE message_id = :id"
-    stored = tx.one(query, id=_message_id_of(ref))
+    stored = _seen(tx, ref)
     message = json.loads(stored["body"] or '{"text": "(withheld)", "data": {}}')
     text = _ask_in(message, ref).get("text") or message["text"]
     shown = _picked(stored, "room_id thread_id message_id")
@@ -7558,7 +7548,7 @@ def _owed_claim(tx: _Tx, work: _Work) -> tuple[str, _Json]:
         return "claims", shown | {"advice": _AWAIT_VERDICT}
     if shown["after"] and work.state == "held":
         shown["results"] = _results_before(tx, _row(tx, _Claim, work.ref))
-    return "claims", shown | _how("claim", **names, status="done", result="WHAT YOU DID")
+    return "claims", shown | _how("claim", **names, status="done", result="YOUR RESULT")
 
 
 def _owed_fix(tx: _Tx, work: _Work) -> tuple[str, _Json]:
@@ -7702,7 +7692,7 @@ _RECENT_MESSAGES = 10
 _COUNTED_EVENTS = 5000  # `omitted` counts among so many of the latest events, and no further back
 
 
-def _for_caller(tx: _Tx, start: int, limit: int) -> _Filled:
+def _for_caller(tx: _Tx, start: int, limit: int) -> _Batch:
     """What rang the caller, and operators' messages, oldest first."""
     query = """SELECT seq, body, sender FROM (
         SELECT seq FROM rings WHERE fellow_id = :me AND seq > :start AND NOT quiet
@@ -7803,8 +7793,8 @@ def _wake(
     """Wait until there is a reason for you to act."""
     tx.call.scratch.polled[tx.me] = tx.moment.tick
     # A poll that waits may run again, and must not then undo a later `seat-status`.
-    if activity and not tx.call.has_waited and activity != _report_of(tx, tx.me).activity:
-        _file_report(tx, replace(_report_of(tx, tx.me), activity=activity, detail=None))
+    if activity and not tx.call.has_waited and activity != _driver_status(tx, tx.me).activity:
+        _record_status(tx, replace(_driver_status(tx, tx.me), activity=activity, detail=None))
     stoppage = tx.call.stoppage
     start = _cursor_position(tx, cursor) if cursor else tx.call.first_head
     reasons, end = _reasons_after(tx, start)
@@ -7888,8 +7878,8 @@ def _show_progress(tx: _Tx, work: _Work) -> _Json:
     shown = _show_commission(tx, work)
     shown |= {"tasks": _count_board(tx, work.ref), "spent": json.loads(work.spent)}
     shown |= {"delivery": None, "delivered_by": None}
-    for body in tx.column("SELECT body FROM visible WHERE message_id = :id", id=work.outcome):
-        message = json.loads(body or "{}")
+    if delivery := _seen(tx, work.outcome):
+        message = json.loads(delivery["body"] or "{}")
         shown["delivery"] = {name: message.get(name) for name in ("sender", "at", "text")}
         shown["delivery"]["message_id"] = work.outcome
         shown["delivered_by"] = work.outcome if work.state == "settled" else None
@@ -8188,13 +8178,14 @@ def _verdict_needs(tx: _Tx, is_fleet_checking: bool) -> Iterator[_Json]:
 
 def _work_needs(tx: _Tx) -> Iterator[_Json]:
     """Work that has nobody on it, and work whose holder has used half its time and not written."""
-    is_open = (
-        f"state = 'open' AND (kind != 'task' AND dropped_by NOT NULL OR passes >= {_THE_ROOM})"
-    )
+    is_open = "state = 'open' AND (kind != 'task' AND dropped_by NOT NULL OR passes >= :many)"
     is_stalled = """state = 'held'
       AND (passes OR kind != 'ask' AND 2 * (:work - still_since) >= ifnull(ttl, :ttl))"""
     where = f"({is_open} OR {is_stalled}) ORDER BY still_since LIMIT :most"
-    for work in _unsettled_work(tx, where, ttl=tx.limits.claim_ttl_seconds):
+    pieces = _unsettled_work(tx, where, many=_THE_ROOM, ttl=tx.limits.claim_ttl_seconds)
+    if not (pieces or _candidates(tx)):  # no clock runs on a backlog that no seat is left to take
+        pieces = _unsettled_work(tx, f"state = 'open' AND kind = 'task' {_BEST_FIRST} LIMIT 1")
+    for work in pieces:
         dropped = f"; {work.dropped_by} dropped it" if work.dropped_by else ""
         if not work.holder:
             yield _work_need(
@@ -8242,7 +8233,7 @@ def _seat_needs(tx: _Tx, seat: _Seat, shown: _Json) -> Iterator[_Json]:
 def _fleet_of(tx: _Tx) -> _Json | None:
     """What the fleet last said of itself. One that no longer polls has died."""
     for name in _operators(tx):
-        if fleet := _report_of(tx, name).fleet:
+        if fleet := _driver_status(tx, name).fleet:
             if fleet["state"] == "running" and _presence(tx, name)["presence"] == "offline":
                 return {"state": "stopped", "detail": "it no longer calls the hub", "checks": False}
             return fleet | {"checks": fleet["checks"] and fleet["state"] == "running"}
@@ -8251,9 +8242,9 @@ def _fleet_of(tx: _Tx) -> _Json | None:
 
 def _money(tx: _Tx) -> _Json:
     """Spending outlives a seat's lease. A fleet states its budget in the owner's seat."""
-    seats = {*tx.column("SELECT fellow_id FROM last_reports"), *tx.call.scratch.reports}
-    spent = sum((_amounts_of(_report_of(tx, seat).spent) for seat in seats), Counter[str]())
-    budgets = (_report_of(tx, name).fleet_budget for name in [*_operators(tx), *tx.call.seats])
+    seats = {*tx.column("SELECT fellow_id FROM statuses"), *tx.call.scratch.statuses}
+    spent = sum((_amounts_of(_driver_status(tx, seat).spent) for seat in seats), Counter[str]())
+    budgets = (_driver_status(tx, name).fleet_budget for name in [*_operators(tx), *tx.call.seats])
     return {"spent": spent, "fleet_budget": next(filter(None, budgets), None)}
 
 
@@ -8386,7 +8377,7 @@ def _pulse(
     fleet = _fleet_of(tx)
     if tx.call.may_wait and fleet and fleet["state"] == "running":
         return None
-    seats = [(_presence(tx, name), _report_of(tx, name).detail) for name in tx.call.seats]
+    seats = [(_presence(tx, name), _driver_status(tx, name).detail) for name in tx.call.seats]
     state = [tx.call.epoch, tx.head(), tx.call.scratch.commits, bool(tx.call.stoppage), seats]
     return {"stamp": _sha256(_compact(state))[:16], "now": _timestamp(tx.moment.now)}
 
@@ -8424,8 +8415,8 @@ A refusal changed nothing. `advisories` are advice: the write stands.
 COMMISSIONS AND THE PLAN
 An operator speaks for the fleet's owner, and its thread to nobody is a commission. If that is
 offered to you, a `plan` or a reply takes it. When it is finished, deliver it: `send` the result
-with answers [the thread's id]. `participants` shows each seat's role. When you ask an operator,
-give the ask a `default`: if no answer comes in time, that text stands.
+with answers [the thread's id]; that needs no task. `participants` shows each seat's role. When you
+ask an operator, give the ask a `default`: if no answer comes in time, that text stands.
 plan: tasks [{name, next_step, after, priority, owner, paths}] adds or revises tasks. A task is
   ready when all in its `after` are done. With no owner, any seat may take it.
 take: gives you the best ready task, with the `results` of those before it. `digest` has the board.
@@ -8450,8 +8441,8 @@ send: text (up to $message_utf8_bytes bytes), reply_to, mentions (wake, but obli
 phase: track, current, status (open or complete), next, steward, deputy. Operators and delegates
   start a track. Its steward, a seat, completes each phase and opens the next; if that seat leaves
   the track idle until its expires_at, the track passes on.
-vote-open: topic, options, voters (by default the room, less you). A chair stays neutral. ballot:
-  vote_id, choice. When all have voted, or after $vote_seconds, the hub posts the result. A tie has
+vote-open: topic, options, voters (by default the room, less you and operators). ballot: vote_id,
+  choice. When all have voted, or after $vote_seconds, the hub posts the result. A tie has
   no winner, and still frees the tasks that waited: the chair then decides, or asks again.
 file-put: path, text (up to $file_utf8_bytes bytes), expect_version (0 if new), summary (if another
   seat claims the path). file: path (since_version gives a diff). files lists them. watch: path.
@@ -8591,19 +8582,19 @@ def _openapi(limits: _Limits) -> bytes:
     )
 
 
-def _hub_pages(discovery: bytes, limits: _Limits) -> dict[str, _Page]:
+def _hub_pages(discovery: bytes, limits: _Limits) -> dict[str, _PublicPage]:
     def refuse() -> NoReturn:
         cause = "this agora.py is the hub alone, without the owner page and the client"
         raise Refusal("not_found", f"{cause}; run the whole file on the same data directory")
 
-    discovery_page = _Page(lambda: discovery, _AS_JSON)
+    discovery_page = _PublicPage(lambda: discovery, _AS_JSON)
     return {
         **dict.fromkeys(["/agora.json", _SEAT_PATH, _SEAT_PATH.rstrip("/")], discovery_page),
-        **dict.fromkeys(["/", "/machine-reading"], _Page(_MACHINE_READING.encode, _AS_TEXT)),
-        **dict.fromkeys(["/agora", "/agora/", "/agora-client.zip"], _Page(refuse, "")),
-        "/healthz": _Page(lambda: b'{"ok":true}', _AS_JSON),
-        "/openapi.json": _Page(cache(partial(_openapi, limits)), _AS_JSON),
-        "/agora-client-guide.txt": _Page(_guide(limits).encode, _AS_TEXT),
+        **dict.fromkeys(["/", "/machine-reading"], _PublicPage(_MACHINE_READING.encode, _AS_TEXT)),
+        **dict.fromkeys(["/agora", "/agora/", "/agora-client.zip"], _PublicPage(refuse, "")),
+        "/healthz": _PublicPage(lambda: b'{"ok":true}', _AS_JSON),
+        "/openapi.json": _PublicPage(cache(partial(_openapi, limits)), _AS_JSON),
+        "/agora-client-guide.txt": _PublicPage(_guide(limits).encode, _AS_TEXT),
     }
 
 
@@ -8729,65 +8720,52 @@ __all__ += ["Client", "main"]
 _PAGE_STYLE = """
 :root {
   color-scheme: light dark;
-  --ground: light-dark(#f5f5f2, #121417);
   --card: light-dark(#ffffff, #1b1e23);
   --well: light-dark(#f3f4f5, #24282f);
   --line: light-dark(#dfe0de, #333841);
   --ink: light-dark(#1c2026, #e6e8eb);
   --soft: light-dark(#5a626e, #a1a9b5);
   --blue: light-dark(#2459b8, #8cb4ff);
-  --green: light-dark(#1b6e44, #72cf9b);
-  --amber: light-dark(#94480a, #f3b36b);
   --red: light-dark(#b3261e, #ff9d94);
-  --mono: ui-monospace, "SF Mono", Menlo, Consolas, "DejaVu Sans Mono", monospace;
   overflow-anchor: none; /* draw() keeps the reader's place, in every browser alike */
   scroll-padding-top: 8rem;
 }
-/* Each meaning has a tone for words, and a paint for pictures. */
-.plain { --tone: var(--soft); --paint: #8b94a1 }
-.faint { --tone: var(--soft); --paint: light-dark(#d3d7dc, #434a55) }
-.busy { --tone: var(--blue); --paint: #4f86e6 }
-.good { --tone: var(--green); --paint: #4aa878 }
-.warn { --tone: var(--amber); --paint: #ec9a2c }
-.bad { --tone: var(--red); --paint: #dd5a4e }
+.plain { --tone: var(--soft) }
+.busy { --tone: var(--blue) }
+.good { --tone: light-dark(#1b6e44, #72cf9b) }
+.warn { --tone: light-dark(#94480a, #f3b36b) }
+.bad { --tone: var(--red) }
 
-* { box-sizing: border-box; min-width: 0 }
+* { box-sizing: border-box; min-width: 0; margin: 0 }
 body {
-  margin: 0; background: var(--ground); color: var(--ink);
+  background: light-dark(#f5f5f2, #121417); color: var(--ink);
   font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere;
 }
-h1, h2, h3, h4, p, blockquote { margin: 0 }
-h1 { font-size: 1.15rem; letter-spacing: -.01em }
-h2 { font-size: 1rem }
-h3, h4 { font-size: 1em; font-weight: 600 }
+h1 { font-size: 1.15rem }
+h2, h3, h4 { font-size: 1em }
 small { color: var(--soft); font-size: .83rem }
-a { color: inherit; text-decoration: none }
+bdi, mark, code, .spell, .lines { font: .82rem/1.6 ui-monospace, Menlo, Consolas, monospace }
 :focus-visible { outline: 2px solid var(--blue); outline-offset: -2px }
-main:focus-visible { outline: none }
 
 /* Controls */
-a, button, input { min-height: 44px; min-width: 44px; font: inherit }
-button, .link {
-  display: inline-flex; align-items: center; justify-content: center; padding: 0 .9rem;
-  border: 1px solid var(--line); border-radius: 8px; background: var(--card); color: inherit;
-  font-size: .9rem; font-weight: 500; cursor: pointer;
+a, button, input {
+  min-height: 44px; min-width: 44px; color: inherit; font: inherit; text-decoration: none;
 }
-button:hover, .link:hover { background: var(--well) }
-.link[aria-current] { border-color: var(--blue); color: var(--blue) }
-button[aria-disabled] { opacity: .5; cursor: progress }
-button.bad { color: var(--red) }
-:is(button, .link).quiet {
+a, button { display: inline-flex; align-items: center; justify-content: center; cursor: pointer }
+button, input, .choice {
+  padding: 0 .7rem; border: 1px solid var(--line); border-radius: 8px; background: var(--card);
+}
+:is(a, button):hover { text-decoration: underline }
+[aria-current] { border-color: var(--blue); color: var(--blue) }
+[aria-disabled] { opacity: .5; cursor: progress }
+.revoke, .withhold { color: var(--red) }
+.quiet {
   justify-content: start; justify-self: start; padding: 0; border: 0; background: none;
   color: var(--blue); font-size: .85rem; text-align: start;
 }
-.quiet:hover { text-decoration: underline }
-input {
-  padding: 0 .7rem; border: 1px solid var(--soft); border-radius: 8px; background: var(--card);
-  color: inherit; font-size: 1rem;
-}
-input::placeholder { color: var(--soft) }
-input[type=search] { flex: 1 }
-input[type=number] { width: 5rem }
+input { width: 5rem; border-color: var(--soft); font-size: 1rem }
+::placeholder { color: var(--soft) }
+[type=search] { flex: 1 }
 
 /* The frame */
 header {
@@ -8795,139 +8773,98 @@ header {
   background: var(--card);
 }
 .bar, main { max-width: 78rem; margin: auto; padding: 0 1.25rem }
-.bar { display: flex; align-items: center; gap: 0 .75rem }
-.tabs { display: flex; flex: 1; margin-left: 1rem }
-.tabs a {
-  display: grid; place-items: center; height: 56px; padding: 0 .85rem; color: var(--soft);
-  font-weight: 500; white-space: nowrap;
-}
-.tabs a:hover { color: var(--ink) }
-.tabs a[aria-current] { color: var(--ink); box-shadow: inset 0 -2px var(--blue) }
-.bar > :not(.tabs) { flex: none }
-.warning { padding: .6rem 1.25rem; background: var(--red); color: var(--card); text-align: center }
-.notice {
+.tabs { display: flex; flex: 1 }
+.tabs a { height: 56px; padding: 0 .85rem; white-space: nowrap }
+.tabs [aria-current] { box-shadow: inset 0 -2px }
+.banner { padding: .5rem .75rem; background: var(--well); text-align: center }
+.banner.bad { background: var(--red); color: var(--card) }
+.notice:not(:empty) {
   position: fixed; inset: auto 1rem 1rem; width: fit-content; margin: auto; padding: .6rem 1rem;
   border-radius: 8px; background: var(--ink); color: var(--card);
 }
-.notice:empty { padding: 0 }
 main { padding-block: 1.25rem 4rem }
+main:focus { outline: none }
 main:has(.narrow) { max-width: 52rem }
-main.old { filter: grayscale(1) }
+header:has(.banner.bad) + main { filter: grayscale(1) }
 
 /* Layout */
-.stack { display: grid; gap: 1rem; align-content: start }
-.split { display: grid; gap: 1rem; grid-template-columns: 1fr 23rem; align-items: start }
-.grid { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)) }
+.stack, .split, .grid, .columns, .panel, article { display: grid; gap: 1rem; align-content: start }
+.panel, article, article .stack, .column { gap: .4rem }
+.split { grid-template-columns: 1fr 23rem }
+.grid { grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)) }
+.columns { grid-auto-flow: column; grid-auto-columns: 1fr }
 .row { display: flex; flex-wrap: wrap; align-items: center; gap: .25rem .5rem }
-.row > .end { margin-left: auto }
-.panel, .tile {
-  padding: .9rem 1.1rem; border: 1px solid var(--line); border-radius: 12px;
-  background: var(--card);
+.end { margin-left: auto }
+.panel {
+  padding: .9rem; border: 1px solid var(--line); border-radius: 12px; background: var(--card);
 }
-.panel, article { display: grid; gap: .4rem; align-content: start }
-.panel > article { padding-top: .7rem; margin-top: .3rem; border-top: 1px solid var(--line) }
-.panel > article > .row > .quiet { margin: -.6rem 0 -.6rem auto }
-.panel > article > .row > .quiet:first-child { margin-left: 0 }
-.empty { color: var(--soft) }
+.panel > article { padding-top: .6rem; margin-top: .2rem; border-top: 1px solid var(--line) }
+article > .row > .quiet { margin-block: -.6rem }
+article > .row > * + .quiet { margin-left: auto }
+.tile strong { font-size: 1.9rem; line-height: 1.15 }
+.tile:not(.plain) strong { color: var(--tone) }
+.board { margin-top: .6rem }
+.card {
+  padding: .6rem; border: 1px solid var(--line); border-top: 2px solid var(--tone);
+  border-radius: 8px; font-size: .88rem;
+}
 .chip {
   padding: .1rem .55rem; border-radius: .7rem; color: var(--tone); font-size: .78rem;
-  background: color-mix(in srgb, var(--tone) 11%, var(--card)); font-weight: 600;
+  font-weight: 600;
 }
-.dot::before {
-  content: ""; display: inline-block; width: .55em; height: .55em; margin-right: .45em;
-  border-radius: 50%; background: var(--paint); vertical-align: .08em;
-}
-.meter {
-  display: flex; gap: 2px; height: 6px; border-radius: 3px; background: var(--well);
-  overflow: hidden;
-}
-.meter span { background: var(--paint) }
+.chip, .line:not(.plain) { background: color-mix(in srgb, var(--tone) 11%, var(--card)) }
+.meter { display: flex; height: 6px; border-radius: 3px; background: var(--line); overflow: clip }
+.meter span { background: var(--tone) }
 
 /* Seats' text has a look of its own, and is clipped to its box. */
+blockquote, bdi, .lines { border-radius: 4px; background: var(--well); overflow: clip }
 blockquote {
-  padding: .35rem .65rem; border-left: 3px solid var(--line); border-radius: 0 6px 6px 0;
-  background: var(--well); white-space: pre-wrap; unicode-bidi: plaintext; overflow: clip;
+  padding: .35rem .65rem; border-left: 3px solid var(--line); white-space: pre-wrap;
+  unicode-bidi: plaintext;
 }
-bdi {
-  display: inline-block; max-width: 100%; padding: 0 .3em; border-radius: 4px; overflow: clip;
-  background: var(--well); font: .9em/1.6 var(--mono); vertical-align: bottom;
-}
-mark {
-  padding: 0 .2em; border: 1px solid; border-radius: 4px; background: var(--card);
-  color: var(--red); font: .75em var(--mono); unicode-bidi: isolate; direction: ltr;
-  display: inline-block;
-}
+bdi, mark { display: inline-block; max-width: 100%; padding: 0 .3em; vertical-align: bottom }
+mark { border: 1px solid; background: var(--card); color: var(--red); direction: ltr }
 code {
-  flex: 1 1 12rem; padding: .6rem .7rem; border: 1px dashed var(--soft); border-radius: 8px;
-  font: .82rem/1.5 var(--mono); user-select: all;
-}
-code span { display: inline-block }
-
-/* Now */
-.tiles { display: grid; gap: 1rem; grid-template-columns: repeat(3, 1fr) }
-.tile { display: grid; gap: .3rem; align-content: start }
-.tile strong { font-size: 1.9rem; font-weight: 650; line-height: 1.15; letter-spacing: -.02em }
-.tile:is(.warn, .good) strong { color: var(--tone) }
-.tile.warn { border-color: var(--paint) }
-.panel > .seat { margin-top: 0; padding-top: .4rem }
-
-/* Work */
-.mosaic { display: flex; flex-wrap: wrap; gap: 3px }
-.mosaic span { width: 14px; height: 14px; border-radius: 3px; background: var(--paint) }
-.board { display: grid; gap: 1rem; grid-template-columns: repeat(4, 1fr); margin-top: .6rem }
-.column { display: grid; gap: .5rem; align-content: start }
-.card {
-  padding: .55rem .65rem; border: 1px solid var(--line); border-top: 2px solid var(--paint);
-  border-radius: 8px; font-size: .88rem;
+  flex: 1 1 12rem; padding: .6rem; border: 1px dashed var(--soft); border-radius: 8px;
+  white-space: pre-wrap; word-break: break-all; user-select: all;
 }
 
 /* Timeline */
-.lane { display: grid; gap: .4rem; grid-template-columns: 6rem 1fr; align-items: center }
-.lane:has(button) { border-top: 1px solid var(--line) }
-.lanes .stack { gap: .4rem; padding: .3rem 0 .8rem }
-.track { position: relative; height: 100%; overflow: clip }
-.tick {
-  position: absolute; height: 100%; padding-left: 3px; border-left: 1px solid var(--line);
-  white-space: nowrap;
+.lane { display: grid; grid-template-columns: 6rem 1fr; align-items: center }
+.panel > .lane { padding: 0; margin: 0 0 -.4rem }
+.scale { gap: 0; white-space: nowrap }
+.track {
+  position: relative; height: 100%; padding: 9px 0; overflow: clip;
+  background: linear-gradient(90deg, var(--line) 1px, transparent 0) 0 / 25%;
 }
-.spells { position: relative; height: 22px; margin: 3px 0 }
-.spells:nth-child(1 of .spells) { margin-top: 11px }
-.spells:last-child { margin-bottom: 11px }
+.spells { height: 22px; margin: 2px 0 }
 .spell {
-  position: absolute; height: 100%; min-width: 3px; border-radius: 4px; overflow: hidden;
-  background: color-mix(in srgb, var(--paint) 34%, var(--card));
-  box-shadow: inset 2px 0 var(--paint);
-  font: .72rem/22px var(--mono); text-indent: 6px; text-overflow: ellipsis; white-space: nowrap;
+  position: absolute; height: 22px; min-width: 3px; border-radius: 4px; overflow: clip;
+  background: color-mix(in srgb, var(--tone) 30%, var(--card)); box-shadow: inset 2px 0 var(--tone);
+  text-indent: 6px; text-overflow: ellipsis; white-space: nowrap;
 }
+.track > .stop { position: absolute; top: 0; height: 100% }
+.stop { background: repeating-linear-gradient(45deg, var(--line) 0 2px, var(--card) 0 6px) }
 
 /* Files */
-.lines {
-  padding: .4rem 0; border-radius: 8px; background: var(--well); font: .82rem/1.55 var(--mono);
-}
 .line { display: grid; grid-template-columns: 3.2em 1fr; white-space: pre-wrap; overflow: clip }
 .line > :first-child { padding-right: .8em; color: var(--soft); text-align: end; user-select: none }
-.line:is(.good, .bad, .busy) { background: color-mix(in srgb, var(--tone) 14%, var(--card)) }
 
 @media (max-width: 62rem) {
   .split { grid-template-columns: 1fr }
-  .board { grid-template-columns: 1fr 1fr }
-  .bar { flex-wrap: wrap; gap: 0 .5rem; padding: .3rem .75rem 0 }
+  .board { grid-auto-flow: row }
+  .bar { padding: .3rem .75rem 0 }
   .bar .chip { margin-right: auto }
-  .tabs { order: 1; flex: 1 0 100%; margin: 0 -.75rem; min-width: calc(100% + 1.5rem) }
+  .tabs { order: 1; flex: 1 0 calc(100% + 1.5rem); margin: 0 -.75rem }
   .tabs a { flex: auto; height: 44px; padding: 0; font-size: .82rem }
 }
 @media (max-width: 36rem) {
   main { padding: .75rem .75rem 3rem }
-  button, .link { padding: 0 .6rem }
-  .board, .grid { grid-template-columns: 1fr }
-  .panel { padding: .8rem }
-  .tiles { gap: .5rem }
+  .stack, .columns { gap: .5rem }
   .tile { padding: .6rem }
-  .tile strong { font-size: 1.25rem }
-  .mosaic span { width: 9px; height: 9px; border-radius: 2px }
+  .tile strong { font-size: 1.15rem }
   .lane { grid-template-columns: 4rem 1fr }
-  .tick:nth-child(even) { display: none }
-  .spell { font-size: 0 }
+  .spell, .scale > :nth-child(even) { font-size: 0 }
 }
 """
 
@@ -8937,27 +8874,29 @@ _PAGE_SCRIPT = r"""
 // ---- What the page knows ----
 
 const API = location.origin + location.pathname.replace(/agora\/?$/, "api/steward/agora/");
-const PROGRAM = "python agora.py";
 const POLL_MS = 2000;
 const REREAD_MS = 30000; // durations grow, and deadlines near, with no write
 const PULSE_TIMEOUT_MS = 4000;
 const CALL_TIMEOUT_MS = 10000;
 const DOUBLE_CLICK_MS = 700;
 const NOTICE_MS = 5000;
-const MOST_MESSAGE_PAGES = 10;
 const FEW = 5; // items of a list, until it is opened
 const ITEMS_PER_OPENING = 1000;
 const SPARE_ITEMS = 50; // so far may news push an item that is in use past its list's cut
 const EXCERPT = /^(?:[^\n]{0,90}\n?){1,7}/u; // about seven lines
 
 const state = {
-  shown: null, // the last good reading: {address, view, place, hub, data, stamp, readAt}
+  hub: null, // the last overview
+  shown: null, // the last view that was read: {address, place, data, stamp, readAt}
   confirmedAt: 0, // when the hub last vouched for it
-  problem: null, // why it no longer does: {title, remedy}
+  problem: null, // why it no longer does: {title, remedy, tone}
+  newPass: null, // from a link, until the hub has accepted it
   isActing: false,
+  isAwaitingFleet: false,
   notice: "", // how the last action ended
   opened: new Map(), // by the key of a cut text or list, how often the reader asked for more
-  scrolls: new Map(), // by address, where the reader left it
+  visit: null, // names the present entry of the browser's history
+  visits: new Map(), // by such a name, what the reader left there
   round: 0, // of refresh(); only the latest counts
   timer: 0,
 };
@@ -8968,13 +8907,15 @@ const state = {
 function takePass() {
   const [, pass, rest] = location.hash.match(/^#(\d+\.\w+)\/?(.*)/) ?? [];
   if (!pass) return;
-  localStorage.setItem(API, pass);
+  state.newPass = pass;
   history.replaceState(null, "", `#${rest || "now"}`);
 }
 
+const currentPass = () => state.newPass ?? localStorage.getItem(API);
+
 function currentPlace() {
   const [, view, query] = location.hash.match(/^#?([^?]*)\??(.*)/);
-  return {...Object.fromEntries(new URLSearchParams(query)), view};
+  return {room: state.shown?.place.room, ...Object.fromEntries(new URLSearchParams(query)), view};
 }
 
 function queryOf(fields) {
@@ -8982,14 +8923,12 @@ function queryOf(fields) {
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
-function addressOf({view, ...fields}) {
-  return `#${view}${queryOf(fields)}`;
-}
+const addressOf = ({view, ...fields}) => `#${view}${queryOf(fields)}`;
 
-async function request(route, options) {
+async function request(route, timeout, options) {
   const response = await fetch(API + route, {
-    headers: {Authorization: `Bearer ${localStorage.getItem(API)}`},
-    signal: AbortSignal.timeout(route === "pulse" ? PULSE_TIMEOUT_MS : CALL_TIMEOUT_MS),
+    headers: {Authorization: `Bearer ${currentPass()}`},
+    signal: AbortSignal.timeout(timeout),
     ...options,
   });
   const reply = await response.json();
@@ -8997,31 +8936,56 @@ async function request(route, options) {
   return reply;
 }
 
-function read(operation, fields = {}) {
-  return request(operation + queryOf(fields));
+const read = (operation, fields = {}) => request(operation + queryOf(fields), CALL_TIMEOUT_MS);
+
+function fleetEnding() {
+  const fleet = state.hub?.fleet;
+  return fleet && fleet.state !== "running" && `The fleet has ${fleet.state}.`;
 }
 
 function problemOf(error) {
   if (error.code === "unauthorized") {
-    const title = localStorage.getItem(API) ? "This link has expired." : "This page needs a link.";
-    return {title, remedy: `Open the one that ${PROGRAM} owner-link prints.`};
+    const title = currentPass() ? "This link is wrong or has expired." : "This page needs a link.";
+    return {title, remedy: "The command owner-link prints one."};
   }
   if (error.status) return {title: "The hub cannot answer.", remedy: `It says: ${error.message}.`};
+  const ending = fleetEnding();
+  if (ending) return {title: ending, remedy: "Its hub is off, or out of reach.", tone: "plain"};
   return {title: "The hub does not answer.", remedy: "Check that it runs. This page keeps trying."};
 }
 
 // ---- Words and numbers ----
 
+// The hub's words for states and needs. Most need neither a tone nor a label of the page's own.
+const TONES = {
+  busy: ["held", "working", "checking"],
+  good: ["delivered"],
+  warn: ["open", "paused", "silent", "stopped"],
+  bad: ["halted", "dropped", "failing", "expired"],
+};
+const LABELS = {
+  checking: "awaits a verdict",
+  open: "nobody has it",
+  halted: "sent back too often",
+  expired: "lease ended",
+  offline: "not polling",
+  operator_ask: "asks you",
+  to_check: "awaits your verdict",
+  open_claim: "nobody has it",
+  stalled_claim: "stalled",
+};
+
 const spaced = name => name.replaceAll("_", " ");
+const toneOf = word => Object.keys(TONES).find(tone => TONES[tone].includes(word)) ?? "plain";
+const labelOf = word => LABELS[word] ?? spaced(word);
+const withoutKind = ref => ref.replace(/^claim:/, "");
 const number = value => value.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const percent = share => `${Math.round(100 * share)}%`;
 const sum = values => values.reduce((total, value) => total + value, 0);
-const dollars = cents => `$${(cents / 100).toFixed(2)}`;
-const compact = value => value.toLocaleString("en", {notation: "compact"});
-const clockTime = at => new Date(at).toLocaleTimeString([], {timeStyle: "short"});
-const day = at => new Date(at).toLocaleDateString([], {month: "short", day: "numeric"});
-const dateTime = at => `${day(at)}, ${clockTime(at)}`;
+const asText = value => typeof value === "string" ? value : JSON.stringify(value, null, 2);
+const dateTime = at => new Date(at).toLocaleString([],
+  {month: "short", day: "numeric", hour: "numeric", minute: "numeric"});
 
 function duration(seconds) {
   if (seconds < 60) return `${Math.round(seconds)} s`;
@@ -9031,10 +8995,7 @@ function duration(seconds) {
 }
 
 // By the hub's clock, since the reader's may be wrong.
-function secondsSince(at) {
-  const {hub, readAt} = state.shown;
-  return (Date.parse(hub.now) + Date.now() - readAt - Date.parse(at)) / 1000;
-}
+const secondsSince = at => (Date.now() + state.hub.clockLead - Date.parse(at)) / 1000;
 
 function relative(at) {
   const seconds = secondsSince(at);
@@ -9175,14 +9136,14 @@ function announce(notice) {
 }
 
 // The buttons rest a moment afterwards, since another may have moved under the pointer.
-async function act(event, {operation, fields = {}, question, done}) {
-  if (state.isActing || event.detail > 1) return;
-  if (question && !confirm(`${question} This cannot be undone.`)) return;
+async function act(operation, fields, deed) {
+  const isFinal = !["pause", "resume"].includes(operation);
+  if (state.isActing || isFinal && !confirm(`${deed}? This cannot be undone.`)) return;
   state.isActing = true;
   draw();
   try {
-    await request(operation, {method: "POST", body: JSON.stringify(fields)});
-    announce(done);
+    await request(operation, CALL_TIMEOUT_MS, {method: "POST", body: JSON.stringify(fields)});
+    announce(`${deed}: done.`);
   } catch (error) {
     announce(error.status ? `Refused: ${error.message}` : "No answer: it may not have been done.");
   }
@@ -9193,19 +9154,18 @@ async function act(event, {operation, fields = {}, question, done}) {
   }, DOUBLE_CLICK_MS);
 }
 
-function actionButton(label, action, tone = "plain") {
-  return el(`button.${tone}`, {
+// Its label is a verb, and `what` is that verb's object.
+function actionButton(label, what, operation, fields) {
+  return el(`button.action.${label.toLowerCase()}`, {
     "aria-disabled": state.isActing,
-    onclick: event => act(event, action),
+    onclick: event => event.detail > 1 || act(operation, fields, `${label} ${what}`),
     onkeydown: event => !(event.repeat && event.key === "Enter"), // a held key presses once
   }, label);
 }
 
 function pauseButton(isPaused, fellow_id) {
-  const whom = fellow_id ?? "The hub";
-  const fields = {fellow_id};
-  if (isPaused) return actionButton("Resume", {operation: "resume", fields, done: `${whom} runs.`});
-  return actionButton("Pause", {operation: "pause", fields, done: `${whom} is paused.`});
+  const label = isPaused ? "Resume" : "Pause";
+  return actionButton(label, fellow_id ?? "the hub", label.toLowerCase(), {fellow_id});
 }
 
 async function copy(text, done) {
@@ -9228,33 +9188,34 @@ function download(file) {
 const row = (...children) => el("div.row", children);
 const stack = (...children) => el("div.stack", children);
 const split = (main, side) => el("div.split", stack(main), stack(side));
-const item = (key, ...children) => el("article", {"data-key": key}, children);
 const chip = (text, tone = "plain") => el(`span.chip.${tone}`, text);
-const empty = text => el("p.empty", text);
+const stateChip = word => chip(labelOf(word), toneOf(word));
 const named = text => el("bdi", text);
-const link = (label, place) => el("a.link.quiet", {href: addressOf(place)}, label);
+const link = (label, place) => el("a.quiet", {href: addressOf(place)}, label);
 
 function joined(parts, separator) {
   return parts.filter(Boolean).map((part, index) => [index > 0 && separator, part]);
 }
 
-function facts(...parts) {
-  return parts.some(Boolean) && el("small", joined(parts, " \u00b7 "));
-}
+const names = (label, texts) => texts?.length && [label, joined(texts.map(named), " ")];
+const facts = (...parts) => parts.some(Boolean) && el("small", joined(parts, " \u00b7 "));
+
+// One thing of a list: a line that heads it, and what else there is to say.
+const item = (key, head, ...body) => el("article", {"data-key": key}, row(head), body);
 
 function panel(title, ...children) {
   return el("section.panel", {"data-key": title}, el("h2", title), children);
 }
 
 function choice(label, place, isChosen) {
-  return el("a.link", {href: addressOf(place), "aria-current": isChosen}, label);
+  return el("a.choice", {href: addressOf(place), "aria-current": isChosen}, label);
 }
 
-function threadLink(label, {room_id, thread_id}) {
-  return link(label, {view: "talk", room: room_id, thread: thread_id});
+function threadLink({room_id, thread_id}) {
+  return link(`Thread ${thread_id}`, {view: "talk", room: room_id, thread: thread_id});
 }
 
-function opener(key, label, times) {
+function toggle(key, label, times) {
   function onclick(event) {
     state.opened.set(key, times);
     draw();
@@ -9263,15 +9224,17 @@ function opener(key, label, times) {
   return el("button.quiet", {"data-key": key, "aria-expanded": String(!times), onclick}, label);
 }
 
-// A passage that a seat wrote.
-function quote(text) {
+// A passage that a seat wrote. If it is long, the part that is shown begins at `start`.
+function quote(text, start = 0) {
   if (!text) return null;
-  const [excerpt] = text.match(EXCERPT);
-  if (excerpt === text) return el("blockquote", text);
-  if (state.opened.get(text)) return [el("blockquote", text), opener(text, "Show less", 0)];
+  if (text.match(EXCERPT)[0] === text) return el("blockquote", text);
+  if (state.opened.get(text)) return [el("blockquote", text), toggle(text, "Show less", 0)];
+  const [excerpt] = text.slice(start).match(EXCERPT);
   const label = `Cut short. Show all ${counted([...text].length, "character")}`;
-  return [el("blockquote", `${excerpt.trimEnd()}\u2026`), opener(text, label, 1)];
+  return [el("blockquote", start && "\u2026", excerpt.trimEnd(), "\u2026"), toggle(text, label, 1)];
 }
+
+const captioned = (caption, text) => text && [facts(caption), quote(text)];
 
 // The first few of a list, and a button for more.
 function some(key, things, few, drawOne) {
@@ -9281,23 +9244,25 @@ function some(key, things, few, drawOne) {
   const nodes = things.slice(0, most + SPARE_ITEMS).map(drawOne).filter((node, index) =>
     index < most || inUse.some(each => each.dataset.key === node.dataset.key));
   const left = things.length - nodes.length;
-  if (!left) return [nodes, times && opener(key, "Show fewer", 0)];
-  return [nodes, opener(key, `Show ${number(Math.min(left, ITEMS_PER_OPENING))} more`, times + 1)];
+  if (!left) return [nodes, times && toggle(key, "Show fewer", 0)];
+  return [nodes, toggle(key, `Show ${number(Math.min(left, ITEMS_PER_OPENING))} more`, times + 1)];
 }
 
 function listPanel(title, things, drawOne, ifNone) {
-  if (!things.length) return ifNone && panel(title, empty(ifNone));
+  if (!things.length) return ifNone && panel(title, facts(ifNone));
   return panel(title, some(title, things, FEW, drawOne));
 }
 
-// Parts are [tone, amount]. The words beside a meter say the same, so it is only a picture.
-function meter(parts, whole) {
-  return el("div.meter", parts.map(([tone, amount]) =>
-    amount > 0 && el(`span.${tone}`, {style: `width: ${100 * amount / whole}%`})));
+// A list that the hub gives a page at a time.
+function pagePanel(title, items, after) {
+  return el("div.narrow", panel(title, items, !items.length && facts("None here."),
+    after && link("Next page", {...currentPlace(), after})));
 }
 
-function usageMeter(used, most) {
-  return meter([[used >= 0.8 * most ? "warn" : "busy", used]], most || used);
+// Shares are by tone. The words beside a meter say the same, so it is only a picture.
+function meter(shares, whole) {
+  return el("div.meter", Object.entries(shares).map(([tone, amount]) =>
+    amount > 0 && el(`span.${tone}`, {style: `width: ${100 * amount / whole}%`})));
 }
 
 // A form only ever leads to an address.
@@ -9316,313 +9281,276 @@ function holders({held_by = []}) {
   return spells.join(", then ");
 }
 
-// ---- Progress, spending and seats ----
-
-const COLUMNS = [
-  {name: "waiting", title: "Waiting", tone: "faint"},
-  {name: "ready", title: "Ready", tone: "plain"},
-  {name: "under_way", title: "Under way", tone: "busy"},
-  {name: "done", title: "Done", tone: "good"},
-];
-const MEASURES = [
-  {name: "cents", unit: "", format: dollars},
-  {name: "tokens", unit: " tokens", format: compact},
-  {name: "turns", unit: " turns", format: number},
-];
-const NO_SEATS = `None yet. ${PROGRAM} admit adds one.`;
-const WRITING_SECONDS = 120; // a seat that wrote so lately is at work, whether or not it polls
-
-const taskCount = counts => sum(Object.values(counts));
-
-function progressMeter(counts) {
-  const parts = COLUMNS.map(({name, tone}) => [tone, counts[name]]);
-  return meter(parts.reverse(), taskCount(counts));
-}
-
-// Each measure that was reported or has a budget, money first.
-function amounts(spenders, budget) {
-  return MEASURES.flatMap(({name, unit, format}) => {
-    const reported = spenders.map(seat => seat.spent?.[name]).filter(Number.isInteger);
-    const most = budget?.[name] ?? null;
-    if (!reported.length && most === null) return [];
-    const used = sum(reported);
-    const spent = reported.length ? format(used) : "unknown";
-    const outOf = most === null ? "" : ` of ${format(most)}`;
-    return [{spent, rest: outOf + unit, bar: most !== null && usageMeter(used, most)}];
-  });
-}
-
-function spending(spenders, budget) {
-  const all = amounts(spenders, budget);
-  const budgeted = all.filter(amount => amount.bar);
-  const others = all.filter(amount => !amount.bar);
-  return [
-    budgeted.map(({spent, rest, bar}) => [el("p", el("b", spent), el("small", rest)), bar]),
-    facts(...others.map(({spent, rest}) => spent + rest)),
+function lastVerdict(work) {
+  const {accept, by, at, reason} = work.verdicts.at(-1) ?? {};
+  const isRedone = ["checking", "settled", "delivered"].includes(work.state);
+  const refusal = isRedone ? chip("sent back before") : chip("sent back", "warn");
+  return by && [
+    row(accept ? chip("accepted", "good") : refusal,
+      facts(`by ${by}`, relative(at), work.sent_back > 1 && `${work.sent_back} returns in all`)),
+    quote(reason),
   ];
 }
 
-function seatChip(seat) {
-  if (secondsSince(seat.lease_expires_at) >= 0) return chip("lease ended", "bad");
-  if (seat.paused) return chip("paused", "warn");
-  if (["failing", "stopped"].includes(seat.activity)) return chip(seat.activity, "bad");
-  if (seat.operator) return chip("operator");
-  if (seat.silent) return chip("silent", "warn");
-  if (seat.activity) return chip(seat.activity, seat.activity === "working" ? "busy" : "plain");
-  const isWriting = seat.last_write_at && secondsSince(seat.last_write_at) < WRITING_SECONDS;
-  return isWriting ? chip("writing", "busy") : chip(seat.presence);
+// Quoted for the hub's own shell. Those of Windows have no one way to quote every character.
+function shellWord(word) {
+  if (/^\w[\w.-]*$|^\/[\w/.-]*$|^\w:[\w\\.-]*$/.test(word)) return word;
+  if (state.hub.hub.program.startsWith("/")) return `'${word.replace(/['\\]/g, "'\\$&'")}'`;
+  return `"${word.replace(/["%!$`\u201c-\u201e]/g, "?")}"`;
 }
 
-function lastWrite(seat) {
-  return seat.last_write_at ? `wrote ${relative(seat.last_write_at)}` : "has not written";
+// The page posts nothing, so it gives the command that does.
+function command(operation, fields) {
+  const {python, program, data} = state.hub.hub;
+  const flags = Object.entries({...fields, data}).map(([name, value]) =>
+    `--${name.replaceAll("_", "-")}=${shellWord(String(value))}`);
+  const line = [shellWord(python), shellWord(program), operation, ...flags].join(" ");
+  return row(el("code", line), el("button", {onclick: () => copy(line, "Copied.")}, "Copy"));
+}
+
+// ---- Progress, spending and seats ----
+
+const MEASURES = [
+  ["cents", "", cents => `$${(cents / 100).toFixed(2)}`],
+  ["tokens", " token", tokens => tokens.toLocaleString("en", {notation: "compact"})],
+  ["turns", " turn", number],
+];
+const NO_SEATS = "None yet. The command admit adds one.";
+
+function progress(boards) {
+  const total = sum(boards.flatMap(Object.values));
+  const done = sum(boards.map(board => board.done));
+  const busy = sum(boards.map(board => board.under_way));
+  return total && {
+    share: `${Math.floor(100 * done / total)}%`,
+    nodes: [facts(`${done} of ${counted(total, "task")} done`), meter({good: done, busy}, total)],
+  };
+}
+
+// Each measure that was reported or has a budget, money first.
+function amounts(spent, budget) {
+  return MEASURES.flatMap(([name, noun, format]) => {
+    const used = spent?.[name] ?? null;
+    const most = budget?.[name] ?? null;
+    if (used === null && most === null) return [];
+    const unit = noun && (most ?? used) !== 1 ? `${noun}s` : noun;
+    return {
+      figure: used === null && spent?.turns ? "unknown" : format(used ?? 0),
+      rest: most === null ? unit : ` of ${format(most)}${unit}`,
+      bar: most !== null && meter({[used >= 0.8 * most ? "warn" : "busy"]: used}, most),
+    };
+  });
+}
+
+const amountText = ({figure, rest}) => figure + rest;
+
+function seatHead(seat) {
+  const at = seat.last_write_at;
+  return [stateChip(seat.state), el("small.end", at ? `wrote ${relative(at)}` : "has not written")];
 }
 
 // ---- Now ----
 
-const NEED_LABELS = {
-  operator_ask: "asks you",
-  open_claim: "nobody on it",
-  stalled_claim: "stalled",
-  paused: "hub paused",
-  full: "hub full",
-};
-
-const needLabel = need => NEED_LABELS[need.kind] ?? spaced(need.kind);
 const secondsWaited = need => need.at ? secondsSince(need.at) : need.seconds;
 
-function shellWord(word) {
-  return /^\w[\w.#-]*$/.test(word) ? word : `"${word.replace(/[^\w .#-]/g, "?")}"`;
-}
-
-// The page posts nothing, so it gives the command that does. A send is the operator's own.
-function command({settle, fellow_id}) {
+// A call that names no seat in its fields is an operator's own.
+function settlingCommand({settle, fellow_id}) {
   const {data, ...fields} = settle.fields;
-  const seat = settle.operation === "send" ? {seat: fellow_id} : {};
-  const flags = Object.entries({...seat, ...data, ...fields}).map(([name, value]) =>
-    `--${name.replaceAll("_", "-")} ${shellWord(String(value))}`);
-  const words = [PROGRAM, settle.operation, ...flags];
-  const onclick = () => copy(words.join(" "), "Copied. Add --data if the hub was started with it.");
-  return row(el("code", joined(words.map(word => el("span", word)), " ")),
-    el("button", {onclick}, "Copy"));
-}
-
-function needHeadline(need) {
-  if (need.ask_id && !need.work) return `${need.from} waits for an answer from ${need.to}`;
-  if (!need.work) return need.text;
-  return [`The ${need.work} `, named(need.name ?? need.message_id ?? need.ask_id)];
+  const caller = !fields.fellow_id && {seat: fellow_id ?? "AN OPERATOR"};
+  return command(settle.operation, {...caller, ...data, ...fields});
 }
 
 function needLink(need) {
-  if (need.thread_id) return threadLink("Open the thread", need);
+  if (need.thread_id) return threadLink(need);
   if (need.work) return link("See the work", {view: "work", room: need.room_id});
   if (need.fellow_id) return link("See the seats", {view: "seats"});
   return (need.at || need.limit) && link("Review", {view: "review"});
 }
 
-function needItem(need, seats) {
+function needItem(need) {
   const waited = secondsWaited(need);
-  const seat = need.kind.endsWith("_seat") && seats.find(each => each.fellow_id === need.fellow_id);
-  const subject = need.name ?? need.ask_id ?? need.message_id ?? need.fellow_id ?? need.limit;
-  const key = [need.kind, need.room_id, need.work, subject, need.report_id, need.proposal_id];
-  const when = need.next_at ? ` ${relative(need.next_at)}` : "";
-  return item(key.join(),
-    row(chip(needLabel(need), "warn"), el("h3", needHeadline(need))),
+  const subject = need.name ?? need.ask_id ?? need.message_id ?? need.fellow_id;
+  const headline = need.work ? [`The ${need.work} `, named(subject)] : need.text;
+  return item(`${need.kind} ${subject}`, [chip(labelOf(need.kind), "warn"), el("h3", headline)],
     quote(need.detail),
+    need.message !== need.detail && captioned("The whole message", need.message),
     need.default && el("p", "Its default: ", named(need.default)),
-    need.settle && command(need),
+    need.settle && settlingCommand(need),
     row(
       facts(need.room_id,
         waited !== null && `waiting for ${duration(waited)}`,
-        seat && lastWrite(seat),
         holders(need),
         need.offered_to && `offered to ${need.offered_to}`,
-        need.next && `next, ${need.next}${when}`),
+        need.next && `next, ${need.next} ${need.next_at ? relative(need.next_at) : ""}`),
       needLink(need)));
 }
 
-// The kinds are counted first, so that none is out of sight below the list's cut.
-function needsPanel({attention: needs, seats}) {
-  if (!needs.length) return panel("Needs you", empty("Nothing needs you."));
-  const kinds = [...Map.groupBy(needs, needLabel)].map(([label, all]) => `${label}: ${all.length}`);
-  return panel("Needs you", needs.length > FEW && facts(...kinds),
-    some("needs", needs, FEW, need => needItem(need, seats)));
-}
-
-const COMMISSION_CHIPS = {
-  open: ["nobody has it", "warn"],
-  held: ["under way", "busy"],
-  waiting: ["under way", "busy"],
-  delivered: ["delivered", "good"],
-  closed: ["closed"],
-};
-
 function commissionItem(commission) {
-  const {tasks, holder} = commission;
-  const total = tasks ? taskCount(tasks) : 0;
+  const {holder, delivery} = commission;
+  const isUnderWay = ["held", "waiting"].includes(commission.state);
+  const isUnchecked = commission.state === "delivered" && !commission.verdicts.at(-1)?.accept;
   return item(commission.thread_id,
-    row(chip(...COMMISSION_CHIPS[commission.state]),
-      facts(`from ${commission.from}`, holder && `with ${holder}`,
-        total && `${tasks.done} of ${counted(total, "task")} done`),
-      threadLink(`Thread ${commission.thread_id}`, commission)),
-    quote(commission.text),
-    total && progressMeter(tasks));
+    [
+      isUnderWay ? chip("under way", "busy") : stateChip(commission.state),
+      isUnchecked && chip("not checked"),
+      facts(holder && `with ${holder}`, ...amounts(commission.spent).map(amountText)),
+      threadLink(commission),
+    ],
+    delivery && captioned(`${delivery.sender} handed in, ${relative(delivery.at)}`, delivery.text),
+    lastVerdict(commission),
+    captioned(`${commission.from} asked for`, commission.text),
+    progress([commission.tasks]).nodes);
 }
 
 function tile(title, tone, figure, ...children) {
-  return el(`div.tile.${tone}`, el("small", title), el("strong", figure), children);
+  return el(`div.panel.tile.${tone}`, facts(title), el("strong", figure), children);
 }
 
-function needsTile({attention}) {
-  if (!attention.length) return tile("Needs you", "good", "Nothing");
-  const longest = Math.max(...attention.map(secondsWaited));
-  return tile("Needs you", "warn", number(attention.length),
+function needsTile(needs) {
+  if (!needs.length) return tile("Needs you", "good", "Nothing");
+  const longest = Math.max(...needs.map(secondsWaited));
+  return tile("Needs you", "warn", number(needs.length),
     facts(longest && `oldest ${duration(longest)}`));
 }
 
-function progressTile({rooms}) {
-  const boards = rooms.filter(room => !room.closed).map(room => room.board_counts);
-  const totals = COLUMNS.map(({name}) => [name, sum(boards.map(board => board[name]))]);
-  const counts = Object.fromEntries(totals);
-  const total = taskCount(counts);
-  if (!total) return tile("Done", "plain", "No tasks");
-  return tile("Done", "plain", `${Math.floor(100 * counts.done / total)}%`,
-    facts(`${number(counts.done)} of ${counted(total, "task")}`), progressMeter(counts));
+function progressTile({rooms, commissions}) {
+  const tasks = progress(rooms.filter(room => !room.closed).map(room => room.board_counts));
+  if (tasks) return tile("Done", "plain", tasks.share, tasks.nodes);
+  const delivered = commissions.filter(commission => commission.state === "delivered");
+  return tile("Delivered", "plain", `${delivered.length} of ${commissions.length}`);
 }
 
-function spendingTile({seats, fleet_budget}) {
-  const [first] = amounts(seats, fleet_budget);
+function spendingTile({spent, fleet_budget}) {
+  const [first, ...others] = amounts(spent, fleet_budget);
   if (!first) return tile("Spent", "plain", "No data", facts("no driver reports it"));
-  return tile("Spent", "plain", first.spent, facts(first.rest), first.bar);
+  return tile("Spent", "plain", first.figure, facts(first.rest), first.bar,
+    facts(...others.map(amountText)));
 }
 
 function seatLine(seat) {
-  const [task] = seat.working_on;
-  return el("article.seat", {"data-key": seat.fellow_id},
-    row(el("b", seat.fellow_id), seatChip(seat),
-      el("small.end", task ? named(task) : lastWrite(seat))));
+  return item(seat.fellow_id, [el("b", seat.fellow_id), seatHead(seat)],
+    facts(names("on ", seat.working_on)));
 }
 
-function drawNow({hub}) {
-  const hasSpending = amounts(hub.seats, hub.fleet_budget).length;
+function drawNow() {
+  const {hub} = state;
   return [
-    el("div.tiles", needsTile(hub), progressTile(hub), spendingTile(hub)),
+    el("div.columns", needsTile(hub.attention), progressTile(hub), spendingTile(hub)),
     split([
-      needsPanel(hub),
+      hub.attention.length && panel("Needs you", hub.attention.map(needItem)),
       listPanel("Commissions", hub.commissions, commissionItem,
         "None yet. An operator's message that addresses nobody is a commission."),
-    ], [
-      hasSpending && panel("Spending", spending(hub.seats, hub.fleet_budget)),
-      panel("Seats", hub.seats.length ? hub.seats.map(seatLine) : empty(NO_SEATS)),
-    ]),
+    ], panel("Seats", hub.seats.length ? hub.seats.map(seatLine) : facts(NO_SEATS))),
   ];
 }
 
 // ---- Work ----
 
-const PHONE_PIXELS = 576;
+const COLUMNS = [
+  ["waiting", "Waiting", "plain"],
+  ["ready", "Ready", "plain"],
+  ["under_way", "Under way", "busy"],
+  ["done", "Done", "good"],
+  ["cancelled", "Cancelled", "plain"],
+];
+const WIDE_PIXELS = 992; // below this, the columns are stacked
 
-// A task that needs the owner stands out from its column.
-function taskTone(task, column, hub) {
-  const needs = hub.attention.filter(need => ["claim", "task"].includes(need.work));
-  const isNeed = needs.some(need => need.room_id === task.room_id && need.name === task.name);
-  return isNeed ? "warn" : column.tone;
+// The hub's lists go by prerequisites alone, and its last one holds all work that is over.
+function columnOf(task, list) {
+  if (list === "done") return task.status === "done" ? list : "cancelled";
+  return task.paths_held_by?.length || task.state === "halted" ? "waiting" : list;
 }
 
 function taskCard(task, tone) {
   const isOver = task.state === "settled";
-  const awaited = (task.waits_for ?? []).map(ref => named(ref.replace(/^claim:/, "")));
+  const isJudged = ["checking", "halted"].includes(task.state);
+  const isNeed = state.hub.attention.some(need => ["claim", "task"].includes(need.work)
+    && need.room_id === task.room_id && need.name === task.name);
   const hasChangedHands = task.held_by.some(held => held.dropped || held.fellow_id !== task.owner);
-  return el(`article.card.${tone}`, {"data-key": task.name},
-    row(el("h4", named(task.name)), task.status === "cancelled" && chip("cancelled")),
-    quote(isOver ? task.result : task.next_step),
+  return el(`article.card.${isNeed ? "warn" : tone}`, {"data-key": task.name},
+    row(el("h4", named(task.name)), isJudged && stateChip(task.state)),
+    quote(isOver || isJudged ? task.result : task.next_step),
     facts(
       task.owner && el("b", task.owner),
-      task.took_seconds !== null && `took ${duration(task.took_seconds)}`,
+      isOver && task.took_seconds !== null && `took ${duration(task.took_seconds)}`,
       task.waited_seconds >= 60 && `still for ${duration(task.waited_seconds)}`,
       task.expires_at && `passes on ${relative(task.expires_at)}`,
       !isOver && task.deputy && `deputy ${task.deputy}`,
       task.offered_to && `offered to ${task.offered_to}`,
-      task.priority && `priority ${task.priority}`),
-    facts(awaited.length && ["waits for ", joined(awaited, " ")]),
-    facts(!isOver && task.paths.length && ["on ", joined(task.paths.map(named), " ")]),
-    facts(hasChangedHands && holders(task)));
+      task.priority && `priority ${task.priority}`,
+      names("waits for ", task.waits_for?.map(withoutKind)),
+      !isOver && names("on ", task.paths),
+      !isOver && names("its paths are held by ", task.paths_held_by),
+      hasChangedHands && holders(task)),
+    lastVerdict(task));
 }
 
-function mosaic(digest, hub) {
-  return el("div.mosaic", COLUMNS.map(column =>
-    digest.board[column.name].map(task => el(`span.${taskTone(task, column, hub)}`))));
-}
-
-function boardColumn(column, digest, hub) {
-  const {name, title, tone} = column;
-  const tasks = digest.board[name];
-  const count = digest.board_counts[name];
-  const few = innerWidth < PHONE_PIXELS ? 2 : 4; // on a phone the columns are stacked
-  const everyTask = {view: "records", room: digest.room_id, prefix: "claim:"};
-  return el(`div.column.${tone}`, {"data-key": name},
-    el("h3.dot", `${title} `, el("small", number(count))),
-    some(name, tasks, few, task => taskCard(task, taskTone(task, column, hub))),
-    count > tasks.length && link(`Only ${tasks.length} are here. See all`, everyTask));
+function boardColumn([name, title, tone], {board, board_counts, room_id}) {
+  const tasks = Object.keys(board).flatMap(list =>
+    board[list].filter(task => columnOf(task, list) === name));
+  if (!board[name] && !tasks.length) return null;
+  const listed = name === "done" ? tasks : board[name];
+  const unlisted = listed ? board_counts[name] - listed.length : 0;
+  const everyTask = {view: "records", room: room_id, prefix: "claim:"};
+  return el("div.stack.column", {"data-key": name},
+    el("h3", `${title} `, facts(number(tasks.length + unlisted))),
+    some(name, tasks, innerWidth > WIDE_PIXELS ? 4 : 2, task => taskCard(task, tone)),
+    unlisted > 0 && link(`Only ${tasks.length} are here. See all`, everyTask));
 }
 
 function phaseItem(phase) {
-  return item(phase.track,
-    row(named(phase.track), "is at", named(phase.current),
-      chip(phase.status, phase.status === "open" ? "busy" : "good")),
+  return item(phase.track, [named(phase.track), "is at", named(phase.current), chip(phase.status)],
     quote(phase.note),
     facts(`steward ${phase.steward ?? "wanted"}`, phase.next && ["next ", named(phase.next)]));
 }
 
 function askItem(ask) {
   return item(`${ask.ask_id} ${ask.to}`,
-    row(el("h3", `${ask.from} asks ${ask.to === "*" ? "the room" : ask.to}`),
-      ask.overdue && chip("overdue", "warn"), ask.private && chip("private"),
+    [
+      el("h3", `${ask.from} asks ${ask.to === "*" ? "the room" : ask.to}`),
+      ask.overdue && chip("overdue", "warn"),
+      ask.private && chip("private"),
       facts(`waiting for ${duration(ask.waited_seconds)}`),
-      threadLink(`Thread ${ask.thread_id}`, ask)),
+      threadLink(ask),
+    ],
     quote(ask.text));
 }
 
 function fixItem(fix) {
-  return item(fix.name,
-    row(named(fix.name), "in", named(fix.path)),
+  return item(fix.name, [named(fix.name), "in", named(fix.path)],
     quote(fix.what),
-    fix.present && [facts("The fixed file holds"), quote(fix.present)],
-    fix.absent && [facts("The fixed file lacks"), quote(fix.absent)],
+    captioned("The fixed file holds", fix.present),
+    captioned("The fixed file lacks", fix.absent),
     facts(`raised by ${fix.raised_by}`, !(fix.present || fix.absent) && "no test", holders(fix)));
 }
 
 function voteOption(vote, option) {
-  if (!vote.closed) return el("p", named(option));
+  if (!vote.closed) return row(named(option));
   const voters = Object.keys(vote.roll_call).filter(voter => vote.roll_call[voter] === option);
-  const hasWon = option === vote.winner;
-  return [
-    row(named(option), hasWon && chip("winner", "good"),
-      facts(counted(voters.length, "vote"), voters.join(", "))),
-    meter([[hasWon ? "good" : "plain", voters.length]], vote.voters),
-  ];
+  return row(named(option), option === vote.winner && chip("winner", "good"),
+    facts(counted(voters.length, "vote"), voters.join(", ")));
 }
 
 function voteItem(vote) {
   return item(vote.vote_id,
+    facts(vote.vote_id, `chair ${vote.chair}`, `${vote.ballots_counted} of ${vote.voters} voted`),
     quote(vote.topic),
     vote.options.map(option => voteOption(vote, option)),
-    facts(vote.vote_id, `chair ${vote.chair}`, `${vote.ballots_counted} of ${vote.voters} voted`,
-      !vote.closed && `sealed; closes ${relative(vote.closes_at)}`,
+    facts(!vote.closed && `sealed; closes ${relative(vote.closes_at)}`,
       vote.closed && !vote.winner && "no winner",
       vote.closed_early && "closed early",
-      vote.outstanding.length && `no ballot from ${vote.outstanding.join(", ")}`));
+      names("no ballot from ", vote.outstanding)));
 }
 
 function recordItem({key, value, version, updated_by, updated_at}) {
-  return item(key,
-    row(named(key), facts(updated_by, relative(updated_at), `version ${version}`)),
-    quote(typeof value === "string" ? value : JSON.stringify(value, null, 2)));
+  return item(key, [named(key), facts(updated_by, relative(updated_at), `version ${version}`)],
+    quote(asText(value)));
 }
 
-function drawWork({hub, data: digest, place: {room}}) {
+function drawWork(digest, {room}) {
   return [
-    panel("The plan", mosaic(digest, hub),
-      el("div.board", COLUMNS.map(column => boardColumn(column, digest, hub)))),
+    panel("The plan", progress([digest.board_counts]).nodes,
+      el("div.columns.board", COLUMNS.map(column => boardColumn(column, digest)))),
     split([
       listPanel("Open asks", digest.open_asks, askItem, "No ask is open."),
       listPanel("Queued fixes", digest.fixes, fixItem),
@@ -9632,165 +9560,167 @@ function drawWork({hub, data: digest, place: {room}}) {
       listPanel("Votes", digest.votes, voteItem),
     ]),
     row(choice("All stored rows", {view: "records", room}),
-      choice("All results of votes", {view: "talk", room, query: "Result of vote Ballots:"})),
+      choice("All results of votes", {view: "talk", room, query: "Result of vote", votes: true})),
   ];
 }
 
-function drawRecords({data, place}) {
-  return el("div.narrow", panel("Stored rows",
-    data.rows.length ? data.rows.map(recordItem) : empty("Nothing is stored here."),
-    data.more_after && link("Next page", {...place, after: data.more_after})));
-}
+const drawRecords = data => pagePanel("Stored rows", data.rows.map(recordItem), data.more_after);
 
 // ---- Timeline ----
 
 const RANGES = [["Fit"], ["1 h", "3600"], ["6 h", "21600"], ["Day", "86400"], ["Week", "604800"]];
-const TICK_MINUTES = [1, 2, 5, 10, 15, 30, 60, 120, 240, 720, 1440];
-const SPELL_TONES = {held: "busy", waiting: "faint", dropped: "bad", open: "warn"};
-const SHORTEST_SCALE_MS = 600000;
+const SPELL_STATES = ["held", "waiting", "open", "dropped"];
+const MOST_LANE_ROWS = 4;
+const SHORTEST_SCALE_MS = 60000;
 
 async function readTimeline({room, seconds}) {
-  const [timeline, scorecard] = await Promise.all([
-    read("timeline", {room_id: room, seconds}),
-    read("scorecard", {room_id: room}),
-  ]);
-  return {timeline, scorecard};
+  const timeline = await read("timeline", {room_id: room, seconds});
+  return {...timeline, scorecard: await read("scorecard", {room_id: room})};
 }
 
 // With no range chosen, the scale fits the work of the last day.
-function scaleOf({spells, now}, seconds) {
+function scaleOf({spells, stops, now}, seconds) {
   const end = Date.parse(now);
   const sinceFirst = end - Date.parse(spells[0]?.began_at ?? now);
   const fitted = Math.min(Math.max(sinceFirst, SHORTEST_SCALE_MS), 86400000);
   const length = seconds ? 1000 * seconds : fitted;
-  return {start: end - length, end, length};
+  return {start: end - length, length, stops: stops.map(stop => timed(stop, now))};
 }
 
-function ticks(scale, hasLabels) {
-  const minutes = TICK_MINUTES.find(each => scale.length / each <= 7 * 60000);
-  if (!minutes) return [];
-  const step = 60000 * minutes;
-  const zone = 60000 * new Date(scale.start).getTimezoneOffset();
-  const marks = [];
-  for (let at = Math.ceil((scale.start - zone) / step) * step + zone; at < scale.end; at += step) {
-    const share = (at - scale.start) / scale.length;
-    const label = hasLabels && share < 0.8 && (minutes < 1440 ? clockTime(at) : day(at));
-    marks.push(el("small.tick", {style: `left: ${100 * share}%`}, label));
-  }
-  return marks;
+function timed(span, now) {
+  return {...span, began: Date.parse(span.began_at), ended: Date.parse(span.ended_at ?? now)};
 }
 
-function timed(spell, scale) {
-  return {
-    ...spell,
-    began: Date.parse(spell.began_at),
-    ended: spell.ended_at ? Date.parse(spell.ended_at) : scale.end,
-    state: spell.dropped ? "dropped" : spell.state,
-    name: spell.ref.replace(/^(claim|phase|fix):/, ""),
-  };
-}
-
-// Spells that overlap go on separate rows of their lane.
+// Spells that overlap go on separate rows of their lane. The last row takes all that remain.
 function packed(spells) {
   const rows = [];
   for (const spell of spells) {
-    const free = rows.find(each => each.at(-1).ended <= spell.began);
+    const free = rows.find(each => each.at(-1).ended <= spell.began) ?? rows[MOST_LANE_ROWS - 1];
     if (free) free.push(spell);
     else rows.push([spell]);
   }
   return rows;
 }
 
-function spellBar(spell, scale) {
-  const left = 100 * Math.max(spell.began - scale.start, 0) / scale.length;
-  const width = 100 * (spell.ended - scale.start) / scale.length - left;
-  const style = `left: ${left}%; width: calc(${width}% - 1px)`;
-  return el(`span.spell.${SPELL_TONES[spell.state]}`, {style}, width > 5 && spell.name);
+function timeBar(classes, {began, ended}, {start, length}, label) {
+  const left = 100 * Math.max(began - start, 0) / length;
+  const width = 100 * (ended - start) / length - left;
+  return el(`span.${classes}`, {style: `left: ${left}%; width: ${width}%`}, width > 5 && label);
 }
 
-function spellLine(spell) {
-  return row(chip(spell.state, spell.dropped ? "bad" : "plain"), named(spell.name),
-    facts(spell.kind, dateTime(spell.began), duration((spell.ended - spell.began) / 1000)));
+// Its length leaves out the times in which the hub stood still.
+function spellLine(spell, stops) {
+  const {began, ended} = spell;
+  const lost = stops.map(stop =>
+    Math.max(Math.min(stop.ended, ended) - Math.max(stop.began, began), 0));
+  return row(stateChip(spell.state), named(spell.name),
+    facts(spell.kind, dateTime(began), duration((ended - began - sum(lost)) / 1000)));
 }
 
 function lane(seat, spells, scale) {
   const key = `lane ${seat}`;
   const isOpen = state.opened.get(key);
-  const name = opener(key, seat ?? "(nobody)", isOpen ? 0 : 1);
-  const bars = packed(spells).map(each => el("div.spells", each.map(one => spellBar(one, scale))));
+  const spellBar = spell => timeBar(`spell.${toneOf(spell.state)}`, spell, scale, spell.name);
   return [
     el("article.lane", {"data-key": key},
-      name, el("div.track", {"aria-hidden": true}, ticks(scale), bars)),
-    isOpen && el("div.stack", {"data-key": key},
-      spells.length ? spells.map(spellLine) : empty("Nothing in this time.")),
+      toggle(key, seat ?? "(nobody)", isOpen ? 0 : 1),
+      el("div.track", {"aria-hidden": true},
+        packed(spells).map(each => el("div.spells", each.map(spellBar))),
+        scale.stops.map(stop => timeBar("stop", stop, scale)))),
+    isOpen && item(`${key} list`, facts(counted(spells.length, "spell")),
+      spells.map(spell => spellLine(spell, scale.stops))),
   ];
-}
-
-function scoreLine(label, value) {
-  return row(el("span", label), el("b.end", value));
 }
 
 function scorecardPanel(score) {
   const wait = seconds => seconds === null ? "none yet" : duration(seconds);
   const voters = sum(score.votes.map(vote => vote.voters));
   const ballots = sum(score.votes.map(vote => vote.ballots_counted));
+  const line = (label, value) => row(label, el("b.end", String(value)));
   return panel("Scorecard",
-    scoreLine("Longest stall", duration(score.longest_stall_seconds)),
-    score.dropped_by.map(each => scoreLine(`Dropped by ${each.fellow_id}`, number(each.pieces))),
-    scoreLine("Asks answered", `${score.asks_answered} of ${score.asks}`),
-    scoreLine("Asks declined", number(score.asks_declined)),
-    scoreLine("Operators' asks open", number(score.operator_asks_open)),
-    scoreLine("Median wait for an answer", wait(score.wait_median_seconds)),
-    scoreLine("Nine in ten within", wait(score.wait_p90_seconds)),
-    scoreLine("Turnout in votes", voters ? percent(ballots / voters) : "none yet"),
-    scoreLine("Messages", number(score.messages)),
-    scoreLine("Mere acknowledgements", percent(score.acknowledgement_share)),
-    scoreLine("Notices among events", percent(score.notice_share)));
+    line("Longest stall", duration(score.longest_stall_seconds)),
+    score.dropped_by.map(each => line(`Dropped by ${each.fellow_id}`, each.pieces)),
+    line("Asks answered", `${score.asks_answered} of ${score.asks}`),
+    line("Asks declined", score.asks_declined),
+    line("Operators' asks open", score.operator_asks_open),
+    line("Median wait for an answer", wait(score.wait_median_seconds)),
+    line("Nine in ten within", wait(score.wait_p90_seconds)),
+    line("Turnout in votes", voters ? percent(ballots / voters) : "none yet"),
+    line("Messages", number(score.messages)),
+    line("Mere acknowledgements", percent(score.acknowledgement_share)),
+    line("Notices among events", percent(score.notice_share)));
 }
 
-function drawTimeline({hub, place, data: {timeline, scorecard}}) {
+function drawTimeline(timeline, place) {
   const scale = scaleOf(timeline, place.seconds);
-  const spells = timeline.spells.map(spell => timed(spell, scale));
-  const members = hub.seats.filter(seat => !seat.operator && seat.rooms.includes(place.room));
-  const names = [...members, ...spells].map(each => each.fellow_id).filter(Boolean);
-  const lanes = [...new Set(names.sort()), null].map(seat =>
-    lane(seat, spells.filter(spell => spell.fellow_id === seat), scale));
-  const ranges = RANGES.map(([label, seconds]) =>
-    choice(label, {...place, seconds}, place.seconds === seconds));
-  const legend = Object.entries(SPELL_TONES).map(([name, tone]) => el(`small.dot.${tone}`, name));
+  const spells = timeline.spells.map(spell => ({
+    ...timed(spell, timeline.now),
+    state: spell.dropped ? "dropped" : spell.state,
+    name: withoutKind(spell.ref),
+  }));
+  const members = state.hub.seats.filter(seat => !seat.operator && seat.rooms.includes(place.room));
+  const seats = [...members, ...spells].map(each => each.fellow_id).filter(Boolean);
+  const times = [0, 1, 2, 3].map(quarter =>
+    facts(dateTime(scale.start + quarter * scale.length / 4)));
   return split(
     panel("Who held what",
-      row(ranges, el("span.row.end", legend)),
-      timeline.cut && empty("The oldest work is left out. A shorter range shows all of its own."),
-      el("div.lanes", el("div.lane", facts("Seat"), el("div.track", ticks(scale, true))), lanes)),
-    scorecardPanel(scorecard));
+      row(RANGES.map(([label, seconds]) =>
+        choice(label, {...place, seconds}, place.seconds === seconds))),
+      row(SPELL_STATES.map(stateChip), chip("hub paused, full or down", "plain.stop")),
+      facts(timeline.cut && "The oldest work is left out. A shorter range shows all of its own."),
+      el("div.lane", facts("Seat"), el("div.columns.scale", times)),
+      [...new Set(seats.sort()), null].map(seat =>
+        lane(seat, spells.filter(spell => spell.fellow_id === seat), scale))),
+    scorecardPanel(timeline.scorecard));
 }
 
 // ---- Talk ----
 
 const MESSAGE_REFS = ["answers", "declines", "withdraws", "consumes", "resolves"];
+const MOST_MESSAGE_PAGES = 10;
+const NEIGHBOURS = 2; // on each side of a message that is shown among them
+
+const isVoteResult = message => message.sender === "hub" && message.data.result;
 
 // The oldest message on the page, if the reader is among them: new ones must not push it off.
 function messageToKeep() {
   const isReading = state.shown?.address === location.hash && landmarks().length;
-  return isReading ? state.shown.data.messages?.[0]?.message_id : null;
+  return isReading ? state.shown.data.events?.[0]?.message_id : null;
 }
 
-async function readMessages({room, thread, query, before}) {
+async function readAround(room_id, before) {
+  const past = await read("transcript", {room_id, before, limit: NEIGHBOURS});
+  const rest = await read("transcript", {room_id, cursor: past.next_cursor, limit: NEIGHBOURS + 1});
+  return {
+    events: [...past.events, ...rest.events],
+    withheld: [...past.withheld, ...rest.withheld],
+    earlier: past.earlier,
+  };
+}
+
+async function readMessages({room, thread, query, votes, before, around}) {
+  if (around) return readAround(room, around);
   const operation = query ? "search" : "transcript";
   const fields = query ? {query} : {thread_id: thread, tail: true};
   const keep = messageToKeep();
-  const found = {messages: [], withheld: [], earlier: before};
+  const found = {events: [], withheld: [], earlier: before};
   for (let pages = 0; pages < MOST_MESSAGE_PAGES; pages++) {
     const page = await read(operation, {...fields, room_id: room, before: found.earlier});
     const start = page.events.findIndex(message => message.message_id === keep);
-    found.messages.unshift(...page.events.slice(Math.max(start, 0)));
+    found.events.unshift(...page.events.slice(Math.max(start, 0)));
     found.withheld.push(...page.withheld);
     found.earlier = start > 0 ? keep : page.earlier;
-    const wantsMore = keep ? start < 0 : thread;
+    const wantsMore = keep ? start < 0 : thread || votes;
     if (!wantsMore || !found.earlier) break;
   }
   return found;
+}
+
+// A little before the query's first word, on its line.
+function startOfHit(text, query = "") {
+  const [word] = query.toLowerCase().trim().split(" ");
+  const hit = Math.max(text.toLowerCase().indexOf(word), 0);
+  return text.slice(0, hit).search(/.{0,80}$/u);
 }
 
 function askInMessage(ask, message) {
@@ -9801,20 +9731,25 @@ function askInMessage(ask, message) {
   ];
 }
 
-function messageItem(message, {data, place}) {
-  const {message_id, thread_id, audience, reply_to} = message;
-  const refs = MESSAGE_REFS.filter(name => message.data[name]?.length);
+function messageItem(message, withheld, {room, thread, query, around}) {
+  const {message_id, text, data, audience, reply_to} = message;
   return item(message_id,
-    row(el("h3", message.sender), facts(message_id, dateTime(message.at)),
+    [
+      el("h3", message.sender),
+      facts(message_id, dateTime(message.at)),
+      message_id === around && chip("found", "busy"),
+      isVoteResult(message) && chip("result of a vote", "good"),
       audience && chip(`private: ${audience.join(", ")}`, "warn"),
-      data.withheld.includes(message_id) && chip("withheld from seats", "bad"),
-      !place.thread && threadLink(`Thread ${thread_id}`, message)),
-    quote(message.text),
-    message.data.asks?.map(ask => askInMessage(ask, message)),
+      withheld.includes(message_id) && chip("withheld from seats", "bad"),
+      query && link("In context", {view: "talk", room, around: message_id}),
+      !(query || thread) && threadLink(message),
+    ],
+    quote(text, startOfHit(text, query)),
+    data.asks?.map(ask => askInMessage(ask, message)),
     facts(reply_to && `replies to ${reply_to}`,
-      message.mentions.length && `mentions ${message.mentions.join(", ")}`,
-      ...refs.map(name => `${name} ${message.data[name].join(", ")}`),
-      message.source_refs.length && ["cites ", joined(message.source_refs.map(named), " ")]));
+      names("mentions ", message.mentions),
+      ...MESSAGE_REFS.map(name => names(`${name} `, data[name])),
+      names("cites ", message.source_refs)));
 }
 
 function talkTitle({thread, query}) {
@@ -9822,26 +9757,30 @@ function talkTitle({thread, query}) {
   return thread ? `Thread ${thread}` : "Messages, newest first";
 }
 
-function drawTalk(shown) {
-  const {data, place} = shown;
-  const wholeRoom = {view: "talk", room: place.room};
-  const messages = data.messages.map(message => messageItem(message, shown));
-  const earlier = data.earlier && link("Earlier messages", {...place, before: data.earlier});
-  const box = {type: "search", name: "query", value: place.query, maxlength: 200};
+function drawTalk({events, withheld, earlier}, place) {
+  const {room, thread, query, votes, before, around} = place;
+  const wholeRoom = {view: "talk", room};
+  const messages = (votes ? events.filter(isVoteResult) : events)
+    .map(message => messageItem(message, withheld, place));
+  const goBack = earlier && link("Earlier messages", {...place, around: null, before: earlier});
+  const box = {type: "search", name: "query", value: query, maxlength: 200};
   return el("div.stack.narrow",
     addressForm(wholeRoom,
       el("input", {...box, "aria-label": "Words to find", placeholder: "Words to find"}),
       el("button", "Search")),
     panel(talkTitle(place),
-      (place.thread || place.query || place.before) && link("Latest messages", wholeRoom),
-      !messages.length && empty("No messages."),
-      place.thread ? [earlier, messages] : [messages.reverse(), earlier]));
+      (thread || query || before || around) && link("Latest messages", wholeRoom),
+      !messages.length && facts("No messages."),
+      thread ? [goBack, messages] : [messages.reverse(), goBack]));
 }
 
 // ---- Files ----
 
 const DIFF_TONES = {"+": "good", "-": "bad"};
 const VERSIONS_BEFORE = 100; // a page of versions starts so far before the one that is read
+const RIGHT_TO_LEFT =
+  "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}";
+const PHRASE = new RegExp(`((?:[${RIGHT_TO_LEFT}][ \\u200c]*)+)`, "u");
 
 async function readFiles({room, path, version, from, after}) {
   if (!path) return read("files", {room_id: room, after});
@@ -9855,40 +9794,35 @@ function versionFacts(file) {
     `+${file.lines_added} -${file.lines_removed}`);
 }
 
-function fileItem(file, room) {
+function versionItem(file, label) {
   const {path, version} = file;
-  return item(path,
-    row(link(named(path), {view: "files", room, path, version}), chip(`version ${version}`),
-      versionFacts(file)),
-    quote(file.summary));
-}
-
-function versionItem(file, room) {
-  const place = {view: "files", room, path: file.path, version: file.version};
-  return item(file.version,
-    row(link(`Version ${file.version}`, place),
-      link("Changes", {...place, from: file.version - 1})),
+  const place = {view: "files", room: state.shown.place.room, path, version};
+  return item(`${path} ${version}`,
+    [link(label, place), link(`Changes in version ${version}`, {...place, from: version - 1})],
     versionFacts(file),
     quote(file.summary));
 }
 
-function textLine(line, index) {
-  return el("div.line", el("span", String(index + 1)), el("span", line.replace(/\r$/, "")));
+// The margin is a column of its own, which no text can imitate. A right-to-left phrase is
+// isolated, so that it cannot move what stands around it.
+function fileLine(margin, text, tone = "plain") {
+  const pieces = text.split(PHRASE).map((piece, index) =>
+    index % 2 ? el("span", {dir: "ltr"}, piece) : piece);
+  return el(`div.line.${tone}`, el("span", margin), el("span", pieces));
 }
 
-// The sign has a column of its own, where no text can imitate it.
+const textLine = (line, index) => fileLine(String(index + 1), line.replace(/\r$/, ""));
+
 function diffLine(line) {
-  const sign = line[0];
   const [, start] = line.match(/^@@ \S+ \+(\d+)/) ?? [];
-  if (start) return el("div.line.busy", el("span", "@"), el("span", `line ${start}`));
-  const tone = DIFF_TONES[sign] ?? "plain";
-  return el(`div.line.${tone}`, el("span", sign), el("span", line.slice(1)));
+  if (start) return fileLine("@", `line ${start}`, "busy");
+  return fileLine(line[0], line.slice(1), DIFF_TONES[line[0]]);
 }
 
 function fileLines(file) {
   const isDiff = "diff" in file;
   const text = isDiff ? file.diff : file.text;
-  if (!text) return empty(isDiff ? "The two versions are the same." : "The file is empty.");
+  if (!text) return facts(isDiff ? "The two versions are the same." : "The file is empty.");
   const lines = text.replace(/\n$/, "").split("\n").slice(isDiff ? 2 : 0);
   const [drawn, more] = some(location.hash, lines, 500, isDiff ? diffLine : textLine);
   return [el("div.lines", drawn), more];
@@ -9898,7 +9832,7 @@ function versionInput(label, name, value) {
   return el("label.row", label, el("input", {type: "number", min: "0", name, value}));
 }
 
-function drawFile({data: {file, versions, more_after}, place: {room, path, from}}) {
+function drawFile({file, versions, more_after}, {room, path, from}) {
   const title = from ? `From version ${from} to ${file.version}` : `Version ${file.version}`;
   const isOutdated = versions.at(-1).version > file.version;
   const thisFile = {view: "files", room, path};
@@ -9912,49 +9846,43 @@ function drawFile({data: {file, versions, more_after}, place: {room, path, from}
     [
       panel("Compare", addressForm(thisFile, versionInput("From", "from", from),
         versionInput("to", "version", file.version), el("button", "Show"))),
-      listPanel("Versions", versions.toReversed(), each => versionItem(each, room)),
+      listPanel("Versions", versions.toReversed(), each =>
+        versionItem(each, `Version ${each.version}`)),
       more_after && link("Later versions", {...thisFile, version: more_after}),
       first > 1 && link("Earlier versions", {...thisFile, version: first}),
     ]);
 }
 
-function drawFiles(shown) {
-  const {data, place} = shown;
-  if (place.path) return drawFile(shown);
-  return el("div.narrow", panel("Files",
-    data.files.map(file => fileItem(file, place.room)),
-    !data.files.length && empty("No seat has shared a file here."),
-    data.more_after && link("Next page", {...place, after: data.more_after})));
+function drawFiles(data, place) {
+  if (place.path) return drawFile(data, place);
+  const files = data.files.map(file => versionItem(file, named(file.path)));
+  return pagePanel("Files", files, data.more_after);
 }
 
 // ---- Seats ----
 
 function seatCard(seat) {
   const {fellow_id} = seat;
-  const revoke = {
-    operation: "revoke",
-    fields: {fellow_id},
-    question: `Revoke the lease of ${fellow_id}? Its work passes on.`,
-    done: `The lease of ${fellow_id} is revoked.`,
-  };
   return el("article.panel", {"data-key": fellow_id},
-    row(el("h2", fellow_id), seatChip(seat), el("small.end", lastWrite(seat))),
+    row(el("h2", fellow_id), seatHead(seat)),
+    seat.state === "silent" && el("p", "It let a deadline pass, and has written nothing since."),
+    seat.state === "paused" && !seat.paused && el("p", "The whole hub is paused."),
     quote(seat.detail),
-    seat.silent && el("p", "It let a deadline pass, and has written nothing since."),
-    seat.working_on.length && el("p", "On ", joined(seat.working_on.map(named), " ")),
-    spending([seat], seat.budget),
-    facts(!seat.operator && seat.presence === "offline" && "not polling",
+    captioned("Its role", seat.role),
+    amounts(seat.spent, seat.budget).map(amount => [facts(amountText(amount)), amount.bar]),
+    facts(names("on ", seat.working_on),
       seat.owed && `owes ${seat.owed}`,
-      `in ${seat.rooms.join(", ")}`,
+      names("in ", seat.rooms),
       `lease to ${dateTime(seat.lease_expires_at)}`,
-      !seat.operator && seat.powers.length && `powers: ${seat.powers.join(", ")}`),
-    facts(seat.interests.length && joined(seat.interests.map(named), " ")),
-    row(pauseButton(seat.paused, fellow_id), actionButton("Revoke", revoke, "bad")));
+      !seat.operator && names("powers ", seat.powers),
+      names("interests ", seat.interests)),
+    row(pauseButton(seat.paused, fellow_id),
+      actionButton("Revoke", `${fellow_id}, and pass its work on`, "revoke", {fellow_id})));
 }
 
-function drawSeats({hub}) {
-  if (!hub.seats.length) return panel("Seats", empty(NO_SEATS));
-  return el("div.grid", hub.seats.map(seatCard));
+function drawSeats() {
+  const {seats} = state.hub;
+  return seats.length ? el("div.grid", seats.map(seatCard)) : panel("Seats", facts(NO_SEATS));
 }
 
 // ---- Review ----
@@ -9964,56 +9892,46 @@ async function readReview({before}) {
   return Object.assign(...replies);
 }
 
-function decisionButton(label, fields, what, tone) {
-  const decision = label.toLowerCase();
-  return actionButton(label, {
-    operation: "review",
-    fields: {...fields, decision},
-    question: `${label} ${what}?`,
-    done: `Done: ${decision} ${what}.`,
-  }, tone);
+function decisionButton(label, what, fields) {
+  return actionButton(label, what, "review", {...fields, decision: label.toLowerCase()});
 }
 
 function quotedMessage({sender, message_id, text}) {
-  return [facts([el("b", sender), ` wrote in ${message_id}`]), quote(text)];
+  return captioned(`${sender} wrote in ${message_id}`, text);
 }
 
 function reportItem(report) {
   const {report_id, message_id, sender} = report;
   return item(report_id,
-    row(el("h3", `${report.by} reports a message of ${sender}`), facts(relative(report.at))),
+    [el("h3", `${report.by} reports a message of ${sender}`), facts(relative(report.at))],
     quote(report.reason),
     quotedMessage(report),
-    row(decisionButton("Dismiss", {report_id}, `the report on ${message_id}`),
-      decisionButton("Withhold", {report_id}, `${message_id} of ${sender} from seats`, "bad")));
+    row(decisionButton("Dismiss", `the report on ${message_id}`, {report_id}),
+      decisionButton("Withhold", `${message_id} of ${sender} from seats`, {report_id})));
 }
 
-function proposalItem(proposal) {
-  const {proposal_id} = proposal;
-  const what = `proposal ${proposal_id} of ${proposal.by}`;
-  return item(proposal_id,
-    row(el("h3", `${proposal.by} proposes to keep this`), facts(relative(proposal.at))),
-    quote(proposal.note),
-    proposal.messages.map(quotedMessage),
-    row(decisionButton("Accept", {proposal_id}, what),
-      decisionButton("Decline", {proposal_id}, what)));
+function proposalItem({proposal_id, by, at, note, messages}) {
+  const what = `proposal ${proposal_id} of ${by}`;
+  return item(proposal_id, [el("h3", `${by} proposes to keep this`), facts(relative(at))],
+    quote(note),
+    messages.map(quotedMessage),
+    row(["Accept", "Decline"].map(label => decisionButton(label, what, {proposal_id}))));
 }
 
 function auditItem({id, at, actor, operation, detail}) {
   const fields = Object.entries(detail).map(([name, value]) =>
-    [`${spaced(name)} `, named(typeof value === "string" ? value : JSON.stringify(value))]);
-  return item(id, row(el("h3", operation), facts(actor, dateTime(at))), facts(...fields));
+    [`${spaced(name)} `, named(asText(value))]);
+  return item(id, [el("h3", operation), facts(actor, dateTime(at))], facts(...fields));
 }
 
 function capacityLine({name, value, used, days_left}) {
   const format = name.endsWith("bytes") ? bytes => `${(bytes / 2 ** 20).toFixed(1)} MiB` : number;
   const left = days_left !== null && `${duration(86400 * days_left)} left`;
-  return item(name,
-    row(el("span", spaced(name)), facts(`${format(used)} of ${format(value)}`, left)),
-    meter([["plain", used]], value));
+  return item(name, [spaced(name), facts(`${format(used)} of ${format(value)}`, left)],
+    meter({plain: used}, value));
 }
 
-function drawReview({data: {reports, proposals, audit, limits}, place}) {
+function drawReview({reports, proposals, audit, limits}, place) {
   const oldest = audit.at(-1)?.id;
   return split([
     listPanel("Reports", reports, reportItem, "No report awaits you."),
@@ -10022,99 +9940,105 @@ function drawReview({data: {reports, proposals, audit, limits}, place}) {
       some("audit", audit, 12, auditItem),
       oldest > 1 && link("Earlier page", {view: "review", before: oldest})),
   ], panel("Capacity", limits.filter(limit => limit.used !== null).map(capacityLine),
-    facts(`Time left is at the last day's pace. ${PROGRAM} limits raises a limit.`)));
+    facts("Time left is at the last day's pace. The command limits raises a limit.")));
 }
 
 // ---- The whole page ----
 
-const readNothing = () => ({});
 const readDigest = ({room}) => read("digest", {room_id: room});
 const readRecords = ({room, prefix, after}) => read("rows", {room_id: room, prefix, after});
 
+// A view that reads nothing draws the overview.
 const VIEWS = [
-  {name: "now", tab: "Now", read: readNothing, draw: drawNow},
+  {name: "now", tab: "Now", draw: drawNow},
   {name: "work", tab: "Work", read: readDigest, draw: drawWork, hasRoom: true},
   {name: "records", read: readRecords, draw: drawRecords, hasRoom: true},
   {name: "timeline", tab: "Timeline", read: readTimeline, draw: drawTimeline, hasRoom: true},
   {name: "talk", tab: "Talk", read: readMessages, draw: drawTalk, hasRoom: true},
   {name: "files", tab: "Files", read: readFiles, draw: drawFiles, hasRoom: true},
-  {name: "seats", tab: "Seats", read: readNothing, draw: drawSeats},
+  {name: "seats", tab: "Seats", draw: drawSeats},
   {name: "review", tab: "Review", read: readReview, draw: drawReview},
 ];
 
-const currentView = () => VIEWS.find(view => view.name === currentPlace().view) ?? VIEWS[0];
+const viewOf = place => VIEWS.find(view => view.name === place.view) ?? VIEWS[0];
 const isOverdue = () => Date.now() - state.confirmedAt > POLL_MS + PULSE_TIMEOUT_MS;
 
 function pageTitle() {
-  if (state.problem) return "Not live - Agora";
-  const needs = state.shown?.hub.attention.length;
-  return needs ? `(${needs}) Agora` : "Agora";
+  const needs = state.hub?.attention.length;
+  const title = state.problem?.title || fleetEnding() || "Agora";
+  return needs ? `(${needs}) ${title}` : title;
 }
 
 function liveChip() {
-  if (state.problem) return chip("Not live", "bad");
+  if (state.problem) return chip("Not live", state.problem.tone ?? "bad");
   if (isOverdue()) return chip("Checking");
-  return state.shown.hub.paused ? chip("Paused", "warn") : chip("Live", "good");
+  return state.hub.paused ? chip("Paused", "warn") : chip("Live", "good");
 }
 
 // The age stands outside the alert, so that a screen reader does not repeat it.
-function warning({title, remedy}) {
+function banner({title, remedy = "", tone = "bad"}) {
   const age = duration((Date.now() - state.confirmedAt) / 1000);
-  return el("p.warning", el("span", {role: "alert"}, el("b", title), ` ${remedy}`),
-    state.shown && el("b", ` What you see is ${age} old.`));
+  return title && el(`p.banner.${tone}`, el("span", {role: "alert"}, el("b", title), ` ${remedy}`),
+    state.problem && state.hub && ` What you see is ${age} old.`);
 }
 
 function copyLink() {
-  const address = new URL(`#${localStorage.getItem(API)}/${location.hash.slice(1)}`, location);
+  const address = new URL(`#${currentPass()}/${addressOf(currentPlace()).slice(1)}`, location);
   copy(address.href, "Copied. Until it expires, this link can do all that this page can.");
 }
 
 function header() {
-  const {room} = currentPlace();
+  const place = currentPlace();
   const tabs = VIEWS.filter(view => view.tab).map(view => el("a", {
-    href: addressOf({view: view.name, room}),
-    "aria-current": view === currentView() && "page",
+    href: addressOf({view: view.name, room: place.room}),
+    "aria-current": view === viewOf(place) && "page",
   }, view.tab));
   return el("header",
-    el("div.bar", el("h1", "Agora"), el("nav.tabs", {"aria-label": "Views"}, tabs), liveChip(),
-      state.shown && el("button", {onclick: copyLink, "data-key": "link"}, "Copy link"),
-      state.shown && pauseButton(state.shown.hub.paused)),
-    state.problem && warning(state.problem));
+    el("div.row.bar", el("h1", "Agora"), el("nav.tabs", {"aria-label": "Views"}, tabs), liveChip(),
+      state.hub && !state.problem && [
+        el("button", {onclick: copyLink, "data-key": "link"}, "Copy link"),
+        pauseButton(state.hub.paused),
+      ]),
+    banner(state.problem ?? {title: fleetEnding(), tone: "plain"}));
 }
 
-function roomPicker({hub, view, place}) {
-  if (hub.rooms.length < 2 && !hub.rooms[0]?.closed) return null;
-  const rooms = hub.rooms.map(({room_id, closed}) => choice(
+function roomPicker(place) {
+  const {rooms} = state.hub;
+  const chosen = rooms.find(room => room.room_id === place.room);
+  if (rooms.every(room => room === chosen && !room.closed)) return null;
+  const choices = rooms.map(({room_id, closed}) => choice(
     closed ? `${room_id} (closed)` : room_id,
-    {view: view.name, room: room_id},
+    {view: place.view, room: room_id},
     room_id === place.room));
-  const purpose = hub.rooms.find(room => room.room_id === place.room)?.purpose;
-  return el("nav.row", {"aria-label": "Rooms"}, rooms, facts(purpose && named(purpose)));
+  return el("nav.row", {"aria-label": "Rooms"}, choices, chosen?.purpose && named(chosen.purpose));
 }
 
 // A view that fails says so: the last one, left in place, would pass for live.
-function viewBody(shown) {
-  if (shown.data.refusal) return panel("Nothing to show", quote(shown.data.refusal));
+function viewBody({place, data}) {
+  if (data?.refusal) return panel("Nothing to show", quote(data.refusal));
   try {
-    return shown.view.draw(shown);
+    return viewOf(place).draw(data, place);
   } catch (error) {
     reportError(error);
     return panel("This view cannot be drawn", quote(String(error)));
   }
 }
 
-function content(shown) {
-  if (!shown) return null;
-  if (state.problem && shown.address !== location.hash) return empty("This view is not loaded.");
+function content() {
+  const isOutOfReach = state.problem && state.shown.address !== location.hash;
+  const shown = isOutOfReach ? {address: location.hash, place: currentPlace()} : state.shown;
+  const view = viewOf(shown.place);
+  if (isOutOfReach && view.read) {
+    return panel("This view is not loaded", facts("To start the hub:"), command("serve"));
+  }
   return el("div.stack", {"data-key": shown.address},
-    shown.view.hasRoom && roomPicker(shown), viewBody(shown));
+    view.hasRoom && roomPicker(shown.place), viewBody(shown));
 }
 
 function wholePage() {
   return [
     header(),
-    el(state.problem ? "main.old" : "main", {tabindex: "-1", "data-key": "main"},
-      content(state.shown)),
+    el("main", {tabindex: "-1", "data-key": "main"}, state.shown && content()),
     el("p.notice", {role: "status"}, state.notice),
   ];
 }
@@ -10122,10 +10046,11 @@ function wholePage() {
 // ---- Keeping up with the hub ----
 
 // An address that names nothing is the reader's slip, and no fault of the hub.
-async function readView(view, place) {
+async function readView(place) {
+  const view = viewOf(place);
   if (view.hasRoom && !place.room) return {refusal: "There is no room yet."};
   try {
-    return await view.read(place);
+    return await view.read?.(place);
   } catch (error) {
     if (error.status < 500 && error.code !== "unauthorized") return {refusal: error.message};
     throw error;
@@ -10134,15 +10059,15 @@ async function readView(view, place) {
 
 async function readPage(stamp) {
   const address = location.hash;
-  const view = currentView();
   const place = currentPlace();
   const hub = await read("overview");
   if (hub.attention.some(need => ["budget_spent", "fleet_ended"].includes(need.kind))) {
-    hub.attention = hub.attention.filter(need => !need.kind.endsWith("_seat"));  // all repeat that
+    hub.attention = hub.attention.filter(need => !need.kind.endsWith("_seat")); // all repeat that
   }
   const readAt = Date.now();
+  hub.clockLead = Date.parse(hub.now) - readAt;
   place.room ||= hub.rooms[0]?.room_id;
-  return {address, view, place, hub, stamp, readAt, data: await readView(view, place)};
+  return {hub, shown: {address, place, stamp, readAt, data: await readView(place)}};
 }
 
 function isCurrent(shown, stamp) {
@@ -10152,12 +10077,29 @@ function isCurrent(shown, stamp) {
 
 async function checkHub() {
   try {
-    const {stamp} = await read("pulse");
-    const shown = isCurrent(state.shown, stamp) ? state.shown : await readPage(stamp);
-    return {shown, confirmedAt: Date.now(), problem: null};
+    const {stamp} = await request("pulse", PULSE_TIMEOUT_MS);
+    const reading = !isCurrent(state.shown, stamp) && await readPage(stamp);
+    return {...reading, confirmedAt: Date.now(), problem: null};
   } catch (error) {
     return {problem: problemOf(error)};
   }
+}
+
+// A fleet's own hub outlives it by only a moment, which a timer would miss. Tabs take turns at
+// this long poll, since they share six connections. A crowded hub answers it at once, so it rests.
+async function awaitFleetsEnd() {
+  const poll = () => request("pulse?wait=25", REREAD_MS).catch(() => null);
+  const rest = new Promise(resolve => setTimeout(resolve, POLL_MS));
+  state.isAwaitingFleet = true;
+  if (await (navigator.locks?.request(API, poll) ?? poll())) refresh();
+  await rest;
+  state.isAwaitingFleet = false;
+}
+
+// All tabs share the stored pass, so only one that has worked replaces it.
+function storePass() {
+  if (state.newPass) localStorage.setItem(API, state.newPass);
+  state.newPass = null;
 }
 
 async function refresh() {
@@ -10170,14 +10112,26 @@ async function refresh() {
   if (round !== state.round) return;
   Object.assign(state, news);
   state.timer = setTimeout(refresh, document.hidden ? REREAD_MS : POLL_MS);
-  if (state.shown === last && !(wasOverdue || lastProblem || state.problem)) return;
-  draw();
-  if (state.shown?.address !== last?.address) scrollTo(0, state.scrolls.get(location.hash) ?? 0);
+  if (news.shown || wasOverdue || lastProblem || news.problem) draw();
+  if (news.problem) return;
+  storePass();
+  if (state.shown.address !== last?.address) scrollTo(0, 0);
+  if (state.hub.fleet?.state === "running" && !state.isAwaitingFleet) awaitFleetsEnd();
 }
 
+// Back shows what the reader left, where they left it. News then comes as any update does.
 function followAddress() {
-  state.scrolls.set(state.shown?.address, scrollY);
+  const {shown, confirmedAt} = state;
+  state.visits.set(state.visit, {shown, confirmedAt, leftAt: scrollY});
   takePass();
+  state.visit = history.state ?? Math.random();
+  history.replaceState(state.visit, "");
+  const {leftAt, ...reading} = state.visits.get(state.visit) ?? {};
+  if (reading.shown?.address === location.hash && !state.problem) {
+    Object.assign(state, reading);
+    draw();
+    scrollTo(0, leftAt);
+  }
   refresh();
 }
 
@@ -10205,7 +10159,7 @@ def _hash_source(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-def _owner_page() -> _Page:
+def _owner_page() -> _PublicPage:
     """Its policy lets it run its own script and style, talk to its own hub, and nothing else."""
     policy = [
         "default-src 'none'",
@@ -10217,7 +10171,7 @@ def _owner_page() -> _Page:
         "frame-ancestors 'none'",
     ]
     headers = "Content-Type: text/html; charset=utf-8\r\n"
-    return _Page(_PAGE.encode, f"{headers}Content-Security-Policy: {'; '.join(policy)}\r\n")
+    return _PublicPage(_PAGE.encode, f"{headers}Content-Security-Policy: {'; '.join(policy)}\r\n")
 
 
 def _kit(discovery: bytes, limits: _Limits) -> bytes:
@@ -10231,8 +10185,8 @@ def _kit(discovery: bytes, limits: _Limits) -> bytes:
     return packed.getvalue()
 
 
-def _tool_pages(discovery: bytes, limits: _Limits) -> dict[str, _Page]:
-    kit = _Page(cache(partial(_kit, discovery, limits)), "Content-Type: application/zip\r\n")
+def _tool_pages(discovery: bytes, limits: _Limits) -> dict[str, _PublicPage]:
+    kit = _PublicPage(cache(partial(_kit, discovery, limits)), "Content-Type: application/zip\r\n")
     return {"/agora": _owner_page(), "/agora/": _owner_page(), "/agora-client.zip": kit}
 
 
@@ -10646,7 +10600,6 @@ _FIELDS_WITH_IDS = """reply_to thread_id before message_id message_ids waiting_f
 _NEWS_CHECKS_PER_MINUTE = 20  # so that the seat keeps most of its polls for reading
 _NEWS_SECONDS = 2
 _NEWS_ITEMS = 8
-_REASON_IDS = ("ask_id", "vote_id", "message_id", "room_id")  # the most exact first
 _RUNG_AS = {"from_operator": "ask", "to_answer": "ask", "to_vote": "vote", "to_consume": "answer"}
 
 
@@ -10710,15 +10663,16 @@ def _seen_after(reply: _Json, seen: dict[str, int]) -> dict[str, int]:
     return {name: marks[name] for name in latest}
 
 
+def _id_of(row: _Json) -> str:
+    """Of the ask, vote or message that a reason, or a row of `owed`, is about."""
+    return str(row.get("ask_id") or row.get("vote_id") or row.get("message_id") or "")
+
+
 def _news_line(reasons: list[_Json], listed: Collection[str]) -> str:
     """Kinds and ids alone: a host hands this line to its model as trusted."""
-    items = []
-    for reason in reasons:
-        ids = (reason.get(name) for name in _REASON_IDS)
-        known_ids = [each for each in ids if each] or [""]
-        if set(known_ids).isdisjoint(listed):
-            items.append(f"{reason['kind']} {known_ids[0]}".strip())
-    items = list(dict.fromkeys(items))
+    unlisted = [reason for reason in reasons if _id_of(reason) not in filter(None, listed)]
+    named = (f"{each['kind']} {_id_of(each) or each.get('room_id') or ''}" for each in unlisted)
+    items = list(dict.fromkeys(map(str.strip, named)))
     if len(items) > _NEWS_ITEMS:
         items[_NEWS_ITEMS:] = ["and more"]
     return f"New for you in Agora: {', '.join(items)}. Call `inbox`." if items else ""
@@ -11243,6 +11197,7 @@ _DETAILS = _PLUMBING | set(
 )
 _LEFT_OUT = {
     "participants": _DETAILS,
+    "file": _PLUMBING | {"lines_added", "lines_removed"},
     "digest": _DETAILS | {"claims", "room_id", "waiting_for"},  # its board has the claims
     **dict.fromkeys(["inbox", "owed"], _DETAILS | {"version", "waiting_for", "fellow_id"}),
 }
@@ -11260,7 +11215,7 @@ _RECEIPTS = {
 _SAID_BY_OWED = """claim_handed claim_open claim_halfway claim_unparked fix_to_merge work_offered
   escalation sent_back""".split()
 _UNREAD = ("for_you", "recent")
-_OFFER_FIELDS = ("ask_id", "message_id", "name", "offered_to")
+_OFFER_FIELDS = ("ask_id", "message_id", "name", "offered_to", "text")
 _AS_GIVEN = ("value", "counts")  # whose members seats have named
 _CALLS = ("settle", "context")
 _Speller = Callable[[_Json], object]  # spells a call, {operation, fields}, as its reader makes it
@@ -11301,6 +11256,8 @@ def _row_to_read(name: str, row: _Json) -> _Json | None:
     if name == "waiting_on":
         advice = row["overdue"] and "overdue: ask another seat, decide, or send with withdraws"
         return {"ask_id": row.get("ask_id", row["message_id"]), "to": row["to"], "advice": advice}
+    if name == "to_consume" and "settle" in row:
+        return row | {"advice": "settle it only along with a message that you send anyway"}
     if name == "deputy_for":
         return row | {"advice": "nothing to do, unless its holder falls silent and you inherit it"}
     if name == "commissions" and row["state"] != "held":
@@ -11347,7 +11304,7 @@ def _event_to_read(event: _Json, rows: list[_Json]) -> _Json | None:
 def _inbox_to_read(inbox: _Json) -> _Json:
     """Each thing once. Talk between other seats is cut short, since `history` has it."""
     owed = _owed_to_read(_omitting(inbox["owed"], ["mentions"]))  # which are among its messages
-    rows = [row for name in _OWED_LISTS for row in owed.get(name, ())]
+    rows = [row for name in (*_OWED_LISTS, "leave_to_others") for row in owed.get(name, ())]
     for_you, recent = ([_event_to_read(each, rows) for each in inbox[name]] for name in _UNREAD)
     for event in filter(None, recent):
         if event["data"].keys() & {"asks", "answers", "declines"}:
@@ -11367,7 +11324,7 @@ def _for_reader(operation: str, reply: _Json, spell: _Speller) -> _Json:
     elif operation == "plan":
         tasks = defaultdict(list)
         for task in reply["tasks"]:
-            tasks[f"{task.get('change', 'planned')}, {task['status']}"].append(task["name"])
+            tasks[task.get("change", "planned")].append(task["name"])
         reply = reply | {"tasks": tasks}
     elif operation == "inbox":
         reply = _inbox_to_read(reply)
@@ -11624,10 +11581,8 @@ def _news_after(client: _Session, operation: str, reply: _Json) -> tuple[str, _J
     """A poll is the news itself, and `owed` need not be followed by what it lists."""
     if operation in (*_POLLS_WITH_A_PLACE, "disconnect"):
         return "", {}
-    rows = (
-        [row for name in _OWED_LISTS for row in reply.get(name, ())] if operation == "owed" else []
-    )
-    return client.peek_news([row.get(name) for row in rows for name in _REASON_IDS[:-1]])
+    lists = _OWED_LISTS if operation == "owed" else ()
+    return client.peek_news([_id_of(row) for name in lists for row in reply.get(name, ())])
 
 
 def _bounded_result(client: _Session, form: _Form, operation: str, fields: _Json) -> _Result:
@@ -13045,8 +13000,7 @@ _HOOK_DEBTS = 10  # the most that one line names
 
 
 def _debt_ids(owed: _Json) -> list[str]:
-    debts = [debt for name in _RUNG_AS for debt in owed[name]]
-    return [debt.get("ask_id") or debt.get("vote_id") or debt["message_id"] for debt in debts]
+    return [_id_of(debt) for name in _RUNG_AS for debt in owed[name]]
 
 
 def _new_debts(client: _Session) -> list[str]:
@@ -13152,12 +13106,13 @@ class _Herald:
 _PROMPT_REASONS = 20
 _SHELL_TOOLS = "Use your agora tools, or the command\n  {} OPERATION\nwhere `guide` explains them."
 _WORK_AS = {
-    "commissions": "commission",
-    "claims": "claim",
-    "to_merge": "fix",
+    "from_operator": "an operator's message",
+    "commissions": "your commission",
+    "claims": "your task",
+    "to_merge": "a fix to merge",
     "open_asks": "ask",
-    "open_claims": "offer",
-    "ready": "task",
+    "open_claims": "work on offer",
+    "ready": "a ready task",
 }
 # Reasons that `owed` has a row for, for as long as they hold.
 _OWED_REASONS = ("owed", "ask", "vote", "answer", "vote_result", *_SAID_BY_OWED)
@@ -13165,18 +13120,20 @@ _HOLDING_REASONS = ("held", "in_hand", "claim_moved")  # the last is what 1.1.0 
 
 
 def _reason_lines(name: str, reasons: Sequence[_Json], owed: _Json) -> list[str]:
+    """One line for each thing. A task's name is a seat's text, so only its room is given."""
     rows = [
-        row | {"kind": kind}
+        row | {"kind": kind + " (sent back)" * bool(row.get("sent_back"))}
         for listed, kind in (_RUNG_AS | _WORK_AS).items()
         for row in owed.get(listed, ())
         if row.get("state", "held") == "held" or row["offered_to"] == name
     ]
     rows += [each for each in reasons if each["kind"] not in (*_OWED_REASONS, *_HOLDING_REASONS)]
-    lines = []
+    lines: dict[str, str] = {}
     for row in rows:
-        first_id = next(filter(None, map(row.get, _REASON_IDS[:-1])), None)
-        lines.append(" ".join(filter(None, ["-", row["kind"], row.get("room_id"), first_id])))
-    return list(dict.fromkeys(lines))[:_PROMPT_REASONS]
+        room = f"in the room {row['room_id']}" if row.get("room_id") else ""
+        line = f"- {row['kind']} {_id_of(row) or room}".strip()
+        lines.setdefault(_id_of(row) or line, line)
+    return list(lines.values())[:_PROMPT_REASONS]
 
 
 def _turn_prompt(name: str, setup: _SeatSetup, reasons: list[str], is_briefed: bool) -> str:

@@ -3072,6 +3072,44 @@ def test_a_parked_claim_keeps_its_paths_while_the_task_is_offered_to_its_owner(m
     assert statuses(w.bob)["work"] == "parked" and w.ann.take()["key"] == "claim:part"
 
 
+def test_a_task_that_was_only_reworded_falls_with_its_prerequisite(w):
+    w.ann.plan(tasks=[task("a"), task("b", "a")])
+    w.ann.claim(name="b", next_step="Do it otherwise.")
+    assert w.ann.claim(name="a", status="cancelled")["cancelled"] == ["b"]
+
+
+def test_a_wait_for_a_phase_ends_when_that_phase_is_called_off(make):
+    w = make("ann bob boss")
+    w.boss.phase(track="t", current="v1", status="complete", next="v2")
+    w.ann.plan(tasks=[task("a", "phase:t=v2")])
+    w.boss.phase(track="t", next="")
+    assert statuses(w.ann) == {"a": "active"}  # with its planner, who is to judge it
+
+
+def test_a_task_that_one_seat_alone_can_start_is_offered_to_it_again(make):
+    w = make("ann bob boss")
+    ask = w.ann.ask("boss")
+    w.ann.claim(name="all", next_step="Wait.", paths=["src/"], after=[ask])
+    w.bob.plan(tasks=[task("part", paths=["src/a"])])
+    w.wait(330)
+    assert [row["offered_to"] for row in w.ann.owed()["ready"]] == ["ann"]
+
+
+def test_the_owner_is_shown_a_backlog_that_no_seat_is_left_to_take(make):
+    w = make("ann boss")
+    w.boss.plan(tasks=[task("a"), task("b")])
+    w.steward.revoke(fellow_id="ann")
+    assert needs(w)["open_claim"]["text"] == "lab: the claim 'a' has nobody on it"
+
+
+def test_the_holder_of_a_commission_is_told_when_another_seat_delivers_it(make):
+    w = make("ann bob boss")
+    job = w.boss.say("Make it.")["thread_id"]
+    w.ann.say("Mine.", reply_to=job)
+    w.bob.say("Made.", answers=[job])
+    assert "was delivered by bob" in w.ann.read("notice")[-1]["text"]
+
+
 def test_a_task_that_falls_with_another_names_who_cancelled_it(w):
     w.ann.plan(tasks=[task("a"), task("b", "a")])
     w.ann.claim(name="a", status="cancelled")
@@ -4368,6 +4406,13 @@ def test_spending_outlives_the_hub_and_the_seat_and_each_commission_has_its_own(
     assert overview["attention"][0]["kind"] == "budget_spent"
 
 
+def test_what_a_driver_reports_amid_a_turn_counts_for_the_commission(w):
+    w.boss.say("One.")
+    for activity, cents in ("working", 0), ("working", 90), ("waiting", 100):
+        w.ann.seat_status(activity=activity, cents=cents)
+    assert w.steward.overview()["commissions"][0]["spent"] == {"cents": 100}
+
+
 def test_a_lease_with_minutes_left_is_shown_in_minutes(w):
     w.admit("bob", seconds=150)
     assert needs(w)["lease_ending"]["text"] == "the lease of bob ends in 2 min"
@@ -5157,7 +5202,7 @@ def does_nothing(*arguments, **named):
 
 
 def has_any_task(work, tx):
-    return bool(agora._count_work(tx, "kind IN ('claim', 'task')"))
+    return bool(agora._count_unsettled(tx, "kind IN ('claim', 'task')"))
 
 
 PASSING_ON = {
@@ -6195,7 +6240,7 @@ def test_a_plan_is_made_worked_and_cancelled_over_mcp(host):
     after = {"a": [], "b": "a", "c": '["b"]'}
     tasks = [{"name": name, "next_step": "Go.", "after": after[name]} for name in after]
     planned = host.tool("plan", tasks=json.dumps(tasks))["tasks"]
-    assert planned == {"added, open": ["a"], "added, waiting": ["b", "c"]}
+    assert planned == {"added": ["a", "b", "c"]}
     assert host.tool("take")["name"] == "a"
     (under_way,) = host.tool("digest")["board"]["under_way"]
     assert (under_way["name"], under_way["owner"], under_way["next_step"]) == ("a", "ann", "Go.")
@@ -6321,7 +6366,7 @@ def test_the_driver_buys_a_turn_only_for_a_reason(web, drive):
     web.boss.ring(fellow_id="bob", note="INJECTED")
     echo = "import os, sys; print(sys.stdin.read(), os.environ['AGORA_SEAT'], sys.argv[1])"
     out, _ = drive("bob", "--role", "Check the sums.", *python(echo), "$HOME;")
-    assert "ask lab lab#2.1" in out and "without posting is a right outcome" in out
+    assert "ask lab#2.1" in out and "without posting is a right outcome" in out
     assert "Check the sums." in out
     assert "INJECTED" not in out and "bob.json $HOME;" in out and drive("bob")[0] == ""
     web.boss.say("Everyone, note this.")
@@ -6340,7 +6385,7 @@ def test_a_driver_goes_on_from_the_state_that_the_first_release_stored(web, driv
     stored["reasons"] = [{"kind": "mention", "room_id": "lab", "message_id": "lab#7"}]
     with agora.Client(web.seat_file("bob")) as client:
         client._session.remember("driver", stored)
-    assert "- mention lab lab#7" in drive("bob")[0] and drive("bob")[0] == ""
+    assert "- mention lab#7" in drive("bob")[0] and drive("bob")[0] == ""
 
 
 @pytest.mark.parametrize(
@@ -6448,7 +6493,7 @@ def test_a_failed_turn_loses_no_mention_backs_off_and_says_why(web, driven):
     assert turns_taken(driver, lambda: "fail", dict) == 1  # one ring ends one back-off
     web.boss.ring(fellow_id="bob")
     assert turns_taken(driver, dict, dict) == 1
-    assert all("- mention lab lab#1" in prompt for prompt in driver.prompts)
+    assert all("- mention lab#1" in prompt for prompt in driver.prompts)
     assert [read[0] for read in driver.read] == ["Look at this."] * 5
     assert seat_shown(web, "bob")["activity"] == "waiting"
     assert driver.herald.told == [("failing", "bob is failing: exit=1")]
@@ -6559,7 +6604,7 @@ def test_work_left_in_hand_gets_one_more_turn_and_then_passes_on(web, driven):
     web.ann.claim(**WORK, hand_to="bob")
     assert turns_taken(driver, dict, dict, dict) == 2
     assert owner_of(web, "work") is None
-    assert "- claim lab" in driver.prompts[1]
+    assert "- your task in the room lab" in driver.prompts[1]
 
 
 def test_an_offer_that_a_seat_saw_and_left_goes_on_at_once_for_one_round(web, driven):
