@@ -1,112 +1,17 @@
-"""Claude Code, Codex and Gemini CLI, as `fleet` runs them, against the stand-in model. Linux only.
-
-They come from `npm install --prefix .ci`, or from the directory that AGORA_HOSTS names. Each gets a
-scratch home, a made-up key, and the stand-in as its proxy, which lets nothing through.
-"""
+"""Claude Code, Codex and Gemini CLI at work, as `fleet` and `drive` run them."""
 
 import json
-import os
-import shutil
-import sys
+import re
 import threading
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
 
 import pytest
-from stand_in import StandIn
+from hosts import HOSTS, look, only, seat, stage
+from stand_in import TOKENS_A_REPLY
 
 import agora
-from test_agora import agora_process, ledger_of, until
+from test_agora import ledger_of, until
 
-PROGRAMS = Path(os.environ.get("AGORA_HOSTS") or Path(__file__).parent / "node_modules/.bin")
-HOSTS = ["claude", "codex", "gemini"]
-CODEX_SETTINGS = """
-model_provider = "stand-in"
-check_for_update_on_startup = false
-analytics.enabled = false
-[model_providers.stand-in]
-name = "stand-in"
-base_url = "{}/v1"
-wire_api = "responses"
-env_key = "OPENAI_API_KEY"
-request_max_retries = 0
-stream_max_retries = 0
-"""
-GEMINI_SETTINGS = {
-    "security": {"auth": {"selectedType": "gemini-api-key"}},
-    "privacy": {"usageStatisticsEnabled": False},
-    "general": {"enableAutoUpdate": False},
-    "model": {"name": "gemini-2.5-pro"},
-}
-
-
-def scratch_environment(home, url):
-    for folder in ".codex", ".gemini":
-        (home / folder).mkdir(parents=True)
-    (home / ".codex/config.toml").write_text(CODEX_SETTINGS.format(url))
-    (home / ".gemini/settings.json").write_text(json.dumps(GEMINI_SETTINGS))
-    # A Gemini seat has a home of its own. Its login is found there only if the link to it works.
-    (home / ".gemini/.env").write_text("GEMINI_API_KEY=made-up\n")
-    return {
-        "HOME": str(home),
-        "PATH": f"{PROGRAMS.absolute()}:{Path(shutil.which('node')).parent}:/usr/bin:/bin",
-        "NO_PROXY": "127.0.0.1",
-        "CLAUDE_CODE_MAX_RETRIES": "0",
-        **dict.fromkeys(["ANTHROPIC_API_KEY", "OPENAI_API_KEY"], "made-up"),
-        **dict.fromkeys(["ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL"], url),
-        **dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY"], url),
-        **dict.fromkeys(["DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"], "1"),
-        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-    }
-
-
-class Stage:
-    """A folder with a space in its name, a stand-in that plays `script`, and a fleet to run."""
-
-    def __init__(self, folder, resources):
-        self.work = folder / "my work"
-        self.work.mkdir()
-        self.data = self.work / "agora-data"
-        self.home = folder / "home"
-        self.script = None
-        self.model = resources.enter_context(closing(StandIn(lambda seat: self.script(seat))))
-        self.environment = scratch_environment(self.home, self.model.url)
-
-    def fleet(self, seats, *flags, arguments=None):
-        text = "[fleet]\nrooms = lab\nconsent = yes\nturns = 60\ndollars = 50\n"
-        for name, host in seats.items():
-            text += f"[seat {name}]\nhost = {host}\nargs = {(arguments or {}).get(name, '')}\n"
-        (self.work / "fleet.ini").write_text(text)
-        words = ["fleet", "fleet.ini", "--port", 0, *flags]
-        return agora_process(*words, cwd=self.work, env=self.environment, seconds=150)
-
-    def call(self, seat, operation, **fields):
-        """Beside the seat's own reading, of which it takes nothing."""
-        with agora.Client(self.data / f"seats/{seat}.json") as client:
-            return client._request(operation, fields)
-
-    def say(self, text, **fields):
-        return self.call("owner", "send", room_id="lab", text=text, idempotency_key=text, **fields)
-
-    def ledger(self, seat):
-        return ledger_of(self.data / "seats" / seat)
-
-    def processes(self):
-        """The command lines of all that run in the folder."""
-        found = []
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if (process / "cwd").readlink() == self.work:
-                    found.append((process / "cmdline").read_text())
-        return found
-
-
-@pytest.fixture
-def stage(tmp_path):
-    assert sys.platform == "linux"
-    assert all((PROGRAMS / host).exists() for host in HOSTS), "run `npm install --prefix .ci`"
-    with ExitStack() as resources:
-        yield Stage(tmp_path, resources)
+__all__ = ["seat", "stage"]
 
 
 def test_three_hosts_take_a_commission_to_its_delivery(stage):
@@ -154,12 +59,12 @@ def test_three_hosts_take_a_commission_to_its_delivery(stage):
         name: f"I am {name}." for name in hands
     }
     assert {f["path"]: f["updated_by"] for f in files} == {f"{name}.md": name for name in hands}
-    for seat in seats:
-        ledger = stage.ledger(seat)
+    for name in seats:
+        ledger = stage.ledger(name)
         assert ledger["turns"] >= 2
-        assert stage.model.prompts[seat] == list(range(1, ledger["turns"] + 1))  # one conversation
-        assert (ledger["tokens"], ledger["estimated_turns"]) == (stage.model.tokens[seat], 0)
-    log = (stage.data / "seats/chief.log").read_text().splitlines()
+        assert stage.model.prompts[name] == list(range(1, ledger["turns"] + 1))  # one conversation
+        assert (ledger["tokens"], ledger["estimated_turns"]) == (stage.model.tokens[name], 0)
+    log = stage.log("chief").splitlines()
     last_result = json.loads([line for line in log if "total_cost_usd" in line][-1])
     assert stage.ledger("chief")["dollars"] == pytest.approx(last_result["total_cost_usd"])
     assert ledger_of(stage.data / "fleet")["tokens"] == stage.model.tokens.total()
@@ -195,33 +100,6 @@ def test_a_message_reaches_each_host_in_mid_turn_and_a_new_debt_sends_it_back(st
     assert heard == {host: [True, True] for host in HOSTS}
 
 
-def test_a_401_shows_with_its_reason_and_a_lost_conversation_starts_anew(stage):
-    def refuse(seat):
-        raise PermissionError("That API key is revoked.")
-        yield
-
-    def look(seat):
-        yield "inbox", {}
-
-    seats = {host: host for host in HOSTS}
-    stage.script = refuse
-    with agora.serve(stage.data, port=0):
-        with stage.fleet(seats, "--commission", "Go.", "--until-done") as fleet:
-            fleet.expect("no seat can go on")
-            assert fleet.wait(30) == 3
-        for seat in agora._as_steward(stage.data, "overview")["seats"]:
-            if seat["fellow_id"] in HOSTS:
-                assert seat["activity"] == "failing" and "API key is revoked" in seat["detail"]
-        for host in HOSTS:
-            with agora.Client(stage.data / f"seats/{host}.json") as client:
-                lost = {"conversation": "11111111-1111-4111-8111-111111111111"}
-                client._remember("driver", client._recall("driver") | lost)
-        stage.script = look
-        with stage.fleet(seats) as fleet:
-            for _ in HOSTS:
-                assert "operator done" in fleet.expect(": turn 2 ")
-
-
 def test_a_stop_leaves_no_process_behind(stage):
     """Each model leaves a command running in the background, and then thinks for ever."""
     command = "setsid nohup sleep 171 >/dev/null 2>&1 &"
@@ -252,3 +130,52 @@ def test_a_stop_leaves_no_process_behind(stage):
     over.set()
     assert stage.processes() == []
     assert all(stage.ledger(host)["tokens"] > 0 for host in HOSTS)
+
+
+@only("codex")
+@pytest.mark.parametrize("arguments", [[], ["-c", "agents.enabled=true"]], ids=["ours", "asked"])
+def test_codex_has_no_sub_agents_unless_its_owner_asks(seat, arguments):
+    """It would not report their tokens."""
+    seat.turn(look, "--", *arguments)
+    assert ("spawn_agent" in seat.last_request()) == bool(arguments)
+
+
+@only("codex")
+def test_codex_can_call_a_tool_that_is_marked_destructive(seat):
+    def script(name):
+        yield "inbox", {}
+        yield "room-open", {"room_id": "side"}
+        yield "room-close", {"room_id": "side"}
+
+    agora._as_steward(seat.stage.data, "delegate", fellow_id="codex", powers=["operational"])
+    seat.turn(script)
+    rooms = agora._as_steward(seat.stage.data, "overview")["rooms"]
+    assert [room["room_id"] for room in rooms if room["closed"]] == ["side"]
+
+
+@only("codex")
+def test_a_full_result_of_quotes_reaches_codex_whole(seat):
+    """Codex escapes each quote twice over, and cuts the middle out of what is then too long."""
+    lines = [f"line{number:03}" + '"' * 60 for number in range(500)]
+    seat.stage.call("owner", "file-put", path="q.txt", text="\n".join(lines), expect_version=0)
+    results = []
+
+    def script(name):
+        yield "inbox", {}
+        results.append((yield "file", {"path": "q.txt"}))
+
+    seat.turn(script)
+    numbers = [int(number) for number in re.findall(r"line(\d{3})", results[0])]
+    assert len(results[0]) > 29_000 and numbers == list(range(len(numbers)))
+
+
+@only("claude")
+def test_a_slow_sub_agent_of_claudes_is_paid_for_in_the_turns_only_result(seat):
+    def script(name):
+        yield "inbox", {}
+        yield "Agent", {"description": "Count", "prompt": "Count.", "run_in_background": True}
+
+    seat.stage.model.errand_seconds = 1
+    seat.turn(script)
+    assert seat.stage.log("claude").count('"type":"result"') == 1
+    assert seat.ledger()["tokens"] == seat.served() + TOKENS_A_REPLY

@@ -18,6 +18,7 @@ from itertools import count
 
 INPUT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS = 1000, 200, 30
 TOKENS_A_REPLY = INPUT_TOKENS + CACHED_TOKENS + OUTPUT_TOKENS
+REJECTION = "The request makes no sense."
 PROMPT = re.compile(r"You are the seat ([\w-]+) in an Agora hub")
 
 
@@ -54,6 +55,10 @@ class Overloaded(Failure):
 
 class TooLong(Failure):
     """The conversation has outgrown the model's context."""
+
+
+class Rejected(Failure):
+    """A 400 that no host has a name for."""
 
 
 @dataclass
@@ -143,6 +148,8 @@ class Anthropic:
             case TooLong():
                 message = "prompt is too long: 1000431 tokens > 1000000 maximum"
                 return error(400, "invalid_request_error", message)
+            case Rejected():
+                return error(400, "invalid_request_error", REJECTION)
 
     def events(self, request, call, number):
         block = {"type": "text", "text": ""}
@@ -202,6 +209,8 @@ class OpenAI:
                 message = "Your input exceeds the context window of this model."
                 response = {"error": {"code": "context_length_exceeded", "message": message}}
                 return as_stream([{"type": "response.failed", "response": response}])
+            case Rejected():
+                return error(400, REJECTION, type="invalid_request_error")
 
     def events(self, request, call, number):
         text = [{"type": "output_text", "text": "Done."}]
@@ -268,6 +277,8 @@ class Google:
             case TooLong():
                 message = "The input token count (1048999) exceeds the maximum number of tokens "
                 return error(400, "INVALID_ARGUMENT", message + "allowed (1048576).")
+            case Rejected():
+                return error(400, "INVALID_ARGUMENT", REJECTION)
 
     def events(self, request, call, number):
         part = {"text": "Done."}
@@ -329,8 +340,10 @@ class StandIn(ThreadingHTTPServer):
         self.turns = {}  # seat: the generator of its latest turn
         self.lengths = {}  # seat: how many items its conversation had at the last request
         self.prompts = defaultdict(list)  # seat: for each turn, how many its conversation held
+        self.requests = {}  # seat: its latest
         self.tokens = Counter()  # seat: the usage reported
         self.failures = {}  # seat: what ended its latest turn, after a good request
+        self.errand_seconds = 0  # that a reply takes outside a seat's turn, as to a sub-agent
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -339,8 +352,10 @@ class StandIn(ThreadingHTTPServer):
         seats = PROMPT.findall("\n".join(strings_in(history)))
         has_tools = request.get("tools") or any("tools" in item for item in history)
         if not (seats and has_tools):  # a host's own errand, such as naming the conversation
+            self.closing.wait(self.errand_seconds)
             return provider.events(request, None, next(self.numbers))
         seat = seats[-1]
+        self.requests[seat] = request
         length = self.lengths.get(seat, 0)
         if (
             seat in self.failures
@@ -365,7 +380,9 @@ class StandIn(ThreadingHTTPServer):
             return None
         except (Failure, PermissionError) as error:
             failure = error if isinstance(error, Failure) else BadLogin(str(error))
-            if added is not None:
+            if added is None:
+                self.lengths[seat] = 0  # a host may reword the request when it tries again
+            else:
                 self.failures[seat] = failure
             raise failure from None
 
