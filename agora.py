@@ -12178,6 +12178,7 @@ class _Host(NamedTuple):
     tokens_at: Sequence[str] = ()  # the places that add up to the tokens used
     dollars_at: Sequence[str] = ()  # the same for dollars
     is_cumulative: bool = False  # whether those count the whole conversation
+    covers_lost_turns: bool = False  # and so even a turn that was killed, or reported nothing
     success: tuple[str, object] | None = None  # a place, and its value after a good turn
     errors_at: Sequence[str] = ()  # the places that may say why a turn failed
     faults: Mapping[str, str] = {}  # by kind of failure, a pattern of how it says that
@@ -12243,12 +12244,13 @@ _HOSTS = {
             *("-c", 'permissions.agora.filesystem={$hidden="deny"}'),
         ),
         guard_probe=("sandbox", "--", "true"),
-        unguarded_by="(^| )-s|sandbox|full-auto|yolo|default_permissions",
+        unguarded_by="(^| )-(s|[a-z-]*sandbox|-full-auto|-yolo)|sandbox_mode|default_permissions",
         conversation_at="thread.started/thread_id",
         work_line='"type": ?"item[.]',
         last_types=["turn.completed", "turn.failed"],
         tokens_at=("turn.completed/usage/input_tokens", "turn.completed/usage/output_tokens"),
         is_cumulative=True,
+        covers_lost_turns=True,
         success=("turn.completed/type", "turn.completed"),
         errors_at=("turn.failed/error/message", "error/message"),
         faults={
@@ -12262,7 +12264,7 @@ _HOSTS = {
         turn_words=("--skip-trust", "--output-format", "stream-json"),
         turn_environment={"GEMINI_CLI_TRUST_WORKSPACE": "true"},
         resume_words=("--resume", "$conversation"),
-        unguarded_by="(^| )-y|yolo|auto_edit|run_shell_command|include-directories",
+        unguarded_by="(^| )-y|yolo|auto_edit|allowed-tools|-policy|include-directories",
         home_variable="GEMINI_CLI_HOME",
         home_folder=".gemini",
         home_unshared=("tmp", "history", "projects.json"),
@@ -12807,7 +12809,7 @@ def _amount(measure: str, value: float) -> str:
 
 def _amounts(cost: _Cost, measures: Sequence[str] = _MEASURES) -> list[str]:
     """A measure that nothing has reported is left out, so that it does not look free."""
-    return [_amount(name, getattr(cost, name)) for name in measures if getattr(cost, name)]
+    return [_amount(name, getattr(cost, name)) for name in measures if getattr(cost, name) > 0]
 
 
 def _read_amount(measure: str, text: str) -> float:
@@ -12962,13 +12964,14 @@ class _Meter:
             dollars = _FIRST_ESTIMATE.dollars
         return _Cost(1, int(tokens), dollars, estimated_turns=int(bool(tokens or dollars)))
 
-    def _used(self, measure: str, reported: float, is_cumulative: bool) -> float:
-        """A conversation's total also covers the turns that were charged as estimates."""
-        before = self.totals.get(measure, 0) if is_cumulative else 0
+    def _used(self, measure: str, reported: float, host: _Host) -> float:
+        """A total that covers turns which were charged as estimates takes those back."""
+        before = self.totals.get(measure, 0) if host.is_cumulative else 0
         used = reported - before if reported >= before else reported  # the host counts anew
         self.totals[measure] = reported
-        if is_cumulative:
-            used = max(0, used - self.charged.pop(measure, 0))
+        charged = self.charged.pop(measure, 0)
+        if host.covers_lost_turns and reported >= before:
+            used -= charged
         self.dearest[measure] = max(used, self.dearest.get(measure, 0))
         return used
 
@@ -12977,7 +12980,7 @@ class _Meter:
         amounts: _Json = {"turns": estimate.turns}
         for measure, places in ("tokens", host.tokens_at), ("dollars", host.dollars_at):
             if reported := output.total_at(places):
-                amounts[measure] = self._used(measure, reported, host.is_cumulative)
+                amounts[measure] = self._used(measure, reported, host)
             elif reported is None and (guess := getattr(estimate, measure)):
                 amounts |= {measure: guess, "estimated_turns": 1}
                 self.charged[measure] = self.charged.get(measure, 0) + guess

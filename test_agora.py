@@ -6839,12 +6839,12 @@ def test_turns_run_side_by_side_under_any_budget_that_has_room(tmp_path, budget,
     assert all(purse.book(agora._Cost(1, 100, 0.25), can_cap) for purse in purses)
 
 
-def test_an_estimate_is_not_charged_again_when_the_conversations_total_comes(web, driven):
+def test_an_estimate_stands_where_a_later_total_may_leave_its_turn_out(web, driven):
     driver = driven("bob", host=CLAUDE)
     for turn in claude_ends(0.1), claude_fails("Odd.", {"type": "user"}), claude_ends(0.5):
         web.boss.ring(fellow_id="bob")
         turns_taken(driver, turn)
-    assert driver.purse.seat.spent.dollars == 0.5
+    assert driver.purse.seat.spent.dollars == 0.6
 
 
 DEAREST_REQUEST = 0.2
