@@ -5490,10 +5490,11 @@ def _is_free(tx: _Tx, seat: str) -> bool:
     return not _count_unsettled(tx, where, seat=seat)
 
 
-def _hand_over(tx: _Tx, task: _Work, seat: str) -> None:
-    """A task's clock has run since it was ready or its owner last wrote, so a dead seat's backlog
-    does not pass on one wait after another. With too little time left, it is open."""
-    seconds = task.time_left_for(tx, seat, since=task.clock_from)
+def _hand_over(tx: _Tx, queue: Sequence[_Work], seat: str) -> None:
+    """Of the first task. A queue's clock has run since any of it was ready, or its owner last
+    wrote, so a dead seat's does not pass on one wait after another. Out of time, it is open."""
+    task = queue[0]
+    seconds = task.time_left_for(tx, seat, since=min(each.clock_from for each in queue))
     if seconds < min(tx.limits.claim_accept_seconds, task.whole_ttl(tx)):
         task.pass_on(tx)
         return
@@ -5515,8 +5516,8 @@ def _hand_out_assigned(tx: _Tx) -> None:
                 each.dropped_by = each.holder or each.dropped_by
                 each.open(tx)
                 each.record_holder(tx)
-        elif _is_free(tx, owner.name) and (best := next(backlog.startable(owner.name), None)):
-            _hand_over(tx, best, owner.name)
+        elif _is_free(tx, owner.name) and (queue := list(backlog.startable(owner.name))):
+            _hand_over(tx, queue, owner.name)
 
 
 def _offer_open_work(tx: _Tx, seats: Sequence[str]) -> None:

@@ -3072,6 +3072,18 @@ def test_a_parked_claim_keeps_its_paths_while_the_task_is_offered_to_its_owner(m
     assert statuses(w.bob)["work"] == "parked" and w.ann.take()["key"] == "claim:part"
 
 
+def test_an_old_task_does_not_wait_behind_a_newer_one_in_a_dead_seats_queue(w):
+    w.cat.claim(name="early", next_step="Do it.")
+    queue = [task("first", owner="ann", priority=2), task("old", owner="ann")]
+    w.bob.plan(tasks=[*queue, task("new", "early", owner="ann", priority=1)])
+    w.wait(30)
+    w.ann.say("Last words.")  # so that the lapse of its first task does not show it silent
+    w.wait(870)
+    w.cat.claim(name="early", status="done")
+    w.wait(330)
+    assert statuses(w.bob)["old"] == "open"
+
+
 def test_a_task_that_was_only_reworded_falls_with_its_prerequisite(w):
     w.ann.plan(tasks=[task("a"), task("b", "a")])
     w.ann.claim(name="b", next_step="Do it otherwise.")
