@@ -4386,7 +4386,7 @@ def _vote_open(
     seconds = seconds or tx.limits.vote_seconds
     closes = tx.after(seconds)
     vote_id = tx.next_message_id()
-    how = f"Call `ballot` with vote_id {vote_id}; or, in the open, post `vote {vote_id}: NUMBER`."
+    how = f"Call `ballot` with vote_id {vote_id}; or, unsealed, write `vote {vote_id}: NUMBER`."
     text = "\n".join([f"Vote: {topic}", *_numbered(options), how])
     poll = {"vote_id": vote_id, "options": options, "voters": voters, "closes_at": tx.shown(closes)}
     _post(tx, vote_id, {"text": text, "data": {"poll": poll}})
@@ -5490,24 +5490,32 @@ def _is_free(tx: _Tx, seat: str) -> bool:
     return not _count_unsettled(tx, where, seat=seat)
 
 
-def _hand_over(tx: _Tx, queue: Sequence[_Work], seat: str) -> None:
-    """Of the first task. A queue's clock has run since any of it was ready, or its owner last
-    wrote, so a dead seat's does not pass on one wait after another. Out of time, it is open."""
+def _follow_queue(tx: _Tx, queue: Sequence[_Work], seat: str) -> None:
+    """A seat's ready tasks share one clock, which has run since the oldest was ready or the seat
+    last wrote. So a dead seat's pass on together, whatever else it is given meanwhile."""
     task = queue[0]
-    seconds = task.time_left_for(tx, seat, since=min(each.clock_from for each in queue))
-    if seconds < min(tx.limits.claim_accept_seconds, task.whole_ttl(tx)):
-        task.pass_on(tx)
-        return
-    _begin_work(tx, task, seat)
-    task.set_clock(tx, seconds)
-    task.save(tx)
-    task.notify(tx, [seat], "claim_handed", "is ready, and yours.", quiet=True)
+    since = max(_last_write(tx, seat).wrote_work, min(each.clock_from for each in queue))
+    seconds = task.time_left_for(tx, seat, since)
+    due = since + tx.limits.claim_ttl_seconds
+    is_free = _is_free(tx, seat)
+    if is_free and seconds >= min(tx.limits.claim_accept_seconds, task.whole_ttl(tx)):
+        _begin_work(tx, task, seat)
+        task.set_clock(tx, seconds)
+        task.save(tx)
+        task.notify(tx, [seat], "claim_handed", "is ready, and yours.", quiet=True)
+    elif not is_free and due > tx.moment.work:
+        _set_alarm(tx, "follow_up", seat, due)
+    else:
+        for each in queue:
+            each.pass_on(tx)
 
 
 def _hand_out_assigned(tx: _Tx) -> None:
     """A ready task goes to its owner once that seat is free. With no owner who can work, it is
     open."""
     ready = f"kind = 'task' AND state = 'waiting' AND {_IS_READY}"
+    at_work = """holder = :seat AND kind = 'claim'
+      AND (state = 'checking' OR state = 'held' AND accepted)"""
     for task in _unsettled_work(tx, f"{ready} GROUP BY holder"):
         owner = _member(tx, task.holder)
         backlog = _Backlog(tx, f"{ready} AND holder IS :seat {_BEST_FIRST}", seat=task.holder)
@@ -5516,8 +5524,9 @@ def _hand_out_assigned(tx: _Tx) -> None:
                 each.dropped_by = each.holder or each.dropped_by
                 each.open(tx)
                 each.record_holder(tx)
-        elif _is_free(tx, owner.name) and (queue := list(backlog.startable(owner.name))):
-            _hand_over(tx, queue, owner.name)
+        elif not _count_unsettled(tx, at_work, seat=owner.name):  # that claim's clock would do
+            if queue := list(backlog.startable(owner.name)):
+                _follow_queue(tx, queue, owner.name)
 
 
 def _offer_open_work(tx: _Tx, seats: Sequence[str]) -> None:
@@ -8443,8 +8452,9 @@ phase: track, current, status (open or complete), next, steward, deputy. Operato
   start a track. Its steward, a seat, completes each phase and opens the next; if that seat leaves
   the track idle until its expires_at, the track passes on.
 vote-open: topic, options, voters (by default the room, less you and operators). ballot: vote_id,
-  choice. When all have voted, or after $vote_seconds, the hub posts the result. A tie has
-  no winner, and still frees the tasks that waited: the chair then decides, or asks again.
+  choice; it is sealed, which means that nobody sees it before the result. When all have voted, or
+  after $vote_seconds, the hub posts the result. A tie has no winner, and still frees the tasks that
+  waited: the chair then decides, or asks again.
 file-put: path, text (up to $file_utf8_bytes bytes), expect_version (0 if new), summary (if another
   seat claims the path). file: path (since_version gives a diff). files lists them. watch: path.
 fix: name, path, what, and present or absent (text that the fixed file holds or lacks). Whoever
@@ -10671,8 +10681,9 @@ def _id_of(row: _Json) -> str:
 
 def _news_line(reasons: list[_Json], listed: Collection[str]) -> str:
     """Kinds and ids alone: a host hands this line to its model as trusted."""
-    unlisted = [reason for reason in reasons if _id_of(reason) not in filter(None, listed)]
-    named = (f"{each['kind']} {_id_of(each) or each.get('room_id') or ''}" for each in unlisted)
+    shown = set(listed) - {""}
+    new = [each for each in reasons if shown.isdisjoint([_id_of(each), each.get("message_id")])]
+    named = (f"{each['kind']} {_id_of(each) or each.get('room_id') or ''}" for each in new)
     items = list(dict.fromkeys(map(str.strip, named)))
     if len(items) > _NEWS_ITEMS:
         items[_NEWS_ITEMS:] = ["and more"]
@@ -11198,7 +11209,6 @@ _DETAILS = _PLUMBING | set(
 )
 _LEFT_OUT = {
     "participants": _DETAILS,
-    "file": _PLUMBING | {"lines_added", "lines_removed"},
     "digest": _DETAILS | {"claims", "room_id", "waiting_for"},  # its board has the claims
     **dict.fromkeys(["inbox", "owed"], _DETAILS | {"version", "waiting_for", "fellow_id"}),
 }

@@ -3084,6 +3084,16 @@ def test_an_old_task_does_not_wait_behind_a_newer_one_in_a_dead_seats_queue(w):
     assert statuses(w.bob)["old"] == "open"
 
 
+def test_work_that_is_handed_to_a_dead_seat_does_not_hold_up_its_queue(w):
+    w.bob.plan(tasks=[task("first", owner="ann"), task("queued", owner="ann")])
+    w.wait(30)
+    w.ann.say("Last words.")
+    w.wait(900)
+    w.cat.claim(name="gift", next_step="Do it.", hand_to="ann")
+    w.wait(300)
+    assert statuses(w.bob)["queued"] == "open"
+
+
 def test_a_task_that_was_only_reworded_falls_with_its_prerequisite(w):
     w.ann.plan(tasks=[task("a"), task("b", "a")])
     w.ann.claim(name="b", next_step="Do it otherwise.")
@@ -4749,9 +4759,18 @@ class SimulatedSeat:
     def __init__(self, fleet, seat):
         self.fleet, self.seat, self.rng = fleet, seat, fleet.rng
         self.turn, self.busy_until, self.has_more, self.is_dead = None, 0, False, False
+        self.heard_nothing_at = None
+
+    def is_rung(self, now):
+        """Like a long poll, it does not ask again until something has happened."""
+        moment = now, self.fleet.w.hub.usage["events"]
+        if moment != self.heard_nothing_at and self.seat.reasons():
+            return True
+        self.heard_nothing_at = moment
+        return False
 
     def run(self, now):
-        if self.turn is None and (self.seat.reasons() or self.has_more):
+        if self.turn is None and (self.is_rung(now) or self.has_more):
             self.turn, self.has_more = self.take_turn(), False
             self.fleet.turns += 1
         if self.turn and self.busy_until <= now:
