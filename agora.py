@@ -580,6 +580,7 @@ ALTER TABLE work ADD commission TEXT;
 ALTER TABLE work ADD returns INT DEFAULT 0;
 ALTER TABLE work ADD verdicts TEXT DEFAULT '[]';
 ALTER TABLE work ADD spent TEXT DEFAULT '{}';
+CREATE INDEX work_states ON work (room_id, state) WHERE state != 'settled';
 CREATE INDEX work_commissions ON work (room_id, commission, kind);
 UPDATE work SET commission = (SELECT ref FROM work c
   WHERE (c.room_id, c.kind) = (work.room_id, 'commission') AND c.commission IS NULL
@@ -7191,10 +7192,10 @@ def _store_status(tx: _Tx, alarm: _Alarm) -> None:
     tx.insert("statuses", "REPLACE", fellow_id=alarm.ref, status=_compact(status.lasting()))
     if status.turn_seq == math.inf or (status.activity == "working" and not spent_before):
         return  # this was spent before any turn that the hub knows of
-    where = """commission IS NULL AND kind = 'commission'
-      AND (state != 'settled' OR settled_seq > :seq)"""
+    ended_in_turn = "kind = 'commission' AND state = 'settled' AND settled_seq > :seq"
     for room in _rooms_of(tx, alarm.ref):
-        for work in _find_work(room, where, seq=status.turn_seq):
+        ended = _find_work(room, ended_in_turn, seq=status.turn_seq)
+        for work in *_open_commissions(room).values(), *ended:
             work.spent = json.dumps(cost + Counter(json.loads(work.spent)))
             work.save(room)
 
@@ -7854,7 +7855,7 @@ _DONE_COUNTED = 1000  # a count of finished tasks stops here, so that it never g
 # The board's columns, each as a condition on the table `work`.
 _BOARD = {
     "waiting": f"kind = 'task' AND state != 'settled' AND NOT {_IS_READY}",
-    "ready": f"""state != 'settled'
+    "ready": f"""state != 'settled' AND kind IN ('claim', 'task')
       AND (kind = 'task' AND {_IS_READY} OR kind = 'claim' AND state = 'open')""",
     "under_way": "kind = 'claim' AND state != 'settled' AND state != 'open'",
     "done": "kind = 'claim' AND state = 'settled'",
@@ -8191,7 +8192,8 @@ def _work_needs(tx: _Tx) -> Iterator[_Json]:
     is_open = "state = 'open' AND (kind != 'task' AND dropped_by NOT NULL OR passes >= :many)"
     is_stalled = """state = 'held'
       AND (passes OR kind != 'ask' AND 2 * (:work - still_since) >= ifnull(ttl, :ttl))"""
-    where = f"({is_open} OR {is_stalled}) ORDER BY still_since LIMIT :most"
+    where = f"state IN ('open', 'held') AND ({is_open} OR {is_stalled})"
+    where += " ORDER BY still_since LIMIT :most"
     pieces = _unsettled_work(tx, where, many=_THE_ROOM, ttl=tx.limits.claim_ttl_seconds)
     if not (pieces or _candidates(tx)):  # no clock runs on a backlog that no seat is left to take
         pieces = _unsettled_work(tx, f"state = 'open' AND kind = 'task' {_BEST_FIRST} LIMIT 1")

@@ -4435,6 +4435,28 @@ def test_what_a_driver_reports_amid_a_turn_counts_for_the_commission(w):
     assert w.steward.overview()["commissions"][0]["spent"] == {"cents": 100}
 
 
+def test_no_everyday_call_reads_all_the_work_that_a_room_ever_had(w):
+    readers = [w.hub.store.readers.get() for _ in range(agora._READERS)]
+    statements = []
+    for reader in readers:
+        w.hub.store.readers.put(reader)
+        reader.connection.set_trace_callback(statements.append)
+    w.hub.db.set_trace_callback(statements.append)
+    w.steward.room_check(tasks=True)
+    w.boss.say("Make it.")
+    w.ann.plan(tasks=[task("a"), task("b", "a"), task("c", owner="cat")])
+    w.bob.claim(name=w.bob.take()["name"], status="done")
+    w.boss.verdict(ref="a", accept=True)
+    w.wait(1600)
+    for read in w.steward.overview, w.bob.digest, w.bob.inbox, w.bob.wake:
+        read()
+    queries = {each for each in statements if "FROM work" in each}
+    assert len(queries) > 30
+    for query in queries:
+        plan = str([tuple(row) for row in w.hub.db.execute(f"EXPLAIN QUERY PLAN {query}")])
+        assert not re.search(r"autoindex_work_1 \(room_id=\?\)|SCAN (TABLE )?work\b", plan), query
+
+
 def test_a_lease_with_minutes_left_is_shown_in_minutes(w):
     w.admit("bob", seconds=150)
     assert needs(w)["lease_ending"]["text"] == "the lease of bob ends in 2 min"

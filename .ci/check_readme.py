@@ -21,9 +21,10 @@ import agora
 from test_agora import ROOT, hub_process
 
 README = (ROOT / "README.md").read_text("utf-8")
-AGORA = r"python3? (\S*/)?agora\.py"
+RECIPE = r"(?s)\n## A fleet that writes code\n.*?(?=\n## )"  # check_hosts_recipe.py runs it
+AGORA = r"python3? ((\S*/)?agora\.py|-m agora)"
 STARTS_A_HUB = rf"{AGORA}( serve)?( --(?!help|version).*)?"
-IS_RUN = rf"({AGORA}|install|openssl)( .*)?"
+IS_RUN = rf"({AGORA}|install|openssl|python3 -m compileall)( .*)?"
 # What is not run, and why. The first that matches a whole command decides.
 SKIPPED = {
     r"python -m venv \.venv .*": "it is the test suite, and .ci/run runs this very line",
@@ -36,11 +37,12 @@ SKIPPED = {
 }
 # What is changed in a command before it is judged and run, and why.
 REPLACED = {
-    rf"^({AGORA} fleet \S+) .*": (r"\1 --check", "a fleet needs a model, as `drive` does"),
-    r"^sudo (-u \w+ |(?=install ))": ("", "the check has one user"),
+    rf"^({AGORA} fleet fleet.ini) .*": (r"\1 --check", "that fleet needs a model, as `drive` does"),
+    r"^sudo (-u \w+ |(?=install |python3 ))": ("", "the check has one user"),
     r"(?<= )/(opt|var)/": (r"\1/", "the service's folders are moved into the scratch folder"),
 }
 HOSTS = ["claude", "codex", "gemini"]
+FABLE = ["end.md", "middle.md", "start.md", "title.md"]
 
 
 class Block(NamedTuple):
@@ -53,7 +55,7 @@ def blocks_of(markdown):
     found = re.finditer(r"^( *)```(\w*)\n(.*?)^\1```$", markdown, re.MULTILINE | re.DOTALL)
     blocks = []
     for fence in found:
-        names = re.findall(r"`\S*?([\w-]+\.(?:ini|json|service))`", markdown[: fence.start()])
+        names = re.findall(r"`\S*?([\w-]+\.(?:ini|json|service|py))`", markdown[: fence.start()])
         blocks.append(Block(fence[2], textwrap.dedent(fence[3]), "".join(names[-1:])))
     assert 2 * len(blocks) == len(re.findall(r"^ *(?:```|~~~)", markdown, re.MULTILINE))
     return blocks
@@ -73,6 +75,7 @@ class Terminal:
         self.resources = resources
         self.ran = []
         self.skipped = []
+        self.printed = ""
         for name in "agora.py", "agora.json":
             shutil.copy(ROOT / name, folder)
         programs = folder / ".bin"
@@ -114,7 +117,7 @@ class Terminal:
         if re.fullmatch(STARTS_A_HUB, command):
             self.start_hub(command)
         else:
-            self.run("bash", "-eo", "pipefail", "-c", command)
+            self.printed += self.run("bash", "-eo", "pipefail", "-c", command)
         self.ran.append(command)
 
     def check_unit(self, block):
@@ -126,18 +129,17 @@ class Terminal:
             moved = block.text.replace(start.split()[0], sys.executable)
             (self.folder / block.file_name).write_text(moved)
             assert not self.run("sh", "-c", f"systemd-analyze verify ./{block.file_name} 2>&1")
-        flags = start.partition("agora.py")[2]
-        self.type(f"python agora.py{flags}")
+        self.type(start.replace(start.split()[0], "python3"))
 
     def follow(self, block):
         if block.language == "sh":
             for command in commands_of(block):
                 self.type(command)
-        elif block.language == "python":
+        elif block.language == "python" and block.file_name != "seat.py":
             self.run("python", "-c", block.text)
         elif block.language == "ini" and block.file_name.endswith(".service"):
             self.check_unit(block)
-        elif block.language in ("ini", "json") and block.file_name.endswith(block.language):
+        elif block.file_name.endswith(block.language.replace("python", "py")):
             (self.folder / block.file_name).write_text(block.text)  # for a later command to read
         else:
             is_output = block.language == "text" and not re.search(AGORA, block.text)
@@ -151,9 +153,11 @@ def terminal(tmp_path):
 
 
 def test_every_block_runs_or_is_listed_as_skipped(terminal):
-    for block in blocks_of(README):
+    for block in blocks_of(re.sub(RECIPE, "", README)):
         terminal.follow(block)
     assert any(" send " in command for command in terminal.ran)
+    assert re.search(r"(?s)The check failed.*The check passed.*ann delivered", terminal.printed)
+    assert sorted(os.listdir(terminal.folder / "fable")) == FABLE
     print("Ran:", *terminal.ran, "Skipped:", *terminal.skipped, sep="\n")
 
 
@@ -188,7 +192,7 @@ def test_every_flag_that_is_quoted_or_skipped_exists():
     for text in quoted + typed:
         command, _, rest = re.sub(rf"^.*?{AGORA} ", "", text).partition(" ")
         if command in known:
-            for flag in re.findall(r"--[a-z][\w-]*", rest.partition(" -- ")[0]):
+            for flag in re.findall(r"--[a-z][\w-]*", re.sub(r'"[^"]*"| -- .*', "", rest)):
                 assert re.search(rf"{flag}(?![\w-])", help_of(command)), f"{flag} in `{text}`"
                 checked += 1
         else:
