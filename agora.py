@@ -4722,7 +4722,7 @@ def _checking_waits(tx: _Tx, name: str) -> Iterator[None]:
     waits = tx.run(query).fetchall()
     if len(waits) > max(before, tx.limits.waits_per_room):
         raise _full("waits_per_room", "name only the direct prerequisites of each task, or ")
-    graph = graphlib.TopologicalSorter[str]()
+    graph: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
     for key, target in waits:
         graph.add(key, target)
     try:

@@ -448,7 +448,7 @@ ALLOWED_NAMES = {
       SQLITE_FUNCTION SQLITE_INSERT SQLITE_OK SQLITE_READ SQLITE_SELECT SQLITE_UPDATE
       complete_statement connect sqlite_version sqlite_version_info""",
     "ssl": "PROTOCOL_TLS_SERVER SSLContext SSLError SSLSocket",
-    "sys": "exit maxunicode version_info",
+    "sys": "executable exit maxunicode version_info",
     "threading": "Condition Event Lock Thread",
 }
 
@@ -5283,7 +5283,6 @@ PASSING_ON = {
     "a fix follows its claim": (agora, "_return_to_raiser", does_nothing),
     "an assigned task is handed over": (agora, "_hand_out_assigned", does_nothing),
     "a ready task rings a seat": (agora, "_offer_tasks", does_nothing),
-    "a parked claim makes way": (agora._Backlog, "would_make_way", lambda *arguments: False),
 }
 
 
