@@ -4592,6 +4592,10 @@ class _Wait(NamedTuple):
     target: str  # the ref less its =PHASE
     seen: str | None = None  # a track's position when the wait began
 
+    @property
+    def phase(self) -> str:
+        return self.ref[len(self.target) + 1 :]
+
 
 def _wait_for(tx: _Tx, ref: str) -> _Wait:
     """Reads a ref as a seat wrote it."""
@@ -4628,7 +4632,7 @@ def _progress_of_phase(tx: _Tx, wait: _Wait) -> _Progress:
         return "unknown"
     if wait.ref == wait.target:
         return "open" if track.is_live() and track.position() == wait.seen else "done"
-    if track.has_completed(wait.ref[len(wait.target) + 1 :]):
+    if track.has_completed(wait.phase):
         return "done"
     return "open" if track.is_live() else "failed"
 
@@ -4680,8 +4684,8 @@ def _explain_phase_wait(tx: _Tx, claim: _Claim, name: str, wait: _Wait) -> None:
     if wait.ref == wait.target:
         return
     meaning = f"{wait.ref} waits until that phase is complete, not until it opens"
-    track, phase = wait.target.removeprefix("phase:"), wait.ref[len(wait.target) + 1 :]
-    if claim.phase == phase and claim.track in (None, track):
+    track = wait.target.removeprefix("phase:")
+    if claim.phase == wait.phase and claim.track in (None, track):
         raise _invalid(name, f"{meaning}, and {claim.name!r} is part of it; name the phase before")
     tx.advise("waits_for_phase", meaning)
 
@@ -5183,10 +5187,10 @@ def _claim(
     after_field = "waiting_for" if waiting_for else "after"
     call = _ClaimCall(status, hand_to, after, after_field, bool(next_step), priority is not None)
     claim, work = _claim_and_work(tx, name)
-    if next_step and not (
-        call.ends_it or claim.is_live() or (status and work.commission in _open_commissions(tx))
-    ):
-        claim, work = _claim_for(tx, name, _commission_for(tx, commission))
+    if next_step and not (call.ends_it or claim.is_live()):
+        reopens_it = status and work.commission in _open_commissions(tx)
+        if not reopens_it:
+            claim, work = _claim_for(tx, name, _commission_for(tx, commission))
     _check_claimant(tx, claim, work, call)
     _check_claim_call(claim, work, call)
     _require_members(tx, deputy=deputy, hand_to=hand_to)
@@ -6674,10 +6678,11 @@ def _joined_seats(tx: _Tx) -> set[str]:
 def _concerned_with(tx: _Tx, thread_id: str) -> set[str | None]:
     """For whom an operator's reply is: whoever has the thread's commission, or wrote in it."""
     work = _work_of(tx, thread_id)
-    if work.state == "settled" and _deliverer(tx, work):
+    deliverer = _deliverer(tx, work)
+    if work.state == "settled" and deliverer:
         how = f"verdict --ref {thread_id} --accept false --reason TEXT"
         tx.advise("already_delivered", f"{thread_id} stays delivered; to send it back: {how}")
-    if seat := work.holder or work.offered_to or _deliverer(tx, work):
+    if seat := work.holder or work.offered_to or deliverer:
         return {seat}
     return set(tx.column(f"SELECT DISTINCT sender FROM ({_THREAD})", id=thread_id))
 
@@ -13345,6 +13350,12 @@ class _Turn:
         ops = [op for op in _tool_operations().values() if op.writes and self.calls[op.name]]
         return [f"{op.name} x{self.calls[op.name]}".removesuffix(" x1") for op in ops]
 
+    def outcome(self, is_fruitful: bool) -> str:
+        """Of a good turn, as _GoodTurn names it."""
+        if "in_hand" in self.kinds() and not is_fruitful:
+            return "stuck"
+        return "wrote" if self.writes() else "idle"
+
     def was_refused(self) -> bool:
         """By the provider, before the model did anything. Such a turn is not charged."""
         is_providers = self.ending.kind in ("limit", "login", "conversation")
@@ -13651,15 +13662,12 @@ class _Driver:
         if turn.ending.kind == "good":
             read_to = self.client.recall("inbox") or ""  # with what came in mid-turn, and was read
             self.state.cursor = _later_cursor(self.state.cursor, read_to)
-            is_stuck = "in_hand" in turn.kinds() and not is_fruitful
             if is_fruitful:
                 self._keep_reason("held")
             if not self.setup.is_plain:
                 self._keep_reason("in_hand")
-                good_turn = {
-                    "outcome": "stuck" if is_stuck else "wrote" if turn.writes() else "idle"
-                }
-                good_turn |= _filled(read_to=self.setup.host.program and _epoch_and_seq(read_to)[1])
+                consumed_to = _epoch_and_seq(read_to)[1] if self.setup.host.program else 0
+                good_turn = _filled(outcome=turn.outcome(is_fruitful), read_to=consumed_to)
         if is_fruitful or any(map(_is_summons, turn.wake["reasons"])):
             self.pace.fruitless_turns = 0
         elif not turn.ending.is_failure:
@@ -13918,8 +13926,10 @@ def _read_environment(text: str) -> dict[str, str]:
     for line in filter(None, text.splitlines()):
         if not (found := re.fullmatch(r"([A-Za-z_]\w*) *= *(.*)", line)):
             raise SetupError("write NAME=VALUE, each on a line of its own, indented")
-        name, value = found[1], _unquoted(found[2])
-        if re.search(r"\$[A-Za-z_{]|\s[A-Za-z_]\w*=", value) and not found[2].startswith("'"):
+        name, written = found.groups()
+        value = _unquoted(written)
+        needs_shell = re.search(r"\$[A-Za-z_{]|\s[A-Za-z_]\w*=", value)
+        if needs_shell and not written.startswith("'"):
             remedy = "write one variable a line, with no $NAME, or put the value in single quotes"
             raise SetupError(f"no shell reads the value of {name}; {remedy}")
         environment[name] = value
@@ -14663,14 +14673,15 @@ class _Fleet:
 
     def _tell_deliveries(self) -> None:
         told = self.owner.recall("deliveries")
-        for message_id, commission in self._deliveries().items():
+        deliveries = self._deliveries()
+        for message_id, commission in deliveries.items():
             if message_id not in told:
                 self.checker.write_out(commission["room_id"])
-                sender, text = commission["delivery"]["sender"], commission["delivery"]["text"]
-                text = f"{sender} delivers {commission['thread_id']}\n{text}"
+                message = commission["delivery"]
+                text = f"{message['sender']} delivers {commission['thread_id']}\n{message['text']}"
                 tidings = _Tidings("delivered", text, message_id, commission["room_id"])
                 self.herald.tell(tidings, quote=commission["thread_id"] != self.awaited)
-        self.owner.remember("deliveries", list(self._deliveries()))
+        self.owner.remember("deliveries", list(deliveries))
 
     def _delivery_lines(self, commission: _Json) -> list[str]:
         if commission["state"] == "closed":
