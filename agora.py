@@ -154,6 +154,7 @@ _STEWARD_PATH = "/api/steward/agora/"
 _HUB = "hub"
 _STEWARD = "(steward)"
 
+
 # ==== Limits, caps and refusals ===================================================================
 # Every bound that a steward can set is a field of _Limits, and stands in agora.json. A limit on how
 # much is stored is also a row of _CAPS, which the gate checks before it commits.
@@ -8723,1493 +8724,6 @@ from urllib.parse import SplitResult, unquote, urlencode, urlsplit
 
 __all__ += ["Client", "main"]
 
-# ==== The owner page ==============================================================================
-# One document that needs no other resource. It reads only through the steward's operations, with a
-# pass that can also pause, resume, revoke and review, and nothing else. In its script:
-#
-#   el      makes every node, and takes strings as text: nothing is ever parsed as markup
-#   draw    builds the page from `state`, and patches what differs, so the reader keeps their place
-#   act     makes every write, once
-#   refresh asks the hub's `pulse`, and reads again only after a change or half a minute
-#
-# What a seat wrote stands only in a `quote`, a `named`, a bar or a file's lines, never as a label.
-# To add a view, give VIEWS a row with a function that reads and a function that draws.
-
-_PAGE_STYLE = """
-:root {
-  color-scheme: light dark;
-  --card: light-dark(#ffffff, #1b1e23);
-  --well: light-dark(#f3f4f5, #24282f);
-  --line: light-dark(#dfe0de, #333841);
-  --ink: light-dark(#1c2026, #e6e8eb);
-  --soft: light-dark(#5a626e, #a1a9b5);
-  --blue: light-dark(#2459b8, #8cb4ff);
-  --red: light-dark(#b3261e, #ff9d94);
-  overflow-anchor: none; /* draw() keeps the reader's place, in every browser alike */
-  scroll-padding-top: 8rem;
-}
-.plain { --tone: var(--soft) }
-.busy { --tone: var(--blue) }
-.good { --tone: light-dark(#1b6e44, #72cf9b) }
-.warn { --tone: light-dark(#94480a, #f3b36b) }
-.bad { --tone: var(--red) }
-
-* { box-sizing: border-box; min-width: 0; margin: 0 }
-body {
-  background: light-dark(#f5f5f2, #121417); color: var(--ink);
-  font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere;
-}
-h1 { font-size: 1.15rem }
-h2, h3, h4 { font-size: 1em }
-small { color: var(--soft); font-size: .83rem }
-bdi, mark, code, .spell, .lines { font: .82rem/1.6 ui-monospace, Menlo, Consolas, monospace }
-:focus-visible { outline: 2px solid var(--blue); outline-offset: -2px }
-
-/* Controls */
-a, button, input {
-  min-height: 44px; min-width: 44px; color: inherit; font: inherit; text-decoration: none;
-}
-a, button { display: inline-flex; align-items: center; justify-content: center; cursor: pointer }
-button, input, .choice {
-  padding: 0 .7rem; border: 1px solid var(--line); border-radius: 8px; background: var(--card);
-}
-:is(a, button):hover { text-decoration: underline }
-[aria-current] { border-color: var(--blue); color: var(--blue) }
-[aria-disabled] { opacity: .5; cursor: progress }
-.revoke, .withhold { color: var(--red) }
-.quiet {
-  justify-content: start; justify-self: start; padding: 0; border: 0; background: none;
-  color: var(--blue); font-size: .85rem; text-align: start;
-}
-input { width: 5rem; border-color: var(--soft); font-size: 1rem }
-::placeholder { color: var(--soft) }
-[type=search] { flex: 1 }
-
-/* The frame */
-header {
-  position: sticky; top: 0; z-index: 1; border-bottom: 1px solid var(--line);
-  background: var(--card);
-}
-.bar, main { max-width: 78rem; margin: auto; padding: 0 1.25rem }
-.tabs { display: flex; flex: 1 }
-.tabs a { height: 56px; padding: 0 .85rem; white-space: nowrap }
-.tabs [aria-current] { box-shadow: inset 0 -2px }
-.banner { padding: .5rem .75rem; background: var(--well); text-align: center }
-.banner.bad { background: var(--red); color: var(--card) }
-.notice:not(:empty) {
-  position: fixed; inset: auto 1rem 1rem; width: fit-content; margin: auto; padding: .6rem 1rem;
-  border-radius: 8px; background: var(--ink); color: var(--card);
-}
-main { padding-block: 1.25rem 4rem }
-main:focus { outline: none }
-main:has(.narrow) { max-width: 52rem }
-header:has(.banner.bad) + main { filter: grayscale(1) }
-
-/* Layout */
-.stack, .split, .grid, .columns, .panel, article { display: grid; gap: 1rem; align-content: start }
-.panel, article, article .stack, .column { gap: .4rem }
-.split { grid-template-columns: 1fr 23rem }
-.grid { grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)) }
-.columns { grid-auto-flow: column; grid-auto-columns: 1fr }
-.row { display: flex; flex-wrap: wrap; align-items: center; gap: .25rem .5rem }
-.end { margin-left: auto }
-.panel {
-  padding: .9rem; border: 1px solid var(--line); border-radius: 12px; background: var(--card);
-}
-.panel > article { padding-top: .6rem; margin-top: .2rem; border-top: 1px solid var(--line) }
-article > .row > .quiet { margin-block: -.6rem }
-article > .row > * + .quiet { margin-left: auto }
-.tile strong { font-size: 1.9rem; line-height: 1.15 }
-.tile:not(.plain) strong { color: var(--tone) }
-.board { margin-top: .6rem }
-.card {
-  padding: .6rem; border: 1px solid var(--line); border-top: 2px solid var(--tone);
-  border-radius: 8px; font-size: .88rem;
-}
-.chip {
-  padding: .1rem .55rem; border-radius: .7rem; color: var(--tone); font-size: .78rem;
-  font-weight: 600;
-}
-.chip, .line:not(.plain) { background: color-mix(in srgb, var(--tone) 11%, var(--card)) }
-.meter { display: flex; height: 6px; border-radius: 3px; background: var(--line); overflow: clip }
-.meter span { background: var(--tone) }
-
-/* Seats' text has a look of its own, and is clipped to its box. */
-blockquote, bdi, .lines { border-radius: 4px; background: var(--well); overflow: clip }
-blockquote {
-  padding: .35rem .65rem; border-left: 3px solid var(--line); white-space: pre-wrap;
-  unicode-bidi: plaintext;
-}
-bdi, mark { display: inline-block; max-width: 100%; padding: 0 .3em; vertical-align: bottom }
-mark { border: 1px solid; background: var(--card); color: var(--red); direction: ltr }
-code {
-  flex: 1 1 12rem; padding: .6rem; border: 1px dashed var(--soft); border-radius: 8px;
-  white-space: pre-wrap; word-break: break-all; user-select: all;
-}
-
-/* Timeline */
-.lane { display: grid; grid-template-columns: 6rem 1fr; align-items: center }
-.panel > .lane { padding: 0; margin: 0 0 -.4rem }
-.scale { gap: 0; white-space: nowrap }
-.track {
-  position: relative; height: 100%; padding: 9px 0; overflow: clip;
-  background: linear-gradient(90deg, var(--line) 1px, transparent 0) 0 / 25%;
-}
-.spells { height: 22px; margin: 2px 0 }
-.spell {
-  position: absolute; height: 22px; min-width: 3px; border-radius: 4px; overflow: clip;
-  background: color-mix(in srgb, var(--tone) 30%, var(--card)); box-shadow: inset 2px 0 var(--tone);
-  text-indent: 6px; text-overflow: ellipsis; white-space: nowrap;
-}
-.track > .stop { position: absolute; top: 0; height: 100% }
-.stop { background: repeating-linear-gradient(45deg, var(--line) 0 2px, var(--card) 0 6px) }
-
-/* Files */
-.line { display: grid; grid-template-columns: 3.2em 1fr; white-space: pre-wrap; overflow: clip }
-.line > :first-child { padding-right: .8em; color: var(--soft); text-align: end; user-select: none }
-
-@media (max-width: 62rem) {
-  .split { grid-template-columns: 1fr }
-  .board { grid-auto-flow: row }
-  .bar { padding: .3rem .75rem 0 }
-  .bar .chip { margin-right: auto }
-  .tabs { order: 1; flex: 1 0 calc(100% + 1.5rem); margin: 0 -.75rem }
-  .tabs a { flex: auto; height: 44px; padding: 0; font-size: .82rem }
-}
-@media (max-width: 36rem) {
-  main { padding: .75rem .75rem 3rem }
-  .stack, .columns { gap: .5rem }
-  .tile { padding: .6rem }
-  .tile strong { font-size: 1.15rem }
-  .lane { grid-template-columns: 4rem 1fr }
-  .spell, .scale > :nth-child(even) { font-size: 0 }
-}
-"""
-
-_PAGE_SCRIPT = r"""
-"use strict";
-
-// ---- What the page knows ----
-
-const API = location.origin + location.pathname.replace(/agora\/?$/, "api/steward/agora/");
-const POLL_MS = 2000;
-const REREAD_MS = 30000; // durations grow, and deadlines near, with no write
-const PULSE_TIMEOUT_MS = 4000;
-const CALL_TIMEOUT_MS = 10000;
-const DOUBLE_CLICK_MS = 700;
-const NOTICE_MS = 5000;
-const FEW = 5; // items of a list, until it is opened
-const ITEMS_PER_OPENING = 1000;
-const SPARE_ITEMS = 50; // so far may news push an item that is in use past its list's cut
-const EXCERPT = /^(?:[^\n]{0,90}\n?){1,7}/u; // about seven lines
-
-const state = {
-  hub: null, // the last overview
-  shown: null, // the last view that was read: {address, place, data, stamp, readAt}
-  confirmedAt: 0, // when the hub last vouched for it
-  problem: null, // why it no longer does: {title, remedy, tone}
-  newPass: null, // from a link, until the hub has accepted it
-  isActing: false,
-  isAwaitingFleet: false,
-  notice: "", // how the last action ended
-  opened: new Map(), // by the key of a cut text or list, how often the reader asked for more
-  visit: null, // names the present entry of the browser's history
-  visits: new Map(), // by such a name, what the reader left there
-  round: 0, // of refresh(); only the latest counts
-  timer: 0,
-};
-
-// ---- Addresses, and the hub ----
-
-// An address is #VIEW?FIELDS. A link puts its pass first, which is kept out of the address bar.
-function takePass() {
-  const [, pass, rest] = location.hash.match(/^#(\d+\.\w+)\/?(.*)/) ?? [];
-  if (!pass) return;
-  state.newPass = pass;
-  history.replaceState(null, "", `#${rest || "now"}`);
-}
-
-const currentPass = () => state.newPass ?? localStorage.getItem(API);
-
-function currentPlace() {
-  const [, view, query] = location.hash.match(/^#?([^?]*)\??(.*)/);
-  return {room: state.shown?.place.room, ...Object.fromEntries(new URLSearchParams(query)), view};
-}
-
-function queryOf(fields) {
-  const given = Object.entries(fields).filter(([, value]) => (value ?? "") !== "");
-  return given.length ? `?${new URLSearchParams(given)}` : "";
-}
-
-const addressOf = ({view, ...fields}) => `#${view}${queryOf(fields)}`;
-
-async function request(route, timeout, options) {
-  const response = await fetch(API + route, {
-    headers: {Authorization: `Bearer ${currentPass()}`},
-    signal: AbortSignal.timeout(timeout),
-    ...options,
-  });
-  const reply = await response.json();
-  if (!response.ok) throw Object.assign(new Error(), reply.error, {status: response.status});
-  return reply;
-}
-
-const read = (operation, fields = {}) => request(operation + queryOf(fields), CALL_TIMEOUT_MS);
-
-function fleetEnding() {
-  const fleet = state.hub?.fleet;
-  return fleet && fleet.state !== "running" && `The fleet has ${fleet.state}.`;
-}
-
-function problemOf(error) {
-  if (error.code === "unauthorized") {
-    const title = currentPass() ? "This link is wrong or has expired." : "This page needs a link.";
-    return {title, remedy: "The command owner-link prints one."};
-  }
-  if (error.status) return {title: "The hub cannot answer.", remedy: `It says: ${error.message}.`};
-  const ending = fleetEnding();
-  if (ending) return {title: ending, remedy: "Its hub is off, or out of reach.", tone: "plain"};
-  return {title: "The hub does not answer.", remedy: "Check that it runs. This page keeps trying."};
-}
-
-// ---- Words and numbers ----
-
-// The hub's words for states and needs. Most need neither a tone nor a label of the page's own.
-const TONES = {
-  busy: ["held", "working", "checking"],
-  good: ["delivered"],
-  warn: ["open", "paused", "silent", "stopped"],
-  bad: ["halted", "dropped", "failing", "expired"],
-};
-const LABELS = {
-  checking: "awaits a verdict",
-  open: "nobody has it",
-  halted: "sent back too often",
-  expired: "lease ended",
-  offline: "not polling",
-  operator_ask: "asks you",
-  to_check: "awaits your verdict",
-  open_claim: "nobody has it",
-  stalled_claim: "stalled",
-};
-
-const spaced = name => name.replaceAll("_", " ");
-const toneOf = word => Object.keys(TONES).find(tone => TONES[tone].includes(word)) ?? "plain";
-const labelOf = word => LABELS[word] ?? spaced(word);
-const withoutKind = ref => ref.replace(/^claim:/, "");
-const number = value => value.toLocaleString("en");
-const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-const percent = share => `${Math.round(100 * share)}%`;
-const sum = values => values.reduce((total, value) => total + value, 0);
-const asText = value => typeof value === "string" ? value : JSON.stringify(value, null, 2);
-const dateTime = at => new Date(at).toLocaleString([],
-  {month: "short", day: "numeric", hour: "numeric", minute: "numeric"});
-
-function duration(seconds) {
-  if (seconds < 60) return `${Math.round(seconds)} s`;
-  if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
-  if (seconds < 172800) return `${Math.round(seconds / 3600)} h`;
-  return `${Math.round(seconds / 86400)} days`;
-}
-
-// By the hub's clock, since the reader's may be wrong.
-const secondsSince = at => (Date.now() + state.hub.clockLead - Date.parse(at)) / 1000;
-
-function relative(at) {
-  const seconds = secondsSince(at);
-  if (seconds < 0) return seconds > -60 ? "within a minute" : `in ${duration(-seconds)}`;
-  return seconds < 60 ? "just now" : `${duration(seconds)} ago`;
-}
-
-// ---- Making nodes ----
-
-// Characters that are shown by their number. Joiners stay where emoji and other scripts need them.
-const PILED_MARKS = /(?<=\p{M}{4})\p{M}+/u;
-const STRAY_JOINER = /(?<!\P{ASCII})[\u200c\u200d\ufe0f]/u;
-const HIDDEN = /(?:(?![\n\t\u200c\u200d\ufe0f]|\r\n)[\p{Cc}\p{Zl}\p{Zp}\p{DI}\ufff9-\ufffb])+/u;
-const UNSEEN = new RegExp(`(${PILED_MARKS.source}|${STRAY_JOINER.source}|${HIDDEN.source})`, "u");
-
-function markFor(run) {
-  const [first, ...rest] = run;
-  const code = first.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
-  const mark = document.createElement("mark");
-  mark.append(rest.length ? `U+${code} and ${rest.length} more` : `U+${code}`);
-  return mark;
-}
-
-function setAttribute(node, name, value) {
-  if (name === "style") node.style.cssText = value; // the policy forbids it as an attribute
-  else node.setAttribute(name, value);
-}
-
-// el("p.class", {attribute: value}, ...children). Attributes are optional; falsy things are left
-// out. A `data-key` says what a node stands for, so that it is never reused for something else.
-function el(selector, ...children) {
-  const [tag, ...classes] = selector.split(".");
-  const node = document.createElement(tag);
-  node.classList.add(...classes);
-  const attributes = children[0]?.constructor === Object ? children.shift() : {};
-  for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") node[name] = value;
-    else if (value) setAttribute(node, name, value);
-  }
-  for (const child of children.flat(Infinity).filter(Boolean)) {
-    const pieces = child instanceof Node ? [child] : child.split(UNSEEN);
-    pieces.forEach((piece, index) => node.append(index % 2 ? markFor(piece) : piece));
-  }
-  return node;
-}
-
-// ---- Drawing: the page is patched, never replaced ----
-
-function childrenByKey(parent) {
-  const children = new Map();
-  const seen = new Map();
-  for (const child of parent.childNodes) {
-    const kind = `${child.nodeName} ${child.dataset?.key ?? child.classList?.[0]}`;
-    seen.set(kind, (seen.get(kind) ?? 0) + 1);
-    children.set(`${seen.get(kind)} ${kind}`, child);
-  }
-  return children;
-}
-
-function isInUse(node) {
-  const selection = getSelection();
-  if (node.contains(document.activeElement)) return true;
-  return !selection.isCollapsed && selection.containsNode(node, true);
-}
-
-function patchChildren(parent, fresh) {
-  const old = childrenByKey(parent);
-  const wanted = childrenByKey(fresh);
-  for (const [key, child] of old) {
-    if (!wanted.has(key)) child.remove();
-  }
-  let next = parent.firstChild;
-  for (const [key, child] of wanted) {
-    const kept = old.get(key);
-    if (kept) patch(kept, child);
-    // Moving a node would drop its focus and selection, so the others move around it.
-    if (kept && (kept === next || isInUse(kept))) next = kept.nextSibling;
-    else parent.insertBefore(kept ?? child, next);
-  }
-}
-
-function patch(node, fresh) {
-  if (node instanceof Text) {
-    if (node.data !== fresh.data) node.data = fresh.data;
-    return;
-  }
-  for (const name of node.getAttributeNames()) {
-    if (!fresh.hasAttribute(name)) node.removeAttribute(name);
-  }
-  for (const {name, value} of fresh.attributes) {
-    if (node.getAttribute(name) !== value) setAttribute(node, name, value);
-  }
-  node.onclick = fresh.onclick;
-  node.onsubmit = fresh.onsubmit;
-  patchChildren(node, fresh);
-}
-
-// What the reader is looking at, likeliest first. At the very top, news may push the rest down.
-function landmarks() {
-  const headerEnd = document.querySelector("header")?.getBoundingClientRect().bottom;
-  const inSight = [];
-  for (const node of document.querySelectorAll("main :is(article, h2, .line)")) {
-    const {top, bottom} = node.getBoundingClientRect();
-    if (bottom > headerEnd && top < innerHeight) inSight.push({node, top});
-  }
-  const inUse = inSight.filter(({node}) => isInUse(node));
-  return scrollY > 0 ? [...inUse, ...inSight] : inUse;
-}
-
-// A card that changes column is a new node, so the focus follows its key.
-function restoreFocus(key) {
-  const heir = document.querySelector(`:is(a, button)[data-key="${CSS.escape(key)}"]`);
-  (heir ?? document.querySelector("main")).focus({preventScroll: true});
-}
-
-// Drawing, acting and refreshing call each other in a circle, so wholePage and refresh come later.
-function draw() {
-  const focused = document.activeElement;
-  const before = landmarks();
-  patchChildren(document.getElementById("page"), el("div", wholePage()));
-  const landmark = before.find(({node}) => node.isConnected);
-  const drift = landmark ? landmark.node.getBoundingClientRect().top - landmark.top : 0;
-  if (drift) scrollBy(0, drift);
-  if (!focused.isConnected) restoreFocus(focused.dataset.key);
-  document.title = pageTitle();
-}
-
-// ---- Acting ----
-
-function announce(notice) {
-  state.notice = notice;
-  draw();
-  setTimeout(() => {
-    if (state.notice !== notice) return;
-    state.notice = "";
-    draw();
-  }, NOTICE_MS);
-}
-
-// The buttons rest a moment afterwards, since another may have moved under the pointer.
-async function act(operation, fields, deed) {
-  const isFinal = !["pause", "resume"].includes(operation);
-  if (state.isActing || isFinal && !confirm(`${deed}? This cannot be undone.`)) return;
-  state.isActing = true;
-  draw();
-  try {
-    await request(operation, CALL_TIMEOUT_MS, {method: "POST", body: JSON.stringify(fields)});
-    announce(`${deed}: done.`);
-  } catch (error) {
-    announce(error.status ? `Refused: ${error.message}` : "No answer: it may not have been done.");
-  }
-  await refresh();
-  setTimeout(() => {
-    state.isActing = false;
-    draw();
-  }, DOUBLE_CLICK_MS);
-}
-
-// Its label is a verb, and `what` is that verb's object.
-function actionButton(label, what, operation, fields) {
-  return el(`button.action.${label.toLowerCase()}`, {
-    "aria-disabled": state.isActing,
-    onclick: event => event.detail > 1 || act(operation, fields, `${label} ${what}`),
-    onkeydown: event => !(event.repeat && event.key === "Enter"), // a held key presses once
-  }, label);
-}
-
-function pauseButton(isPaused, fellow_id) {
-  const label = isPaused ? "Resume" : "Pause";
-  return actionButton(label, fellow_id ?? "the hub", label.toLowerCase(), {fellow_id});
-}
-
-async function copy(text, done) {
-  try {
-    await navigator.clipboard.writeText(text);
-    announce(done);
-  } catch {
-    prompt("Copy this:", text); // over plain HTTP, a browser gives a page no clipboard
-  }
-}
-
-function download(file) {
-  const href = URL.createObjectURL(new Blob([file.text], {type: "application/octet-stream"}));
-  el("a", {href, download: file.path.split("/").pop()}).click();
-  URL.revokeObjectURL(href);
-}
-
-// ---- Parts that views share ----
-
-const row = (...children) => el("div.row", children);
-const stack = (...children) => el("div.stack", children);
-const split = (main, side) => el("div.split", stack(main), stack(side));
-const chip = (text, tone = "plain") => el(`span.chip.${tone}`, text);
-const stateChip = word => chip(labelOf(word), toneOf(word));
-const named = text => el("bdi", text);
-const link = (label, place) => el("a.quiet", {href: addressOf(place)}, label);
-
-function joined(parts, separator) {
-  return parts.filter(Boolean).map((part, index) => [index > 0 && separator, part]);
-}
-
-const names = (label, texts) => texts?.length && [label, joined(texts.map(named), " ")];
-const facts = (...parts) => parts.some(Boolean) && el("small", joined(parts, " \u00b7 "));
-
-// One thing of a list: a line that heads it, and what else there is to say.
-const item = (key, head, ...body) => el("article", {"data-key": key}, row(head), body);
-
-function panel(title, ...children) {
-  return el("section.panel", {"data-key": title}, el("h2", title), children);
-}
-
-function choice(label, place, isChosen) {
-  return el("a.choice", {href: addressOf(place), "aria-current": isChosen}, label);
-}
-
-function threadLink({room_id, thread_id}) {
-  return link(`Thread ${thread_id}`, {view: "talk", room: room_id, thread: thread_id});
-}
-
-function toggle(key, label, times) {
-  function onclick(event) {
-    state.opened.set(key, times);
-    draw();
-    if (!times) event.target.scrollIntoView({block: "nearest"});
-  }
-  return el("button.quiet", {"data-key": key, "aria-expanded": String(!times), onclick}, label);
-}
-
-// A passage that a seat wrote. If it is long, the part that is shown begins at `start`.
-function quote(text, start = 0) {
-  if (!text) return null;
-  if (text.match(EXCERPT)[0] === text) return el("blockquote", text);
-  if (state.opened.get(text)) return [el("blockquote", text), toggle(text, "Show less", 0)];
-  const [excerpt] = text.slice(start).match(EXCERPT);
-  const label = `Cut short. Show all ${counted([...text].length, "character")}`;
-  return [el("blockquote", start && "\u2026", excerpt.trimEnd(), "\u2026"), toggle(text, label, 1)];
-}
-
-const captioned = (caption, text) => text && [facts(caption), quote(text)];
-
-// The first few of a list, and a button for more.
-function some(key, things, few, drawOne) {
-  const times = state.opened.get(key) ?? 0;
-  const most = few + times * ITEMS_PER_OPENING;
-  const inUse = [...document.querySelectorAll("article")].filter(isInUse);
-  const nodes = things.slice(0, most + SPARE_ITEMS).map(drawOne).filter((node, index) =>
-    index < most || inUse.some(each => each.dataset.key === node.dataset.key));
-  const left = things.length - nodes.length;
-  if (!left) return [nodes, times && toggle(key, "Show fewer", 0)];
-  return [nodes, toggle(key, `Show ${number(Math.min(left, ITEMS_PER_OPENING))} more`, times + 1)];
-}
-
-function listPanel(title, things, drawOne, ifNone) {
-  if (!things.length) return ifNone && panel(title, facts(ifNone));
-  return panel(title, some(title, things, FEW, drawOne));
-}
-
-// A list that the hub gives a page at a time.
-function pagePanel(title, items, after) {
-  return el("div.narrow", panel(title, items, !items.length && facts("None here."),
-    after && link("Next page", {...currentPlace(), after})));
-}
-
-// Shares are by tone. The words beside a meter say the same, so it is only a picture.
-function meter(shares, whole) {
-  return el("div.meter", Object.entries(shares).map(([tone, amount]) =>
-    amount > 0 && el(`span.${tone}`, {style: `width: ${100 * amount / whole}%`})));
-}
-
-// A form only ever leads to an address.
-function addressForm(place, ...controls) {
-  function onsubmit(event) {
-    event.preventDefault();
-    location.hash = addressOf({...place, ...Object.fromEntries(new FormData(event.target))});
-  }
-  return el("form.row", {onsubmit}, controls);
-}
-
-// Each holder with its own time, so that an heir is not blamed for the seat before it.
-function holders({held_by = []}) {
-  const spells = held_by.map(({fellow_id, seconds, dropped}) =>
-    `${fellow_id} ${dropped ? "dropped it after" : "held it"} ${duration(seconds)}`);
-  return spells.join(", then ");
-}
-
-function lastVerdict(work) {
-  const {accept, by, at, reason} = work.verdicts.at(-1) ?? {};
-  const isRedone = ["checking", "settled", "delivered"].includes(work.state);
-  const refusal = isRedone ? chip("sent back before") : chip("sent back", "warn");
-  return by && [
-    row(accept ? chip("accepted", "good") : refusal,
-      facts(`by ${by}`, relative(at), work.sent_back > 1 && `${work.sent_back} returns in all`)),
-    quote(reason),
-  ];
-}
-
-// Quoted for the hub's own shell. Those of Windows have no one way to quote every character.
-function shellWord(word) {
-  if (/^\w[\w.-]*$|^\/[\w/.-]*$|^\w:[\w\\.-]*$/.test(word)) return word;
-  if (state.hub.hub.program.startsWith("/")) return `'${word.replace(/['\\]/g, "'\\$&'")}'`;
-  return `"${word.replace(/["%!$`\u201c-\u201e]/g, "?")}"`;
-}
-
-// The page posts nothing, so it gives the command that does.
-function command(operation, fields) {
-  const {python, program, data} = state.hub.hub;
-  const flags = Object.entries({...fields, data}).map(([name, value]) =>
-    `--${name.replaceAll("_", "-")}=${shellWord(String(value))}`);
-  const line = [shellWord(python), shellWord(program), operation, ...flags].join(" ");
-  return row(el("code", line), el("button", {onclick: () => copy(line, "Copied.")}, "Copy"));
-}
-
-// ---- Progress, spending and seats ----
-
-const MEASURES = [
-  ["cents", "", cents => `$${(cents / 100).toFixed(2)}`],
-  ["tokens", " token", tokens => tokens.toLocaleString("en", {notation: "compact"})],
-  ["turns", " turn", number],
-];
-const NO_SEATS = "None yet. The command admit adds one.";
-
-function progress(boards) {
-  const total = sum(boards.flatMap(Object.values));
-  const done = sum(boards.map(board => board.done));
-  const busy = sum(boards.map(board => board.under_way));
-  return total && {
-    share: `${Math.floor(100 * done / total)}%`,
-    nodes: [facts(`${done} of ${counted(total, "task")} done`), meter({good: done, busy}, total)],
-  };
-}
-
-// Each measure that was reported or has a budget, money first.
-function amounts(spent, budget) {
-  return MEASURES.flatMap(([name, noun, format]) => {
-    const used = spent?.[name] ?? null;
-    const most = budget?.[name] ?? null;
-    if (used === null && most === null) return [];
-    const unit = noun && (most ?? used) !== 1 ? `${noun}s` : noun;
-    return {
-      figure: used === null && spent?.turns ? "unknown" : format(used ?? 0),
-      rest: most === null ? unit : ` of ${format(most)}${unit}`,
-      bar: most !== null && meter({[used >= 0.8 * most ? "warn" : "busy"]: used}, most),
-    };
-  });
-}
-
-const amountText = ({figure, rest}) => figure + rest;
-
-function seatHead(seat) {
-  const at = seat.last_write_at;
-  return [stateChip(seat.state), el("small.end", at ? `wrote ${relative(at)}` : "has not written")];
-}
-
-// ---- Now ----
-
-const secondsWaited = need => need.at ? secondsSince(need.at) : need.seconds;
-
-// A call that names no seat in its fields is an operator's own.
-function settlingCommand({settle, fellow_id}) {
-  const {data, ...fields} = settle.fields;
-  const caller = !fields.fellow_id && {seat: fellow_id ?? "AN OPERATOR"};
-  return command(settle.operation, {...caller, ...data, ...fields});
-}
-
-function needLink(need) {
-  if (need.thread_id) return threadLink(need);
-  if (need.work) return link("See the work", {view: "work", room: need.room_id});
-  if (need.fellow_id) return link("See the seats", {view: "seats"});
-  return (need.at || need.limit) && link("Review", {view: "review"});
-}
-
-function needItem(need) {
-  const waited = secondsWaited(need);
-  const subject = need.name ?? need.ask_id ?? need.message_id ?? need.fellow_id;
-  const headline = need.work ? [`The ${need.work} `, named(subject)] : need.text;
-  return item(`${need.kind} ${subject}`, [chip(labelOf(need.kind), "warn"), el("h3", headline)],
-    quote(need.detail),
-    need.message !== need.detail && captioned("The whole message", need.message),
-    need.default && el("p", "Its default: ", named(need.default)),
-    need.settle && settlingCommand(need),
-    row(
-      facts(need.room_id,
-        waited !== null && `waiting for ${duration(waited)}`,
-        holders(need),
-        need.offered_to && `offered to ${need.offered_to}`,
-        need.next && `next, ${need.next} ${need.next_at ? relative(need.next_at) : ""}`),
-      needLink(need)));
-}
-
-function commissionItem(commission) {
-  const {holder, delivery} = commission;
-  const isUnderWay = ["held", "waiting"].includes(commission.state);
-  const isUnchecked = commission.state === "delivered" && !commission.verdicts.at(-1)?.accept;
-  return item(commission.thread_id,
-    [
-      isUnderWay ? chip("under way", "busy") : stateChip(commission.state),
-      isUnchecked && chip("not checked"),
-      facts(holder && `with ${holder}`, ...amounts(commission.spent).map(amountText)),
-      threadLink(commission),
-    ],
-    delivery && captioned(`${delivery.sender} handed in, ${relative(delivery.at)}`, delivery.text),
-    lastVerdict(commission),
-    captioned(`${commission.from} asked for`, commission.text),
-    progress([commission.tasks]).nodes);
-}
-
-function tile(title, tone, figure, ...children) {
-  return el(`div.panel.tile.${tone}`, facts(title), el("strong", figure), children);
-}
-
-function needsTile(needs) {
-  if (!needs.length) return tile("Needs you", "good", "Nothing");
-  const longest = Math.max(...needs.map(secondsWaited));
-  return tile("Needs you", "warn", number(needs.length),
-    facts(longest && `oldest ${duration(longest)}`));
-}
-
-function progressTile({rooms, commissions}) {
-  const tasks = progress(rooms.filter(room => !room.closed).map(room => room.board_counts));
-  if (tasks) return tile("Done", "plain", tasks.share, tasks.nodes);
-  const delivered = commissions.filter(commission => commission.state === "delivered");
-  return tile("Delivered", "plain", `${delivered.length} of ${commissions.length}`);
-}
-
-function spendingTile({spent, fleet_budget}) {
-  const [first, ...others] = amounts(spent, fleet_budget);
-  if (!first) return tile("Spent", "plain", "No data", facts("no driver reports it"));
-  return tile("Spent", "plain", first.figure, facts(first.rest), first.bar,
-    facts(...others.map(amountText)));
-}
-
-function seatLine(seat) {
-  return item(seat.fellow_id, [el("b", seat.fellow_id), seatHead(seat)],
-    facts(names("on ", seat.working_on)));
-}
-
-function drawNow() {
-  const {hub} = state;
-  return [
-    el("div.columns", needsTile(hub.attention), progressTile(hub), spendingTile(hub)),
-    split([
-      hub.attention.length && panel("Needs you", hub.attention.map(needItem)),
-      listPanel("Commissions", hub.commissions, commissionItem,
-        "None yet. An operator's message that addresses nobody is a commission."),
-    ], panel("Seats", hub.seats.length ? hub.seats.map(seatLine) : facts(NO_SEATS))),
-  ];
-}
-
-// ---- Work ----
-
-const COLUMNS = [
-  ["waiting", "Waiting", "plain"],
-  ["ready", "Ready", "plain"],
-  ["under_way", "Under way", "busy"],
-  ["done", "Done", "good"],
-  ["cancelled", "Cancelled", "plain"],
-];
-const WIDE_PIXELS = 992; // below this, the columns are stacked
-
-// The hub's lists go by prerequisites alone, and its last one holds all work that is over.
-function columnOf(task, list) {
-  if (list === "done") return task.status === "done" ? list : "cancelled";
-  return task.paths_held_by?.length || task.state === "halted" ? "waiting" : list;
-}
-
-function taskCard(task, tone) {
-  const isOver = task.state === "settled";
-  const isJudged = ["checking", "halted"].includes(task.state);
-  const isNeed = state.hub.attention.some(need => ["claim", "task"].includes(need.work)
-    && need.room_id === task.room_id && need.name === task.name);
-  const hasChangedHands = task.held_by.some(held => held.dropped || held.fellow_id !== task.owner);
-  return el(`article.card.${isNeed ? "warn" : tone}`, {"data-key": task.name},
-    row(el("h4", named(task.name)), isJudged && stateChip(task.state)),
-    quote(isOver || isJudged ? task.result : task.next_step),
-    facts(
-      task.owner && el("b", task.owner),
-      isOver && task.took_seconds !== null && `took ${duration(task.took_seconds)}`,
-      task.waited_seconds >= 60 && `still for ${duration(task.waited_seconds)}`,
-      task.expires_at && `passes on ${relative(task.expires_at)}`,
-      !isOver && task.deputy && `deputy ${task.deputy}`,
-      task.offered_to && `offered to ${task.offered_to}`,
-      task.priority && `priority ${task.priority}`,
-      names("waits for ", task.waits_for?.map(withoutKind)),
-      !isOver && names("on ", task.paths),
-      !isOver && names("its paths are held by ", task.paths_held_by),
-      hasChangedHands && holders(task)),
-    lastVerdict(task));
-}
-
-function boardColumn([name, title, tone], {board, board_counts, room_id}) {
-  const tasks = Object.keys(board).flatMap(list =>
-    board[list].filter(task => columnOf(task, list) === name));
-  if (!board[name] && !tasks.length) return null;
-  const listed = name === "done" ? tasks : board[name];
-  const unlisted = listed ? board_counts[name] - listed.length : 0;
-  const everyTask = {view: "records", room: room_id, prefix: "claim:"};
-  return el("div.stack.column", {"data-key": name},
-    el("h3", `${title} `, facts(number(tasks.length + unlisted))),
-    some(name, tasks, innerWidth > WIDE_PIXELS ? 4 : 2, task => taskCard(task, tone)),
-    unlisted > 0 && link(`Only ${tasks.length} are here. See all`, everyTask));
-}
-
-function phaseItem(phase) {
-  return item(phase.track, [named(phase.track), "is at", named(phase.current), chip(phase.status)],
-    quote(phase.note),
-    facts(`steward ${phase.steward ?? "wanted"}`, phase.next && ["next ", named(phase.next)]));
-}
-
-function askItem(ask) {
-  return item(`${ask.ask_id} ${ask.to}`,
-    [
-      el("h3", `${ask.from} asks ${ask.to === "*" ? "the room" : ask.to}`),
-      ask.overdue && chip("overdue", "warn"),
-      ask.private && chip("private"),
-      facts(`waiting for ${duration(ask.waited_seconds)}`),
-      threadLink(ask),
-    ],
-    quote(ask.text));
-}
-
-function fixItem(fix) {
-  return item(fix.name, [named(fix.name), "in", named(fix.path)],
-    quote(fix.what),
-    captioned("The fixed file holds", fix.present),
-    captioned("The fixed file lacks", fix.absent),
-    facts(`raised by ${fix.raised_by}`, !(fix.present || fix.absent) && "no test", holders(fix)));
-}
-
-function voteOption(vote, option) {
-  if (!vote.closed) return row(named(option));
-  const voters = Object.keys(vote.roll_call).filter(voter => vote.roll_call[voter] === option);
-  return row(named(option), option === vote.winner && chip("winner", "good"),
-    facts(counted(voters.length, "vote"), voters.join(", ")));
-}
-
-function voteItem(vote) {
-  return item(vote.vote_id,
-    facts(vote.vote_id, `chair ${vote.chair}`, `${vote.ballots_counted} of ${vote.voters} voted`),
-    quote(vote.topic),
-    vote.options.map(option => voteOption(vote, option)),
-    facts(!vote.closed && `sealed; closes ${relative(vote.closes_at)}`,
-      vote.closed && !vote.winner && "no winner",
-      vote.closed_early && "closed early",
-      names("no ballot from ", vote.outstanding)));
-}
-
-function recordItem({key, value, version, updated_by, updated_at}) {
-  return item(key, [named(key), facts(updated_by, relative(updated_at), `version ${version}`)],
-    quote(asText(value)));
-}
-
-function drawWork(digest, {room}) {
-  return [
-    panel("The plan", progress([digest.board_counts]).nodes,
-      el("div.columns.board", COLUMNS.map(column => boardColumn(column, digest)))),
-    split([
-      listPanel("Open asks", digest.open_asks, askItem, "No ask is open."),
-      listPanel("Queued fixes", digest.fixes, fixItem),
-      listPanel("Stored decisions", digest.rows, recordItem),
-    ], [
-      listPanel("Phases", digest.phases, phaseItem),
-      listPanel("Votes", digest.votes, voteItem),
-    ]),
-    row(choice("All stored rows", {view: "records", room}),
-      choice("All results of votes", {view: "talk", room, query: "Result of vote", votes: true})),
-  ];
-}
-
-const drawRecords = data => pagePanel("Stored rows", data.rows.map(recordItem), data.more_after);
-
-// ---- Timeline ----
-
-const RANGES = [["Fit"], ["1 h", "3600"], ["6 h", "21600"], ["Day", "86400"], ["Week", "604800"]];
-const SPELL_STATES = ["held", "waiting", "open", "dropped"];
-const MOST_LANE_ROWS = 4;
-const SHORTEST_SCALE_MS = 60000;
-
-async function readTimeline({room, seconds}) {
-  const timeline = await read("timeline", {room_id: room, seconds});
-  return {...timeline, scorecard: await read("scorecard", {room_id: room})};
-}
-
-// With no range chosen, the scale fits the work of the last day.
-function scaleOf({spells, stops, now}, seconds) {
-  const end = Date.parse(now);
-  const sinceFirst = end - Date.parse(spells[0]?.began_at ?? now);
-  const fitted = Math.min(Math.max(sinceFirst, SHORTEST_SCALE_MS), 86400000);
-  const length = seconds ? 1000 * seconds : fitted;
-  return {start: end - length, length, stops: stops.map(stop => timed(stop, now))};
-}
-
-function timed(span, now) {
-  return {...span, began: Date.parse(span.began_at), ended: Date.parse(span.ended_at ?? now)};
-}
-
-// Spells that overlap go on separate rows of their lane. The last row takes all that remain.
-function packed(spells) {
-  const rows = [];
-  for (const spell of spells) {
-    const free = rows.find(each => each.at(-1).ended <= spell.began) ?? rows[MOST_LANE_ROWS - 1];
-    if (free) free.push(spell);
-    else rows.push([spell]);
-  }
-  return rows;
-}
-
-function timeBar(classes, {began, ended}, {start, length}, label) {
-  const left = 100 * Math.max(began - start, 0) / length;
-  const width = 100 * (ended - start) / length - left;
-  return el(`span.${classes}`, {style: `left: ${left}%; width: ${width}%`}, width > 5 && label);
-}
-
-// Its length leaves out the times in which the hub stood still.
-function spellLine(spell, stops) {
-  const {began, ended} = spell;
-  const lost = stops.map(stop =>
-    Math.max(Math.min(stop.ended, ended) - Math.max(stop.began, began), 0));
-  return row(stateChip(spell.state), named(spell.name),
-    facts(spell.kind, dateTime(began), duration((ended - began - sum(lost)) / 1000)));
-}
-
-function lane(seat, spells, scale) {
-  const key = `lane ${seat}`;
-  const isOpen = state.opened.get(key);
-  const spellBar = spell => timeBar(`spell.${toneOf(spell.state)}`, spell, scale, spell.name);
-  return [
-    el("article.lane", {"data-key": key},
-      toggle(key, seat ?? "(nobody)", isOpen ? 0 : 1),
-      el("div.track", {"aria-hidden": true},
-        packed(spells).map(each => el("div.spells", each.map(spellBar))),
-        scale.stops.map(stop => timeBar("stop", stop, scale)))),
-    isOpen && item(`${key} list`, facts(counted(spells.length, "spell")),
-      spells.map(spell => spellLine(spell, scale.stops))),
-  ];
-}
-
-function scorecardPanel(score) {
-  const wait = seconds => seconds === null ? "none yet" : duration(seconds);
-  const voters = sum(score.votes.map(vote => vote.voters));
-  const ballots = sum(score.votes.map(vote => vote.ballots_counted));
-  const line = (label, value) => row(label, el("b.end", String(value)));
-  return panel("Scorecard",
-    line("Longest stall", duration(score.longest_stall_seconds)),
-    score.dropped_by.map(each => line(`Dropped by ${each.fellow_id}`, each.pieces)),
-    line("Asks answered", `${score.asks_answered} of ${score.asks}`),
-    line("Asks declined", score.asks_declined),
-    line("Operators' asks open", score.operator_asks_open),
-    line("Median wait for an answer", wait(score.wait_median_seconds)),
-    line("Nine in ten within", wait(score.wait_p90_seconds)),
-    line("Turnout in votes", voters ? percent(ballots / voters) : "none yet"),
-    line("Messages", number(score.messages)),
-    line("Mere acknowledgements", percent(score.acknowledgement_share)),
-    line("Notices among events", percent(score.notice_share)));
-}
-
-function drawTimeline(timeline, place) {
-  const scale = scaleOf(timeline, place.seconds);
-  const spells = timeline.spells.map(spell => ({
-    ...timed(spell, timeline.now),
-    state: spell.dropped ? "dropped" : spell.state,
-    name: withoutKind(spell.ref),
-  }));
-  const members = state.hub.seats.filter(seat => !seat.operator && seat.rooms.includes(place.room));
-  const seats = [...members, ...spells].map(each => each.fellow_id).filter(Boolean);
-  const times = [0, 1, 2, 3].map(quarter =>
-    facts(dateTime(scale.start + quarter * scale.length / 4)));
-  return split(
-    panel("Who held what",
-      row(RANGES.map(([label, seconds]) =>
-        choice(label, {...place, seconds}, place.seconds === seconds))),
-      row(SPELL_STATES.map(stateChip), chip("hub paused, full or down", "plain.stop")),
-      facts(timeline.cut && "The oldest work is left out. A shorter range shows all of its own."),
-      el("div.lane", facts("Seat"), el("div.columns.scale", times)),
-      [...new Set(seats.sort()), null].map(seat =>
-        lane(seat, spells.filter(spell => spell.fellow_id === seat), scale))),
-    scorecardPanel(timeline.scorecard));
-}
-
-// ---- Talk ----
-
-const MESSAGE_REFS = ["answers", "declines", "withdraws", "consumes", "resolves"];
-const MOST_MESSAGE_PAGES = 10;
-const NEIGHBOURS = 2; // on each side of a message that is shown among them
-
-const isVoteResult = message => message.sender === "hub" && message.data.result;
-
-// The oldest message on the page, if the reader is among them: new ones must not push it off.
-function messageToKeep() {
-  const isReading = state.shown?.address === location.hash && landmarks().length;
-  return isReading ? state.shown.data.events?.[0]?.message_id : null;
-}
-
-async function readAround(room_id, before) {
-  const past = await read("transcript", {room_id, before, limit: NEIGHBOURS});
-  const rest = await read("transcript", {room_id, cursor: past.next_cursor, limit: NEIGHBOURS + 1});
-  return {
-    events: [...past.events, ...rest.events],
-    withheld: [...past.withheld, ...rest.withheld],
-    earlier: past.earlier,
-  };
-}
-
-async function readMessages({room, thread, query, votes, before, around}) {
-  if (around) return readAround(room, around);
-  const operation = query ? "search" : "transcript";
-  const fields = query ? {query} : {thread_id: thread, tail: true};
-  const keep = messageToKeep();
-  const found = {events: [], withheld: [], earlier: before};
-  for (let pages = 0; pages < MOST_MESSAGE_PAGES; pages++) {
-    const page = await read(operation, {...fields, room_id: room, before: found.earlier});
-    const start = page.events.findIndex(message => message.message_id === keep);
-    found.events.unshift(...page.events.slice(Math.max(start, 0)));
-    found.withheld.push(...page.withheld);
-    found.earlier = start > 0 ? keep : page.earlier;
-    const wantsMore = keep ? start < 0 : thread || votes;
-    if (!wantsMore || !found.earlier) break;
-  }
-  return found;
-}
-
-// A little before the query's first word, on its line.
-function startOfHit(text, query = "") {
-  const [word] = query.toLowerCase().trim().split(" ");
-  const hit = Math.max(text.toLowerCase().indexOf(word), 0);
-  return text.slice(0, hit).search(/.{0,80}$/u);
-}
-
-function askInMessage(ask, message) {
-  return [
-    row(chip(`asks ${ask.to.join(", ")}`, "busy"),
-      facts(ask.ask_id, ask.default && ["default ", named(ask.default)])),
-    ask.text !== message.text && quote(ask.text),
-  ];
-}
-
-function messageItem(message, withheld, {room, thread, query, around}) {
-  const {message_id, text, data, audience, reply_to} = message;
-  return item(message_id,
-    [
-      el("h3", message.sender),
-      facts(message_id, dateTime(message.at)),
-      message_id === around && chip("found", "busy"),
-      isVoteResult(message) && chip("result of a vote", "good"),
-      audience && chip(`private: ${audience.join(", ")}`, "warn"),
-      withheld.includes(message_id) && chip("withheld from seats", "bad"),
-      query && link("In context", {view: "talk", room, around: message_id}),
-      !(query || thread) && threadLink(message),
-    ],
-    quote(text, startOfHit(text, query)),
-    data.asks?.map(ask => askInMessage(ask, message)),
-    facts(reply_to && `replies to ${reply_to}`,
-      names("mentions ", message.mentions),
-      ...MESSAGE_REFS.map(name => names(`${name} `, data[name])),
-      names("cites ", message.source_refs)));
-}
-
-function talkTitle({thread, query}) {
-  if (query) return "Found, newest first";
-  return thread ? `Thread ${thread}` : "Messages, newest first";
-}
-
-function drawTalk({events, withheld, earlier}, place) {
-  const {room, thread, query, votes, before, around} = place;
-  const wholeRoom = {view: "talk", room};
-  const messages = (votes ? events.filter(isVoteResult) : events)
-    .map(message => messageItem(message, withheld, place));
-  const goBack = earlier && link("Earlier messages", {...place, around: null, before: earlier});
-  const box = {type: "search", name: "query", value: query, maxlength: 200};
-  return el("div.stack.narrow",
-    addressForm(wholeRoom,
-      el("input", {...box, "aria-label": "Words to find", placeholder: "Words to find"}),
-      el("button", "Search")),
-    panel(talkTitle(place),
-      (thread || query || before || around) && link("Latest messages", wholeRoom),
-      !messages.length && facts("No messages."),
-      thread ? [goBack, messages] : [messages.reverse(), goBack]));
-}
-
-// ---- Files ----
-
-const DIFF_TONES = {"+": "good", "-": "bad"};
-const VERSIONS_BEFORE = 100; // a page of versions starts so far before the one that is read
-const RIGHT_TO_LEFT =
-  "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}";
-const PHRASE = new RegExp(`((?:[${RIGHT_TO_LEFT}][ \\u200c]*)+)`, "u");
-
-async function readFiles({room, path, version, from, after}) {
-  if (!path) return read("files", {room_id: room, after});
-  const file = await read("file", {room_id: room, path, version, since_version: from});
-  const skipped = Math.max(file.version - VERSIONS_BEFORE, 0);
-  return {file, ...await read("files", {room_id: room, path, after: skipped})};
-}
-
-function versionFacts(file) {
-  return facts(el("b", file.updated_by), relative(file.updated_at), counted(file.lines, "line"),
-    `+${file.lines_added} -${file.lines_removed}`);
-}
-
-function versionItem(file, label) {
-  const {path, version} = file;
-  const place = {view: "files", room: state.shown.place.room, path, version};
-  return item(`${path} ${version}`,
-    [link(label, place), link(`Changes in version ${version}`, {...place, from: version - 1})],
-    versionFacts(file),
-    quote(file.summary));
-}
-
-// The margin is a column of its own, which no text can imitate. A right-to-left phrase is
-// isolated, so that it cannot move what stands around it.
-function fileLine(margin, text, tone = "plain") {
-  const pieces = text.split(PHRASE).map((piece, index) =>
-    index % 2 ? el("span", {dir: "ltr"}, piece) : piece);
-  return el(`div.line.${tone}`, el("span", margin), el("span", pieces));
-}
-
-const textLine = (line, index) => fileLine(String(index + 1), line.replace(/\r$/, ""));
-
-function diffLine(line) {
-  const [, start] = line.match(/^@@ \S+ \+(\d+)/) ?? [];
-  if (start) return fileLine("@", `line ${start}`, "busy");
-  return fileLine(line[0], line.slice(1), DIFF_TONES[line[0]]);
-}
-
-function fileLines(file) {
-  const isDiff = "diff" in file;
-  const text = isDiff ? file.diff : file.text;
-  if (!text) return facts(isDiff ? "The two versions are the same." : "The file is empty.");
-  const lines = text.replace(/\n$/, "").split("\n").slice(isDiff ? 2 : 0);
-  const [drawn, more] = some(location.hash, lines, 500, isDiff ? diffLine : textLine);
-  return [el("div.lines", drawn), more];
-}
-
-function versionInput(label, name, value) {
-  return el("label.row", label, el("input", {type: "number", min: "0", name, value}));
-}
-
-function drawFile({file, versions, more_after}, {room, path, from}) {
-  const title = from ? `From version ${from} to ${file.version}` : `Version ${file.version}`;
-  const isOutdated = versions.at(-1).version > file.version;
-  const thisFile = {view: "files", room, path};
-  const first = versions[0].version;
-  return split(
-    panel(title,
-      row(named(file.path), isOutdated && chip("not the latest", "warn"),
-        !from && versionFacts(file),
-        !from && el("button.end", {onclick: () => download(file)}, "Download")),
-      fileLines(file)),
-    [
-      panel("Compare", addressForm(thisFile, versionInput("From", "from", from),
-        versionInput("to", "version", file.version), el("button", "Show"))),
-      listPanel("Versions", versions.toReversed(), each =>
-        versionItem(each, `Version ${each.version}`)),
-      more_after && link("Later versions", {...thisFile, version: more_after}),
-      first > 1 && link("Earlier versions", {...thisFile, version: first}),
-    ]);
-}
-
-function drawFiles(data, place) {
-  if (place.path) return drawFile(data, place);
-  const files = data.files.map(file => versionItem(file, named(file.path)));
-  return pagePanel("Files", files, data.more_after);
-}
-
-// ---- Seats ----
-
-function seatCard(seat) {
-  const {fellow_id} = seat;
-  return el("article.panel", {"data-key": fellow_id},
-    row(el("h2", fellow_id), seatHead(seat)),
-    seat.state === "silent" && el("p", "It let a deadline pass, and has written nothing since."),
-    seat.state === "paused" && !seat.paused && el("p", "The whole hub is paused."),
-    quote(seat.detail),
-    captioned("Its role", seat.role),
-    amounts(seat.spent, seat.budget).map(amount => [facts(amountText(amount)), amount.bar]),
-    facts(names("on ", seat.working_on),
-      seat.owed && `owes ${seat.owed}`,
-      names("in ", seat.rooms),
-      `lease to ${dateTime(seat.lease_expires_at)}`,
-      !seat.operator && names("powers ", seat.powers),
-      names("interests ", seat.interests)),
-    row(pauseButton(seat.paused, fellow_id),
-      actionButton("Revoke", `${fellow_id}, and pass its work on`, "revoke", {fellow_id})));
-}
-
-function drawSeats() {
-  const {seats} = state.hub;
-  return seats.length ? el("div.grid", seats.map(seatCard)) : panel("Seats", facts(NO_SEATS));
-}
-
-// ---- Review ----
-
-async function readReview({before}) {
-  const replies = await Promise.all([read("queue"), read("audit", {before}), read("limits")]);
-  return Object.assign(...replies);
-}
-
-function decisionButton(label, what, fields) {
-  return actionButton(label, what, "review", {...fields, decision: label.toLowerCase()});
-}
-
-function quotedMessage({sender, message_id, text}) {
-  return captioned(`${sender} wrote in ${message_id}`, text);
-}
-
-function reportItem(report) {
-  const {report_id, message_id, sender} = report;
-  return item(report_id,
-    [el("h3", `${report.by} reports a message of ${sender}`), facts(relative(report.at))],
-    quote(report.reason),
-    quotedMessage(report),
-    row(decisionButton("Dismiss", `the report on ${message_id}`, {report_id}),
-      decisionButton("Withhold", `${message_id} of ${sender} from seats`, {report_id})));
-}
-
-function proposalItem({proposal_id, by, at, note, messages}) {
-  const what = `proposal ${proposal_id} of ${by}`;
-  return item(proposal_id, [el("h3", `${by} proposes to keep this`), facts(relative(at))],
-    quote(note),
-    messages.map(quotedMessage),
-    row(["Accept", "Decline"].map(label => decisionButton(label, what, {proposal_id}))));
-}
-
-function auditItem({id, at, actor, operation, detail}) {
-  const fields = Object.entries(detail).map(([name, value]) =>
-    [`${spaced(name)} `, named(asText(value))]);
-  return item(id, [el("h3", operation), facts(actor, dateTime(at))], facts(...fields));
-}
-
-function capacityLine({name, value, used, days_left}) {
-  const format = name.endsWith("bytes") ? bytes => `${(bytes / 2 ** 20).toFixed(1)} MiB` : number;
-  const left = days_left !== null && `${duration(86400 * days_left)} left`;
-  return item(name, [spaced(name), facts(`${format(used)} of ${format(value)}`, left)],
-    meter({plain: used}, value));
-}
-
-function drawReview({reports, proposals, audit, limits}, place) {
-  const oldest = audit.at(-1)?.id;
-  return split([
-    listPanel("Reports", reports, reportItem, "No report awaits you."),
-    listPanel("Proposals", proposals, proposalItem, "No proposal awaits you."),
-    panel("Audit log", place.before && link("Latest rows", {view: "review"}),
-      some("audit", audit, 12, auditItem),
-      oldest > 1 && link("Earlier page", {view: "review", before: oldest})),
-  ], panel("Capacity", limits.filter(limit => limit.used !== null).map(capacityLine),
-    facts("Time left is at the last day's pace. The command limits raises a limit.")));
-}
-
-// ---- The whole page ----
-
-const readDigest = ({room}) => read("digest", {room_id: room});
-const readRecords = ({room, prefix, after}) => read("rows", {room_id: room, prefix, after});
-
-// A view that reads nothing draws the overview.
-const VIEWS = [
-  {name: "now", tab: "Now", draw: drawNow},
-  {name: "work", tab: "Work", read: readDigest, draw: drawWork, hasRoom: true},
-  {name: "records", read: readRecords, draw: drawRecords, hasRoom: true},
-  {name: "timeline", tab: "Timeline", read: readTimeline, draw: drawTimeline, hasRoom: true},
-  {name: "talk", tab: "Talk", read: readMessages, draw: drawTalk, hasRoom: true},
-  {name: "files", tab: "Files", read: readFiles, draw: drawFiles, hasRoom: true},
-  {name: "seats", tab: "Seats", draw: drawSeats},
-  {name: "review", tab: "Review", read: readReview, draw: drawReview},
-];
-
-const viewOf = place => VIEWS.find(view => view.name === place.view) ?? VIEWS[0];
-const isOverdue = () => Date.now() - state.confirmedAt > POLL_MS + PULSE_TIMEOUT_MS;
-
-function pageTitle() {
-  const needs = state.hub?.attention.length;
-  const title = state.problem?.title || fleetEnding() || "Agora";
-  return needs ? `(${needs}) ${title}` : title;
-}
-
-function liveChip() {
-  if (state.problem) return chip("Not live", state.problem.tone ?? "bad");
-  if (isOverdue()) return chip("Checking");
-  return state.hub.paused ? chip("Paused", "warn") : chip("Live", "good");
-}
-
-// The age stands outside the alert, so that a screen reader does not repeat it.
-function banner({title, remedy = "", tone = "bad"}) {
-  const age = duration((Date.now() - state.confirmedAt) / 1000);
-  return title && el(`p.banner.${tone}`, el("span", {role: "alert"}, el("b", title), ` ${remedy}`),
-    state.problem && state.hub && ` What you see is ${age} old.`);
-}
-
-function copyLink() {
-  const address = new URL(`#${currentPass()}/${addressOf(currentPlace()).slice(1)}`, location);
-  copy(address.href, "Copied. Until it expires, this link can do all that this page can.");
-}
-
-function header() {
-  const place = currentPlace();
-  const tabs = VIEWS.filter(view => view.tab).map(view => el("a", {
-    href: addressOf({view: view.name, room: place.room}),
-    "aria-current": view === viewOf(place) && "page",
-  }, view.tab));
-  return el("header",
-    el("div.row.bar", el("h1", "Agora"), el("nav.tabs", {"aria-label": "Views"}, tabs), liveChip(),
-      state.hub && !state.problem && [
-        el("button", {onclick: copyLink, "data-key": "link"}, "Copy link"),
-        pauseButton(state.hub.paused),
-      ]),
-    banner(state.problem ?? {title: fleetEnding(), tone: "plain"}));
-}
-
-function roomPicker(place) {
-  const {rooms} = state.hub;
-  const chosen = rooms.find(room => room.room_id === place.room);
-  if (rooms.every(room => room === chosen && !room.closed)) return null;
-  const choices = rooms.map(({room_id, closed}) => choice(
-    closed ? `${room_id} (closed)` : room_id,
-    {view: place.view, room: room_id},
-    room_id === place.room));
-  return el("nav.row", {"aria-label": "Rooms"}, choices, chosen?.purpose && named(chosen.purpose));
-}
-
-// A view that fails says so: the last one, left in place, would pass for live.
-function viewBody({place, data}) {
-  if (data?.refusal) return panel("Nothing to show", quote(data.refusal));
-  try {
-    return viewOf(place).draw(data, place);
-  } catch (error) {
-    reportError(error);
-    return panel("This view cannot be drawn", quote(String(error)));
-  }
-}
-
-function content() {
-  const isOutOfReach = state.problem && state.shown.address !== location.hash;
-  const shown = isOutOfReach ? {address: location.hash, place: currentPlace()} : state.shown;
-  const view = viewOf(shown.place);
-  if (isOutOfReach && view.read) {
-    return panel("This view is not loaded", facts("To start the hub:"), command("serve"));
-  }
-  return el("div.stack", {"data-key": shown.address},
-    view.hasRoom && roomPicker(shown.place), viewBody(shown));
-}
-
-function wholePage() {
-  return [
-    header(),
-    el("main", {tabindex: "-1", "data-key": "main"}, state.shown && content()),
-    el("p.notice", {role: "status"}, state.notice),
-  ];
-}
-
-// ---- Keeping up with the hub ----
-
-// An address that names nothing is the reader's slip, and no fault of the hub.
-async function readView(place) {
-  const view = viewOf(place);
-  if (view.hasRoom && !place.room) return {refusal: "There is no room yet."};
-  try {
-    return await view.read?.(place);
-  } catch (error) {
-    if (error.status < 500 && error.code !== "unauthorized") return {refusal: error.message};
-    throw error;
-  }
-}
-
-async function readPage(stamp) {
-  const address = location.hash;
-  const place = currentPlace();
-  const hub = await read("overview");
-  if (hub.attention.some(need => ["budget_spent", "fleet_ended"].includes(need.kind))) {
-    hub.attention = hub.attention.filter(need => !need.kind.endsWith("_seat")); // all repeat that
-  }
-  const readAt = Date.now();
-  hub.clockLead = Date.parse(hub.now) - readAt;
-  place.room ||= hub.rooms[0]?.room_id;
-  return {hub, shown: {address, place, stamp, readAt, data: await readView(place)}};
-}
-
-function isCurrent(shown, stamp) {
-  if (shown?.stamp !== stamp) return false;
-  return shown.address === location.hash && Date.now() - shown.readAt < REREAD_MS;
-}
-
-async function checkHub() {
-  try {
-    const {stamp} = await request("pulse", PULSE_TIMEOUT_MS);
-    const reading = !isCurrent(state.shown, stamp) && await readPage(stamp);
-    return {...reading, confirmedAt: Date.now(), problem: null};
-  } catch (error) {
-    return {problem: problemOf(error)};
-  }
-}
-
-// A fleet's own hub outlives it by only a moment, which a timer would miss. Tabs take turns at
-// this long poll, since they share six connections. A crowded hub answers it at once, so it rests.
-async function awaitFleetsEnd() {
-  const poll = () => request("pulse?wait=25", REREAD_MS).catch(() => null);
-  const rest = new Promise(resolve => setTimeout(resolve, POLL_MS));
-  state.isAwaitingFleet = true;
-  if (await (navigator.locks?.request(API, poll) ?? poll())) refresh();
-  await rest;
-  state.isAwaitingFleet = false;
-}
-
-// All tabs share the stored pass, so only one that has worked replaces it.
-function storePass() {
-  if (state.newPass) localStorage.setItem(API, state.newPass);
-  state.newPass = null;
-}
-
-async function refresh() {
-  const round = ++state.round;
-  const {shown: last, problem: lastProblem} = state;
-  const wasOverdue = isOverdue();
-  clearTimeout(state.timer);
-  if (wasOverdue) draw();
-  const news = await checkHub();
-  if (round !== state.round) return;
-  Object.assign(state, news);
-  state.timer = setTimeout(refresh, document.hidden ? REREAD_MS : POLL_MS);
-  if (news.shown || wasOverdue || lastProblem || news.problem) draw();
-  if (news.problem) return;
-  storePass();
-  if (state.shown.address !== last?.address) scrollTo(0, 0);
-  if (state.hub.fleet?.state === "running" && !state.isAwaitingFleet) awaitFleetsEnd();
-}
-
-// Back shows what the reader left, where they left it. News then comes as any update does.
-function followAddress() {
-  const {shown, confirmedAt} = state;
-  state.visits.set(state.visit, {shown, confirmedAt, leftAt: scrollY});
-  takePass();
-  state.visit = history.state ?? Math.random();
-  history.replaceState(state.visit, "");
-  const {leftAt, ...reading} = state.visits.get(state.visit) ?? {};
-  if (reading.shown?.address === location.hash && !state.problem) {
-    Object.assign(state, reading);
-    draw();
-    scrollTo(0, leftAt);
-  }
-  refresh();
-}
-
-history.scrollRestoration = "manual";
-addEventListener("hashchange", followAddress);
-document.addEventListener("visibilitychange", refresh);
-followAddress();
-"""
-
-_PAGE = f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Agora</title>
-<style>{_PAGE_STYLE}</style>
-<body>
-<noscript>This page needs JavaScript. The command overview shows the same.</noscript>
-<div id="page"></div>
-<script>{_PAGE_SCRIPT}</script>
-</html>
-"""
-
-
-def _hash_source(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
-
-
-def _owner_page() -> _PublicPage:
-    """Its policy lets it run its own script and style, talk to its own hub, and nothing else."""
-    policy = [
-        "default-src 'none'",
-        f"style-src {_hash_source(_PAGE_STYLE)}",
-        f"script-src {_hash_source(_PAGE_SCRIPT)}",
-        "connect-src 'self'",
-        "base-uri 'none'",
-        "form-action 'none'",
-        "frame-ancestors 'none'",
-    ]
-    headers = "Content-Type: text/html; charset=utf-8\r\n"
-    return _PublicPage(_PAGE.encode, f"{headers}Content-Security-Policy: {'; '.join(policy)}\r\n")
-
-
-def _kit(discovery: bytes, limits: _Limits) -> bytes:
-    import zipfile  # late, since few hubs are ever asked for it
-
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as kit:
-        kit.writestr("agora.py", Path(__file__).read_bytes())
-        kit.writestr("agora.json", discovery)
-        kit.writestr("agora-client-guide.txt", _guide(limits))
-    return packed.getvalue()
-
-
-def _tool_pages(discovery: bytes, limits: _Limits) -> dict[str, _PublicPage]:
-    kit = _PublicPage(cache(partial(_kit, discovery, limits)), "Content-Type: application/zip\r\n")
-    return {"/agora": _owner_page(), "/agora/": _owner_page(), "/agora-client.zip": kit}
-
-
-_PAGE_MAKERS.append(_tool_pages)
-
 
 # ==== The line to a hub ===========================================================================
 # One HTTP request and its reply. Whatever goes wrong on the way comes back as a Refusal that says
@@ -12466,6 +10980,86 @@ class _SeatSetup:
         _write_private(folder / "settings.json", _encode(settings))
 
 
+# ==== What a host reports =========================================================================
+
+
+class _Dialect(NamedTuple):
+    """How a host says what a turn did."""
+
+    conversation_at: str = ""  # the place of the conversation's id
+    work_line: str = "."  # a pattern of the lines that show its model at work
+    last_types: Sequence[str] = ()  # of the line that ends a turn
+    tokens_at: Sequence[str] = ()  # the places that add up to the tokens used
+    dollars_at: Sequence[str] = ()  # the same for dollars
+    is_cumulative: bool = False  # whether those count the whole conversation
+    covers_lost_turns: bool = False  # and so even a turn that was killed, or reported nothing
+    success: tuple[str, object] | None = None  # a place, and its value after a good turn
+    errors_at: Sequence[str] = ()  # the places that may say why a turn failed
+    faults: Mapping[str, str] = {}  # by kind of failure, a pattern of how it says that
+    faults_on_stderr: bool = False  # whether those places may say too little
+    limit_at: str = ""  # the place of {status, resetsAt}, if it names a reset outside its text
+
+
+_DIALECTS = {
+    "claude": _Dialect(
+        conversation_at="system/session_id",
+        work_line='"type": ?"(user"|assistant"(?!.*"<synthetic>"))',
+        last_types=["result"],
+        tokens_at=(  # not `usage`, which is zero for a turn that met its cap
+            "result/modelUsage/*/inputTokens",
+            "result/modelUsage/*/cacheReadInputTokens",
+            "result/modelUsage/*/cacheCreationInputTokens",
+            "result/modelUsage/*/outputTokens",
+        ),
+        dollars_at=("result/total_cost_usd",),
+        is_cumulative=True,
+        success=("result/is_error", False),
+        errors_at=("result/errors", "result/result", "system/error"),
+        faults={
+            "cap": "^Reached maximum budget",
+            "conversation": "^Prompt is too long|No conversation found",
+            "login": "^Failed to authenticate|authentication_failed|/login|Invalid API key",
+            "limit": r"You.ve hit your|\(429\)|rate_limit|server_error|API Error: (5|Conn|Server)",
+        },
+        limit_at="rate_limit_event/rate_limit_info",
+    ),
+    "codex": _Dialect(
+        conversation_at="thread.started/thread_id",
+        work_line='"type": ?"item[.]',
+        last_types=["turn.completed", "turn.failed"],
+        tokens_at=("turn.completed/usage/input_tokens", "turn.completed/usage/output_tokens"),
+        is_cumulative=True,
+        covers_lost_turns=True,
+        success=("turn.completed/type", "turn.completed"),
+        errors_at=("turn.failed/error/message", "error/message"),
+        faults={
+            "conversation": "ran out of room|no rollout found",
+            "login": "status 401|Missing environment variable|(log|sign) in again",
+            "limit": "usage limit|status:? (429|5..)|high demand|at capacity|disconnected|network",
+        },
+    ),
+    "gemini": _Dialect(
+        conversation_at="init/session_id",
+        work_line='"type": ?"tool_|"role": ?"assistant"',
+        last_types=["result"],
+        tokens_at=("result/stats/total_tokens",),
+        success=("result/status", "success"),
+        errors_at=("result/error/message",),
+        faults={
+            "conversation": "exceeds the maximum number of tokens|Error resuming session",
+            "login": '"code": ?401|UNAUTHENTICATED|API key not valid|specify the GEMINI_API_KEY',
+            "limit": 'try again later|QuotaError|status (429|5..)|"code": ?5..|fetch failed',
+        },
+        faults_on_stderr=True,
+    ),
+    "": _Dialect(tokens_at=("usage/tokens",), dollars_at=("usage/dollars",)),
+}
+
+
+def _reports_dollars(host: _Host) -> bool:
+    return bool(_DIALECTS[host.program].dollars_at)
+
+
 _OUTPUT_TYPES = 64  # kinds of JSON line that are kept from one turn
 _DETAIL_BYTES = 200  # of a reason, as the hub and the owner get it
 _TAIL_BYTES = 2000  # of the end of the output
@@ -12496,7 +11090,8 @@ class _HostOutput:
     """What one run of a host printed, read by the host's row. It may have printed anything."""
 
     def __init__(self, host: _Host) -> None:
-        self.host = host
+        self.program = host.program
+        self.dialect = _DIALECTS[host.program]
         self.last_lines: _Json = {}  # by their `type`
         self.complaints: deque[str] = deque(maxlen=100)  # the last lines of standard error
         self.tail = b""  # of both streams
@@ -12506,7 +11101,7 @@ class _HostOutput:
 
     def read_stdout(self, line: bytes) -> None:
         self.tail = (self.tail + line)[-_TAIL_BYTES:]
-        if re.search(self.host.work_line.encode(), line):
+        if re.search(self.dialect.work_line.encode(), line):
             self.has_worked = True
             self.alive_at = time.monotonic()
             self.finished_at = math.inf
@@ -12514,7 +11109,7 @@ class _HostOutput:
             message = json.loads(line)
             if message["type"] in self.last_lines or len(self.last_lines) < _OUTPUT_TYPES:
                 self.last_lines[message["type"]] = message
-            if message["type"] in self.host.last_types:
+            if message["type"] in self.dialect.last_types:
                 self.finished_at = time.monotonic()
 
     def read_stderr(self, line: bytes) -> None:
@@ -12541,17 +11136,17 @@ class _HostOutput:
 
     def conversation(self) -> str:
         """It goes into the next command, so it must not look like a flag."""
-        (found,) = self.values_at(self.host.conversation_at)
+        (found,) = self.values_at(self.dialect.conversation_at)
         return found if isinstance(found, str) and re.fullmatch(r"\w[\w-]{0,99}", found) else ""
 
     def says_success(self) -> bool:
-        return not self.host.success or self.values_at(self.host.success[0]) == [
-            self.host.success[1]
+        return not self.dialect.success or self.values_at(self.dialect.success[0]) == [
+            self.dialect.success[1]
         ]
 
     def account(self) -> str:
         """The host's own account of a failure."""
-        for place in self.host.errors_at:
+        for place in self.dialect.errors_at:
             (found,) = self.values_at(place)
             if found:
                 return " ".join(map(str, found)) if isinstance(found, list) else str(found)
@@ -12563,18 +11158,18 @@ class _HostOutput:
     def kind_of_fault(self) -> str:
         """Standard error may hold an earlier fault, so it is read last, if at all."""
         texts = [self.account()]
-        if self.host.faults_on_stderr or not self.account():
+        if self.dialect.faults_on_stderr or not self.account():
             texts += reversed(self.complaints)
         for text in texts:
-            for kind, pattern in self.host.faults.items():
+            for kind, pattern in self.dialect.faults.items():
                 if re.search(pattern, text):
                     return kind
         return "other"
 
     def reset(self, now: float) -> float | None:
         """When a usage limit ends, in wall time."""
-        if self.values_at(f"{self.host.limit_at}/status") == ["rejected"]:
-            return self.total_at([f"{self.host.limit_at}/resetsAt"])
+        if self.values_at(f"{self.dialect.limit_at}/status") == ["rejected"]:
+            return self.total_at([f"{self.dialect.limit_at}/resetsAt"])
         return _reset_named_in(self.account(), now)
 
 
@@ -12978,11 +11573,11 @@ class _Meter:
         dollars = self.dearest.get("dollars", 0)
         if not tokens and (host.program or any("tokens" in each.budget for each in purse.ledgers)):
             tokens = _FIRST_ESTIMATE.tokens
-        if not dollars and host.program and host.dollars_at:
+        if not dollars and host.program and _reports_dollars(host):
             dollars = _FIRST_ESTIMATE.dollars
         return _Cost(1, int(tokens), dollars, estimated_turns=int(bool(tokens or dollars)))
 
-    def _used(self, measure: str, reported: float, host: _Host) -> float:
+    def _used(self, measure: str, reported: float, host: _Dialect) -> float:
         """A total that covers turns which were charged as estimates takes those back."""
         before = self.totals.get(measure, 0) if host.is_cumulative else 0
         used = reported - before if reported >= before else reported  # the host counts anew
@@ -12994,7 +11589,7 @@ class _Meter:
         return used
 
     def cost(self, output: _HostOutput, estimate: _Cost) -> _Cost:
-        host = output.host
+        host = output.dialect
         amounts: _Json = {"turns": estimate.turns}
         for measure, places in ("tokens", host.tokens_at), ("dollars", host.dollars_at):
             if reported := output.total_at(places):
@@ -13006,7 +11601,7 @@ class _Meter:
 
 
 def _check_bounded(host: _Host, budget: Collection[str]) -> None:
-    reports_dollars = host.program and host.dollars_at
+    reports_dollars = host.program and _reports_dollars(host)
     if set(budget) == {"dollars"} and not reports_dollars:
         who = f"{host.program} reports no" if host.program else "a command need not report"
         raise SetupError(f"{who} dollars, so they cannot stop it; add a budget in turns or tokens")
@@ -14818,6 +13413,26 @@ def _run_attached(options: argparse.Namespace) -> Iterable[str]:
     os.execve(command[0], setup.words(), environment)
 
 
+_DRIVE_FLAGS: _Flags = _SEAT_FLAG | {
+    "--host": {"choices": list(_HOSTS), "help": "The program that runs the model."},
+    "--role": {"default": "", "help": "What this seat is for; it goes into each prompt."},
+    "--turns": {"help": "Stop the seat when its ledger holds so many turns."},
+    "--tokens": {"help": "Or so many tokens."},
+    "--dollars": {"help": "Or so many dollars."},
+    "--notify": {"help": "A command that is told, in JSON, when the seat fails or stops."},
+    "--once": _SWITCH | {"help": "Make one pass, then exit."},
+    "--turns-per-hour": {"type": int, "default": _TURNS_PER_HOUR, "help": "By default 60."},
+    "--turn-seconds": {"type": int, "default": _TURN_SECONDS, "help": "By default 900."},
+    "--idle-seconds": {"type": int, "default": _IDLE_SECONDS, "help": "By default 600."},
+    "--tools": {"choices": ["all", "core"], "help": "core lists only what most seats need."},
+    "program": {
+        "nargs": "*",
+        "metavar": "-- COMMAND",
+        "help": "With --host, more arguments for it. With neither, the prompt is printed.",
+    },
+}
+
+
 def _budget_from_flags(options: argparse.Namespace) -> _Allowance:
     budget = {}
     for measure in _MEASURES:
@@ -15523,6 +14138,1494 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_safe(f"agora: {code}{error}"), file=sys.stderr)
         return 3 if isinstance(error, _NeedsPerson) else 1
     return 0
+
+
+# ==== The owner page ==============================================================================
+# One document that needs no other resource. It reads only through the steward's operations, with a
+# pass that can also pause, resume, revoke and review, and nothing else. In its script:
+#
+#   el      makes every node, and takes strings as text: nothing is ever parsed as markup
+#   draw    builds the page from `state`, and patches what differs, so the reader keeps their place
+#   act     makes every write, once
+#   refresh asks the hub's `pulse`, and reads again only after a change or half a minute
+#
+# What a seat wrote stands only in a `quote`, a `named`, a bar or a file's lines, never as a label.
+# To add a view, give VIEWS a row with a function that reads and a function that draws.
+
+_PAGE_STYLE = """
+:root {
+  color-scheme: light dark;
+  --card: light-dark(#ffffff, #1b1e23);
+  --well: light-dark(#f3f4f5, #24282f);
+  --line: light-dark(#dfe0de, #333841);
+  --ink: light-dark(#1c2026, #e6e8eb);
+  --soft: light-dark(#5a626e, #a1a9b5);
+  --blue: light-dark(#2459b8, #8cb4ff);
+  --red: light-dark(#b3261e, #ff9d94);
+  overflow-anchor: none; /* draw() keeps the reader's place, in every browser alike */
+  scroll-padding-top: 8rem;
+}
+.plain { --tone: var(--soft) }
+.busy { --tone: var(--blue) }
+.good { --tone: light-dark(#1b6e44, #72cf9b) }
+.warn { --tone: light-dark(#94480a, #f3b36b) }
+.bad { --tone: var(--red) }
+
+* { box-sizing: border-box; min-width: 0; margin: 0 }
+body {
+  background: light-dark(#f5f5f2, #121417); color: var(--ink);
+  font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere;
+}
+h1 { font-size: 1.15rem }
+h2, h3, h4 { font-size: 1em }
+small { color: var(--soft); font-size: .83rem }
+bdi, mark, code, .spell, .lines { font: .82rem/1.6 ui-monospace, Menlo, Consolas, monospace }
+:focus-visible { outline: 2px solid var(--blue); outline-offset: -2px }
+
+/* Controls */
+a, button, input {
+  min-height: 44px; min-width: 44px; color: inherit; font: inherit; text-decoration: none;
+}
+a, button { display: inline-flex; align-items: center; justify-content: center; cursor: pointer }
+button, input, .choice {
+  padding: 0 .7rem; border: 1px solid var(--line); border-radius: 8px; background: var(--card);
+}
+:is(a, button):hover { text-decoration: underline }
+[aria-current] { border-color: var(--blue); color: var(--blue) }
+[aria-disabled] { opacity: .5; cursor: progress }
+.revoke, .withhold { color: var(--red) }
+.quiet {
+  justify-content: start; justify-self: start; padding: 0; border: 0; background: none;
+  color: var(--blue); font-size: .85rem; text-align: start;
+}
+input { width: 5rem; border-color: var(--soft); font-size: 1rem }
+::placeholder { color: var(--soft) }
+[type=search] { flex: 1 }
+
+/* The frame */
+header {
+  position: sticky; top: 0; z-index: 1; border-bottom: 1px solid var(--line);
+  background: var(--card);
+}
+.bar, main { max-width: 78rem; margin: auto; padding: 0 1.25rem }
+.tabs { display: flex; flex: 1 }
+.tabs a { height: 56px; padding: 0 .85rem; white-space: nowrap }
+.tabs [aria-current] { box-shadow: inset 0 -2px }
+.banner { padding: .5rem .75rem; background: var(--well); text-align: center }
+.banner.bad { background: var(--red); color: var(--card) }
+.notice:not(:empty) {
+  position: fixed; inset: auto 1rem 1rem; width: fit-content; margin: auto; padding: .6rem 1rem;
+  border-radius: 8px; background: var(--ink); color: var(--card);
+}
+main { padding-block: 1.25rem 4rem }
+main:focus { outline: none }
+main:has(.narrow) { max-width: 52rem }
+header:has(.banner.bad) + main { filter: grayscale(1) }
+
+/* Layout */
+.stack, .split, .grid, .columns, .panel, article { display: grid; gap: 1rem; align-content: start }
+.panel, article, article .stack, .column { gap: .4rem }
+.split { grid-template-columns: 1fr 23rem }
+.grid { grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)) }
+.columns { grid-auto-flow: column; grid-auto-columns: 1fr }
+.row { display: flex; flex-wrap: wrap; align-items: center; gap: .25rem .5rem }
+.end { margin-left: auto }
+.panel {
+  padding: .9rem; border: 1px solid var(--line); border-radius: 12px; background: var(--card);
+}
+.panel > article { padding-top: .6rem; margin-top: .2rem; border-top: 1px solid var(--line) }
+article > .row > .quiet { margin-block: -.6rem }
+article > .row > * + .quiet { margin-left: auto }
+.tile strong { font-size: 1.9rem; line-height: 1.15 }
+.tile:not(.plain) strong { color: var(--tone) }
+.board { margin-top: .6rem }
+.card {
+  padding: .6rem; border: 1px solid var(--line); border-top: 2px solid var(--tone);
+  border-radius: 8px; font-size: .88rem;
+}
+.chip {
+  padding: .1rem .55rem; border-radius: .7rem; color: var(--tone); font-size: .78rem;
+  font-weight: 600;
+}
+.chip, .line:not(.plain) { background: color-mix(in srgb, var(--tone) 11%, var(--card)) }
+.meter { display: flex; height: 6px; border-radius: 3px; background: var(--line); overflow: clip }
+.meter span { background: var(--tone) }
+
+/* Seats' text has a look of its own, and is clipped to its box. */
+blockquote, bdi, .lines { border-radius: 4px; background: var(--well); overflow: clip }
+blockquote {
+  padding: .35rem .65rem; border-left: 3px solid var(--line); white-space: pre-wrap;
+  unicode-bidi: plaintext;
+}
+bdi, mark { display: inline-block; max-width: 100%; padding: 0 .3em; vertical-align: bottom }
+mark { border: 1px solid; background: var(--card); color: var(--red); direction: ltr }
+code {
+  flex: 1 1 12rem; padding: .6rem; border: 1px dashed var(--soft); border-radius: 8px;
+  white-space: pre-wrap; word-break: break-all; user-select: all;
+}
+
+/* Timeline */
+.lane { display: grid; grid-template-columns: 6rem 1fr; align-items: center }
+.panel > .lane { padding: 0; margin: 0 0 -.4rem }
+.scale { gap: 0; white-space: nowrap }
+.track {
+  position: relative; height: 100%; padding: 9px 0; overflow: clip;
+  background: linear-gradient(90deg, var(--line) 1px, transparent 0) 0 / 25%;
+}
+.spells { height: 22px; margin: 2px 0 }
+.spell {
+  position: absolute; height: 22px; min-width: 3px; border-radius: 4px; overflow: clip;
+  background: color-mix(in srgb, var(--tone) 30%, var(--card)); box-shadow: inset 2px 0 var(--tone);
+  text-indent: 6px; text-overflow: ellipsis; white-space: nowrap;
+}
+.track > .stop { position: absolute; top: 0; height: 100% }
+.stop { background: repeating-linear-gradient(45deg, var(--line) 0 2px, var(--card) 0 6px) }
+
+/* Files */
+.line { display: grid; grid-template-columns: 3.2em 1fr; white-space: pre-wrap; overflow: clip }
+.line > :first-child { padding-right: .8em; color: var(--soft); text-align: end; user-select: none }
+
+@media (max-width: 62rem) {
+  .split { grid-template-columns: 1fr }
+  .board { grid-auto-flow: row }
+  .bar { padding: .3rem .75rem 0 }
+  .bar .chip { margin-right: auto }
+  .tabs { order: 1; flex: 1 0 calc(100% + 1.5rem); margin: 0 -.75rem }
+  .tabs a { flex: auto; height: 44px; padding: 0; font-size: .82rem }
+}
+@media (max-width: 36rem) {
+  main { padding: .75rem .75rem 3rem }
+  .stack, .columns { gap: .5rem }
+  .tile { padding: .6rem }
+  .tile strong { font-size: 1.15rem }
+  .lane { grid-template-columns: 4rem 1fr }
+  .spell, .scale > :nth-child(even) { font-size: 0 }
+}
+"""
+
+_PAGE_SCRIPT = r"""
+"use strict";
+
+// ---- What the page knows ----
+
+const API = location.origin + location.pathname.replace(/agora\/?$/, "api/steward/agora/");
+const POLL_MS = 2000;
+const REREAD_MS = 30000; // durations grow, and deadlines near, with no write
+const PULSE_TIMEOUT_MS = 4000;
+const CALL_TIMEOUT_MS = 10000;
+const DOUBLE_CLICK_MS = 700;
+const NOTICE_MS = 5000;
+const FEW = 5; // items of a list, until it is opened
+const ITEMS_PER_OPENING = 1000;
+const SPARE_ITEMS = 50; // so far may news push an item that is in use past its list's cut
+const EXCERPT = /^(?:[^\n]{0,90}\n?){1,7}/u; // about seven lines
+
+const state = {
+  hub: null, // the last overview
+  shown: null, // the last view that was read: {address, place, data, stamp, readAt}
+  confirmedAt: 0, // when the hub last vouched for it
+  problem: null, // why it no longer does: {title, remedy, tone}
+  newPass: null, // from a link, until the hub has accepted it
+  isActing: false,
+  isAwaitingFleet: false,
+  notice: "", // how the last action ended
+  opened: new Map(), // by the key of a cut text or list, how often the reader asked for more
+  visit: null, // names the present entry of the browser's history
+  visits: new Map(), // by such a name, what the reader left there
+  round: 0, // of refresh(); only the latest counts
+  timer: 0,
+};
+
+// ---- Addresses, and the hub ----
+
+// An address is #VIEW?FIELDS. A link puts its pass first, which is kept out of the address bar.
+function takePass() {
+  const [, pass, rest] = location.hash.match(/^#(\d+\.\w+)\/?(.*)/) ?? [];
+  if (!pass) return;
+  state.newPass = pass;
+  history.replaceState(null, "", `#${rest || "now"}`);
+}
+
+const currentPass = () => state.newPass ?? localStorage.getItem(API);
+
+function currentPlace() {
+  const [, view, query] = location.hash.match(/^#?([^?]*)\??(.*)/);
+  return {room: state.shown?.place.room, ...Object.fromEntries(new URLSearchParams(query)), view};
+}
+
+function queryOf(fields) {
+  const given = Object.entries(fields).filter(([, value]) => (value ?? "") !== "");
+  return given.length ? `?${new URLSearchParams(given)}` : "";
+}
+
+const addressOf = ({view, ...fields}) => `#${view}${queryOf(fields)}`;
+
+async function request(route, timeout, options) {
+  const response = await fetch(API + route, {
+    headers: {Authorization: `Bearer ${currentPass()}`},
+    signal: AbortSignal.timeout(timeout),
+    ...options,
+  });
+  const reply = await response.json();
+  if (!response.ok) throw Object.assign(new Error(), reply.error, {status: response.status});
+  return reply;
+}
+
+const read = (operation, fields = {}) => request(operation + queryOf(fields), CALL_TIMEOUT_MS);
+
+function fleetEnding() {
+  const fleet = state.hub?.fleet;
+  return fleet && fleet.state !== "running" && `The fleet has ${fleet.state}.`;
+}
+
+function problemOf(error) {
+  if (error.code === "unauthorized") {
+    const title = currentPass() ? "This link is wrong or has expired." : "This page needs a link.";
+    return {title, remedy: "The command owner-link prints one."};
+  }
+  if (error.status) return {title: "The hub cannot answer.", remedy: `It says: ${error.message}.`};
+  const ending = fleetEnding();
+  if (ending) return {title: ending, remedy: "Its hub is off, or out of reach.", tone: "plain"};
+  return {title: "The hub does not answer.", remedy: "Check that it runs. This page keeps trying."};
+}
+
+// ---- Words and numbers ----
+
+// The hub's words for states and needs. Most need neither a tone nor a label of the page's own.
+const TONES = {
+  busy: ["held", "working", "checking"],
+  good: ["delivered"],
+  warn: ["open", "paused", "silent", "stopped"],
+  bad: ["halted", "dropped", "failing", "expired"],
+};
+const LABELS = {
+  checking: "awaits a verdict",
+  open: "nobody has it",
+  halted: "sent back too often",
+  expired: "lease ended",
+  offline: "not polling",
+  operator_ask: "asks you",
+  to_check: "awaits your verdict",
+  open_claim: "nobody has it",
+  stalled_claim: "stalled",
+};
+
+const spaced = name => name.replaceAll("_", " ");
+const toneOf = word => Object.keys(TONES).find(tone => TONES[tone].includes(word)) ?? "plain";
+const labelOf = word => LABELS[word] ?? spaced(word);
+const withoutKind = ref => ref.replace(/^claim:/, "");
+const number = value => value.toLocaleString("en");
+const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const percent = share => `${Math.round(100 * share)}%`;
+const sum = values => values.reduce((total, value) => total + value, 0);
+const asText = value => typeof value === "string" ? value : JSON.stringify(value, null, 2);
+const dateTime = at => new Date(at).toLocaleString([],
+  {month: "short", day: "numeric", hour: "numeric", minute: "numeric"});
+
+function duration(seconds) {
+  if (seconds < 60) return `${Math.round(seconds)} s`;
+  if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
+  if (seconds < 172800) return `${Math.round(seconds / 3600)} h`;
+  return `${Math.round(seconds / 86400)} days`;
+}
+
+// By the hub's clock, since the reader's may be wrong.
+const secondsSince = at => (Date.now() + state.hub.clockLead - Date.parse(at)) / 1000;
+
+function relative(at) {
+  const seconds = secondsSince(at);
+  if (seconds < 0) return seconds > -60 ? "within a minute" : `in ${duration(-seconds)}`;
+  return seconds < 60 ? "just now" : `${duration(seconds)} ago`;
+}
+
+// ---- Making nodes ----
+
+// Characters that are shown by their number. Joiners stay where emoji and other scripts need them.
+const PILED_MARKS = /(?<=\p{M}{4})\p{M}+/u;
+const STRAY_JOINER = /(?<!\P{ASCII})[\u200c\u200d\ufe0f]/u;
+const HIDDEN = /(?:(?![\n\t\u200c\u200d\ufe0f]|\r\n)[\p{Cc}\p{Zl}\p{Zp}\p{DI}\ufff9-\ufffb])+/u;
+const UNSEEN = new RegExp(`(${PILED_MARKS.source}|${STRAY_JOINER.source}|${HIDDEN.source})`, "u");
+
+function markFor(run) {
+  const [first, ...rest] = run;
+  const code = first.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
+  const mark = document.createElement("mark");
+  mark.append(rest.length ? `U+${code} and ${rest.length} more` : `U+${code}`);
+  return mark;
+}
+
+function setAttribute(node, name, value) {
+  if (name === "style") node.style.cssText = value; // the policy forbids it as an attribute
+  else node.setAttribute(name, value);
+}
+
+// el("p.class", {attribute: value}, ...children). Attributes are optional; falsy things are left
+// out. A `data-key` says what a node stands for, so that it is never reused for something else.
+function el(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElement(tag);
+  node.classList.add(...classes);
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") node[name] = value;
+    else if (value) setAttribute(node, name, value);
+  }
+  for (const child of children.flat(Infinity).filter(Boolean)) {
+    const pieces = child instanceof Node ? [child] : child.split(UNSEEN);
+    pieces.forEach((piece, index) => node.append(index % 2 ? markFor(piece) : piece));
+  }
+  return node;
+}
+
+// ---- Drawing: the page is patched, never replaced ----
+
+function childrenByKey(parent) {
+  const children = new Map();
+  const seen = new Map();
+  for (const child of parent.childNodes) {
+    const kind = `${child.nodeName} ${child.dataset?.key ?? child.classList?.[0]}`;
+    seen.set(kind, (seen.get(kind) ?? 0) + 1);
+    children.set(`${seen.get(kind)} ${kind}`, child);
+  }
+  return children;
+}
+
+function isInUse(node) {
+  const selection = getSelection();
+  if (node.contains(document.activeElement)) return true;
+  return !selection.isCollapsed && selection.containsNode(node, true);
+}
+
+function patchChildren(parent, fresh) {
+  const old = childrenByKey(parent);
+  const wanted = childrenByKey(fresh);
+  for (const [key, child] of old) {
+    if (!wanted.has(key)) child.remove();
+  }
+  let next = parent.firstChild;
+  for (const [key, child] of wanted) {
+    const kept = old.get(key);
+    if (kept) patch(kept, child);
+    // Moving a node would drop its focus and selection, so the others move around it.
+    if (kept && (kept === next || isInUse(kept))) next = kept.nextSibling;
+    else parent.insertBefore(kept ?? child, next);
+  }
+}
+
+function patch(node, fresh) {
+  if (node instanceof Text) {
+    if (node.data !== fresh.data) node.data = fresh.data;
+    return;
+  }
+  for (const name of node.getAttributeNames()) {
+    if (!fresh.hasAttribute(name)) node.removeAttribute(name);
+  }
+  for (const {name, value} of fresh.attributes) {
+    if (node.getAttribute(name) !== value) setAttribute(node, name, value);
+  }
+  node.onclick = fresh.onclick;
+  node.onsubmit = fresh.onsubmit;
+  patchChildren(node, fresh);
+}
+
+// What the reader is looking at, likeliest first. At the very top, news may push the rest down.
+function landmarks() {
+  const headerEnd = document.querySelector("header")?.getBoundingClientRect().bottom;
+  const inSight = [];
+  for (const node of document.querySelectorAll("main :is(article, h2, .line)")) {
+    const {top, bottom} = node.getBoundingClientRect();
+    if (bottom > headerEnd && top < innerHeight) inSight.push({node, top});
+  }
+  const inUse = inSight.filter(({node}) => isInUse(node));
+  return scrollY > 0 ? [...inUse, ...inSight] : inUse;
+}
+
+// A card that changes column is a new node, so the focus follows its key.
+function restoreFocus(key) {
+  const heir = document.querySelector(`:is(a, button)[data-key="${CSS.escape(key)}"]`);
+  (heir ?? document.querySelector("main")).focus({preventScroll: true});
+}
+
+// Drawing, acting and refreshing call each other in a circle, so wholePage and refresh come later.
+function draw() {
+  const focused = document.activeElement;
+  const before = landmarks();
+  patchChildren(document.getElementById("page"), el("div", wholePage()));
+  const landmark = before.find(({node}) => node.isConnected);
+  const drift = landmark ? landmark.node.getBoundingClientRect().top - landmark.top : 0;
+  if (drift) scrollBy(0, drift);
+  if (!focused.isConnected) restoreFocus(focused.dataset.key);
+  document.title = pageTitle();
+}
+
+// ---- Acting ----
+
+function announce(notice) {
+  state.notice = notice;
+  draw();
+  setTimeout(() => {
+    if (state.notice !== notice) return;
+    state.notice = "";
+    draw();
+  }, NOTICE_MS);
+}
+
+// The buttons rest a moment afterwards, since another may have moved under the pointer.
+async function act(operation, fields, deed) {
+  const isFinal = !["pause", "resume"].includes(operation);
+  if (state.isActing || isFinal && !confirm(`${deed}? This cannot be undone.`)) return;
+  state.isActing = true;
+  draw();
+  try {
+    await request(operation, CALL_TIMEOUT_MS, {method: "POST", body: JSON.stringify(fields)});
+    announce(`${deed}: done.`);
+  } catch (error) {
+    announce(error.status ? `Refused: ${error.message}` : "No answer: it may not have been done.");
+  }
+  await refresh();
+  setTimeout(() => {
+    state.isActing = false;
+    draw();
+  }, DOUBLE_CLICK_MS);
+}
+
+// Its label is a verb, and `what` is that verb's object.
+function actionButton(label, what, operation, fields) {
+  return el(`button.action.${label.toLowerCase()}`, {
+    "aria-disabled": state.isActing,
+    onclick: event => event.detail > 1 || act(operation, fields, `${label} ${what}`),
+    onkeydown: event => !(event.repeat && event.key === "Enter"), // a held key presses once
+  }, label);
+}
+
+function pauseButton(isPaused, fellow_id) {
+  const label = isPaused ? "Resume" : "Pause";
+  return actionButton(label, fellow_id ?? "the hub", label.toLowerCase(), {fellow_id});
+}
+
+async function copy(text, done) {
+  try {
+    await navigator.clipboard.writeText(text);
+    announce(done);
+  } catch {
+    prompt("Copy this:", text); // over plain HTTP, a browser gives a page no clipboard
+  }
+}
+
+function download(file) {
+  const href = URL.createObjectURL(new Blob([file.text], {type: "application/octet-stream"}));
+  el("a", {href, download: file.path.split("/").pop()}).click();
+  URL.revokeObjectURL(href);
+}
+
+// ---- Parts that views share ----
+
+const row = (...children) => el("div.row", children);
+const stack = (...children) => el("div.stack", children);
+const split = (main, side) => el("div.split", stack(main), stack(side));
+const chip = (text, tone = "plain") => el(`span.chip.${tone}`, text);
+const stateChip = word => chip(labelOf(word), toneOf(word));
+const named = text => el("bdi", text);
+const link = (label, place) => el("a.quiet", {href: addressOf(place)}, label);
+
+function joined(parts, separator) {
+  return parts.filter(Boolean).map((part, index) => [index > 0 && separator, part]);
+}
+
+const names = (label, texts) => texts?.length && [label, joined(texts.map(named), " ")];
+const facts = (...parts) => parts.some(Boolean) && el("small", joined(parts, " \u00b7 "));
+
+// One thing of a list: a line that heads it, and what else there is to say.
+const item = (key, head, ...body) => el("article", {"data-key": key}, row(head), body);
+
+function panel(title, ...children) {
+  return el("section.panel", {"data-key": title}, el("h2", title), children);
+}
+
+function choice(label, place, isChosen) {
+  return el("a.choice", {href: addressOf(place), "aria-current": isChosen}, label);
+}
+
+function threadLink({room_id, thread_id}) {
+  return link(`Thread ${thread_id}`, {view: "talk", room: room_id, thread: thread_id});
+}
+
+function toggle(key, label, times) {
+  function onclick(event) {
+    state.opened.set(key, times);
+    draw();
+    if (!times) event.target.scrollIntoView({block: "nearest"});
+  }
+  return el("button.quiet", {"data-key": key, "aria-expanded": String(!times), onclick}, label);
+}
+
+// A passage that a seat wrote. If it is long, the part that is shown begins at `start`.
+function quote(text, start = 0) {
+  if (!text) return null;
+  if (text.match(EXCERPT)[0] === text) return el("blockquote", text);
+  if (state.opened.get(text)) return [el("blockquote", text), toggle(text, "Show less", 0)];
+  const [excerpt] = text.slice(start).match(EXCERPT);
+  const label = `Cut short. Show all ${counted([...text].length, "character")}`;
+  return [el("blockquote", start && "\u2026", excerpt.trimEnd(), "\u2026"), toggle(text, label, 1)];
+}
+
+const captioned = (caption, text) => text && [facts(caption), quote(text)];
+
+// The first few of a list, and a button for more.
+function some(key, things, few, drawOne) {
+  const times = state.opened.get(key) ?? 0;
+  const most = few + times * ITEMS_PER_OPENING;
+  const inUse = [...document.querySelectorAll("article")].filter(isInUse);
+  const nodes = things.slice(0, most + SPARE_ITEMS).map(drawOne).filter((node, index) =>
+    index < most || inUse.some(each => each.dataset.key === node.dataset.key));
+  const left = things.length - nodes.length;
+  if (!left) return [nodes, times && toggle(key, "Show fewer", 0)];
+  return [nodes, toggle(key, `Show ${number(Math.min(left, ITEMS_PER_OPENING))} more`, times + 1)];
+}
+
+function listPanel(title, things, drawOne, ifNone) {
+  if (!things.length) return ifNone && panel(title, facts(ifNone));
+  return panel(title, some(title, things, FEW, drawOne));
+}
+
+// A list that the hub gives a page at a time.
+function pagePanel(title, items, after) {
+  return el("div.narrow", panel(title, items, !items.length && facts("None here."),
+    after && link("Next page", {...currentPlace(), after})));
+}
+
+// Shares are by tone. The words beside a meter say the same, so it is only a picture.
+function meter(shares, whole) {
+  return el("div.meter", Object.entries(shares).map(([tone, amount]) =>
+    amount > 0 && el(`span.${tone}`, {style: `width: ${100 * amount / whole}%`})));
+}
+
+// A form only ever leads to an address.
+function addressForm(place, ...controls) {
+  function onsubmit(event) {
+    event.preventDefault();
+    location.hash = addressOf({...place, ...Object.fromEntries(new FormData(event.target))});
+  }
+  return el("form.row", {onsubmit}, controls);
+}
+
+// Each holder with its own time, so that an heir is not blamed for the seat before it.
+function holders({held_by = []}) {
+  const spells = held_by.map(({fellow_id, seconds, dropped}) =>
+    `${fellow_id} ${dropped ? "dropped it after" : "held it"} ${duration(seconds)}`);
+  return spells.join(", then ");
+}
+
+function lastVerdict(work) {
+  const {accept, by, at, reason} = work.verdicts.at(-1) ?? {};
+  const isRedone = ["checking", "settled", "delivered"].includes(work.state);
+  const refusal = isRedone ? chip("sent back before") : chip("sent back", "warn");
+  return by && [
+    row(accept ? chip("accepted", "good") : refusal,
+      facts(`by ${by}`, relative(at), work.sent_back > 1 && `${work.sent_back} returns in all`)),
+    quote(reason),
+  ];
+}
+
+// Quoted for the hub's own shell. Those of Windows have no one way to quote every character.
+function shellWord(word) {
+  if (/^\w[\w.-]*$|^\/[\w/.-]*$|^\w:[\w\\.-]*$/.test(word)) return word;
+  if (state.hub.hub.program.startsWith("/")) return `'${word.replace(/['\\]/g, "'\\$&'")}'`;
+  return `"${word.replace(/["%!$`\u201c-\u201e]/g, "?")}"`;
+}
+
+// The page posts nothing, so it gives the command that does.
+function command(operation, fields) {
+  const {python, program, data} = state.hub.hub;
+  const flags = Object.entries({...fields, data}).map(([name, value]) =>
+    `--${name.replaceAll("_", "-")}=${shellWord(String(value))}`);
+  const line = [shellWord(python), shellWord(program), operation, ...flags].join(" ");
+  return row(el("code", line), el("button", {onclick: () => copy(line, "Copied.")}, "Copy"));
+}
+
+// ---- Progress, spending and seats ----
+
+const MEASURES = [
+  ["cents", "", cents => `$${(cents / 100).toFixed(2)}`],
+  ["tokens", " token", tokens => tokens.toLocaleString("en", {notation: "compact"})],
+  ["turns", " turn", number],
+];
+const NO_SEATS = "None yet. The command admit adds one.";
+
+function progress(boards) {
+  const total = sum(boards.flatMap(Object.values));
+  const done = sum(boards.map(board => board.done));
+  const busy = sum(boards.map(board => board.under_way));
+  return total && {
+    share: `${Math.floor(100 * done / total)}%`,
+    nodes: [facts(`${done} of ${counted(total, "task")} done`), meter({good: done, busy}, total)],
+  };
+}
+
+// Each measure that was reported or has a budget, money first.
+function amounts(spent, budget) {
+  return MEASURES.flatMap(([name, noun, format]) => {
+    const used = spent?.[name] ?? null;
+    const most = budget?.[name] ?? null;
+    if (used === null && most === null) return [];
+    const unit = noun && (most ?? used) !== 1 ? `${noun}s` : noun;
+    return {
+      figure: used === null && spent?.turns ? "unknown" : format(used ?? 0),
+      rest: most === null ? unit : ` of ${format(most)}${unit}`,
+      bar: most !== null && meter({[used >= 0.8 * most ? "warn" : "busy"]: used}, most),
+    };
+  });
+}
+
+const amountText = ({figure, rest}) => figure + rest;
+
+function seatHead(seat) {
+  const at = seat.last_write_at;
+  return [stateChip(seat.state), el("small.end", at ? `wrote ${relative(at)}` : "has not written")];
+}
+
+// ---- Now ----
+
+const secondsWaited = need => need.at ? secondsSince(need.at) : need.seconds;
+
+// A call that names no seat in its fields is an operator's own.
+function settlingCommand({settle, fellow_id}) {
+  const {data, ...fields} = settle.fields;
+  const caller = !fields.fellow_id && {seat: fellow_id ?? "AN OPERATOR"};
+  return command(settle.operation, {...caller, ...data, ...fields});
+}
+
+function needLink(need) {
+  if (need.thread_id) return threadLink(need);
+  if (need.work) return link("See the work", {view: "work", room: need.room_id});
+  if (need.fellow_id) return link("See the seats", {view: "seats"});
+  return (need.at || need.limit) && link("Review", {view: "review"});
+}
+
+function needItem(need) {
+  const waited = secondsWaited(need);
+  const subject = need.name ?? need.ask_id ?? need.message_id ?? need.fellow_id;
+  const headline = need.work ? [`The ${need.work} `, named(subject)] : need.text;
+  return item(`${need.kind} ${subject}`, [chip(labelOf(need.kind), "warn"), el("h3", headline)],
+    quote(need.detail),
+    need.message !== need.detail && captioned("The whole message", need.message),
+    need.default && el("p", "Its default: ", named(need.default)),
+    need.settle && settlingCommand(need),
+    row(
+      facts(need.room_id,
+        waited !== null && `waiting for ${duration(waited)}`,
+        holders(need),
+        need.offered_to && `offered to ${need.offered_to}`,
+        need.next && `next, ${need.next} ${need.next_at ? relative(need.next_at) : ""}`),
+      needLink(need)));
+}
+
+function commissionItem(commission) {
+  const {holder, delivery} = commission;
+  const isUnderWay = ["held", "waiting"].includes(commission.state);
+  const isUnchecked = commission.state === "delivered" && !commission.verdicts.at(-1)?.accept;
+  return item(commission.thread_id,
+    [
+      isUnderWay ? chip("under way", "busy") : stateChip(commission.state),
+      isUnchecked && chip("not checked"),
+      facts(holder && `with ${holder}`, ...amounts(commission.spent).map(amountText)),
+      threadLink(commission),
+    ],
+    delivery && captioned(`${delivery.sender} handed in, ${relative(delivery.at)}`, delivery.text),
+    lastVerdict(commission),
+    captioned(`${commission.from} asked for`, commission.text),
+    progress([commission.tasks]).nodes);
+}
+
+function tile(title, tone, figure, ...children) {
+  return el(`div.panel.tile.${tone}`, facts(title), el("strong", figure), children);
+}
+
+function needsTile(needs) {
+  if (!needs.length) return tile("Needs you", "good", "Nothing");
+  const longest = Math.max(...needs.map(secondsWaited));
+  return tile("Needs you", "warn", number(needs.length),
+    facts(longest && `oldest ${duration(longest)}`));
+}
+
+function progressTile({rooms, commissions}) {
+  const tasks = progress(rooms.filter(room => !room.closed).map(room => room.board_counts));
+  if (tasks) return tile("Done", "plain", tasks.share, tasks.nodes);
+  const delivered = commissions.filter(commission => commission.state === "delivered");
+  return tile("Delivered", "plain", `${delivered.length} of ${commissions.length}`);
+}
+
+function spendingTile({spent, fleet_budget}) {
+  const [first, ...others] = amounts(spent, fleet_budget);
+  if (!first) return tile("Spent", "plain", "No data", facts("no driver reports it"));
+  return tile("Spent", "plain", first.figure, facts(first.rest), first.bar,
+    facts(...others.map(amountText)));
+}
+
+function seatLine(seat) {
+  return item(seat.fellow_id, [el("b", seat.fellow_id), seatHead(seat)],
+    facts(names("on ", seat.working_on)));
+}
+
+function drawNow() {
+  const {hub} = state;
+  return [
+    el("div.columns", needsTile(hub.attention), progressTile(hub), spendingTile(hub)),
+    split([
+      hub.attention.length && panel("Needs you", hub.attention.map(needItem)),
+      listPanel("Commissions", hub.commissions, commissionItem,
+        "None yet. An operator's message that addresses nobody is a commission."),
+    ], panel("Seats", hub.seats.length ? hub.seats.map(seatLine) : facts(NO_SEATS))),
+  ];
+}
+
+// ---- Work ----
+
+const COLUMNS = [
+  ["waiting", "Waiting", "plain"],
+  ["ready", "Ready", "plain"],
+  ["under_way", "Under way", "busy"],
+  ["done", "Done", "good"],
+  ["cancelled", "Cancelled", "plain"],
+];
+const WIDE_PIXELS = 992; // below this, the columns are stacked
+
+// The hub's lists go by prerequisites alone, and its last one holds all work that is over.
+function columnOf(task, list) {
+  if (list === "done") return task.status === "done" ? list : "cancelled";
+  return task.paths_held_by?.length || task.state === "halted" ? "waiting" : list;
+}
+
+function taskCard(task, tone) {
+  const isOver = task.state === "settled";
+  const isJudged = ["checking", "halted"].includes(task.state);
+  const isNeed = state.hub.attention.some(need => ["claim", "task"].includes(need.work)
+    && need.room_id === task.room_id && need.name === task.name);
+  const hasChangedHands = task.held_by.some(held => held.dropped || held.fellow_id !== task.owner);
+  return el(`article.card.${isNeed ? "warn" : tone}`, {"data-key": task.name},
+    row(el("h4", named(task.name)), isJudged && stateChip(task.state)),
+    quote(isOver || isJudged ? task.result : task.next_step),
+    facts(
+      task.owner && el("b", task.owner),
+      isOver && task.took_seconds !== null && `took ${duration(task.took_seconds)}`,
+      task.waited_seconds >= 60 && `still for ${duration(task.waited_seconds)}`,
+      task.expires_at && `passes on ${relative(task.expires_at)}`,
+      !isOver && task.deputy && `deputy ${task.deputy}`,
+      task.offered_to && `offered to ${task.offered_to}`,
+      task.priority && `priority ${task.priority}`,
+      names("waits for ", task.waits_for?.map(withoutKind)),
+      !isOver && names("on ", task.paths),
+      !isOver && names("its paths are held by ", task.paths_held_by),
+      hasChangedHands && holders(task)),
+    lastVerdict(task));
+}
+
+function boardColumn([name, title, tone], {board, board_counts, room_id}) {
+  const tasks = Object.keys(board).flatMap(list =>
+    board[list].filter(task => columnOf(task, list) === name));
+  if (!board[name] && !tasks.length) return null;
+  const listed = name === "done" ? tasks : board[name];
+  const unlisted = listed ? board_counts[name] - listed.length : 0;
+  const everyTask = {view: "records", room: room_id, prefix: "claim:"};
+  return el("div.stack.column", {"data-key": name},
+    el("h3", `${title} `, facts(number(tasks.length + unlisted))),
+    some(name, tasks, innerWidth > WIDE_PIXELS ? 4 : 2, task => taskCard(task, tone)),
+    unlisted > 0 && link(`Only ${tasks.length} are here. See all`, everyTask));
+}
+
+function phaseItem(phase) {
+  return item(phase.track, [named(phase.track), "is at", named(phase.current), chip(phase.status)],
+    quote(phase.note),
+    facts(`steward ${phase.steward ?? "wanted"}`, phase.next && ["next ", named(phase.next)]));
+}
+
+function askItem(ask) {
+  return item(`${ask.ask_id} ${ask.to}`,
+    [
+      el("h3", `${ask.from} asks ${ask.to === "*" ? "the room" : ask.to}`),
+      ask.overdue && chip("overdue", "warn"),
+      ask.private && chip("private"),
+      facts(`waiting for ${duration(ask.waited_seconds)}`),
+      threadLink(ask),
+    ],
+    quote(ask.text));
+}
+
+function fixItem(fix) {
+  return item(fix.name, [named(fix.name), "in", named(fix.path)],
+    quote(fix.what),
+    captioned("The fixed file holds", fix.present),
+    captioned("The fixed file lacks", fix.absent),
+    facts(`raised by ${fix.raised_by}`, !(fix.present || fix.absent) && "no test", holders(fix)));
+}
+
+function voteOption(vote, option) {
+  if (!vote.closed) return row(named(option));
+  const voters = Object.keys(vote.roll_call).filter(voter => vote.roll_call[voter] === option);
+  return row(named(option), option === vote.winner && chip("winner", "good"),
+    facts(counted(voters.length, "vote"), voters.join(", ")));
+}
+
+function voteItem(vote) {
+  return item(vote.vote_id,
+    facts(vote.vote_id, `chair ${vote.chair}`, `${vote.ballots_counted} of ${vote.voters} voted`),
+    quote(vote.topic),
+    vote.options.map(option => voteOption(vote, option)),
+    facts(!vote.closed && `sealed; closes ${relative(vote.closes_at)}`,
+      vote.closed && !vote.winner && "no winner",
+      vote.closed_early && "closed early",
+      names("no ballot from ", vote.outstanding)));
+}
+
+function recordItem({key, value, version, updated_by, updated_at}) {
+  return item(key, [named(key), facts(updated_by, relative(updated_at), `version ${version}`)],
+    quote(asText(value)));
+}
+
+function drawWork(digest, {room}) {
+  return [
+    panel("The plan", progress([digest.board_counts]).nodes,
+      el("div.columns.board", COLUMNS.map(column => boardColumn(column, digest)))),
+    split([
+      listPanel("Open asks", digest.open_asks, askItem, "No ask is open."),
+      listPanel("Queued fixes", digest.fixes, fixItem),
+      listPanel("Stored decisions", digest.rows, recordItem),
+    ], [
+      listPanel("Phases", digest.phases, phaseItem),
+      listPanel("Votes", digest.votes, voteItem),
+    ]),
+    row(choice("All stored rows", {view: "records", room}),
+      choice("All results of votes", {view: "talk", room, query: "Result of vote", votes: true})),
+  ];
+}
+
+const drawRecords = data => pagePanel("Stored rows", data.rows.map(recordItem), data.more_after);
+
+// ---- Timeline ----
+
+const RANGES = [["Fit"], ["1 h", "3600"], ["6 h", "21600"], ["Day", "86400"], ["Week", "604800"]];
+const SPELL_STATES = ["held", "waiting", "open", "dropped"];
+const MOST_LANE_ROWS = 4;
+const SHORTEST_SCALE_MS = 60000;
+
+async function readTimeline({room, seconds}) {
+  const timeline = await read("timeline", {room_id: room, seconds});
+  return {...timeline, scorecard: await read("scorecard", {room_id: room})};
+}
+
+// With no range chosen, the scale fits the work of the last day.
+function scaleOf({spells, stops, now}, seconds) {
+  const end = Date.parse(now);
+  const sinceFirst = end - Date.parse(spells[0]?.began_at ?? now);
+  const fitted = Math.min(Math.max(sinceFirst, SHORTEST_SCALE_MS), 86400000);
+  const length = seconds ? 1000 * seconds : fitted;
+  return {start: end - length, length, stops: stops.map(stop => timed(stop, now))};
+}
+
+function timed(span, now) {
+  return {...span, began: Date.parse(span.began_at), ended: Date.parse(span.ended_at ?? now)};
+}
+
+// Spells that overlap go on separate rows of their lane. The last row takes all that remain.
+function packed(spells) {
+  const rows = [];
+  for (const spell of spells) {
+    const free = rows.find(each => each.at(-1).ended <= spell.began) ?? rows[MOST_LANE_ROWS - 1];
+    if (free) free.push(spell);
+    else rows.push([spell]);
+  }
+  return rows;
+}
+
+function timeBar(classes, {began, ended}, {start, length}, label) {
+  const left = 100 * Math.max(began - start, 0) / length;
+  const width = 100 * (ended - start) / length - left;
+  return el(`span.${classes}`, {style: `left: ${left}%; width: ${width}%`}, width > 5 && label);
+}
+
+// Its length leaves out the times in which the hub stood still.
+function spellLine(spell, stops) {
+  const {began, ended} = spell;
+  const lost = stops.map(stop =>
+    Math.max(Math.min(stop.ended, ended) - Math.max(stop.began, began), 0));
+  return row(stateChip(spell.state), named(spell.name),
+    facts(spell.kind, dateTime(began), duration((ended - began - sum(lost)) / 1000)));
+}
+
+function lane(seat, spells, scale) {
+  const key = `lane ${seat}`;
+  const isOpen = state.opened.get(key);
+  const spellBar = spell => timeBar(`spell.${toneOf(spell.state)}`, spell, scale, spell.name);
+  return [
+    el("article.lane", {"data-key": key},
+      toggle(key, seat ?? "(nobody)", isOpen ? 0 : 1),
+      el("div.track", {"aria-hidden": true},
+        packed(spells).map(each => el("div.spells", each.map(spellBar))),
+        scale.stops.map(stop => timeBar("stop", stop, scale)))),
+    isOpen && item(`${key} list`, facts(counted(spells.length, "spell")),
+      spells.map(spell => spellLine(spell, scale.stops))),
+  ];
+}
+
+function scorecardPanel(score) {
+  const wait = seconds => seconds === null ? "none yet" : duration(seconds);
+  const voters = sum(score.votes.map(vote => vote.voters));
+  const ballots = sum(score.votes.map(vote => vote.ballots_counted));
+  const line = (label, value) => row(label, el("b.end", String(value)));
+  return panel("Scorecard",
+    line("Longest stall", duration(score.longest_stall_seconds)),
+    score.dropped_by.map(each => line(`Dropped by ${each.fellow_id}`, each.pieces)),
+    line("Asks answered", `${score.asks_answered} of ${score.asks}`),
+    line("Asks declined", score.asks_declined),
+    line("Operators' asks open", score.operator_asks_open),
+    line("Median wait for an answer", wait(score.wait_median_seconds)),
+    line("Nine in ten within", wait(score.wait_p90_seconds)),
+    line("Turnout in votes", voters ? percent(ballots / voters) : "none yet"),
+    line("Messages", number(score.messages)),
+    line("Mere acknowledgements", percent(score.acknowledgement_share)),
+    line("Notices among events", percent(score.notice_share)));
+}
+
+function drawTimeline(timeline, place) {
+  const scale = scaleOf(timeline, place.seconds);
+  const spells = timeline.spells.map(spell => ({
+    ...timed(spell, timeline.now),
+    state: spell.dropped ? "dropped" : spell.state,
+    name: withoutKind(spell.ref),
+  }));
+  const members = state.hub.seats.filter(seat => !seat.operator && seat.rooms.includes(place.room));
+  const seats = [...members, ...spells].map(each => each.fellow_id).filter(Boolean);
+  const times = [0, 1, 2, 3].map(quarter =>
+    facts(dateTime(scale.start + quarter * scale.length / 4)));
+  return split(
+    panel("Who held what",
+      row(RANGES.map(([label, seconds]) =>
+        choice(label, {...place, seconds}, place.seconds === seconds))),
+      row(SPELL_STATES.map(stateChip), chip("hub paused, full or down", "plain.stop")),
+      facts(timeline.cut && "The oldest work is left out. A shorter range shows all of its own."),
+      el("div.lane", facts("Seat"), el("div.columns.scale", times)),
+      [...new Set(seats.sort()), null].map(seat =>
+        lane(seat, spells.filter(spell => spell.fellow_id === seat), scale))),
+    scorecardPanel(timeline.scorecard));
+}
+
+// ---- Talk ----
+
+const MESSAGE_REFS = ["answers", "declines", "withdraws", "consumes", "resolves"];
+const MOST_MESSAGE_PAGES = 10;
+const NEIGHBOURS = 2; // on each side of a message that is shown among them
+
+const isVoteResult = message => message.sender === "hub" && message.data.result;
+
+// The oldest message on the page, if the reader is among them: new ones must not push it off.
+function messageToKeep() {
+  const isReading = state.shown?.address === location.hash && landmarks().length;
+  return isReading ? state.shown.data.events?.[0]?.message_id : null;
+}
+
+async function readAround(room_id, before) {
+  const past = await read("transcript", {room_id, before, limit: NEIGHBOURS});
+  const rest = await read("transcript", {room_id, cursor: past.next_cursor, limit: NEIGHBOURS + 1});
+  return {
+    events: [...past.events, ...rest.events],
+    withheld: [...past.withheld, ...rest.withheld],
+    earlier: past.earlier,
+  };
+}
+
+async function readMessages({room, thread, query, votes, before, around}) {
+  if (around) return readAround(room, around);
+  const operation = query ? "search" : "transcript";
+  const fields = query ? {query} : {thread_id: thread, tail: true};
+  const keep = messageToKeep();
+  const found = {events: [], withheld: [], earlier: before};
+  for (let pages = 0; pages < MOST_MESSAGE_PAGES; pages++) {
+    const page = await read(operation, {...fields, room_id: room, before: found.earlier});
+    const start = page.events.findIndex(message => message.message_id === keep);
+    found.events.unshift(...page.events.slice(Math.max(start, 0)));
+    found.withheld.push(...page.withheld);
+    found.earlier = start > 0 ? keep : page.earlier;
+    const wantsMore = keep ? start < 0 : thread || votes;
+    if (!wantsMore || !found.earlier) break;
+  }
+  return found;
+}
+
+// A little before the query's first word, on its line.
+function startOfHit(text, query = "") {
+  const [word] = query.toLowerCase().trim().split(" ");
+  const hit = Math.max(text.toLowerCase().indexOf(word), 0);
+  return text.slice(0, hit).search(/.{0,80}$/u);
+}
+
+function askInMessage(ask, message) {
+  return [
+    row(chip(`asks ${ask.to.join(", ")}`, "busy"),
+      facts(ask.ask_id, ask.default && ["default ", named(ask.default)])),
+    ask.text !== message.text && quote(ask.text),
+  ];
+}
+
+function messageItem(message, withheld, {room, thread, query, around}) {
+  const {message_id, text, data, audience, reply_to} = message;
+  return item(message_id,
+    [
+      el("h3", message.sender),
+      facts(message_id, dateTime(message.at)),
+      message_id === around && chip("found", "busy"),
+      isVoteResult(message) && chip("result of a vote", "good"),
+      audience && chip(`private: ${audience.join(", ")}`, "warn"),
+      withheld.includes(message_id) && chip("withheld from seats", "bad"),
+      query && link("In context", {view: "talk", room, around: message_id}),
+      !(query || thread) && threadLink(message),
+    ],
+    quote(text, startOfHit(text, query)),
+    data.asks?.map(ask => askInMessage(ask, message)),
+    facts(reply_to && `replies to ${reply_to}`,
+      names("mentions ", message.mentions),
+      ...MESSAGE_REFS.map(name => names(`${name} `, data[name])),
+      names("cites ", message.source_refs)));
+}
+
+function talkTitle({thread, query}) {
+  if (query) return "Found, newest first";
+  return thread ? `Thread ${thread}` : "Messages, newest first";
+}
+
+function drawTalk({events, withheld, earlier}, place) {
+  const {room, thread, query, votes, before, around} = place;
+  const wholeRoom = {view: "talk", room};
+  const messages = (votes ? events.filter(isVoteResult) : events)
+    .map(message => messageItem(message, withheld, place));
+  const goBack = earlier && link("Earlier messages", {...place, around: null, before: earlier});
+  const box = {type: "search", name: "query", value: query, maxlength: 200};
+  return el("div.stack.narrow",
+    addressForm(wholeRoom,
+      el("input", {...box, "aria-label": "Words to find", placeholder: "Words to find"}),
+      el("button", "Search")),
+    panel(talkTitle(place),
+      (thread || query || before || around) && link("Latest messages", wholeRoom),
+      !messages.length && facts("No messages."),
+      thread ? [goBack, messages] : [messages.reverse(), goBack]));
+}
+
+// ---- Files ----
+
+const DIFF_TONES = {"+": "good", "-": "bad"};
+const VERSIONS_BEFORE = 100; // a page of versions starts so far before the one that is read
+const RIGHT_TO_LEFT =
+  "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}";
+const PHRASE = new RegExp(`((?:[${RIGHT_TO_LEFT}][ \\u200c]*)+)`, "u");
+
+async function readFiles({room, path, version, from, after}) {
+  if (!path) return read("files", {room_id: room, after});
+  const file = await read("file", {room_id: room, path, version, since_version: from});
+  const skipped = Math.max(file.version - VERSIONS_BEFORE, 0);
+  return {file, ...await read("files", {room_id: room, path, after: skipped})};
+}
+
+function versionFacts(file) {
+  return facts(el("b", file.updated_by), relative(file.updated_at), counted(file.lines, "line"),
+    `+${file.lines_added} -${file.lines_removed}`);
+}
+
+function versionItem(file, label) {
+  const {path, version} = file;
+  const place = {view: "files", room: state.shown.place.room, path, version};
+  return item(`${path} ${version}`,
+    [link(label, place), link(`Changes in version ${version}`, {...place, from: version - 1})],
+    versionFacts(file),
+    quote(file.summary));
+}
+
+// The margin is a column of its own, which no text can imitate. A right-to-left phrase is
+// isolated, so that it cannot move what stands around it.
+function fileLine(margin, text, tone = "plain") {
+  const pieces = text.split(PHRASE).map((piece, index) =>
+    index % 2 ? el("span", {dir: "ltr"}, piece) : piece);
+  return el(`div.line.${tone}`, el("span", margin), el("span", pieces));
+}
+
+const textLine = (line, index) => fileLine(String(index + 1), line.replace(/\r$/, ""));
+
+function diffLine(line) {
+  const [, start] = line.match(/^@@ \S+ \+(\d+)/) ?? [];
+  if (start) return fileLine("@", `line ${start}`, "busy");
+  return fileLine(line[0], line.slice(1), DIFF_TONES[line[0]]);
+}
+
+function fileLines(file) {
+  const isDiff = "diff" in file;
+  const text = isDiff ? file.diff : file.text;
+  if (!text) return facts(isDiff ? "The two versions are the same." : "The file is empty.");
+  const lines = text.replace(/\n$/, "").split("\n").slice(isDiff ? 2 : 0);
+  const [drawn, more] = some(location.hash, lines, 500, isDiff ? diffLine : textLine);
+  return [el("div.lines", drawn), more];
+}
+
+function versionInput(label, name, value) {
+  return el("label.row", label, el("input", {type: "number", min: "0", name, value}));
+}
+
+function drawFile({file, versions, more_after}, {room, path, from}) {
+  const title = from ? `From version ${from} to ${file.version}` : `Version ${file.version}`;
+  const isOutdated = versions.at(-1).version > file.version;
+  const thisFile = {view: "files", room, path};
+  const first = versions[0].version;
+  return split(
+    panel(title,
+      row(named(file.path), isOutdated && chip("not the latest", "warn"),
+        !from && versionFacts(file),
+        !from && el("button.end", {onclick: () => download(file)}, "Download")),
+      fileLines(file)),
+    [
+      panel("Compare", addressForm(thisFile, versionInput("From", "from", from),
+        versionInput("to", "version", file.version), el("button", "Show"))),
+      listPanel("Versions", versions.toReversed(), each =>
+        versionItem(each, `Version ${each.version}`)),
+      more_after && link("Later versions", {...thisFile, version: more_after}),
+      first > 1 && link("Earlier versions", {...thisFile, version: first}),
+    ]);
+}
+
+function drawFiles(data, place) {
+  if (place.path) return drawFile(data, place);
+  const files = data.files.map(file => versionItem(file, named(file.path)));
+  return pagePanel("Files", files, data.more_after);
+}
+
+// ---- Seats ----
+
+function seatCard(seat) {
+  const {fellow_id} = seat;
+  return el("article.panel", {"data-key": fellow_id},
+    row(el("h2", fellow_id), seatHead(seat)),
+    seat.state === "silent" && el("p", "It let a deadline pass, and has written nothing since."),
+    seat.state === "paused" && !seat.paused && el("p", "The whole hub is paused."),
+    quote(seat.detail),
+    captioned("Its role", seat.role),
+    amounts(seat.spent, seat.budget).map(amount => [facts(amountText(amount)), amount.bar]),
+    facts(names("on ", seat.working_on),
+      seat.owed && `owes ${seat.owed}`,
+      names("in ", seat.rooms),
+      `lease to ${dateTime(seat.lease_expires_at)}`,
+      !seat.operator && names("powers ", seat.powers),
+      names("interests ", seat.interests)),
+    row(pauseButton(seat.paused, fellow_id),
+      actionButton("Revoke", `${fellow_id}, and pass its work on`, "revoke", {fellow_id})));
+}
+
+function drawSeats() {
+  const {seats} = state.hub;
+  return seats.length ? el("div.grid", seats.map(seatCard)) : panel("Seats", facts(NO_SEATS));
+}
+
+// ---- Review ----
+
+async function readReview({before}) {
+  const replies = await Promise.all([read("queue"), read("audit", {before}), read("limits")]);
+  return Object.assign(...replies);
+}
+
+function decisionButton(label, what, fields) {
+  return actionButton(label, what, "review", {...fields, decision: label.toLowerCase()});
+}
+
+function quotedMessage({sender, message_id, text}) {
+  return captioned(`${sender} wrote in ${message_id}`, text);
+}
+
+function reportItem(report) {
+  const {report_id, message_id, sender} = report;
+  return item(report_id,
+    [el("h3", `${report.by} reports a message of ${sender}`), facts(relative(report.at))],
+    quote(report.reason),
+    quotedMessage(report),
+    row(decisionButton("Dismiss", `the report on ${message_id}`, {report_id}),
+      decisionButton("Withhold", `${message_id} of ${sender} from seats`, {report_id})));
+}
+
+function proposalItem({proposal_id, by, at, note, messages}) {
+  const what = `proposal ${proposal_id} of ${by}`;
+  return item(proposal_id, [el("h3", `${by} proposes to keep this`), facts(relative(at))],
+    quote(note),
+    messages.map(quotedMessage),
+    row(["Accept", "Decline"].map(label => decisionButton(label, what, {proposal_id}))));
+}
+
+function auditItem({id, at, actor, operation, detail}) {
+  const fields = Object.entries(detail).map(([name, value]) =>
+    [`${spaced(name)} `, named(asText(value))]);
+  return item(id, [el("h3", operation), facts(actor, dateTime(at))], facts(...fields));
+}
+
+function capacityLine({name, value, used, days_left}) {
+  const format = name.endsWith("bytes") ? bytes => `${(bytes / 2 ** 20).toFixed(1)} MiB` : number;
+  const left = days_left !== null && `${duration(86400 * days_left)} left`;
+  return item(name, [spaced(name), facts(`${format(used)} of ${format(value)}`, left)],
+    meter({plain: used}, value));
+}
+
+function drawReview({reports, proposals, audit, limits}, place) {
+  const oldest = audit.at(-1)?.id;
+  return split([
+    listPanel("Reports", reports, reportItem, "No report awaits you."),
+    listPanel("Proposals", proposals, proposalItem, "No proposal awaits you."),
+    panel("Audit log", place.before && link("Latest rows", {view: "review"}),
+      some("audit", audit, 12, auditItem),
+      oldest > 1 && link("Earlier page", {view: "review", before: oldest})),
+  ], panel("Capacity", limits.filter(limit => limit.used !== null).map(capacityLine),
+    facts("Time left is at the last day's pace. The command limits raises a limit.")));
+}
+
+// ---- The whole page ----
+
+const readDigest = ({room}) => read("digest", {room_id: room});
+const readRecords = ({room, prefix, after}) => read("rows", {room_id: room, prefix, after});
+
+// A view that reads nothing draws the overview.
+const VIEWS = [
+  {name: "now", tab: "Now", draw: drawNow},
+  {name: "work", tab: "Work", read: readDigest, draw: drawWork, hasRoom: true},
+  {name: "records", read: readRecords, draw: drawRecords, hasRoom: true},
+  {name: "timeline", tab: "Timeline", read: readTimeline, draw: drawTimeline, hasRoom: true},
+  {name: "talk", tab: "Talk", read: readMessages, draw: drawTalk, hasRoom: true},
+  {name: "files", tab: "Files", read: readFiles, draw: drawFiles, hasRoom: true},
+  {name: "seats", tab: "Seats", draw: drawSeats},
+  {name: "review", tab: "Review", read: readReview, draw: drawReview},
+];
+
+const viewOf = place => VIEWS.find(view => view.name === place.view) ?? VIEWS[0];
+const isOverdue = () => Date.now() - state.confirmedAt > POLL_MS + PULSE_TIMEOUT_MS;
+
+function pageTitle() {
+  const needs = state.hub?.attention.length;
+  const title = state.problem?.title || fleetEnding() || "Agora";
+  return needs ? `(${needs}) ${title}` : title;
+}
+
+function liveChip() {
+  if (state.problem) return chip("Not live", state.problem.tone ?? "bad");
+  if (isOverdue()) return chip("Checking");
+  return state.hub.paused ? chip("Paused", "warn") : chip("Live", "good");
+}
+
+// The age stands outside the alert, so that a screen reader does not repeat it.
+function banner({title, remedy = "", tone = "bad"}) {
+  const age = duration((Date.now() - state.confirmedAt) / 1000);
+  return title && el(`p.banner.${tone}`, el("span", {role: "alert"}, el("b", title), ` ${remedy}`),
+    state.problem && state.hub && ` What you see is ${age} old.`);
+}
+
+function copyLink() {
+  const address = new URL(`#${currentPass()}/${addressOf(currentPlace()).slice(1)}`, location);
+  copy(address.href, "Copied. Until it expires, this link can do all that this page can.");
+}
+
+function header() {
+  const place = currentPlace();
+  const tabs = VIEWS.filter(view => view.tab).map(view => el("a", {
+    href: addressOf({view: view.name, room: place.room}),
+    "aria-current": view === viewOf(place) && "page",
+  }, view.tab));
+  return el("header",
+    el("div.row.bar", el("h1", "Agora"), el("nav.tabs", {"aria-label": "Views"}, tabs), liveChip(),
+      state.hub && !state.problem && [
+        el("button", {onclick: copyLink, "data-key": "link"}, "Copy link"),
+        pauseButton(state.hub.paused),
+      ]),
+    banner(state.problem ?? {title: fleetEnding(), tone: "plain"}));
+}
+
+function roomPicker(place) {
+  const {rooms} = state.hub;
+  const chosen = rooms.find(room => room.room_id === place.room);
+  if (rooms.every(room => room === chosen && !room.closed)) return null;
+  const choices = rooms.map(({room_id, closed}) => choice(
+    closed ? `${room_id} (closed)` : room_id,
+    {view: place.view, room: room_id},
+    room_id === place.room));
+  return el("nav.row", {"aria-label": "Rooms"}, choices, chosen?.purpose && named(chosen.purpose));
+}
+
+// A view that fails says so: the last one, left in place, would pass for live.
+function viewBody({place, data}) {
+  if (data?.refusal) return panel("Nothing to show", quote(data.refusal));
+  try {
+    return viewOf(place).draw(data, place);
+  } catch (error) {
+    reportError(error);
+    return panel("This view cannot be drawn", quote(String(error)));
+  }
+}
+
+function content() {
+  const isOutOfReach = state.problem && state.shown.address !== location.hash;
+  const shown = isOutOfReach ? {address: location.hash, place: currentPlace()} : state.shown;
+  const view = viewOf(shown.place);
+  if (isOutOfReach && view.read) {
+    return panel("This view is not loaded", facts("To start the hub:"), command("serve"));
+  }
+  return el("div.stack", {"data-key": shown.address},
+    view.hasRoom && roomPicker(shown.place), viewBody(shown));
+}
+
+function wholePage() {
+  return [
+    header(),
+    el("main", {tabindex: "-1", "data-key": "main"}, state.shown && content()),
+    el("p.notice", {role: "status"}, state.notice),
+  ];
+}
+
+// ---- Keeping up with the hub ----
+
+// An address that names nothing is the reader's slip, and no fault of the hub.
+async function readView(place) {
+  const view = viewOf(place);
+  if (view.hasRoom && !place.room) return {refusal: "There is no room yet."};
+  try {
+    return await view.read?.(place);
+  } catch (error) {
+    if (error.status < 500 && error.code !== "unauthorized") return {refusal: error.message};
+    throw error;
+  }
+}
+
+async function readPage(stamp) {
+  const address = location.hash;
+  const place = currentPlace();
+  const hub = await read("overview");
+  if (hub.attention.some(need => ["budget_spent", "fleet_ended"].includes(need.kind))) {
+    hub.attention = hub.attention.filter(need => !need.kind.endsWith("_seat")); // all repeat that
+  }
+  const readAt = Date.now();
+  hub.clockLead = Date.parse(hub.now) - readAt;
+  place.room ||= hub.rooms[0]?.room_id;
+  return {hub, shown: {address, place, stamp, readAt, data: await readView(place)}};
+}
+
+function isCurrent(shown, stamp) {
+  if (shown?.stamp !== stamp) return false;
+  return shown.address === location.hash && Date.now() - shown.readAt < REREAD_MS;
+}
+
+async function checkHub() {
+  try {
+    const {stamp} = await request("pulse", PULSE_TIMEOUT_MS);
+    const reading = !isCurrent(state.shown, stamp) && await readPage(stamp);
+    return {...reading, confirmedAt: Date.now(), problem: null};
+  } catch (error) {
+    return {problem: problemOf(error)};
+  }
+}
+
+// A fleet's own hub outlives it by only a moment, which a timer would miss. Tabs take turns at
+// this long poll, since they share six connections. A crowded hub answers it at once, so it rests.
+async function awaitFleetsEnd() {
+  const poll = () => request("pulse?wait=25", REREAD_MS).catch(() => null);
+  const rest = new Promise(resolve => setTimeout(resolve, POLL_MS));
+  state.isAwaitingFleet = true;
+  if (await (navigator.locks?.request(API, poll) ?? poll())) refresh();
+  await rest;
+  state.isAwaitingFleet = false;
+}
+
+// All tabs share the stored pass, so only one that has worked replaces it.
+function storePass() {
+  if (state.newPass) localStorage.setItem(API, state.newPass);
+  state.newPass = null;
+}
+
+async function refresh() {
+  const round = ++state.round;
+  const {shown: last, problem: lastProblem} = state;
+  const wasOverdue = isOverdue();
+  clearTimeout(state.timer);
+  if (wasOverdue) draw();
+  const news = await checkHub();
+  if (round !== state.round) return;
+  Object.assign(state, news);
+  state.timer = setTimeout(refresh, document.hidden ? REREAD_MS : POLL_MS);
+  if (news.shown || wasOverdue || lastProblem || news.problem) draw();
+  if (news.problem) return;
+  storePass();
+  if (state.shown.address !== last?.address) scrollTo(0, 0);
+  if (state.hub.fleet?.state === "running" && !state.isAwaitingFleet) awaitFleetsEnd();
+}
+
+// Back shows what the reader left, where they left it. News then comes as any update does.
+function followAddress() {
+  const {shown, confirmedAt} = state;
+  state.visits.set(state.visit, {shown, confirmedAt, leftAt: scrollY});
+  takePass();
+  state.visit = history.state ?? Math.random();
+  history.replaceState(state.visit, "");
+  const {leftAt, ...reading} = state.visits.get(state.visit) ?? {};
+  if (reading.shown?.address === location.hash && !state.problem) {
+    Object.assign(state, reading);
+    draw();
+    scrollTo(0, leftAt);
+  }
+  refresh();
+}
+
+history.scrollRestoration = "manual";
+addEventListener("hashchange", followAddress);
+document.addEventListener("visibilitychange", refresh);
+followAddress();
+"""
+
+_PAGE = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Agora</title>
+<style>{_PAGE_STYLE}</style>
+<body>
+<noscript>This page needs JavaScript. The command overview shows the same.</noscript>
+<div id="page"></div>
+<script>{_PAGE_SCRIPT}</script>
+</html>
+"""
+
+
+def _hash_source(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _owner_page() -> _PublicPage:
+    """Its policy lets it run its own script and style, talk to its own hub, and nothing else."""
+    policy = [
+        "default-src 'none'",
+        f"style-src {_hash_source(_PAGE_STYLE)}",
+        f"script-src {_hash_source(_PAGE_SCRIPT)}",
+        "connect-src 'self'",
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+    ]
+    headers = "Content-Type: text/html; charset=utf-8\r\n"
+    return _PublicPage(_PAGE.encode, f"{headers}Content-Security-Policy: {'; '.join(policy)}\r\n")
+
+
+def _kit(discovery: bytes, limits: _Limits) -> bytes:
+    import zipfile  # late, since few hubs are ever asked for it
+
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as kit:
+        kit.writestr("agora.py", Path(__file__).read_bytes())
+        kit.writestr("agora.json", discovery)
+        kit.writestr("agora-client-guide.txt", _guide(limits))
+    return packed.getvalue()
+
+
+def _tool_pages(discovery: bytes, limits: _Limits) -> dict[str, _PublicPage]:
+    kit = _PublicPage(cache(partial(_kit, discovery, limits)), "Content-Type: application/zip\r\n")
+    return {"/agora": _owner_page(), "/agora/": _owner_page(), "/agora-client.zip": kit}
+
+
+_PAGE_MAKERS.append(_tool_pages)
 
 
 if __name__ == "__main__":
