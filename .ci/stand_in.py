@@ -45,6 +45,34 @@ class UsageLimit(Failure):
         return max(1, round(self.resets_at - time.time()))
 
 
+class NoCredit(Failure):
+    """An account that pays by the token has nothing left."""
+
+
+class OutOfCredits(Failure):
+    """A subscription's own credits are used up. It names a reset, four days off."""
+
+
+class Barred(Failure):
+    """An organisation that is disabled, or a key that was reported as leaked."""
+
+
+class ExpiredKey(Failure):
+    """Google's 400. Elsewhere it is a BadLogin."""
+
+
+class MidStreamLimit(Failure):
+    """A limit for this minute, which comes in a stream that began with a 200."""
+
+
+class TooLarge(Failure):
+    """A 413."""
+
+
+class Blocked(Failure):
+    """Google's safety filter ends the reply. Elsewhere the request is Rejected."""
+
+
 class Down(Failure):
     """A 500."""
 
@@ -111,6 +139,18 @@ def as_stream(events):
     return 200, {"Content-Type": "text/event-stream"}, "".join(map(str.__add__, names, frames))
 
 
+def unified(**limit):
+    """The headers in which Anthropic tells a subscriber of its limits."""
+    prefix = "anthropic-ratelimit-unified-"
+    return {prefix + key.replace("_", "-"): value for key, value in limit.items()}
+
+
+def subscription_spent(overage_status):
+    """This week's allowance is used up. Extra usage pays for more if it is `allowed`."""
+    week = {"status": "rejected", "reset": int(time.time()) + 96 * 3600}
+    return unified(**week, representative_claim="seven_day", overage_status=overage_status)
+
+
 class Anthropic:
     history = "messages"
 
@@ -133,12 +173,27 @@ class Anthropic:
         match failure:
             case BadLogin(message):
                 return error(401, "authentication_error", message)
+            case ExpiredKey():
+                return self.refusal(BadLogin())
+            case NoCredit():
+                message = "Your credit balance is too low to access the Anthropic API."
+                return error(400, "invalid_request_error", message)
+            case OutOfCredits():
+                headers = subscription_spent(overage_status="rejected")
+                headers |= unified(overage_disabled_reason="out_of_credits")
+                return error(429, "rate_limit_error", limited, headers)
+            case Barred():
+                return error(400, "invalid_request_error", "This organization has been disabled.")
+            case MidStreamLimit():
+                fault = {"type": "rate_limit_error", "message": limited}
+                return as_stream([{"type": "error", "error": fault}])
+            case TooLarge():
+                return error(413, "request_too_large", "Request exceeds the maximum size")
             case RateLimit():
                 return error(429, "rate_limit_error", limited)
             case UsageLimit(resets_at):
-                limit = {"status": "rejected", "reset": int(resets_at)}
-                limit |= {"representative-claim": "five_hour", "overage-status": "rejected"}
-                headers = {f"anthropic-ratelimit-unified-{key}": limit[key] for key in limit}
+                headers = unified(status="rejected", reset=int(resets_at))
+                headers |= unified(representative_claim="five_hour", overage_status="rejected")
                 headers["retry-after"] = failure.seconds_left()
                 return error(429, "rate_limit_error", limited, headers)
             case Down():
@@ -148,7 +203,7 @@ class Anthropic:
             case TooLong():
                 message = "prompt is too long: 1000431 tokens > 1000000 maximum"
                 return error(400, "invalid_request_error", message)
-            case Rejected():
+            case Rejected() | Blocked():
                 return error(400, "invalid_request_error", REJECTION)
 
     def events(self, request, call, number):
@@ -190,7 +245,27 @@ class OpenAI:
         def error(status, message, **fields):
             return as_json(status, {"error": {"message": message, **fields}})
 
+        def in_stream(code, message):
+            response = {"error": {"code": code, "message": message}}
+            return as_stream([{"type": "response.failed", "response": response}])
+
         match failure:
+            case ExpiredKey():
+                return self.refusal(BadLogin())
+            case NoCredit():
+                return in_stream("insufficient_quota", "You exceeded your current quota.")
+            case OutOfCredits():
+                fields = {"type": "usage_limit_reached", "plan_type": "business"}
+                status, headers, body = error(429, "The usage limit has been reached", **fields)
+                headers["x-codex-rate-limit-reached-type"] = "workspace_owner_credits_depleted"
+                return status, headers, body
+            case Barred():
+                return error(403, "This organization has been disabled.", code="account_disabled")
+            case MidStreamLimit():
+                message = "Rate limit reached on tokens per min (TPM). Please try again in 11.054s."
+                return in_stream("rate_limit_exceeded", message)
+            case TooLarge():
+                return error(413, "Request too large.")
             case BadLogin(message):
                 return error(401, message, type="invalid_request_error", code="invalid_api_key")
             case RateLimit():
@@ -207,9 +282,8 @@ class OpenAI:
                 return error(503, "The server is overloaded.", code="server_is_overloaded")
             case TooLong():
                 message = "Your input exceeds the context window of this model."
-                response = {"error": {"code": "context_length_exceeded", "message": message}}
-                return as_stream([{"type": "response.failed", "response": response}])
-            case Rejected():
+                return in_stream("context_length_exceeded", message)
+            case Rejected() | Blocked():
                 return error(400, REJECTION, type="invalid_request_error")
 
     def events(self, request, call, number):
@@ -256,7 +330,18 @@ class Google:
         match failure:
             case BadLogin(message):
                 return error(401, "UNAUTHENTICATED", message)
-            case RateLimit():
+            case ExpiredKey():
+                return error(400, "INVALID_ARGUMENT", "API key expired. Please renew the API key.")
+            case NoCredit() | OutOfCredits():
+                return error(402, "RESOURCE_EXHAUSTED", "Your prepayment credits are depleted.")
+            case Barred():
+                message = "Your API key was reported as leaked. Please use another API key."
+                return error(403, "PERMISSION_DENIED", message)
+            case TooLarge():
+                return error(413, "INVALID_ARGUMENT", "Request payload size exceeds the limit.")
+            case Blocked():
+                return as_stream([{"candidates": [{"finishReason": "SAFETY"}]}])
+            case RateLimit() | MidStreamLimit():
                 message = "Resource has been exhausted (e.g. check quota)."
                 return error(429, "RESOURCE_EXHAUSTED", message)
             case UsageLimit():
@@ -306,7 +391,8 @@ class Handler(BaseHTTPRequestHandler):
         if not providers:
             return self.send_error(404)
         try:
-            self.reply(*as_stream(self.server.answer(providers[0], json.loads(body))))
+            status, headers, text = as_stream(self.server.answer(providers[0], json.loads(body)))
+            self.reply(status, headers | self.server.reply_headers, text)
         except Hang as hang:
             self.server.closing.wait(hang.seconds)
         except Failure as failure:
@@ -344,6 +430,7 @@ class StandIn(ThreadingHTTPServer):
         self.tokens = Counter()  # seat: the usage reported
         self.failures = {}  # seat: what ended its latest turn, after a good request
         self.errand_seconds = 0  # that a reply takes outside a seat's turn, as to a sub-agent
+        self.reply_headers = {}  # for each good reply
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
