@@ -8711,11 +8711,13 @@ import argparse
 import base64
 import datetime
 import http.client
+import marshal
 import select
 import shlex
 import signal
 import stat
 import subprocess
+import tempfile
 from dataclasses import asdict
 from functools import reduce
 from itertools import groupby, islice
@@ -10678,6 +10680,487 @@ def _export(data: Path, room: str, private: bool) -> Iterator[str]:
         yield from _titled("Files", _export_files(db, room))
 
 
+# ==== The keeper ==================================================================================
+# A turn, or a check, runs under a keeper: a small process that holds a lock and raises the fence.
+# When the driver hangs up on it, by choice or by dying, the keeper ends the turn with all that it
+# started, and only then lets go of the lock. So a seat has one turn at a time, and no turn runs
+# unwatched. To start fast, a keeper loads this section alone: use only _KEEPER_IMPORTS here.
+
+_KEEPER_IMPORTS = """from __future__ import annotations
+import os, signal, sqlite3, subprocess, sys, threading, time
+from contextlib import closing, suppress
+from functools import partial
+"""
+_GRACE_SECONDS = 3  # between SIGTERM and SIGKILL
+_KEEPER_SECONDS = 30  # the longest wait for a keeper to finish
+_CANNOT_START = "agora cannot start"
+_NOT_STARTED = 127  # the exit status then, as a shell's
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_NEW_USER_AND_MOUNT_NAMESPACES = 0x10020000
+_MS_BIND_TREE = 0x5000
+_MS_REMOUNT_READ_ONLY = 0x1021
+_MS_LOCKED = 0xE  # nosuid, nodev and noexec, which a remount must repeat
+
+
+def _start_thread(job: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=job, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _call_linux(function: str, *arguments: object) -> None:
+    import ctypes
+
+    values = [os.fsencode(each) if isinstance(each, str) else each for each in arguments]
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*values):
+        raise OSError(f"{function}: {os.strerror(ctypes.get_errno())}")
+
+
+def _enter_namespaces() -> None:
+    """As the same user and group. Mounts made before this can no longer be undone, even by root."""
+    maps = {
+        "setgroups": "deny",
+        "uid_map": f"{os.geteuid()} {os.geteuid()} 1",
+        "gid_map": f"{os.getegid()} {os.getegid()} 1",
+    }
+    _call_linux("unshare", _NEW_USER_AND_MOUNT_NAMESPACES)
+    for name, text in maps.items():
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+
+
+def _show_through(descriptor: int, path: str) -> None:
+    source = f"/proc/self/fd/{descriptor}"
+    os.makedirs(path if os.path.isdir(source) else os.path.dirname(path), exist_ok=True)
+    if not os.path.exists(path):
+        os.mknod(path)
+    _call_linux("mount", source, path, None, _MS_BIND_TREE, None)
+    os.close(descriptor)
+
+
+def _raise_fence(steps: Sequence[tuple[str, str]]) -> None:
+    """Linux allows this only while the process has one thread."""
+    os.chdir("/")  # through /proc, its old directory would lead behind every mount
+    _enter_namespaces()
+    originals = {path: os.open(path, os.O_PATH) for step, path in steps if step == "show"}
+    for step, path in steps:
+        if step == "hide":
+            _call_linux("mount", "tmpfs", path, "tmpfs", 0, "mode=700")
+        elif step == "show":
+            _show_through(originals[path], path)
+        elif step == "pin":  # a mount point cannot be renamed or deleted
+            if os.path.exists(path):
+                _call_linux("mount", path, path, None, _MS_BIND_TREE, None)
+        else:
+            flags = _MS_REMOUNT_READ_ONLY | (os.statvfs(path).f_flag & _MS_LOCKED)
+            _call_linux("mount", None, path, None, flags, None)
+    _enter_namespaces()
+
+
+def _adopt_orphans() -> Callable[[], object] | None:
+    """On Linux, so that no process can slip away from the keeper. Returns what the command must
+    call as it starts, to get SIGTERM should the keeper itself be killed."""
+    if sys.platform != "linux":
+        return None
+    _call_linux("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    return partial(_call_linux, "prctl", _PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+
+
+def _await_exit(process: "subprocess.Popen[bytes]", over: threading.Event) -> None:
+    """Adopted orphans that end meanwhile are waited for too, or they would linger as zombies."""
+    if sys.platform == "linux":
+        with suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT):
+                if ended.si_pid == process.pid:
+                    break
+                os.waitpid(ended.si_pid, 0)
+    process.wait()
+    over.set()
+
+
+def _await_hang_up(over: threading.Event) -> None:
+    os.read(0, 1)
+    over.set()
+
+
+def _feed_prompt(pipe: IO[bytes], prompt: str) -> None:
+    with suppress(OSError), pipe:  # a command need not read it
+        pipe.write(prompt.encode())
+
+
+def _read_proc(pid: str, name: str) -> bytes:
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read()
+
+
+def _processes_of(lock: str, keeper: int = -1) -> list[int]:
+    """On Linux: those below the keeper, and those that name the lock and so outlived a keeper."""
+    mark = os.fsencode(f"AGORA_TURN={lock}\0")
+    children: dict[int, list[int]] = {}
+    marked = []
+    for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with suppress(OSError, ValueError):  # it has just ended, or is another user's
+            state, parent = _read_proc(pid, "stat").rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                children.setdefault(int(parent), []).append(int(pid))
+            if mark in _read_proc(pid, "environ"):
+                marked.append(int(pid))
+    family = marked + children.get(keeper, [])
+    for member in family:
+        family += children.pop(member, ())
+    return list(set(family))
+
+
+def _signal_all(pids: Iterable[int], number: int) -> bool:
+    """Says whether any was there to get the signal."""
+    reached = False
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+            reached = True
+    return reached
+
+
+def _end_processes(find: Callable[[], list[int]]) -> None:
+    if _signal_all(find(), signal.SIGTERM):
+        for number in 0, signal.SIGKILL:  # 0 only asks whether anything is left
+            give_up = time.monotonic() + _GRACE_SECONDS
+            while _signal_all(find(), number) and time.monotonic() < give_up:
+                time.sleep(0.05)
+
+
+def _end_turn_processes(process: "subprocess.Popen[bytes]", lock: str) -> None:
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+    elif sys.platform == "linux":
+        _end_processes(partial(_processes_of, lock, os.getpid()))
+    else:
+        _end_processes(lambda: [-process.pid])  # its whole group
+
+
+def _keep_turn(
+    command: Sequence[str],
+    prompt: str,
+    directory: str,
+    environment: dict[str, str],
+    lock: str,
+    fence: Sequence[tuple[str, str]],
+) -> int:
+    """The keeper's whole life. Its standard input stays open for as long as the turn may run."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        held = sqlite3.connect(lock, timeout=_KEEPER_SECONDS)
+        held.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        _end_processes(partial(_processes_of, lock))
+        if fence:
+            _raise_fence(fence)
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            cwd=directory,
+            env=environment | {"AGORA_TURN": lock},
+            start_new_session=True,
+            preexec_fn=_adopt_orphans(),
+        )
+    except (OSError, ValueError, sqlite3.Error) as error:
+        print(f"{_CANNOT_START} {command[0]}: {error}", file=sys.stderr)
+        return _NOT_STARTED
+    over = threading.Event()
+    with closing(held):
+        with suppress(KeyboardInterrupt):
+            _start_thread(_feed_prompt, process.stdin, prompt)
+            _start_thread(_await_exit, process, over)
+            _start_thread(_await_hang_up, over)
+            while not over.wait(1):  # a signal that lands on another thread is handled on waking
+                pass
+        _end_turn_processes(process, lock)
+        status = process.wait()
+    return status if status >= 0 else 128 - status  # as a shell shows a signal
+
+
+# ==== The fence ===================================================================================
+# A seat's shell runs as the owner, so no permission keeps it from the hub's key or the fleet file.
+# On Linux each turn and each check therefore sees the disk through mounts of its own. That stops
+# accidents and shortcuts. It is no sandbox: the owner's home and the network stay in reach.
+
+_FENCE_SETTINGS = ("required", "optional", "off")
+
+
+@cache
+def _keeper_code() -> bytes:
+    sections = Path(__file__).read_text("utf-8").split("\n# ==== ")
+    (section,) = [each for each in sections if each.startswith("The keeper =")]
+    last_line = "sys.exit(_keep_turn(**marshal.load(sys.stdin.buffer)))"
+    return marshal.dumps(compile(f"{_KEEPER_IMPORTS}# {section}\n{last_line}", "keeper", "exec"))
+
+
+def _keeper_command() -> list[str]:
+    """Its standard input gets _keeper_code, and then the arguments of _keep_turn."""
+    code = "import marshal, sys; exec(marshal.load(sys.stdin.buffer))"
+    return [sys.executable, "-I", "-S", "-c", code]
+
+
+def _own_files() -> list[Path]:
+    """This program, and the directory of its bytecode."""
+    program = Path(os.path.abspath(__file__))
+    return [program, program.parent / "__pycache__"]
+
+
+def _common_folders() -> set[Path]:
+    """Hosts must write there, or no mount can cover them."""
+    return {Path(each).resolve() for each in (Path.home(), tempfile.gettempdir(), "/")}
+
+
+def _lies_in(path: Path, folders: Iterable[Path]) -> bool:
+    return any(map(path.is_relative_to, folders))
+
+
+class _Fence(NamedTuple):
+    """What a turn or a check finds on disk. All else is as the owner has it."""
+
+    setting: str = "off"  # one of _FENCE_SETTINGS
+    hidden: tuple[Path, ...] = ()  # directories that are empty, but for what is shown
+    shown: tuple[Path, ...] = ()  # what is there, though it lies in a hidden or read-only one
+    read_only: tuple[Path, ...] = ()  # with all that they hold
+    protected: tuple[Path, ...] = ()  # files: read-only, as is the top level of their directories
+    workplace: Path | None = None  # a directory in which only those files are read-only
+
+    def adding(
+        self,
+        hidden: Iterable[Path] = (),
+        shown: Iterable[Path] = (),
+        read_only: Iterable[Path] = (),
+    ) -> "_Fence":
+        return self._replace(
+            hidden=(*self.hidden, *hidden),
+            shown=(*self.shown, *shown),
+            read_only=(*self.read_only, *read_only),
+        )
+
+    def for_turn(self, seat_file: Path) -> "_Fence":
+        own = [seat_file, seat_file.with_suffix(".home")]
+        return self.adding(shown=own, read_only=[seat_file])
+
+    def for_check(self, directory: Path) -> "_Fence":
+        return self._replace(workplace=directory)
+
+    def is_raised(self) -> bool:
+        return self.setting != "off" and not _why_no_fence()
+
+    def _sealed(self) -> set[Path]:
+        """An editor that saves by renaming drops a file's mount, so its directory needs one."""
+        files = [*self.protected, _own_files()[0]]
+        folders = {each.parent.resolve() for file in files for each in (file, file.resolve())}
+        return folders - _common_folders() - {self.workplace and self.workplace.resolve()}
+
+    def steps(self) -> list[tuple[str, str]]:
+        """For _raise_fence: from the root down, so that nothing above a mount can be renamed."""
+        hidden = _existing(self.hidden)
+        shown = _existing([*self.shown, *_own_files()])
+        read_only = _existing([*self.read_only, *self.protected, *_own_files()])
+        sealed = self._sealed()
+        named = hidden | shown | read_only | sealed
+        steps = []
+        for path in sorted(named.union(*(each.parents for each in named)))[1:]:
+            if path in hidden:
+                steps.append(("hide", path))
+            elif _lies_in(path, shown) or not _lies_in(path, hidden):
+                steps.append(("show" if path in shown else "pin", path))
+                if path in sealed:
+                    steps += [("pin", each) for each in _subdirectories(path)]
+                if path in sealed or path in read_only:
+                    steps.append(("freeze", path))
+        steps += [("freeze", path) for step, path in steps if step == "hide"]
+        return [(step, str(path)) for step, path in steps]
+
+
+def _existing(paths: Iterable[Path]) -> set[Path]:
+    return {path.resolve() for path in paths if os.path.exists(path)}
+
+
+def _subdirectories(folder: Path) -> list[Path]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return []
+
+
+@cache
+def _why_no_fence() -> str:
+    """Empty if this machine allows one. Some refuse only a late step, so a whole one is tried."""
+    if sys.platform != "linux":
+        return "it needs Linux"
+    with tempfile.TemporaryDirectory() as folder:
+        lock = f"{folder}/lock"
+        steps = [("hide", folder), ("show", lock), ("freeze", lock)]
+        command = [sys.executable, "-I", "-S", "-c", ""]
+        orders = {"command": command, "prompt": "", "directory": "/", "lock": lock, "fence": steps}
+        orders["environment"] = dict(os.environ)
+        pipe = subprocess.PIPE
+        with subprocess.Popen(_keeper_command(), stdin=pipe, stderr=pipe) as keeper:
+            keeper.stdin.write(_keeper_code() + marshal.dumps(orders))
+            keeper.stdin.flush()
+            complaint = keeper.stderr.read().decode(errors="replace")
+    return (complaint.partition(": ")[2].strip() or "it failed") if keeper.returncode else ""
+
+
+def _fence_around(
+    data: Path, setting: str, protected: Iterable[Path] = (), read_only: Iterable[Path] = ()
+) -> _Fence:
+    """What the turns and the checks of one hub have in common."""
+    fence = _Fence(setting, (data.resolve(),), (), tuple(read_only), tuple(protected))
+    for file in fence.protected if fence.is_raised() else ():
+        folder = file.resolve().parent
+        if folder in _common_folders() or _lies_in(folder, fence.hidden):
+            raise SetupError(
+                f"{file} cannot be kept from the seats in {folder}; move it to a directory of its own"
+            )
+    return fence
+
+
+# ==== Running a turn ==============================================================================
+# The driver's side of a keeper. Secrets of the environment are masked as the output comes in, so
+# that no later step can pass one on to the hub or to a seat.
+
+_EXIT_SECONDS = 5  # that a host may take to exit, once it has reported its result
+_OUTPUT_LINE_BYTES = 1_048_576  # a longer line is logged, but not understood
+_TURN_LOG_BYTES = 1_048_576  # for a seat's log, and as much again for the one before it
+_LAST_OUTPUT_BYTES = 2000
+_SECRET_NAME = re.compile(r"(?i)(keys?|token|pass)(?![a-z])|secret|passw|passphrase|credential")
+_SHORTEST_SECRET = 6  # a shorter value is a setting, such as `true`, which any output may hold
+
+
+class _Orders(NamedTuple):
+    """What a keeper is told."""
+
+    command: Sequence[str]
+    prompt: str  # for its standard input
+    directory: str
+    environment: dict[str, str]  # whole
+    lock: str  # a file. It is in the command's environment too, as AGORA_TURN.
+    fence: _Fence = _Fence()
+
+
+def _secrets_in(environment: Mapping[str, str]) -> list[bytes]:
+    """Each line of each, plain and as JSON has it; and any password in a URL. Longest first."""
+    found = []
+    for name, value in chain(os.environ.items(), environment.items()):
+        found += re.findall(r"://[^/:@]*:([^/@]+)@", value)
+        if _SECRET_NAME.search(name):
+            found += map(str.strip, value.splitlines())
+    found = [secret for secret in found if len(secret) >= _SHORTEST_SECRET]
+    forms = {form for secret in found for form in (secret, json.dumps(secret)[1:-1])}
+    return sorted(map(os.fsencode, forms), key=len, reverse=True)
+
+
+class _TurnLog:
+    """What turns or checks printed, in NAME.log. A full one becomes NAME.log.1."""
+
+    def __init__(self, path: Path, echoes: bool = False) -> None:
+        self.path = path.with_suffix(".log")
+        self.echoes = echoes
+        self.lock = threading.Lock()
+
+    def write(self, content: bytes) -> None:
+        with self.lock, suppress(OSError):  # a log that cannot be kept must not fail the turn
+            _create_private(self.path)
+            if self.path.stat().st_size + len(content) > _TURN_LOG_BYTES:
+                self.path.replace(self.path.with_suffix(".log.1"))
+                _create_private(self.path)
+            with self.path.open("ab") as file:
+                file.write(content)
+
+    def copy(
+        self, pipe: IO[bytes], descriptor: int, read: Callable[[bytes], object], masks: list[bytes]
+    ) -> None:
+        with pipe:
+            while line := pipe.readline(_OUTPUT_LINE_BYTES):
+                if self.echoes:
+                    with suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
+                        stream.write(line)
+                for secret in masks:
+                    line = line.replace(secret, b"[masked]")
+                read(line)
+                self.write(line)
+
+
+class _Ending(NamedTuple):
+    """How a run ended. Only the kinds `good`, `halt` and `cap` are no failure."""
+
+    kind: str = "good"  # or else one of a host's `faults`, or `other`
+    detail: str = ""
+    status: int = 0  # the exit status of a command that failed by itself
+
+    @property
+    def is_failure(self) -> bool:
+        return self.kind not in ("good", "halt", "cap")
+
+
+def _run_kept(
+    orders: _Orders,
+    read_stdout: Callable[[bytes], object],
+    read_stderr: Callable[[bytes], object],
+    log: _TurnLog,
+    watch: Callable[[], _Ending | None],
+) -> _Ending:
+    """Runs a command once, with no shell, until it exits or `watch` says how it is to end."""
+    steps = orders.fence.steps() if orders.fence.is_raised() else []
+    arguments = marshal.dumps(orders._asdict() | {"fence": steps})
+    _create_private(Path(orders.lock))
+    pipe = subprocess.PIPE
+    keeper = subprocess.Popen(
+        _keeper_command(), stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+    )
+    masks = _secrets_in(orders.environment)
+    copiers = [
+        _start_thread(log.copy, keeper.stdout, 1, read_stdout, masks),
+        _start_thread(log.copy, keeper.stderr, 2, read_stderr, masks),
+    ]
+    waiter = _start_thread(keeper.wait)  # a wait with a timeout would poll, and so be late
+    assert keeper.stdin
+    ending = None
+    try:
+        with suppress(BrokenPipeError), keeper.stdin:  # one that failed says why on standard error
+            keeper.stdin.write(_keeper_code() + arguments)
+            keeper.stdin.flush()
+            while waiter.is_alive() and not (ending := watch()):
+                waiter.join(0.1)
+    finally:
+        waiter.join(_KEEPER_SECONDS)
+        keeper.kill()
+        if (status := keeper.wait()) < 0:  # it was killed, and has ended nothing
+            _end_processes(partial(_processes_of, orders.lock))
+        for copier in copiers:
+            copier.join(_GRACE_SECONDS)
+    return ending or (_Ending("other", f"exit={status}", status) if status else _Ending())
+
+
+class _Ran(NamedTuple):
+    """What became of a command that was run to its end."""
+
+    ending: _Ending
+    has_started: bool
+    output: str  # the end of both streams, masked, with no colours or other controls
+
+
+def _run_to_end(
+    orders: _Orders, log: _TurnLog, seconds: float, halt: Callable[[], object] = bool
+) -> _Ran:
+    """For a check. It is ended after so many seconds, or as soon as `halt` gives a reason."""
+    deadline = time.monotonic() + seconds
+    tail = deque[int](maxlen=_LAST_OUTPUT_BYTES)
+
+    def watch() -> _Ending | None:
+        if halt():
+            return _Ending("halt")
+        return _Ending("other", f"timeout={seconds}") if time.monotonic() > deadline else None
+
+    ending = _run_kept(orders, tail.extend, tail.extend, log, watch)
+    text = re.sub(r"\x1b\[[0-9;]*m", "", bytes(tail).decode(errors="ignore"))
+    has_started = not (ending.status == _NOT_STARTED and text.startswith(_CANNOT_START))
+    return _Ran(ending, has_started, "\n".join(_CONTROLS.sub("?", x) for x in text.splitlines()))
+
+
 # ==== Agent hosts =================================================================================
 # A host is the program that runs a model. Each run gets an MCP server for its one seat, and nothing
 # is written to the user's own settings, so two seats can never speak as each other. To add a host,
@@ -10685,8 +11168,7 @@ def _export(data: Path, room: str, private: bool) -> Iterator[str]:
 
 
 class _Host(NamedTuple):
-    """In the words of a command, $NAME stands for one of _SeatSetup.values. A place in the output
-    is TYPE/KEY/..., in the last JSON line of that `type`; * is every member of an object."""
+    """In the words of a command, $NAME stands for one of _SeatSetup.values."""
 
     program: str = ""  # its name on PATH
     seat_words: Sequence[str] = ()  # give it this seat's MCP server and hooks
@@ -10704,18 +11186,6 @@ class _Host(NamedTuple):
     home_guard: Mapping[str, str] = {}  # by a list's place in the settings, what it gains
     hook_events: Sequence[str] = ()  # after a tool call, and before the model stops
     hook_takes_args: bool = False  # or else a shell reads it: on Windows, PowerShell
-    conversation_at: str = ""  # the place of the conversation's id
-    work_line: str = "."  # a pattern of the lines that show its model at work
-    last_types: Sequence[str] = ()  # of the line that ends a turn
-    tokens_at: Sequence[str] = ()  # the places that add up to the tokens used
-    dollars_at: Sequence[str] = ()  # the same for dollars
-    is_cumulative: bool = False  # whether those count the whole conversation
-    covers_lost_turns: bool = False  # and so even a turn that was killed, or reported nothing
-    success: tuple[str, object] | None = None  # a place, and its value after a good turn
-    errors_at: Sequence[str] = ()  # the places that may say why a turn failed
-    faults: Mapping[str, str] = {}  # by kind of failure, a pattern of how it says that
-    faults_on_stderr: bool = False  # whether those places may say too little
-    limit_at: str = ""  # the place of {status, resetsAt}, if it names a reset outside its text
 
 
 _HOSTS = {
@@ -10734,26 +11204,6 @@ _HOSTS = {
         unguarded_by="Bash|bypassPermissions|skip-permissions|--settings",
         hook_events=("PostToolUse", "PostToolUseFailure", "Stop"),
         hook_takes_args=True,
-        conversation_at="system/session_id",
-        work_line='"type": ?"(user"|assistant"(?!.*"<synthetic>"))',
-        last_types=["result"],
-        tokens_at=(  # not `usage`, which is zero for a turn that met its cap
-            "result/modelUsage/*/inputTokens",
-            "result/modelUsage/*/cacheReadInputTokens",
-            "result/modelUsage/*/cacheCreationInputTokens",
-            "result/modelUsage/*/outputTokens",
-        ),
-        dollars_at=("result/total_cost_usd",),
-        is_cumulative=True,
-        success=("result/is_error", False),
-        errors_at=("result/errors", "result/result", "system/error"),
-        faults={
-            "cap": "^Reached maximum budget",
-            "conversation": "^Prompt is too long|No conversation found",
-            "login": "^Failed to authenticate|authentication_failed|/login|Invalid API key",
-            "limit": r"You.ve hit your|\(429\)|rate_limit|server_error|API Error: (5|Conn|Server)",
-        },
-        limit_at="rate_limit_event/rate_limit_info",
     ),
     "codex": _Host(
         program="codex",
@@ -10777,19 +11227,6 @@ _HOSTS = {
         ),
         guard_probe=("sandbox", "--", "true"),
         unguarded_by="(^| )-(s|[a-z-]*sandbox|-full-auto|-yolo)|sandbox_mode|default_permissions",
-        conversation_at="thread.started/thread_id",
-        work_line='"type": ?"item[.]',
-        last_types=["turn.completed", "turn.failed"],
-        tokens_at=("turn.completed/usage/input_tokens", "turn.completed/usage/output_tokens"),
-        is_cumulative=True,
-        covers_lost_turns=True,
-        success=("turn.completed/type", "turn.completed"),
-        errors_at=("turn.failed/error/message", "error/message"),
-        faults={
-            "conversation": "ran out of room|no rollout found",
-            "login": "status 401|Missing environment variable|(log|sign) in again",
-            "limit": "usage limit|status:? (429|5..)|high demand|at capacity|disconnected|network",
-        },
     ),
     "gemini": _Host(
         program="gemini",
@@ -10805,22 +11242,9 @@ _HOSTS = {
             "tools/exclude": "grep_search",  # which heeds no such file
         },
         hook_events=("AfterTool", "AfterAgent"),
-        conversation_at="init/session_id",
-        work_line='"type": ?"tool_|"role": ?"assistant"',
-        last_types=["result"],
-        tokens_at=("result/stats/total_tokens",),
-        success=("result/status", "success"),
-        errors_at=("result/error/message",),
-        faults={
-            "conversation": "exceeds the maximum number of tokens|Error resuming session",
-            "login": '"code": ?401|UNAUTHENTICATED|API key not valid|specify the GEMINI_API_KEY',
-            "limit": 'try again later|QuotaError|status (429|5..)|"code": ?5..|fetch failed',
-        },
-        faults_on_stderr=True,
     ),
 }
-# Any other program. It may print a line such as {"type": "usage", "tokens": 900, "dollars": 0.01}.
-_ANY_COMMAND = _Host(tokens_at=("usage/tokens",), dollars_at=("usage/dollars",))
+_ANY_COMMAND = _Host()
 _KEYS_REMEDY = "to prevent that, run the hub as another user, and seats with `drive`"
 
 
@@ -10895,8 +11319,25 @@ class _SeatSetup:
     idle_seconds: float = math.inf  # with no sign of life, after which a named host is ended
     tools: str = "all"
     environment: Mapping[str, str] = field(default_factory=dict)  # beside the driver's own
-    hidden: Path | None = None  # the hub's data directory, which its model is not to read
+    fence: _Fence = _Fence()  # of its turns; its host's own rules are made from it too
+    may_run: Sequence[str] = ()  # with a repo, the check: it may run that, and edit its directory
     is_plain: bool = False  # `drive -- COMMAND`: output is shown, and exit status 0 is success
+
+    @property
+    def hidden(self) -> Path | None:
+        return self.fence.hidden[0] if self.fence.hidden else None
+
+    def turn_orders(self, prompt: str, conversation: str, dollars: float) -> _Orders:
+        command = self.turn_command(conversation, dollars)
+        environment = dict(self.host.turn_environment) | self.seat_environment()
+        lock = str(self.seat_file.with_suffix(".turn"))
+        fence = self.fence.for_turn(self.seat_file)
+        return _Orders(command, prompt, str(self.directory), environment, lock, fence)
+
+    def require_fence(self) -> None:
+        """Refuses a seat that nothing would keep from the hub's key."""
+        if self.fence.setting == "required" and _why_no_fence() and self.can_read_keys():
+            raise SetupError(f"this machine allows no fence ({_why_no_fence()})")
 
     def is_guarded(self) -> bool:
         program, *arguments = self.command
@@ -11171,217 +11612,6 @@ class _HostOutput:
         if self.values_at(f"{self.dialect.limit_at}/status") == ["rejected"]:
             return self.total_at([f"{self.dialect.limit_at}/resetsAt"])
         return _reset_named_in(self.account(), now)
-
-
-# ==== Running a turn ==============================================================================
-# A turn, or a check, runs under a keeper: a small process of this file that holds a lock. When the
-# driver hangs up on it, by choice or by dying, the keeper ends the turn with all that it started,
-# and only then lets go of the lock. So a seat has one turn at a time, and no turn runs unwatched.
-
-_GRACE_SECONDS = 3  # between SIGTERM and SIGKILL
-_EXIT_SECONDS = 5  # that a host may take to exit, once it has reported its result
-_KEEPER_SECONDS = 30  # the longest wait for a keeper to finish
-_OUTPUT_LINE_BYTES = 1_048_576  # a longer line is logged, but not understood
-_TURN_LOG_BYTES = 1_048_576  # for a seat's log, and as much again for the one before it
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
-_CANNOT_START = "agora cannot start"
-
-
-def _start_thread(job: Callable[..., object], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=job, args=arguments, daemon=True)
-    thread.start()
-    return thread
-
-
-class _Orders(NamedTuple):
-    """What a keeper is told, in one line of JSON."""
-
-    command: Sequence[str]
-    prompt: str  # for its standard input
-    directory: str
-    environment: dict[str, str]  # whole
-    lock: str  # a file. It is in the command's environment too, as AGORA_TURN.
-
-
-def _adopt_orphans() -> Callable[[], object] | None:
-    """On Linux, so that no process can slip away from the keeper. Returns what the command must
-    call as it starts, to get SIGTERM should the keeper itself be killed."""
-    if sys.platform != "linux":
-        return None
-    import ctypes
-
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    return partial(prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
-
-
-def _await_exit(process: "subprocess.Popen[bytes]", over: threading.Event) -> None:
-    """Adopted orphans that end meanwhile are waited for too, or they would linger as zombies."""
-    if sys.platform == "linux":
-        with suppress(ChildProcessError):
-            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT):
-                if ended.si_pid == process.pid:
-                    break
-                os.waitpid(ended.si_pid, 0)
-    process.wait()
-    over.set()
-
-
-def _await_hang_up(over: threading.Event) -> None:
-    os.read(0, 1)
-    over.set()
-
-
-def _feed_prompt(pipe: IO[bytes], prompt: str) -> None:
-    with suppress(OSError), pipe:  # a command need not read it
-        pipe.write(prompt.encode())
-
-
-def _processes_of(lock: str, keeper: int | None = None) -> list[int]:
-    """On Linux: those below the keeper, and those that name the lock and so outlived a keeper."""
-    children = defaultdict(list)
-    marked = []
-    for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
-        with suppress(OSError, ValueError):  # it has just ended, or is another user's
-            state, parent = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[:2]
-            if state != b"Z":
-                children[int(parent)].append(int(pid))
-            if os.fsencode(f"AGORA_TURN={lock}\0") in Path("/proc", pid, "environ").read_bytes():
-                marked.append(int(pid))
-    family = marked + children[keeper or -1]
-    for member in family:
-        family += children.pop(member, ())
-    return list(set(family))
-
-
-def _signal_all(pids: Iterable[int], number: int) -> bool:
-    """Says whether any was there to get the signal."""
-    reached = False
-    for pid in pids:
-        with suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
-            reached = True
-    return reached
-
-
-def _end_processes(find: Callable[[], list[int]]) -> None:
-    if _signal_all(find(), signal.SIGTERM):
-        for number in 0, signal.SIGKILL:  # 0 only asks whether anything is left
-            give_up = time.monotonic() + _GRACE_SECONDS
-            while _signal_all(find(), number) and time.monotonic() < give_up:
-                time.sleep(0.05)
-
-
-def _end_turn_processes(process: "subprocess.Popen[bytes]", lock: str) -> None:
-    if sys.platform == "win32":
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
-    elif sys.platform == "linux":
-        _end_processes(partial(_processes_of, lock, os.getpid()))
-    else:
-        _end_processes(lambda: [-process.pid])  # its whole group
-
-
-def _keep_turn() -> int | str:
-    """The keeper's whole life. Its standard input holds one line of orders, and then stays open
-    for as long as the turn may run. Returns the command's exit status, or why it did not start."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    orders = _Orders(*json.loads(sys.stdin.buffer.readline()))
-    try:
-        lock = _take_lock(Path(orders.lock), SetupError("the last has not ended"), _KEEPER_SECONDS)
-        _end_processes(partial(_processes_of, orders.lock))
-        process = subprocess.Popen(
-            orders.command,
-            stdin=subprocess.PIPE,
-            cwd=orders.directory,
-            env=orders.environment | {"AGORA_TURN": orders.lock},
-            start_new_session=True,
-            preexec_fn=_adopt_orphans(),
-        )
-    except (SetupError, OSError) as error:
-        return f"{_CANNOT_START} {orders.command[0]}: {error}"
-    over = threading.Event()
-    with closing(lock):
-        with suppress(KeyboardInterrupt):
-            _start_thread(_feed_prompt, process.stdin, orders.prompt)
-            _start_thread(_await_exit, process, over)
-            _start_thread(_await_hang_up, over)
-            while not over.wait(1):  # a signal that lands on another thread is handled on waking
-                pass
-        _end_turn_processes(process, orders.lock)
-        status = process.wait()
-    return status if status >= 0 else 128 - status  # as a shell shows a signal
-
-
-class _TurnLog:
-    """What turns or checks printed, in NAME.log. A full one becomes NAME.log.1."""
-
-    def __init__(self, path: Path, echoes: bool = False) -> None:
-        self.path = path.with_suffix(".log")
-        self.echoes = echoes
-        self.lock = threading.Lock()
-
-    def write(self, content: bytes) -> None:
-        with self.lock, suppress(OSError):  # a log that cannot be kept must not fail the turn
-            _create_private(self.path)
-            if self.path.stat().st_size + len(content) > _TURN_LOG_BYTES:
-                self.path.replace(self.path.with_suffix(".log.1"))
-                _create_private(self.path)
-            with self.path.open("ab") as file:
-                file.write(content)
-
-    def copy(self, pipe: IO[bytes], descriptor: int, read: Callable[[bytes], None]) -> None:
-        with pipe:
-            while line := pipe.readline(_OUTPUT_LINE_BYTES):
-                read(line)
-                self.write(line)
-                if self.echoes:
-                    with suppress(OSError), open(descriptor, "wb", closefd=False) as stream:
-                        stream.write(line)
-
-
-class _Ending(NamedTuple):
-    """How a run ended. Only the kinds `good`, `halt` and `cap` are no failure."""
-
-    kind: str = "good"  # or else one of a host's `faults`, or `other`
-    detail: str = ""
-
-    @property
-    def is_failure(self) -> bool:
-        return self.kind not in ("good", "halt", "cap")
-
-
-def _run_kept(
-    orders: _Orders, output: _HostOutput, log: _TurnLog, watch: Callable[[], _Ending | None]
-) -> _Ending:
-    """Runs a command once, with no shell, until it exits or `watch` says how it is to end."""
-    pipe = subprocess.PIPE
-    command = _quick_command("_keep_turn")
-    keeper = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
-    copiers = [
-        _start_thread(log.copy, keeper.stdout, 1, output.read_stdout),
-        _start_thread(log.copy, keeper.stderr, 2, output.read_stderr),
-    ]
-    assert keeper.stdin
-    ending = None
-    try:
-        with suppress(BrokenPipeError), keeper.stdin:  # one that failed says why on standard error
-            keeper.stdin.write(json.dumps(orders).encode() + b"\n")
-            keeper.stdin.flush()
-            while keeper.poll() is None and not (ending := watch()):
-                with suppress(subprocess.TimeoutExpired):
-                    keeper.wait(0.1)
-    finally:
-        with suppress(subprocess.TimeoutExpired):
-            keeper.wait(_KEEPER_SECONDS)
-        keeper.kill()
-        if keeper.wait() < 0:  # it was killed, and has ended nothing
-            _end_processes(partial(_processes_of, orders.lock))
-        for copier in copiers:
-            copier.join(_GRACE_SECONDS)
-    return ending or (
-        _Ending("other", f"exit={keeper.returncode}") if keeper.returncode else _Ending()
-    )
 
 
 # ==== Budgets =====================================================================================
