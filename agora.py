@@ -10484,6 +10484,19 @@ def _as_steward(data: Path, operation: str, /, **fields: Any) -> _Json:
         return line.call(op, _steward_key(data), fields)
 
 
+@contextmanager
+def _reachable_hub(data: Path) -> Iterator[None]:
+    """For one command. If no hub is running, this is one whose deadlines stand still."""
+    with ExitStack() as resources:
+        if not _hub_is_running(data):
+            if not (data / _DATABASE).exists():
+                raise SetupError(
+                    f"{data} holds no hub; start `python agora.py`, or give its --data"
+                )
+            resources.enter_context(serve(data, port=0))
+        yield
+
+
 def _create_missing_rooms(data: Path, rooms: Sequence[str]) -> None:
     existing = {room["room_id"] for room in _as_steward(data, "overview")["rooms"]}
     for room_id in sorted(set(rooms) - existing):
@@ -12626,9 +12639,14 @@ _TURN_SECONDS = 900
 _IDLE_SECONDS = 600
 _LONGEST_VALUE = 32_000  # characters, since splitting one into words slows down with its square
 _SHARED_KEYS = ("rooms", *_MEASURES, "turns_per_hour", "turn_seconds", "idle_seconds", "tools")
-_FLEET_KEYS = ("consent", "notify", "lead", "check", "task_check", "out", "port", *_SHARED_KEYS)
+_CHECK_KEYS = ("check", "task_check", "setup")
+_FLEET_KEYS = (
+    *"consent notify lead check_seconds out port fence repo protect".split(),
+    *_CHECK_KEYS,
+    *_SHARED_KEYS,
+)
 _SEAT_KEYS = ("host", "args", "command", "role", "role_file", "dir", "env", "powers", *_SHARED_KEYS)
-_KEYS_IN_OLD_ROLES = {"env", "tools"}  # in a file of release 1.1.0, `tools = ...` may be prose
+_QUOTED = r"""("[^"]*"|'[^']*')"""
 
 
 class _FleetSeat(NamedTuple):
@@ -12641,22 +12659,28 @@ class _FleetSeat(NamedTuple):
 
 class _FleetFile(NamedTuple):
     directory: Path  # the file's own, from which its paths start
+    data: Path  # the hub's, in full
     rooms: list[str]  # all that it names; a commission goes to the first
     budget: _Allowance  # for all the seats together
     seats: list[_FleetSeat]
     lead: str | None  # who is offered each commission first
     port: int | None
-    out: Path | None  # gets the room's shared files
-    commands: dict[str, list[str]]  # notify, check and task_check, as far as it has them
+    fence: str  # required, optional or off
+    out: Path | None  # gets the first room's shared files
+    repo: Path | None
+    protect: list[str] | None  # git patterns; None for the usual ones
+    commands: dict[str, list[str]]  # notify and the checks, as far as it has them
     check_seconds: int
+    scripts: dict[str, list[Path]]  # by command, the owner's files that it names
+    settings: dict[str, str]  # each value as it is written, by section and key
     sources: list[Path]  # it and its role files
     notes: list[str]  # what its owner should know
 
 
 def _unquoted(text: str) -> str:
     """One value, less a comment after it and quotes around it."""
-    text = re.sub(r"""^("[^"]*"|'[^']*')|\s[#;].*""", r"\1", text).strip()
-    return text[1:-1] if re.fullmatch(r"\"[^\"]*\"|'[^']*'", text) else text
+    text = re.sub(rf"^{_QUOTED}|\s[#;].*", r"\1", text).strip()
+    return text[1:-1] if re.fullmatch(_QUOTED, text) else text
 
 
 def _read_names(text: str) -> list[str]:
@@ -12687,28 +12711,36 @@ def _from_folder(directory: Path, path: str) -> str:
     return os.path.normpath(directory / os.path.expanduser(path.replace("\\", "/")))
 
 
-def _read_words(directory: Path, text: str) -> list[str]:
-    """Quotes group words, as in a shell. A backslash is plain, as in a path on Windows."""
-    quoted_or_comment = r"""("[^"]*"|'[^']*')|(?<!\S)#(?!\S)[\s\S]*"""
-    lexer = shlex.shlex(re.sub(quoted_or_comment, r"\1", text), posix=True)
+def _read_words(directory: Path | None, text: str) -> list[str]:
+    """Quotes group words, as in a shell. A backslash is plain, as in a path on Windows. A word that
+    begins as a path does is taken from the directory, if there is one."""
+    lexer = shlex.shlex(re.sub(rf"{_QUOTED}|(?<!\S)#(?!\S).*", r"\1", text), posix=True)
     lexer.whitespace_split = True
     lexer.commenters = lexer.escape = ""
     with _explained("close the quotation mark"):
         words = list(lexer)
     if any(word.startswith(("\u201c", "\u201e", "\u2018")) for word in words):
         raise SetupError("curly quotation marks group no words; write straight ones")
-    return [_from_folder(directory, w) if re.match(r"(\.\.?|~)[/\\]", w) else w for w in words]
+    return [
+        _from_folder(directory, word) if directory and re.match(r"(\.\.?|~)[/\\]", word) else word
+        for word in words
+    ]
 
 
-def _read_command(directory: Path, text: str) -> list[str]:
-    if os.path.isfile(whole := _from_folder(directory, text)):  # a path with spaces, unquoted
-        words = [whole]
-    elif not (words := _read_words(directory, text)):
+def _read_command(directory: Path | None, text: str) -> list[str]:
+    """With no directory, it is for a checkout that does not exist yet, and stays as written."""
+    if not (words := _read_words(directory, text)):
         raise SetupError("name a program")
-    is_path = re.search(r"[/\\]", words[0])
-    program = _from_folder(directory, words[0]) if is_path else words[0]
-    if is_path and os.path.isfile(program) and not shutil.which(program):
-        raise SetupError(f"{program} cannot be run; make it executable, or name its interpreter")
+    if not directory:
+        return words
+    if os.path.dirname(program := words[0]):
+        program = _from_folder(directory, program)
+        if os.path.isfile(program) and not shutil.which(program):
+            raise SetupError(
+                f"{program} cannot be run; make it executable, or name its interpreter"
+            )
+        if not os.path.exists(program) and len(words) > 1:
+            raise SetupError(f"cannot find the program {program}; quote a path that has spaces")
     return [_find_program(program), *words[1:]]
 
 
@@ -12728,11 +12760,16 @@ def _read_out(directory: Path, data: Path, text: str) -> Path:
     return out
 
 
-def _read_check(directory: Path, text: str) -> list[str]:
-    """A check first runs when turns have been paid for, so what can be known is found out now."""
+def _read_check(directory: Path | None, text: str) -> list[str]:
+    """One command, or only the first would judge the work. It first runs when turns have been paid
+    for, so what can be known is found out now."""
+    bare = re.sub(rf"{_QUOTED}|(?<!\S)#(?!\S).*", "", text)
+    if re.search(r"[;&|<>`\n]|\$[({A-Za-z_]", bare):
+        remedy = 'put it in a script, or write sh -c "FIRST && SECOND"'
+        raise SetupError(f"this is one command on one line, and no shell reads it; {remedy}")
     program, *arguments = _read_command(directory, text)
-    if {"&&", "||", "|"}.intersection(arguments):  # or only the first command would judge the work
-        raise SetupError("no shell reads this line; put the commands in a script, and name that")
+    if not directory:
+        return [program, *arguments]
     for script in arguments[:1]:
         if script.startswith(str(directory)) and not os.path.exists(script):
             raise SetupError(f"there is no file {script}; check the path")
@@ -12744,6 +12781,13 @@ def _read_check(directory: Path, text: str) -> list[str]:
             remedy = "begin it with a line such as #!/bin/sh, and save it with LF line ends"
             raise SetupError(f"{program} cannot be run; {remedy}")
     return [program, *arguments]
+
+
+def _scripts_of(command: Sequence[str], directory: Path, work: Sequence[Path]) -> list[Path]:
+    """The files that a command names, also inside `sh -c`, but for those where seats' work lies."""
+    words = [*command, *" ".join(command).split()]
+    files = {(directory / word).resolve() for word in words if os.path.isfile(directory / word)}
+    return sorted(file for file in files if not any(map(file.is_relative_to, work)))
 
 
 def _read_environment(text: str) -> dict[str, str]:
@@ -12789,13 +12833,16 @@ class _FleetSection:
                 if len(value) > _LONGEST_VALUE and key != "role":
                     raise SetupError(f"write {_LONGEST_VALUE:,} characters at the most")
                 case = "" if key == "env" else "(?i)"  # HOST=... is a variable
-                keys = "|".join(set(known) - _KEYS_IN_OLD_ROLES if key == "role" else known)
-                if under := re.search(rf"{case}\n({keys})\s*=", value):
+                if under := re.search(rf"{case}\n({'|'.join(known)})\s*=", value):
                     raise SetupError(f"the line of {under[1]} is indented under it; unindent it")
 
     def read(self, key: str, convert: Callable[[str], _Value]) -> _Value | None:
         with self.faults_at(key):
             return convert(self.values[key]) if self.values.get(key) else None
+
+    def refuse(self, key: str, remedy: str) -> None:
+        if key in self.values:
+            raise SetupError(f"{self.place} {key}: {remedy}")
 
     def budget(self) -> _Allowance:
         return _filled(**{name: self.read(name, partial(_read_number, name)) for name in _MEASURES})
@@ -12825,8 +12872,7 @@ def _read_sections(path: Path, text: str) -> dict[str, _FleetSection]:
         heading = " ".join(given.lower().split())
         if heading in sections:
             raise SetupError(f"{path} [{given}]: this section is there twice; keep one")
-        values = {key.replace("-", "_"): value for key, value in parser[given].items()}
-        sections[heading] = _FleetSection(f"{path} [{given[:60]}]", values)
+        sections[heading] = _FleetSection(f"{path} [{given[:60]}]", dict(parser[given]))
     return sections
 
 
@@ -12849,9 +12895,8 @@ def _read_role(section: _FleetSection, directory: Path) -> tuple[str, Path | Non
     path = section.read("role_file", lambda text: Path(_from_folder(directory, _unquoted(text))))
     if not path:
         return section.values.get("role", "").strip(), None
+    section.refuse("role", "give role or role_file, not both")
     with section.faults_at("role_file"):
-        if "role" in section.values:
-            raise SetupError("give role or role_file, not both")
         return _read_prose(path, _FLEET_FILE_BYTES, "the most for a role").strip(), path
 
 
@@ -12865,6 +12910,8 @@ def _read_seat(
         if name == _OWNER:
             raise SetupError(f"{_OWNER} is your own seat; give this one another name")
     section.check_keys(_SEAT_KEYS)
+    if "repo" in fleet.values:
+        section.refuse("dir", "with `repo`, the fleet gives each seat a tree; take this line out")
     host, command = _read_seat_command(section, directory)
     budget = section.budget()
     with section.faults_at():
@@ -12897,7 +12944,7 @@ def _notes_on(text: str, seats: list[_FleetSeat], budget: _Allowance) -> Iterato
     if any(re.search(r"(?m)^[ \t]+[#;]|^[#;].*\n+[ \t]+\S", lines) for lines in roles):
         yield "a role's lines that begin with # or ; are comments; `role_file` keeps them."
     for seat in seats:
-        if "dollars" in budget | seat.setup.budget and not seat.setup.host.dollars_at:
+        if "dollars" in budget | seat.setup.budget and not _reports_dollars(seat.setup.host):
             yield f"{seat.setup.host.program} reports no dollars, so {seat.name}'s are not counted."
     if exposed := [seat.name for seat in seats if seat.setup.can_read_keys()]:
         yield f"{', '.join(exposed)} can read the steward's key and every seat; {_KEYS_REMEDY}."
@@ -12919,41 +12966,187 @@ def _read_terms(fleet: _FleetSection) -> tuple[list[str], _Allowance]:
     return rooms, budget
 
 
-def _read_fleet_file(path: Path, data: Path) -> _FleetFile:
+def _read_repo(directory: Path, text: str) -> Path:
+    if not (repo := Path(_from_folder(directory, _unquoted(text)))).is_dir():
+        raise SetupError(f"{repo} is no directory; name the one that holds your repository")
+    return repo.resolve()
+
+
+def _read_patterns(text: str) -> list[str]:
+    patterns = [word.rstrip(",") for word in _read_words(None, text)]
+    return [] if patterns == ["none"] else list(filter(None, patterns))
+
+
+def _read_commands(fleet: _FleetSection, directory: Path) -> dict[str, list[str]]:
+    has_repo = "repo" in fleet.values
+    read_check = partial(_read_check, None if has_repo else directory)
+    commands = {key: fleet.read(key, read_check) for key in _CHECK_KEYS}
+    if has_repo:
+        fleet.refuse("out", "with `repo`, the result is a branch; take this line out")
+        if not commands["check"]:
+            fleet.refuse("repo", "add the command that tests it, such as `check = make test`")
+        commands["task_check"] = commands["task_check"] or commands["check"]
+    else:
+        for key in "setup", "protect":
+            fleet.refuse(key, "this is for a fleet with a `repo`; name one, or take this line out")
+    return _filled(**commands, notify=fleet.read("notify", partial(_read_command, directory)))
+
+
+def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _FleetFile:
     directory = path.absolute().parent
     text = _read_prose(path, _FLEET_FILE_BYTES, "the most for a fleet file")
     sections = _read_sections(path, text)
+    settings = {
+        f"[{heading}] {key}": value
+        for heading, section in sections.items()
+        for key, value in section.values.items()
+    }
     if not (fleet := sections.pop("fleet", None)):
         raise SetupError(f"{path}: add the section [fleet], with rooms, consent and a budget")
+    if out_flag:
+        fleet.values["out"] = f'"{os.path.abspath(out_flag)}"'
     rooms, budget = _read_terms(fleet)
     seats = [_read_seat(*section, fleet, directory, data) for section in sections.items()]
     if not seats:
         raise SetupError(f"{path}: add a seat, such as [seat writer] with `host = claude`")
     in_first_room = [seat.name for seat in seats if rooms[0] in seat.rooms]
     if not in_first_room:
-        with fleet.faults_at("rooms"):
-            raise SetupError(f"commissions go to {rooms[0]}, which has no seat; give it one")
-    readers = {"notify": _read_command, "check": _read_check, "task_check": _read_check}
-    commands = {key: fleet.read(key, partial(read, directory)) for key, read in readers.items()}
+        fleet.refuse("rooms", f"commissions go to {rooms[0]}, which has no seat; give it one")
+    commands = _read_commands(fleet, directory)
+    out = fleet.read("out", partial(_read_out, directory, data))
+    repo = fleet.read("repo", partial(_read_repo, directory))
+    work = {out, *(seat.setup.directory.resolve() for seat in seats)} - {directory.resolve()}
+    turn_seconds = fleet.read("turn_seconds", _read_count) or _TURN_SECONDS
     return _FleetFile(
         directory=directory,
+        data=data.absolute(),
         rooms=list(dict.fromkeys(chain(rooms, *(seat.rooms for seat in seats)))),
         budget=budget,
         seats=seats,
         lead=fleet.read("lead", partial(_read_choice, in_first_room)),
         port=fleet.read("port", _read_port),
-        out=fleet.read("out", partial(_read_out, directory, data)),
-        commands=_filled(**commands),
-        check_seconds=fleet.read("turn_seconds", _read_count) or _TURN_SECONDS,
+        fence=fleet.read("fence", partial(_read_choice, ["required", "optional", "off"]))
+        or "required",
+        out=out,
+        repo=repo,
+        protect=fleet.read("protect", _read_patterns),
+        commands=commands,
+        check_seconds=fleet.read("check_seconds", _read_count) or turn_seconds,
+        scripts={
+            key: _scripts_of(command, directory, list(filter(None, work)))
+            for key, command in commands.items()
+            if key == "notify" or not repo
+        },
+        settings=settings,
         sources=[path, *filter(None, (seat.role_file for seat in seats))],
         notes=[f"Note: {note}" for note in _notes_on(text, seats, budget)],
     )
 
 
 # ==== Checks, and the result on disk ==============================================================
-# The owner's commands judge finished work, one at a time, and their verdicts come from the owner's
-# seat. The hub alone remembers what awaits one, so a check that is cut off is simply run again.
-# What seats named reaches a command only through its environment.
+# A workshop keeps the work: as shared files here, or in git below. It judges one finishing at a
+# time, and hands the owner the very bytes that it judged. The hub alone remembers what awaits a
+# verdict, so a check that is cut off is simply run again. What seats named reaches a command only
+# through its environment.
+
+_NOT_RUN = ("exit=125", "exit=126", "exit=127")  # as `env`, `timeout` and shells say it
+_OUT_DRAFT = ".agora-draft"
+
+
+class _Finishing(NamedTuple):
+    """A finished task, or a delivery."""
+
+    room_id: str
+    id: str  # of the task or the commission
+    name: str
+    commission: str  # its id, or "" for a task that has none
+    is_delivery: bool
+    by: str  # the seat that finished it
+    place: int  # in the log, and so new for each finishing
+    row: _Json  # all that the hub says of it
+
+
+class _Judgement(NamedTuple):
+    outcome: Literal["accepted", "sent_back", "not_judged", "halted"]
+    reason: str  # its first line is ours, and any others are a command's
+
+
+class _CutOff(Exception):
+    """The fleet stopped or was paused while a command ran."""
+
+
+class _Workshop:
+    """The fleet calls `judge`, `align` and `hand_over` from one thread."""
+
+    def __init__(self, plan: _FleetFile, herald: _Herald) -> None:
+        self.plan = plan
+        self.herald = herald
+        self.lock = str(plan.data / "checking.lock")  # held while a command runs
+        self.is_cut_off: Callable[[], bool] = lambda: False
+
+    def trials(self) -> list[str]:
+        """Before anything starts. Returns notes for the owner, or raises SetupError."""
+        return []
+
+    def vet_commission(self, expect_failure: bool) -> list[str]:
+        """The same, before a new commission is posted."""
+        return []
+
+    def seat_setup(self, setup: _SeatSetup) -> _SeatSetup:
+        return setup
+
+    def equip(self, driver: _Driver) -> None:
+        """Once for each driver."""
+
+    def judge(self, work: _Finishing) -> _Judgement:
+        """Once the turn that finished it has ended. An error means that it is not judged."""
+        raise NotImplementedError
+
+    def align(self) -> None:
+        """Brings what the workshop keeps in line with the hub's verdicts."""
+
+    def hand_over(self, delivery: _Finishing, is_accepted: bool) -> list[str]:
+        """Of an accepted or a halted delivery, as often as it is asked. Returns a report."""
+        raise NotImplementedError
+
+    def run(
+        self, key: str, directory: Path, names: dict[str, str], hidden: Sequence[Path] = ()
+    ) -> _Judgement:
+        """Runs one of the fleet file's commands, with these names in its environment."""
+        seconds = self.plan.check_seconds
+        deadline = time.monotonic() + seconds
+
+        def watch() -> _Ending | None:
+            if self.is_cut_off():
+                return _Ending("halt")
+            return _Ending("other", f"timeout={seconds}") if time.monotonic() > deadline else None
+
+        for script in self.plan.scripts.get(key, ()):
+            if not script.exists():
+                return _Judgement("not_judged", f"The {key} has lost its file {script}.")
+        log = _TurnLog(self.plan.data / "seats" / _OWNER)
+        log.write(f"==== {_timestamp(time.time())} {key}\n".encode())
+        output = _HostOutput(_ANY_COMMAND)
+        orders = _Orders(self.plan.commands[key], "", str(directory), os.environ | names, self.lock)
+        ending = _run_kept(orders, output, log, watch)
+        if ending.kind == "halt":
+            raise _CutOff
+        text = re.sub(r"\x1b\[[0-9;]*m", "", output.tail.decode(errors="ignore"))  # colours
+        tail = "".join(f"\n{_CONTROLS.sub('?', line)}" for line in text.expandtabs().splitlines())
+        if ending.kind == "good":
+            return _Judgement("accepted", f"The {key} passed.{tail}")
+        if ending.detail in _NOT_RUN or text.startswith(_CANNOT_START):
+            return _Judgement("not_judged", f"The {key} cannot be run ({ending.detail}).{tail}")
+        return _Judgement("sent_back", f"The {key} failed ({ending.detail}).{tail}")
+
+
+def _sha256_of_file(local: Path) -> str:
+    digest = hashlib.sha256()
+    with local.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
 
 _CHECK_RETRY_SECONDS = 60  # of one that cannot be started
 
@@ -12963,14 +13156,6 @@ def _all_files(owner: _Session, room_id: str) -> Iterator[_Json]:
     while page["more_after"] is not None:
         page = owner.request("files", {"room_id": room_id, "after": page["more_after"]})
         yield from page["files"]
-
-
-def _sha256_of_file(local: Path) -> str:
-    digest = hashlib.sha256()
-    with local.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _write_out_file(owner: _Session, room_id: str, file: _Json, out: Path) -> None:
@@ -13722,6 +13907,21 @@ def _run_driver(options: argparse.Namespace) -> Iterable[str]:
     if options.once and driver.pace.failures:
         raise SetupError("the turn failed; its reasons are kept for the next pass")
     return []
+
+
+_FLEET_FLAGS: _Flags = {
+    "file": {
+        "type": Path,
+        "help": "The fleet file: a [fleet] section, and a [seat NAME] for each.",
+    },
+    "--commission": {"metavar": "TEXT", "help": "The work to give the seats. It is posted once."},
+    "--commission-file": {"metavar": "FILE", "help": "The same, from a file."},
+    "--until-done": _SWITCH | {"help": "Exit 0 once it is accepted, or 3 if it needs a person."},
+    "--expect-failure": _SWITCH | {"help": "With a repo: making the check pass is the job."},
+    "--check": _SWITCH | {"help": "Only make the trials of a start, and print each command."},
+    "--out": {"metavar": "DIR", "help": "Gets the first room's shared files at each delivery."},
+    "--port": {"type": int, "help": "For a hub that it starts; by default 8470."},
+}
 
 
 def _read_commission(options: argparse.Namespace) -> str:
