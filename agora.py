@@ -12646,6 +12646,7 @@ _FLEET_KEYS = (
     *_SHARED_KEYS,
 )
 _SEAT_KEYS = ("host", "args", "command", "role", "role_file", "dir", "env", "powers", *_SHARED_KEYS)
+_SCRIPT_NAME = re.compile(r"\S+\.(sh|bash|py|js|mjs|ts|rb|pl|ps1)")
 _QUOTED = r"""("[^"]*"|'[^']*')"""
 
 
@@ -12665,7 +12666,7 @@ class _FleetFile(NamedTuple):
     seats: list[_FleetSeat]
     lead: str | None  # who is offered each commission first
     port: int | None
-    fence: str  # required, optional or off
+    fence: _Fence  # what all its turns and checks have in common
     out: Path | None  # gets the first room's shared files
     repo: Path | None
     protect: list[str] | None  # git patterns; None for the usual ones
@@ -12744,8 +12745,10 @@ def _read_command(directory: Path | None, text: str) -> list[str]:
     return [_find_program(program), *words[1:]]
 
 
-def _read_directory(directory: Path, text: str) -> Path:
+def _read_directory(directory: Path, data: Path, text: str) -> Path:
     path = Path(_from_folder(directory, _unquoted(text)))
+    if path.resolve().is_relative_to(data.resolve()):
+        raise SetupError(f"{path} is in the hub's data directory; choose one outside it")
     if not os.path.isdir(path if os.path.lexists(path) else path.parent):
         raise SetupError(f"{path} is no directory, and cannot become one; check the path")
     return path
@@ -12753,7 +12756,7 @@ def _read_directory(directory: Path, text: str) -> Path:
 
 def _read_out(directory: Path, data: Path, text: str) -> Path:
     """Seats choose the names that are written there, so nothing that the fleet runs may be."""
-    out = _read_directory(directory, text).resolve()
+    out = _read_directory(directory, data, text).resolve()
     for kept in data, Path(__file__).parent, directory:
         if kept.resolve().is_relative_to(out):
             raise SetupError(f"{out} holds {kept}; give the files a directory of their own")
@@ -12783,11 +12786,14 @@ def _read_check(directory: Path | None, text: str) -> list[str]:
     return [program, *arguments]
 
 
-def _scripts_of(command: Sequence[str], directory: Path, work: Sequence[Path]) -> list[Path]:
-    """The files that a command names, also inside `sh -c`, but for those where seats' work lies."""
-    words = [*command, *" ".join(command).split()]
-    files = {(directory / word).resolve() for word in words if os.path.isfile(directory / word)}
-    return sorted(file for file in files if not any(map(file.is_relative_to, work)))
+def _scripts_of(key: str, command: list[str], directory: Path, work: set[Path]) -> list[Path]:
+    """The owner's files that a command runs, also inside `sh -c`. `work` is where seats' lie."""
+    inner = [word for word in " ".join(command).split() if _SCRIPT_NAME.fullmatch(word)]
+    words = [word for word in command[:2] + inner if os.path.isfile(directory / word)]
+    if key == "check":  # an interpreter that misses its script would seem to fail the work
+        words += filter(_SCRIPT_NAME.fullmatch, command[1:2])
+    files = {directory / word for word in words}
+    return sorted(file for file in files if not _lies_in(file.resolve(), work))
 
 
 def _read_environment(text: str) -> dict[str, str]:
@@ -12926,14 +12932,13 @@ def _read_seat(
         host=host,
         command=command,
         role=role,
-        directory=section.read("dir", partial(_read_directory, directory)) or directory,
+        directory=section.read("dir", partial(_read_directory, directory, data)) or directory,
         budget=budget,
         turns_per_hour=shared("turns_per_hour", _read_count, _TURNS_PER_HOUR),
         turn_seconds=shared("turn_seconds", _read_count, _TURN_SECONDS),
         idle_seconds=shared("idle_seconds", _read_count, _IDLE_SECONDS),
         tools=shared("tools", partial(_read_choice, ["all", "core"]), "all"),
         environment=section.read("env", _read_environment) or {},
-        hidden=data.resolve(),
     )
     powers = section.read("powers", _read_powers) or []
     return _FleetSeat(name, shared("rooms", _read_names, []), powers, setup, role_file)
@@ -12946,8 +12951,6 @@ def _notes_on(text: str, seats: list[_FleetSeat], budget: _Allowance) -> Iterato
     for seat in seats:
         if "dollars" in budget | seat.setup.budget and not _reports_dollars(seat.setup.host):
             yield f"{seat.setup.host.program} reports no dollars, so {seat.name}'s are not counted."
-    if exposed := [seat.name for seat in seats if seat.setup.can_read_keys()]:
-        yield f"{', '.join(exposed)} can read the steward's key and every seat; {_KEYS_REMEDY}."
 
 
 def _read_terms(fleet: _FleetSection) -> tuple[list[str], _Allowance]:
@@ -13015,30 +13018,35 @@ def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _Fl
     commands = _read_commands(fleet, directory)
     out = fleet.read("out", partial(_read_out, directory, data))
     repo = fleet.read("repo", partial(_read_repo, directory))
-    work = {out, *(seat.setup.directory.resolve() for seat in seats)} - {directory.resolve()}
+    work = {seat.setup.directory.resolve() for seat in seats} | {out or directory.resolve()}
+    scripts = {
+        key: _scripts_of(key, command, directory, work - {directory.resolve()})
+        for key, command in commands.items()
+        if key == "notify" or not repo
+    }
+    sources = [path.absolute(), *filter(None, (seat.role_file for seat in seats))]
+    setting = fleet.read("fence", partial(_read_choice, _FENCE_SETTINGS)) or "required"
+    fence = _fence_around(
+        data, setting, chain(sources, *scripts.values()), filter(None, [out, repo])
+    )
     turn_seconds = fleet.read("turn_seconds", _read_count) or _TURN_SECONDS
     return _FleetFile(
         directory=directory,
         data=data.absolute(),
         rooms=list(dict.fromkeys(chain(rooms, *(seat.rooms for seat in seats)))),
         budget=budget,
-        seats=seats,
+        seats=[seat._replace(setup=replace(seat.setup, fence=fence)) for seat in seats],
         lead=fleet.read("lead", partial(_read_choice, in_first_room)),
         port=fleet.read("port", _read_port),
-        fence=fleet.read("fence", partial(_read_choice, ["required", "optional", "off"]))
-        or "required",
+        fence=fence,
         out=out,
         repo=repo,
         protect=fleet.read("protect", _read_patterns),
         commands=commands,
         check_seconds=fleet.read("check_seconds", _read_count) or turn_seconds,
-        scripts={
-            key: _scripts_of(command, directory, list(filter(None, work)))
-            for key, command in commands.items()
-            if key == "notify" or not repo
-        },
+        scripts=scripts,
         settings=settings,
-        sources=[path, *filter(None, (seat.role_file for seat in seats))],
+        sources=sources,
         notes=[f"Note: {note}" for note in _notes_on(text, seats, budget)],
     )
 
@@ -13049,8 +13057,12 @@ def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _Fl
 # verdict, so a check that is cut off is simply run again. What seats named reaches a command only
 # through its environment.
 
-_NOT_RUN = ("exit=125", "exit=126", "exit=127")  # as `env`, `timeout` and shells say it
+_NOT_RUN = (125, 126, 127)  # exit statuses, as `env`, `timeout` and shells say it
 _OUT_DRAFT = ".agora-draft"
+
+
+def _owner_file(data: Path) -> Path:
+    return data / "seats" / f"{_OWNER}.json"
 
 
 class _Finishing(NamedTuple):
@@ -13071,7 +13083,7 @@ class _Judgement(NamedTuple):
     reason: str  # its first line is ours, and any others are a command's
 
 
-class _CutOff(Exception):
+class _CutOff(SetupError):
     """The fleet stopped or was paused while a command ran."""
 
 
@@ -13081,7 +13093,6 @@ class _Workshop:
     def __init__(self, plan: _FleetFile, herald: _Herald) -> None:
         self.plan = plan
         self.herald = herald
-        self.lock = str(plan.data / "checking.lock")  # held while a command runs
         self.is_cut_off: Callable[[], bool] = lambda: False
 
     def trials(self) -> list[str]:
@@ -13109,35 +13120,31 @@ class _Workshop:
         """Of an accepted or a halted delivery, as often as it is asked. Returns a report."""
         raise NotImplementedError
 
+    def close(self) -> None:
+        """Once the drivers have stopped."""
+
     def run(
         self, key: str, directory: Path, names: dict[str, str], hidden: Sequence[Path] = ()
     ) -> _Judgement:
         """Runs one of the fleet file's commands, with these names in its environment."""
-        seconds = self.plan.check_seconds
-        deadline = time.monotonic() + seconds
-
-        def watch() -> _Ending | None:
-            if self.is_cut_off():
-                return _Ending("halt")
-            return _Ending("other", f"timeout={seconds}") if time.monotonic() > deadline else None
-
-        for script in self.plan.scripts.get(key, ()):
+        plan = self.plan
+        for script in plan.scripts.get(key, ()):
             if not script.exists():
-                return _Judgement("not_judged", f"The {key} has lost its file {script}.")
-        log = _TurnLog(self.plan.data / "seats" / _OWNER)
+                return _Judgement("not_judged", f"The {key} cannot be run: {script} is missing.")
+        fence = plan.fence._replace(read_only=(plan.repo,) if plan.repo else ())
+        fence = fence.adding(hidden, shown=[directory] if hidden else []).for_check(directory)
+        lock = f"{directory}.lock" if plan.repo else str(plan.data / "check.lock")
+        orders = _Orders(plan.commands[key], "", str(directory), os.environ | names, lock, fence)
+        log = _TurnLog(_owner_file(plan.data))
         log.write(f"==== {_timestamp(time.time())} {key}\n".encode())
-        output = _HostOutput(_ANY_COMMAND)
-        orders = _Orders(self.plan.commands[key], "", str(directory), os.environ | names, self.lock)
-        ending = _run_kept(orders, output, log, watch)
+        ending, _, output = _run_to_end(orders, log, plan.check_seconds, self.is_cut_off)
         if ending.kind == "halt":
-            raise _CutOff
-        text = re.sub(r"\x1b\[[0-9;]*m", "", output.tail.decode(errors="ignore"))  # colours
-        tail = "".join(f"\n{_CONTROLS.sub('?', line)}" for line in text.expandtabs().splitlines())
+            raise _CutOff(f"the {key} was cut off")
         if ending.kind == "good":
-            return _Judgement("accepted", f"The {key} passed.{tail}")
-        if ending.detail in _NOT_RUN or text.startswith(_CANNOT_START):
-            return _Judgement("not_judged", f"The {key} cannot be run ({ending.detail}).{tail}")
-        return _Judgement("sent_back", f"The {key} failed ({ending.detail}).{tail}")
+            return _Judgement("accepted", f"The {key} passed.\n{output}")
+        if ending.status in _NOT_RUN:
+            return _Judgement("not_judged", f"The {key} cannot be run ({ending.detail}).\n{output}")
+        return _Judgement("sent_back", f"The {key} failed ({ending.detail}).\n{output}")
 
 
 def _sha256_of_file(local: Path) -> str:
