@@ -10900,18 +10900,15 @@ def _keep_turn(
 _FENCE_SETTINGS = ("required", "optional", "off")
 
 
-@cache
-def _keeper_code() -> bytes:
-    sections = Path(__file__).read_text("utf-8").split("\n# ==== ")
-    (section,) = [each for each in sections if each.startswith("The keeper =")]
-    last_line = "sys.exit(_keep_turn(**marshal.load(sys.stdin.buffer)))"
-    return marshal.dumps(compile(f"{_KEEPER_IMPORTS}# {section}\n{last_line}", "keeper", "exec"))
-
-
-def _keeper_command() -> list[str]:
-    """Its standard input gets _keeper_code, and then the arguments of _keep_turn."""
-    code = "import marshal, sys; exec(marshal.load(sys.stdin.buffer))"
-    return [sys.executable, "-I", "-S", "-c", code]
+def _quick_command(function: str, *words: str) -> list[str]:
+    """Calls a function of this file from cached bytecode, which Python never keeps for a script.
+    It loads the file by its path, since a copy may have a name that `import` does not take."""
+    code = (
+        "import sys, importlib.machinery as m; a = sys.modules['agora'] = type(sys)('agora'); "
+        "a.__file__ = sys.argv[0] = sys.argv.pop(1); "
+        f"m.SourceFileLoader('agora', a.__file__).exec_module(a); sys.exit(a.{function}())"
+    )
+    return [sys.executable, "-I", "-S", "-c", code, os.path.abspath(__file__), *words]
 
 
 def _own_files() -> list[Path]:
@@ -10998,23 +10995,22 @@ def _subdirectories(folder: Path) -> list[Path]:
     return []
 
 
+def _try_fence() -> str | None:
+    """Some machines refuse only a late step, so each kind is tried."""
+    try:
+        _raise_fence([("hide", "/dev"), ("pin", "/dev"), ("freeze", "/dev")])
+    except OSError as error:
+        return str(error)
+    return None
+
+
 @cache
 def _why_no_fence() -> str:
-    """Empty if this machine allows one. Some refuse only a late step, so a whole one is tried."""
+    """Empty if this machine allows one. The trial also caches the bytecode, as no turn can."""
     if sys.platform != "linux":
         return "it needs Linux"
-    with tempfile.TemporaryDirectory() as folder:
-        lock = f"{folder}/lock"
-        steps = [("hide", folder), ("show", lock), ("freeze", lock)]
-        command = [sys.executable, "-I", "-S", "-c", ""]
-        orders = {"command": command, "prompt": "", "directory": "/", "lock": lock, "fence": steps}
-        orders["environment"] = dict(os.environ)
-        pipe = subprocess.PIPE
-        with subprocess.Popen(_keeper_command(), stdin=pipe, stderr=pipe) as keeper:
-            keeper.stdin.write(_keeper_code() + marshal.dumps(orders))
-            keeper.stdin.flush()
-            complaint = keeper.stderr.read().decode(errors="replace")
-    return (complaint.partition(": ")[2].strip() or "it failed") if keeper.returncode else ""
+    trial = subprocess.run(_quick_command("_try_fence"), input="", capture_output=True, text=True)
+    return (trial.stderr.strip() or "its trial was killed") if trial.returncode else ""
 
 
 def _fence_around(
@@ -11109,6 +11105,14 @@ class _Ending(NamedTuple):
         return self.kind not in ("good", "halt", "cap")
 
 
+@cache
+def _keeper_code() -> bytes:
+    sections = Path(__file__).read_text("utf-8").split("\n# ==== ")
+    (section,) = [each for each in sections if each.startswith("The keeper =")]
+    last_line = "sys.exit(_keep_turn(**marshal.load(sys.stdin.buffer)))"
+    return marshal.dumps(compile(f"{_KEEPER_IMPORTS}# {section}\n{last_line}", "keeper", "exec"))
+
+
 def _run_kept(
     orders: _Orders,
     read_stdout: Callable[[bytes], object],
@@ -11121,9 +11125,9 @@ def _run_kept(
     arguments = marshal.dumps(orders._asdict() | {"fence": steps})
     _create_private(Path(orders.lock))
     pipe = subprocess.PIPE
-    keeper = subprocess.Popen(
-        _keeper_command(), stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-    )
+    loader = "import marshal, sys; exec(marshal.load(sys.stdin.buffer))"
+    command = [sys.executable, "-I", "-S", "-c", loader]
+    keeper = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
     masks = _secrets_in(orders.environment)
     copiers = [
         _start_thread(log.copy, keeper.stdout, 1, read_stdout, masks),
@@ -11190,9 +11194,12 @@ class _Host(NamedTuple):
     cap_words: Sequence[str] = ()  # hold the turn to $dollars
     resume_words: Sequence[str] = ()  # go on with $conversation
     last_words: Sequence[str] = ()  # end the command, and read the prompt from standard input
-    guard_words: Sequence[str] = ()  # keep its model out of the hub's data directory
+    coding_words: Sequence[str] = ()  # let its model edit its directory, and run the check
+    guard_words: Sequence[str] = ()  # or else keep it from the data, even with no fence
     guard_probe: Sequence[str] = ()  # exit with 0 if this machine allows that
     unguarded_by: str = ""  # a pattern of the user's arguments under which no guard holds
+    grant_files: Sequence[str] = ()  # the user's settings, as patterns from the seat's directory
+    grant: str = ""  # a pattern of the text there under which no guard holds
     home_variable: str = ""  # for a host that takes settings only from a home directory
     home_folder: str = ""  # its folder there, which holds settings.json
     home_unshared: Sequence[str] = ()  # what else in that folder a seat must have for itself
@@ -11207,12 +11214,13 @@ _HOSTS = {
         seat_words=(
             *("--strict-mcp-config", "--allowedTools", "mcp__agora"),
             *("--mcp-config", '{"mcpServers":{"agora":{$server,"alwaysLoad":true}}}'),
-            *("--settings", '{"hooks":$hooks,"permissions":{"deny":$denied_reads}}'),
+            *("--settings", '{"hooks":$hooks,"permissions":$permissions}'),
         ),
         turn_words=("-p", "--output-format", "stream-json", "--verbose"),
         turn_environment={"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"},  # they outlast the result
         cap_words=("--max-budget-usd", "$dollars"),
         resume_words=("--resume", "$conversation"),
+        coding_words=("--permission-mode", "acceptEdits"),
         guard_words=("--disallowedTools=Bash",),  # which would run `cat` unasked
         unguarded_by="Bash|bypassPermissions|skip-permissions|--settings",
         hook_events=("PostToolUse", "PostToolUseFailure", "Stop"),
@@ -11223,6 +11231,7 @@ _HOSTS = {
         seat_words=(
             *("-c", "mcp_servers.agora.command=$server_program"),
             *("-c", "mcp_servers.agora.args=$server_arguments"),
+            *("-c", "mcp_servers.agora.env_vars=$network_variables"),
             *("-c", "mcp_servers.agora.required=true"),
             *("-c", 'mcp_servers.agora.omit_tools_from=["deferred"]'),
             *("-c", 'mcp_servers.agora.default_tools_approval_mode="approve"'),
@@ -11233,6 +11242,7 @@ _HOSTS = {
         turn_words=("exec", "--json", "--skip-git-repo-check", "-c", "agents.enabled=false"),
         resume_words=("resume", "$conversation"),
         last_words=("-",),
+        coding_words=("-c", 'default_permissions=":workspace"', "-c", "allow_login_shell=false"),
         guard_words=(
             *("-c", 'default_permissions="agora"'),
             *("-c", 'permissions.agora.extends=":read-only"'),
@@ -11240,6 +11250,8 @@ _HOSTS = {
         ),
         guard_probe=("sandbox", "--", "true"),
         unguarded_by="(^| )-(s|[a-z-]*sandbox|-full-auto|-yolo)|sandbox_mode|default_permissions",
+        grant_files=("~/.codex/rules/*", "$CODEX_HOME/rules/*", ".codex/rules/*"),
+        grant="prefix_rule",  # what it allows runs outside the sandbox
     ),
     "gemini": _Host(
         program="gemini",
@@ -11247,6 +11259,12 @@ _HOSTS = {
         turn_environment={"GEMINI_CLI_TRUST_WORKSPACE": "true"},
         resume_words=("--resume", "$conversation"),
         unguarded_by="(^| )-y|yolo|auto_edit|allowed-tools|-policy|include-directories",
+        grant_files=[
+            f"{home}/.gemini/{name}"
+            for home in ("~", "$GEMINI_CLI_HOME", ".")
+            for name in ("settings.json", "policies/*")
+        ],
+        grant=r"""(?i)"(allowed|core|policyPaths|includeDirectories)"\s*:\s*\[\s*"|auto_edit|['"]allow['"]""",
         home_variable="GEMINI_CLI_HOME",
         home_folder=".gemini",
         home_unshared=("tmp", "history", "projects.json"),
@@ -11259,23 +11277,18 @@ _HOSTS = {
 }
 _ANY_COMMAND = _Host()
 _KEYS_REMEDY = "to prevent that, run the hub as another user, and seats with `drive`"
-
-
-def _quick_command(function: str, *words: str) -> list[str]:
-    """Calls a function of this file from cached bytecode, which Python never keeps for a script.
-    It loads the file by its path, since a copy may have a name that `import` does not take."""
-    code = (
-        "import sys, importlib.machinery as m; a = sys.modules['agora'] = type(sys)('agora'); "
-        "a.__file__ = sys.argv[0] = sys.argv.pop(1); "
-        f"m.SourceFileLoader('agora', a.__file__).exec_module(a); sys.exit(a.{function}())"
-    )
-    return [sys.executable, "-I", "-S", "-c", code, os.path.abspath(__file__), *words]
+_NETWORK_VARIABLE = re.compile(r"(?i)[a-z]+_proxy|SSL_CERT_\w+")
 
 
 def _hook_line(words: Sequence[str]) -> str:
     if sys.platform != "win32":
         return shlex.join(words)
     return "& " + " ".join("'" + word.replace("'", "''") + "'" for word in words)
+
+
+def _as_pattern(path: Path) -> str:
+    """One that matches this path: hosts take the paths of their rules for patterns."""
+    return re.sub(r"[][*?{}\\]", r"\\\g<0>", path.as_posix())
 
 
 def _fill_words(words: Iterable[str], **values: str) -> list[str]:
@@ -11336,10 +11349,6 @@ class _SeatSetup:
     may_run: Sequence[str] = ()  # with a repo, the check: it may run that, and edit its directory
     is_plain: bool = False  # `drive -- COMMAND`: output is shown, and exit status 0 is success
 
-    @property
-    def hidden(self) -> Path | None:
-        return self.fence.hidden[0] if self.fence.hidden else None
-
     def turn_orders(self, prompt: str, conversation: str, dollars: float) -> _Orders:
         command = self.turn_command(conversation, dollars)
         environment = dict(self.host.turn_environment) | self.seat_environment()
@@ -11349,17 +11358,47 @@ class _SeatSetup:
 
     def require_fence(self) -> None:
         """Refuses a seat that nothing would keep from the hub's key."""
-        if self.fence.setting == "required" and _why_no_fence() and self.can_read_keys():
-            raise SetupError(f"this machine allows no fence ({_why_no_fence()})")
-
-    def is_guarded(self) -> bool:
-        program, *arguments = self.command
-        if not self.hidden or re.search(self.host.unguarded_by, " ".join(arguments)):
-            return False
-        return not self.host.guard_probe or _succeeds(program, *self.host.guard_probe)
+        if self.fence.setting != "required" or not _why_no_fence():
+            return
+        if not self._takes_guard() or self._is_granted_more():
+            raise SetupError(
+                f"{self.seat_file.stem} could read the hub's key, since this machine allows no "
+                f"fence ({_why_no_fence()}); run on Linux with user namespaces allowed or, if you "
+                "trust this seat, set `fence = optional` (for `drive`, `--fence optional`)"
+            )
 
     def can_read_keys(self) -> bool:
-        return bool(self.hidden) and not self.is_guarded()
+        return False
+
+    def _takes_guard(self) -> bool:
+        program, *arguments = self.command or [""]
+        if self.may_run or re.search(self.host.unguarded_by, " ".join(arguments)):
+            return not program
+        probe = self.host.guard_probe
+        return bool(self.fence.hidden) and (not probe or _succeeds(program, *probe))
+
+    def _is_granted_more(self) -> bool:
+        """Whether the user's settings give its model a shell, or as much."""
+        for pattern in self.host.grant_files:
+            filled = Template(pattern).safe_substitute({**os.environ, **self.environment})
+            place = self.directory / os.path.expanduser(filled)
+            for file in place.parent.glob(place.name):
+                if file.is_file() and re.search(self.host.grant.encode(), file.read_bytes()):
+                    return True
+        return False
+
+    def _check_lines(self) -> list[str]:
+        """The check as a model may type it: with its program's path, or without."""
+        programs = {name for full in self.may_run[:1] for name in (full, os.path.basename(full))}
+        return [shlex.join([program, *self.may_run[1:]]) for program in sorted(programs)]
+
+    def _permissions(self) -> _Json:
+        fence = self.fence
+        hidden = [each for each in fence.hidden if not self.directory.is_relative_to(each)]
+        kept = [*hidden, *fence.read_only, *fence.protected, *_own_files()] if hidden else []
+        deny = [f"Read(/{_as_pattern(path)}/**)" for path in hidden]
+        deny += [f"Edit(/{_as_pattern(path.resolve())})" for path in kept]
+        return {"deny": deny, "allow": [f"Bash({line}:*)" for line in self._check_lines()]}
 
     def server(self) -> _Json:
         words = ["mcp", "--tools", self.tools, "--seat", str(self.seat_file)]
@@ -11378,20 +11417,26 @@ class _SeatSetup:
     def values(self) -> dict[str, str]:
         """Each is JSON, whose texts and lists are TOML as well."""
         server = self.server()
+        names = sorted({*os.environ, *self.environment})
         values = {
             "server_program": server["command"],
             "server_arguments": server["args"],
             "hook": self.hook()["command"],
             "hooks": {event: [hooks] for event, hooks in self.hooks().items()},
-            "hidden": str(self.hidden),
-            "denied_reads": [f"Read(/{self.hidden.as_posix()}/**)"] if self.hidden else [],
+            "hidden": "".join(map(_as_pattern, self.fence.hidden[:1])),
+            "permissions": self._permissions(),
+            "network_variables": [*filter(_NETWORK_VARIABLE.fullmatch, names)],
         }
         members = _compact(server)[1:-1]  # without their braces
         return {name: _compact(value) for name, value in values.items()} | {"server": members}
 
     def words(self, first: Sequence[str] = ()) -> list[str]:
         """The user's arguments come last, and so prevail."""
-        ours = [*self.host.seat_words, *(self.host.guard_words if self.is_guarded() else ())]
+        ours = list(self.host.seat_words)
+        if self.may_run:
+            ours += self.host.coding_words
+        elif self._takes_guard():
+            ours += self.host.guard_words
         return [self.command[0], *first, *_fill_words(ours, **self.values()), *self.command[1:]]
 
     def turn_command(self, conversation: str = "", dollars: float = math.inf) -> list[str]:
@@ -11416,6 +11461,8 @@ class _SeatSetup:
         of the user's folder, so that their login and their policies still hold."""
         folder = home / self.host.home_folder
         home.mkdir(0o700, exist_ok=True)
+        if folder.is_symlink():  # the seat's doing, and this runs outside the fence
+            folder.unlink()
         folder.mkdir(exist_ok=True)
         for entry in _users_host_folder(self.host).glob("*"):
             if entry.name not in ("settings.json", *self.host.home_unshared):
@@ -11425,12 +11472,18 @@ class _SeatSetup:
         settings.setdefault("mcpServers", {})["agora"] = self.server() | {"trust": True}
         for event, hooks in self.hooks().items():
             _add_setting(settings, f"hooks/{event}", hooks)
+        for tool in ("write_file", "replace") if self.may_run else ():
+            _add_setting(settings, "tools/allowed", tool)
+        for line in self._check_lines():
+            _add_setting(settings, "tools/allowed", f"run_shell_command({line})")
         directory = self.directory.resolve()
-        if self.hidden and self.hidden.is_relative_to(directory):  # it reads nothing outside
-            (home / "ignore").write_text(f"/{self.hidden.relative_to(directory).as_posix()}/\n")
-            ignore_file = os.path.relpath(home.resolve() / "ignore", directory)
-            for place, item in self.host.home_guard.items():
-                _add_setting(settings, place, *_fill_words([item], ignore_file=ignore_file))
+        for data in self.fence.hidden[:1]:
+            if data.is_relative_to(directory):  # it reads nothing outside
+                rule = f"/{_as_pattern(data.relative_to(directory))}/\n"
+                _write_private(home / "ignore", rule.encode())
+                ignore_file = os.path.relpath(home.resolve() / "ignore", directory)
+                for place, item in self.host.home_guard.items():
+                    _add_setting(settings, place, *_fill_words([item], ignore_file=ignore_file))
         _write_private(folder / "settings.json", _encode(settings))
 
 
