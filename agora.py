@@ -11346,7 +11346,7 @@ class _SeatSetup:
     tools: str = "all"
     environment: Mapping[str, str] = field(default_factory=dict)  # beside the driver's own
     fence: _Fence = _Fence()  # of its turns; its host's own rules are made from it too
-    may_run: Sequence[str] = ()  # with a repo, the check: it may run that, and edit its directory
+    may_run: Sequence[Sequence[str]] = ()  # with a repo, the checks; it may also edit its directory
     is_plain: bool = False  # `drive -- COMMAND`: output is shown, and exit status 0 is success
 
     def turn_orders(self, prompt: str, conversation: str, dollars: float) -> _Orders:
@@ -11388,9 +11388,12 @@ class _SeatSetup:
         return False
 
     def _check_lines(self) -> list[str]:
-        """The check as a model may type it: with its program's path, or without."""
-        programs = {name for full in self.may_run[:1] for name in (full, os.path.basename(full))}
-        return [shlex.join([program, *self.may_run[1:]]) for program in sorted(programs)]
+        """Each as a model may type it: with its program's path, or without."""
+        return [
+            shlex.join([name, *arguments])
+            for program, *arguments in self.may_run
+            for name in (program, os.path.basename(program))
+        ]
 
     def _permissions(self) -> _Json:
         fence = self.fence
