@@ -10478,10 +10478,17 @@ def _line_to_own_hub(data: Path) -> _Line:
     return _Line(_hub_address(data) | {"proxy": ""})
 
 
-def _as_steward(data: Path, operation: str, /, **fields: Any) -> _Json:
-    op = _OPERATIONS[_STEWARD_PATH + operation]
+@contextmanager
+def _steward_of(data: Path) -> Iterator[Callable[..., _Json]]:
+    """For many calls, over one connection."""
     with closing(_line_to_own_hub(data)) as line:
-        return line.call(op, _steward_key(data), fields)
+        key = _steward_key(data)
+        yield lambda name, /, **fields: line.call(_OPERATIONS[_STEWARD_PATH + name], key, fields)
+
+
+def _as_steward(data: Path, operation: str, /, **fields: Any) -> _Json:
+    with _steward_of(data) as steward:
+        return steward(operation, **fields)
 
 
 @contextmanager
@@ -13114,11 +13121,25 @@ def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _Fl
 # through its environment.
 
 _NOT_RUN = (125, 126, 127)  # exit statuses, as `env`, `timeout` and shells say it
-_OUT_DRAFT = ".agora-draft"
+_DRAFT = ".agora-draft"  # a file while it is written, so that none is left in part
+_SCRATCH = "scratch"  # in the data directory, and all that a check sees of it
 
 
 def _owner_file(data: Path) -> Path:
     return data / "seats" / f"{_OWNER}.json"
+
+
+def _recall(data: Path, name: str) -> Any:
+    """The fleet keeps its notes with the owner's seat, which no turn or check can reach."""
+    if not _owner_file(data).exists():
+        return None
+    with closing(_SeatState(_owner_file(data))) as state:
+        return state.recall(name)
+
+
+def _remember(data: Path, name: str, value: object) -> None:
+    with closing(_SeatState(_owner_file(data))) as state:
+        state.remember(name, value)
 
 
 class _Finishing(NamedTuple):
@@ -13188,7 +13209,9 @@ class _Workshop:
             if not script.exists():
                 return _Judgement("not_judged", f"The {key} cannot be run: {script} is missing.")
         fence = plan.fence._replace(read_only=(plan.repo,) if plan.repo else ())
-        fence = fence.adding(hidden, shown=[directory] if hidden else []).for_check(directory)
+        fence = fence.adding(hidden, [directory if hidden else plan.data / _SCRATCH]).for_check(
+            directory
+        )
         lock = f"{directory}.lock" if plan.repo else str(plan.data / "check.lock")
         orders = _Orders(plan.commands[key], "", str(directory), os.environ | names, lock, fence)
         log = _TurnLog(_owner_file(plan.data))
@@ -13209,6 +13232,146 @@ def _sha256_of_file(local: Path) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def _contents_of(folder: Path) -> set[tuple[str, str]]:
+    """Each path with its SHA-256, or with "" if it is no plain file. No link is followed."""
+    contents = set()
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in folders + files):
+            name = path.relative_to(folder).as_posix()
+            if path.is_symlink() or not (path.is_file() or path.is_dir()):
+                contents.add((name, ""))
+            elif path.is_file():
+                contents.add((name, _sha256_of_file(path)))
+    return contents
+
+
+def _remove_file(folder: Path, name: str) -> None:
+    """With the directories that this leaves empty, which may be in a later file's way."""
+    (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        for parent in list(Path(name).parents)[:-1]:
+            (folder / parent).rmdir()
+
+
+def _add_file(folder: Path, name: str, text: str) -> None:
+    target = folder / name
+    if os.path.realpath(target) != str(target) or ".git" in name.lower().split("/"):
+        raise SetupError(f"{target} lies beyond a link, or in .git")
+    if os.path.lexists(target):
+        raise SetupError(f"{target} is in the way, and is not as Agora wrote it; move it away")
+    with _explained(f"cannot write {target}"):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            (folder / _DRAFT).write_bytes(text.encode())
+            (folder / _DRAFT).replace(target)
+        finally:
+            (folder / _DRAFT).unlink(missing_ok=True)
+
+
+class _FilesWorkshop(_Workshop):
+    """For work in shared files. `out` may hold a person's files too, so the fleet notes what it is
+    about to write there, and what was there before a check."""
+
+    def trials(self) -> list[str]:
+        if self.plan.out:
+            self._written_in(self.plan.out)
+        return []
+
+    def judge(self, work: _Finishing) -> _Judgement:
+        plan = self.plan
+        if work.is_delivery and plan.out and work.room_id == plan.rooms[0]:
+            return self._judge_in(plan.out, work)
+        scratch = plan.data.resolve() / _SCRATCH
+        self._mirror(work.room_id, self._files_of(work), scratch, _contents_of(scratch))
+        names = {"AGORA_OUT": str(scratch)}
+        if work.is_delivery:
+            return self.run("check", plan.directory, names | {"AGORA_COMMISSION": work.id})
+        directories = {seat.name: seat.setup.directory for seat in plan.seats}
+        names |= {"AGORA_TASK": work.name, "AGORA_BY": work.by}
+        return self.run("task_check", directories.get(work.by, plan.directory), names)
+
+    def hand_over(self, delivery: _Finishing, is_accepted: bool) -> list[str]:
+        out = self.plan.out
+        if not out or delivery.room_id != self.plan.rooms[0]:
+            return []
+        return [f"Its {_counted(self._write_out(out, delivery), 'files')}: {out}"]
+
+    def _judge_in(self, out: Path, delivery: _Finishing) -> _Judgement:
+        self._write_out(out, delivery)
+        _remember(self.plan.data, f"before the check in {out}", sorted(_contents_of(out)))
+        names = {"AGORA_OUT": str(out), "AGORA_COMMISSION": delivery.id}
+        try:
+            return self.run("check", self.plan.directory, names)
+        finally:
+            self._write_out(out, delivery)
+
+    def _files_of(self, work: _Finishing) -> dict[tuple[str, str], int]:
+        """Each one's version, by its path and its SHA-256."""
+        files: list[_Json] = []
+        page: _Json = {"more_after": ""}
+        while page["more_after"] is not None:
+            fields = {"room_id": work.room_id, "as_of": work.place, "after": page["more_after"]}
+            page = _as_steward(self.plan.data, "files", **fields)
+            files += page["files"]
+        return {(file["path"], file["sha256"]): file["version"] for file in files}
+
+    def _mirror(
+        self,
+        room_id: str,
+        files: dict[tuple[str, str], int],
+        folder: Path,
+        ours: set[tuple[str, str]],
+    ) -> None:
+        """Writes the files that the folder lacks, and removes the rest of what is ours."""
+        folder.mkdir(exist_ok=True)
+        found = _contents_of(folder)
+        for name, _ in (found & ours) - files.keys():
+            _remove_file(folder, name)
+        with _steward_of(self.plan.data) as steward:
+            for name, digest in sorted(files.keys() - found):
+                file = steward("file", room_id=room_id, path=name, version=files[name, digest])
+                _add_file(folder, name, file["text"])
+
+    def _written_in(self, out: Path) -> set[tuple[str, str]]:
+        """What this fleet may have written there. Another's files could pass this one's check."""
+        written = _recall(self.plan.data, f"written in {out}")
+        if written is None:
+            found = _contents_of(out)  # a fleet of release 1.2.0 kept a note for each file
+            written = [file for file in found if _recall(self.plan.data, f"out {out / file[0]}")]
+            if found and not written:
+                remedy = "empty it, or name another directory"
+                raise SetupError(f"{out} holds files that this fleet did not write; {remedy}")
+            written = [(n, d) for n, d in written if d in _recall(self.plan.data, f"out {out / n}")]
+        return {(name, digest) for name, digest in written}
+
+    def _write_out(self, out: Path, delivery: _Finishing) -> int:
+        """Returns how many files that is."""
+        self._undo_check(out)
+        files = self._files_of(delivery)
+        ours = self._written_in(out) | files.keys()
+        _remember(self.plan.data, f"written in {out}", sorted(ours))
+        (out / _DRAFT).unlink(missing_ok=True)
+        self._mirror(delivery.room_id, files, out, ours)
+        _remember(self.plan.data, f"written in {out}", sorted(files))
+        return len(files)
+
+    def _undo_check(self, out: Path) -> None:
+        """What changed while a check ran is kept elsewhere, since a person may have done that."""
+        before = _recall(self.plan.data, f"before the check in {out}")
+        if before is None:
+            return
+        aside = self.plan.data / "set-aside"
+        changed = _contents_of(out) - set(map(tuple, before))
+        for name, digest in changed:
+            if digest:
+                aside.mkdir(exist_ok=True)
+                shutil.copy(out / name, aside / name.replace("/", "-")[-100:])
+            _remove_file(out, name)
+        if changed:
+            self.herald.say(f"What changed in {out} during the check is now in {aside}.")
+        _remember(self.plan.data, f"before the check in {out}", None)
 
 
 _CHECK_RETRY_SECONDS = 60  # of one that cannot be started
