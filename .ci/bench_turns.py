@@ -1,4 +1,4 @@
-"""What a commission costs in turns and in bytes read, beside ae8a630 and beside the floor.
+"""What a commission costs in turns and in bytes read, beside 1.2.0 and beside the floor.
 
 python .ci/bench_turns.py                  everything
 python .ci/bench_turns.py --tiny           a check that the checkout delivers each job
@@ -53,7 +53,7 @@ import scripted_seat as script
 from scripted_seat import Bridge, Json
 
 ROOT = Path(__file__).resolve().parent.parent
-BASELINE = "ae8a630"
+BASELINE = "6699745"  # 1.2.0
 CHECKOUT = "checkout"
 ROOM = "work"
 ROLE = "Write, build, vote and review as you are asked. Lead a commission that falls to you."
@@ -142,26 +142,16 @@ def source_of(version: str, name: str) -> bytes:
 
 
 def copy_version(name: str, folder: Path, keys: list[str]) -> Version:
-    """With those of `keys` that it knows."""
     folder.mkdir(parents=True)
     for file in "agora.py", "agora.json":
         (folder / file).write_bytes(source_of(name, file))
     program = folder / "agora.py"
     py_compile.compile(str(program), doraise=True)
-    known = [key for key in keys if accepts(program, key)] if name != BASELINE else []
-    return Version(name, program, known)
+    return Version(name, program, keys)
 
 
 def agora(program: Path, *words: object) -> list[str]:
     return [sys.executable, str(program), *map(str, words)]
-
-
-def accepts(program: Path, key: str) -> bool:
-    folder = program.parent
-    environment = write_host(folder, [])
-    command = agora(program, "fleet", write_fleet_file(folder, 1, [key]), "--check")
-    command = script.from_bytecode([*command, "--data", str(folder / "data")])
-    return not subprocess.run(command, env=environment, capture_output=True).returncode
 
 
 def write_host(folder: Path, words: list[str]) -> dict[str, str]:
@@ -435,7 +425,7 @@ def read_arguments() -> argparse.Namespace:
     form = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=form)
     add = parser.add_argument
-    add("--seats", type=int, nargs="+", help="by default 2, 8 and 16")
+    add("--seats", type=int, nargs="+", help="by default 2 and 8")
     add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     add("--versions", nargs="+", help=f"commits, or `{CHECKOUT}`; by default {BASELINE} and that")
     add("--repeats", type=int, default=1, help="runs of each case; the figures are their means")
@@ -446,7 +436,7 @@ def read_arguments() -> argparse.Namespace:
     add("--timeout", type=float, default=120, help="seconds for one run")
     add("--keep", type=Path, help="a new directory, for each run's data and transcript.txt")
     options = parser.parse_args()
-    options.seats = options.seats or ([2] if options.tiny else [2, 8, 16])
+    options.seats = options.seats or ([2] if options.tiny else [2, 8])
     options.versions = options.versions or ([CHECKOUT] if options.tiny else [BASELINE, CHECKOUT])
     if options.work is None:
         options.work = 0 if options.tiny else 0.8
@@ -462,8 +452,7 @@ def compare(folder: Path, options: argparse.Namespace) -> None:
     versions = [
         copy_version(name, folder / re.sub(r"\W", "_", name), keys) for name in options.versions
     ]
-    for version in versions:
-        print(f"{version.name}: {', '.join(version.keys) or 'no `lead`, all tools'}")
+    print(", ".join(keys) or "no `lead`, all tools")
     print("\n" + columns(LABEL, HEADINGS), flush=True)
     cases = []
     for job, seats, version in product(options.jobs, options.seats, versions):
