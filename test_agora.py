@@ -7363,6 +7363,7 @@ rooms = story, notes
 consent = yes
 turns = 200
 tokens = 5000000
+fence = optional
 
 [seat writer]
 command = "./my tools/agent" --fast
@@ -7400,18 +7401,17 @@ def fleet_file(tmp_path):
         ("[seat writer]", "[ Seat  Writer ]  # the first"),
         (" ", "\xa0"),
         ("turns =", "TURNS:"),
-        ("turn_seconds", "Turn-Seconds"),
         ("= 5000000", "= 5,000,000  # plenty"),
         ("= 2.5", "= $2.50"),
         ("= yes", "= True"),
         ("story, notes", "Story notes"),
         ("./my tools", ".\\my tools"),
         ("dir = ./my tools", 'dir = "my tools"'),
-        ('"./my tools/agent" --fast', "./my tools/agent\nargs = --fast # why not"),
+        ('"./my tools/agent" --fast', "'./my tools/agent'\nargs = # why not\n  --fast"),
     ],
 )
 def test_a_fleet_file_reads_the_same_however_it_is_typed(fleet_file, tmp_path, change):
-    plan = agora._read_fleet_file(fleet_file(FLEET_FILE.replace(*change)), tmp_path)
+    plan = agora._read_fleet_file(fleet_file(FLEET_FILE.replace(*change)), tmp_path / "data")
     assert plan.budget == {"turns": 200, "tokens": 5_000_000} and plan.rooms == ["story", "notes"]
     ((name, rooms, powers, setup, _),) = plan.seats
     assert (name, rooms, powers) == ("writer", ["story", "notes"], ["ruling", "operational"])
@@ -7439,7 +7439,7 @@ def test_a_fleet_file_reads_the_same_however_it_is_typed(fleet_file, tmp_path, c
         ("seat writer", "seat the writer", "[seat the writer]: a section is"),
         ("seat writer", "seat owner", "[seat owner]: owner is your own seat"),
         ("= 60", "= 60\n[seat Writer]", "[seat Writer]: this section is there twice"),
-        ("  Then: stop.", "and stop", "line 10: write `key = value`"),
+        ("  Then: stop.", "and stop", "line 11: write `key = value`"),
         ("dollars", "  dollars", "[seat writer] dir: the line of dollars is indented"),
         ("2.5", "2,5", "[seat writer] dollars: '2,5'"),
         ("ruling", "rulling", "[seat writer] powers: 'rulling' is unknown (did you mean ruling?)"),
@@ -7452,7 +7452,7 @@ def test_a_fleet_file_reads_the_same_however_it_is_typed(fleet_file, tmp_path, c
         ("tokens = 5000000", "notify = ./notes.txt", "make it executable"),
         ("tokens = 5000000", "check = ./absent.sh", "[fleet] check: cannot find"),
         ("tokens = 5000000", "check = sh ./absent.sh", "[fleet] check: there is no file"),
-        ("tokens = 5000000", "task_check = ./my tools/agent", "begin it with a line such as #!"),
+        ("tokens = 5000000", "task_check = './my tools/agent'", "begin it with a line such as #!"),
         ("tokens = 5000000", "check = ./crlf.sh", "save it with LF line ends"),
         ("tokens = 5000000", "out = .", "[fleet] out:"),
         ("tokens = 5000000", "lead = writter", "did you mean writer?"),
@@ -7460,10 +7460,20 @@ def test_a_fleet_file_reads_the_same_however_it_is_typed(fleet_file, tmp_path, c
         ("dollars = 2.5", "env = just words", "[seat writer] env: write NAME=VALUE"),
         ("dollars = 2.5", "env = A=1 B=2", "no shell reads the value of A"),
         ("dollars = 2.5", "env = PATH=$PATH:/x", "no shell reads the value of PATH"),
-        ("tokens = 5000000", "check = true && false", "[fleet] check: no shell reads this line"),
+        *(
+            ("tokens = 5000000", f"check = true{more}", "[fleet] check: this is one command")
+            for more in (" && ls", " ; ls", "; ls", "|ls", " > log", " &", "\n  ls", " $AGORA_OUT")
+        ),
+        ("turn_seconds", "Turn-Seconds", "did you mean turn_seconds?"),
+        ('"./my tools/agent"', "./my tools/agent", "quote a path that has spaces"),
+        ("= optional", "= maybe", "fence: 'maybe' is unknown; use: required, optional, off"),
+        ("dir = ./my tools", "dir = data", "is in the hub's data directory"),
+        ("tokens = 5000000", "out = ./my tools", "holds files that this fleet did not write"),
+        ("tokens = 5000000", "repo = .\ncheck = true", "[seat writer] dir: with `repo`"),
+        ("tokens = 5000000", "setup = true", "[fleet] setup: this is for a fleet with a `repo`"),
         ("dollars = 2.5", "role_file = notes.txt", "role or role_file, not both"),
         pytest.param("--fast", "x" * 900_000, "command: write 32,000 characters at the", id="long"),
-        pytest.param("dir =", f"dir{' ' * 200_000}x", "line 11 has 500 spaces", id="spaces"),
+        pytest.param("dir =", f"dir{' ' * 200_000}x", "line 12 has 500 spaces", id="spaces"),
     ],
 )
 def test_a_fault_in_a_fleet_file_names_its_place_and_starts_nothing(
@@ -7486,17 +7496,29 @@ def test_check_prints_each_command_and_starts_nothing(fleet_file, tmp_path, run)
 
 
 @posix_only
-def test_a_role_that_release_1_1_took_is_still_taken(fleet_file, tmp_path):
-    lines = f"{'word ' * 10_000}end\n  tools = a pen\n  env = quiet"
-    path = fleet_file(FLEET_FILE.replace("Then: stop.", lines))
-    (seat,) = agora._read_fleet_file(path, tmp_path).seats
-    assert seat.setup.role.endswith("word end\ntools = a pen\nenv = quiet")
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('sh -c "cd project && ls | wc > $TMP"', ["-c", "cd project && ls | wc > $TMP"]),
+        ("ls fable/title.md  # or; else", ["fable/title.md"]),
+    ],
+)
+def test_a_check_may_give_a_shell_its_line(fleet_file, tmp_path, line, words):
+    path = fleet_file(FLEET_FILE.replace("tokens = 5000000", f"check = {line}"))
+    assert agora._read_fleet_file(path, tmp_path / "data").commands["check"][1:] == words
+
+
+@posix_only
+def test_a_repo_needs_a_check_and_has_no_out(fleet_file, tmp_path, run):
+    text = FLEET_FILE.replace("dir = ./my tools\n", "").replace("tokens = 5000000", "repo = .\n{}")
+    for more, complaint in ("", "add the command that tests it"), ("check = ls\nout = x", "branch"):
+        assert complaint in run("fleet", fleet_file(text.format(more)), "--check", ok=False)
 
 
 @posix_only
 def test_a_quoted_value_keeps_its_hash_sign(fleet_file, tmp_path):
     path = fleet_file(FLEET_FILE.replace("dollars = 2.5", 'env = TITLE="Part #4" # a comment'))
-    (seat,) = agora._read_fleet_file(path, tmp_path).seats
+    (seat,) = agora._read_fleet_file(path, tmp_path / "data").seats
     assert seat.setup.environment == {"TITLE": "Part #4"}
 
 
@@ -7512,12 +7534,6 @@ def test_a_roles_headings_are_noted_as_comments_and_kept_by_a_role_file(fleet_fi
     setup = agora._read_fleet_file(fleet_file(text), tmp_path / "data").seats[0].setup
     assert setup.role == "# Aim\nWrite."
     assert setup.seat_environment().items() >= {"A": "1", "HOST": "b c"}.items()
-
-
-@posix_only
-def test_check_says_in_one_line_which_seats_can_read_the_keys(fleet_file, tmp_path, run):
-    printed = run("fleet", fleet_file(FLEET_FILE), "--check", "--data", tmp_path / "data")
-    assert printed.startswith("Note: writer can read the steward's key")
 
 
 def test_only_an_unquoted_hash_begins_a_comment_in_a_command(tmp_path):
