@@ -89,7 +89,6 @@ if sys.version_info < (3, 10):  # noqa: UP036 - before the imports that an older
 
 import bisect
 import difflib
-import errno
 import graphlib
 import hashlib
 import heapq
@@ -401,6 +400,20 @@ def _read_limits(path: Path, discovery: bytes) -> _Limits:
         if twin in restated and restated[twin] != getattr(limits, name):
             raise SetupError(f"{path}: response_limits.{twin} must equal limits.{name}")
     return limits
+
+
+_SMALL_FILE_BYTES = 1_048_576
+
+
+def _read_small(path: Path) -> bytes:
+    """A file of settings. Of one that is too large, the rest is never read."""
+    with path.open("rb") as file:
+        content = file.read(_SMALL_FILE_BYTES + 1)
+    if len(content) > _SMALL_FILE_BYTES:
+        raise SetupError(
+            f"{path} is over {_SMALL_FILE_BYTES} bytes; check that it is the right file"
+        )
+    return content
 
 
 # ==== Schema and migrations =======================================================================
@@ -2412,9 +2425,11 @@ _ANONYMOUS_BODY_BYTES = 4096
 _LINGER_SECONDS = 1
 _SPARE_DESCRIPTORS = 48  # kept back from connections, for the database and the listener
 _UNKNOWN_LENGTH = -1  # of a chunked body, or of whatever follows a head that cannot be read
-_REQUEST_LINE = re.compile(r"([A-Z]+) ([!-~\x80-\xff]+) HTTP/1\.([01])\r?\n")
-_HEADER_LINE = re.compile(r"([!-9;-~]+):([^\r\n\0]*)\r?\n")
-_CHUNK_LINE = re.compile(rb"([0-9A-Fa-f]{1,15})(;[^\r\n]*)?\r\n")
+_REQUEST_LINE = re.compile(r"([A-Z]+) (?i:https?://[^/? ]+)?([!-~\x80-\xff]*) HTTP/1\.(\d)\r?\n")
+_HEADER_LINE = re.compile(r"([-!#$%&'*+.^_`|~0-9A-Za-z]+):([^\r\n\0]*)\r?\n")
+_HOST = re.compile(r"[-\w.~%:\[\]]*")  # with no comma, so not one that was given twice
+_CHUNK_LINE = re.compile(rb"([0-9A-Fa-f]{1,15})([ \t]*;[^\r\n]*)?\r\n")
+_EMPTY_LINES = ("\r\n", "\n")
 _EVERY_REPLY = "X-Robots-Tag: noindex\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff"
 _AS_JSON = "Content-Type: application/json\r\n"
 
@@ -2424,10 +2439,6 @@ class _PublicPage(NamedTuple):
 
     make_body: Callable[[], bytes]
     headers: str
-
-
-# Each is given the discovery file, and makes pages by path. A later page replaces an earlier one.
-_PAGE_MAKERS: list[Callable[[bytes, _Limits], dict[str, _PublicPage]]] = []
 
 
 class _Settings(NamedTuple):
@@ -2503,6 +2514,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def finish(self) -> None:
         """Closing on unread bytes would reset the connection, and the refusal with it."""
+        if isinstance(self.connection, ssl.SSLSocket):
+            with suppress(OSError):  # sends TLS's closing alert, and does not wait for the peer's
+                self.connection.setblocking(False)
+                self.connection.unwrap()
         with suppress(OSError, Refusal):
             self.reader.allow(_LINGER_SECONDS, 2 * self.limits.request_bytes)
             self.connection.shutdown(socket.SHUT_WR)
@@ -2538,26 +2553,33 @@ class _Handler(BaseHTTPRequestHandler):
             traceback.print_exc()
             self._refuse(Refusal("internal", "the hub failed; tell its steward"))
 
+    def _read_line(self) -> str:
+        return self.incoming.readline().decode("latin-1")
+
     def _read_head(self) -> None:
-        start = _REQUEST_LINE.fullmatch(self.incoming.readline().decode("latin-1"))
-        if not start:
+        while (line := self._read_line()) in _EMPTY_LINES:
+            pass
+        if not (start := _REQUEST_LINE.fullmatch(line)):
             raise _invalid("request", "begin with a line such as GET /healthz HTTP/1.1")
         self.command, self.path, minor_version = start.groups()
         self.header = self._read_headers()
+        if minor_version == "0":
+            self.header = {"host": ""} | self.header | {"connection": "close", "expect": ""}
+        if "host" not in self.header or not _HOST.fullmatch(self.header["host"]):
+            raise _invalid("Host", "send it once, as a name and a port")
         self.unread = self._body_length()
         # Whatever follows a POST of no stated length must not pass for another request.
         is_framed = self.command != "POST" or self.unread or "content-length" in self.header
-        is_last = minor_version == "0" or "close" in self.header.get("connection", "").lower()
+        is_last = "close" in self.header.get("connection", "").lower()
         self.close_connection = is_last or not is_framed
 
     def _read_headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
-        while (line := self.incoming.readline().decode("latin-1")) not in ("\r\n", "\n"):
-            found = _HEADER_LINE.fullmatch(line)
-            if not found:
+        while (line := self._read_line()) not in _EMPTY_LINES:
+            if not (found := _HEADER_LINE.fullmatch(line)):
                 raise _invalid("headers", "write each as `Name: value`, then an empty line")
             name = found[1].lower()
-            value = found[2].strip()
+            value = found[2].strip(" \t")
             headers[name] = f"{headers[name]},{value}" if name in headers else value
         return headers
 
@@ -2575,6 +2597,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _route(self) -> tuple[bytes, str]:
         path, _, query = self.path.partition("?")
+        path = path or "/"
         op = _OPERATIONS.get(path)
         pages = self.server.settings.pages
         if not op and path not in pages:
@@ -2665,15 +2688,10 @@ class _Listener(ThreadingHTTPServer):
         if self.server_address[0] == "::":  # every address, IPv4's too
             self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
         TCPServer.server_bind(self)  # HTTPServer's own asks DNS for a name, which can stall
+        self.socket.setblocking(False)  # a connection may be gone again before it is accepted
 
     def get_request(self) -> tuple[socket.socket, Any]:
-        try:
-            connection, peer = self.socket.accept()
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):  # free one, and let its thread close it
-                self._make_way()
-                time.sleep(0.01)
-            raise
+        connection, peer = self.socket.accept()
         if tls := self.settings.tls:
             connection = tls.wrap_socket(connection, True, do_handshake_on_connect=False)
         return connection, peer
@@ -2713,97 +2731,15 @@ class _Listener(ThreadingHTTPServer):
             self.census.notify()
         super().shutdown_request(request)
 
-    def accept_until(self, stop: socket.socket) -> None:
-        """Unlike serve_forever, this never wakes while nothing happens."""
-        self.socket.setblocking(False)
-        with selectors.DefaultSelector() as selector:
-            for source in self.socket, stop:
-                selector.register(source, selectors.EVENT_READ)
-            while all(key.fileobj is not stop for key, _ in selector.select()):
-                self.handle_request()
-
-    def drain(self) -> None:
+    def stop(self) -> None:
+        """Takes no more connections, and lets the requests that are running finish."""
+        with suppress(OSError):  # where the system allows it, this wakes serve_forever at once
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.shutdown()
         with self.census:
             while self._make_way():
                 pass
             self.census.wait_for(lambda: not self.is_idle, self.hub.limits.request_seconds)
-
-
-def _default_discovery(data: Path) -> Path:
-    own = data / "agora.json"
-    return own if own.exists() else Path(__file__).with_name("agora.json")
-
-
-class _Site(NamedTuple):
-    """Where a hub finds its settings."""
-
-    data: Path
-    config: Path | None  # the discovery file, if one was named
-    tls_cert: str | Path | None
-    tls_key: str | Path | None
-    announce: Callable[[int], None]  # is told the port, whenever settings come into force
-
-    def discovery_file(self) -> Path:
-        return self.config or _default_discovery(self.data)
-
-    def load(self) -> _Settings:
-        path = self.discovery_file()
-        with _explained(f"cannot read {path}; put agora.json there, or give --config"):
-            discovery = path.read_bytes()
-        limits = _read_limits(path, discovery)
-        tls = None
-        if self.tls_cert or self.tls_key:
-            with _explained("give --tls-cert and --tls-key a matching pair of PEM files"):
-                tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-                tls.load_cert_chain(self.tls_cert or "", self.tls_key)
-        pages: dict[str, _PublicPage] = {}
-        for make_pages in _PAGE_MAKERS:
-            pages |= make_pages(discovery, limits)
-        return _Settings(limits, pages, tls)
-
-    def put_in_force(self, listener: _Listener, settings: _Settings) -> None:
-        listener.settings = settings
-        listener.hub.set_limits(settings.limits)
-        listener.hub.scratch.config = {
-            "config": str(self.discovery_file()),
-            "pinned": bool(self.config),
-            "data": str(self.data),
-            "python": sys.executable,
-            "program": os.path.abspath(__file__),
-        }
-        self.announce(listener.server_address[1])
-
-    def reload(self, listener: _Listener) -> tuple[_Limits, Callable[[], None]]:
-        settings = self.load()
-        return settings.limits, partial(self.put_in_force, listener, settings)
-
-
-def _start_hub(
-    site: _Site, host: str, port: int, allow_plain_http: bool, clock: _Clock
-) -> tuple[_Listener, ExitStack]:
-    """Closing the stack stops the hub."""
-    is_loopback = re.fullmatch(r"localhost|::1|127(\.\d+){3}", host)
-    if not (is_loopback or site.tls_cert or allow_plain_http):
-        remedy = "to serve beyond loopback, give --tls-cert and --tls-key, or --allow-plain-http"
-        raise SetupError(f"--host {host} is no loopback address, such as 127.0.0.1; {remedy}")
-    settings = site.load()
-    with ExitStack() as resources:  # closed in reverse order
-        with _explained(f"cannot use {site.data}; give another directory with --data"):
-            hub = resources.enter_context(closing(_Hub(site.data, settings.limits, clock)))
-        with _explained(f"cannot listen on {host} port {port}; give another --host or --port"):
-            listener = _Listener((host, port), hub, settings)
-        resources.callback(listener.drain)
-        resources.callback(listener.server_close)
-        site.put_in_force(listener, settings)
-        hub.vault.load_settings = partial(site.reload, listener)
-        stop, stopper = map(resources.enter_context, socket.socketpair())
-        for job in hub.run_sweeper, partial(listener.accept_until, stop):
-            thread = threading.Thread(target=job, daemon=True)
-            thread.start()
-            resources.callback(thread.join)
-        resources.callback(stopper.close)
-        resources.callback(hub.release_waiters)
-        return listener, resources.pop_all()
 
 
 # ==== Backup, restore and verify ==================================================================
@@ -2944,57 +2880,131 @@ def _verify(path: Path, earlier_head: str = "") -> str:
 
 
 def _backup(data: Path, target: Path) -> str:
-    if target.exists() or not target.parent.is_dir():
-        raise SetupError(f"cannot create {target}; name a new file in a folder that exists")
     with _reading(data / _DATABASE) as db:
-        _copy_database(db, target)
+        with _explained(f"cannot write {target}; name a new file, in a folder with room for it"):
+            if target.exists():
+                raise ValueError("it exists")
+            _copy_database(db, target)
     return _verify(target)
 
 
-def _end_authority(db: sqlite3.Connection, source: str) -> None:
-    """Whatever was revoked after a backup must not come back with it, so all is revoked."""
-    (work,) = db.execute("SELECT work FROM hub").fetchone()
-    call = _Call(_Limits(), _Moment(time.time(), 0, work), "", {}, {}, _Scratch())
-    tx = _CoreTx(_Database(db), "core", call, _Seat(_STEWARD))
-    call.first_head = tx.usage()["events"]
+def _end_authority(tx: _CoreTx) -> None:
+    """A backup cannot know what was revoked after it, so all is. This bars no fellow."""
     for fellow_id in tx.column("SELECT fellow_id FROM seats"):
-        _revoke(tx, fellow_id)
-    tx.run("UPDATE fellows SET powers = ''")
+        _clear_alarms(tx, fellow_id)
+        _note_seat_change(tx, fellow_id)
+    tx.run("UPDATE leases SET revoked = 1")
+    tx.run("UPDATE fellows SET operator = 0, powers = ''")
     tx.run(f"UPDATE alarms SET due = due + {_READMISSION_SECONDS} WHERE kind = 'seat'")
-    tx.run("UPDATE hub SET epoch = :epoch", epoch=secrets.token_hex(6))
-    _write_audit_row(tx, "restore", {"file": source})
 
 
-def _message_numbers(path: Path) -> list[tuple[str, int]]:
-    """Each room's last message number, if the database can be read."""
-    query = """SELECT room_id, max(last) FROM (SELECT * FROM spent_numbers UNION ALL
+def _keep_taken_away(tx: _CoreTx, replaced: sqlite3.Connection) -> None:
+    """Does again in the backup what the owner has barred, paused or closed since."""
+    for fellow in replaced.execute("SELECT fellow_id, barred, paused FROM fellows"):
+        tx.insert("fellows", "INSERT OR IGNORE", fellow_id=fellow["fellow_id"])
+        query = "UPDATE fellows SET barred = :barred, paused = :paused WHERE fellow_id = :fellow_id"
+        tx.run(query, **fellow)
+    if replaced.execute("SELECT paused FROM hub").fetchone()["paused"]:
+        tx.run("UPDATE hub SET paused = 1")
+    for (room_id,) in replaced.execute("SELECT room_id FROM rooms WHERE closed"):
+        if room_id in tx.call.is_closed:
+            tx.room = room_id
+            _room_close(tx)
+    tx.room = ""
+
+
+def _keep_withheld(tx: _CoreTx, replaced: sqlite3.Connection) -> None:
+    for event in replaced.execute("SELECT seq, hash FROM events WHERE withheld"):
+        query = """SELECT message_id FROM events
+          WHERE seq = :seq AND hash = :hash AND message_id NOT NULL AND NOT withheld"""
+        for message_id in tx.column(query, **event):
+            _HANDLERS["withhold"](tx.for_rules, _Alarm(message_id))
+
+
+def _spend_message_numbers(tx: _CoreTx, replaced: sqlite3.Connection) -> None:
+    """So that an old id never names a new message."""
+    query = """SELECT room_id, max(last) AS last FROM (SELECT * FROM spent_numbers UNION ALL
       SELECT room_id, substr(message_id, length(room_id) + 2) + 0 FROM events
       WHERE message_id NOT NULL) GROUP BY room_id"""
-    with suppress(SetupError), _reading(path) as db:
-        return [(room_id, last) for room_id, last in db.execute(query)]
-    return []
+    for spent in replaced.execute(query):
+        query = """INSERT INTO spent_numbers VALUES (:room_id, :last)
+          ON CONFLICT (room_id) DO UPDATE SET last = max(last, :last)"""
+        tx.run(query, **spent)
 
 
-def _restore(data: Path, backup: Path) -> Path | None:
-    """Returns where the database that it replaced is kept, if there was one."""
-    live = data / _DATABASE
+def _amend_backup(db: sqlite3.Connection, source: str, live: Path) -> bool:
+    """Makes it fit to take the live database's place. Says whether that could be read."""
+    database = _Database(db)
+    db.execute("BEGIN")
+    (work,) = db.execute("SELECT work FROM hub").fetchone()
+    epoch = secrets.token_hex(6)
+    call = _Call(_Limits(), _Moment(time.time(), 0, work), epoch, *_read_roster(db), _Scratch())
+    tx = _CoreTx(database, "core", call, _Seat(_STEWARD))
+    tx.for_rules = _Tx(database, "rule", call, _Seat(_STEWARD))
+    call.first_head = tx.usage()["events"]
+    tx.run("UPDATE hub SET epoch = :epoch", epoch=epoch)
+    _end_authority(tx)
+    for path in live, *live.parent.glob("replaced-*.db"):  # an earlier restore may have lost some
+        with suppress(SetupError), _reading(path) as replaced:
+            _keep_withheld(tx, replaced)
+    was_read = False
+    with suppress(SetupError), _reading(live) as replaced:
+        _keep_taken_away(tx, replaced)
+        _spend_message_numbers(tx, replaced)
+        was_read = True
+    _write_audit_row(tx, "restore", {"file": source} | call.for_audit)
+    db.execute("COMMIT")
+    return was_read
+
+
+def _swap_database(data: Path) -> Path:
+    """Moves the live database aside, and returns where to. Run again after a kill, it goes on."""
     staged = data / _RESTORING
-    kept = data / f"replaced-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.db"
+    made = staged.stat()
+    second = time.strftime("%Y%m%d-%H%M%S", time.gmtime(made.st_mtime))
+    kept = data / f"replaced-{second}-{made.st_ino:x}.db"
+    for suffix in "", "-wal", "-shm":
+        with suppress(FileNotFoundError):
+            os.rename(data / f"{_DATABASE}{suffix}", f"{kept}{suffix}")
+    _move_into_place(staged, data / _DATABASE)
+    return kept
+
+
+def _restore(data: Path, backup: Path) -> list[str]:
+    """Returns what to tell the steward. The copy is made under a name of its own, so no WAL that a
+    killed restore has left can be replayed onto it."""
+    live = data / _DATABASE
     _verify(backup)
-    with closing(_take_directory(data)):
-        with _reading(backup) as db:
-            _copy_database(db, staged)
-        with closing(_open_database(staged, _Limits(), keep_old=False)) as db, db:
-            db.execute("BEGIN")
-            _end_authority(db, backup.name)
-            query = """INSERT INTO spent_numbers VALUES (?, ?)
-              ON CONFLICT (room_id) DO UPDATE SET last = max(last, excluded.last)"""
-            db.executemany(query, _message_numbers(live))  # so an old id never names a new message
-        for suffix in "", "-wal", "-shm":
-            with suppress(FileNotFoundError):
-                os.rename(f"{live}{suffix}", f"{kept}{suffix}")
-        _move_into_place(staged, live)
-    return kept if kept.exists() else None
+    remedy = f"cannot write in {data}; make it writable, with room for the backup"
+    with _explained(remedy), closing(_take_directory(data)):
+        if (data / _RESTORING).exists() and not live.exists():
+            _swap_database(data)
+        with _reading(backup) as source, _explained(remedy), _draft_for(data / _RESTORING) as draft:
+            with closing(_connect_database(draft)) as db:
+                source.backup(db)
+                db.execute("PRAGMA journal_mode = DELETE")
+                was_read = _amend_backup(db, backup.name, live)
+        kept = _swap_database(data)
+    lines = [f"Restored into {data}. Start the hub, and admit each seat and operator again."]
+    if kept.exists():
+        lines.append(f"The database that it replaced is {kept}.")
+    if not was_read:
+        lines.append(
+            "With no later database to read, withhold and revoke again what you have since."
+        )
+    return lines
+
+
+# ==== Migrations ==================================================================================
+# All that knows of earlier formats.
+
+
+def _forget_origin(discovery: Path) -> None:
+    """The steward's copy of an earlier agora.json names an address that may not be the hub's."""
+    shipped = b'"origin": "http://127.0.0.1:8470"'
+    with suppress(OSError):
+        if shipped in (content := _read_small(discovery)):
+            _write_private(discovery, content.replace(shipped, b'"origin": ""'))
 
 
 # ==== The trusted core ends here ==================================================================
@@ -8617,7 +8627,8 @@ def _hub_pages(discovery: bytes, limits: _Limits) -> dict[str, _PublicPage]:
     }
 
 
-_PAGE_MAKERS.append(_hub_pages)
+# Each is given the discovery file, and makes pages by path. A later page replaces an earlier one.
+_PAGE_MAKERS: list[Callable[[bytes, _Limits], dict[str, _PublicPage]]] = [_hub_pages]
 
 
 @dataclass
@@ -8639,45 +8650,95 @@ class Server:
         self.close()
 
 
-def _local_url(host: str, port: int, has_tls: bool) -> str:
-    """How a program on this machine reaches the hub."""
-    if host in ("0.0.0.0", "::"):
-        host = "127.0.0.1"
-    if ":" in host:
-        host = f"[{host}]"
-    return f"{'https' if has_tls else 'http'}://{host}:{port}"
-
-
 def _certificates(path: str | Path) -> list[str]:
     """A PEM file's certificates, without any key that it also holds."""
     pattern = r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----"
-    if not (found := re.findall(pattern, Path(path).read_text("latin-1"))):
+    if not (found := re.findall(pattern, _read_small(Path(path)).decode("latin-1"))):
         raise SetupError(f"{path} holds no certificate; name a PEM file")
     return found
 
 
-def _move_seat_file(path: Path, old: _Json, new: _Json) -> None:
-    seat = _parse_file(path, path.read_bytes())
-    if seat.get("url") == old.get("url"):
-        rest = {name: value for name, value in seat.items() if name not in old}
-        _write_private(path, json.dumps(new | rest, indent=2).encode())
+def _load_tls(cert: str | Path | None, key: str | Path | None) -> ssl.SSLContext:
+    def refuse_to_ask() -> NoReturn:
+        """OpenSSL would ask at the terminal, and on `reload` the whole hub would wait."""
+        raise SetupError(f"{key or cert} is encrypted; decrypt it, as with `openssl pkey`")
+
+    with _explained("give --tls-cert and --tls-key a matching pair of PEM files"):
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(cert or "", key, password=refuse_to_ask)
+    return tls
 
 
-def _publish_address(data: Path, host: str, tls_cert: str | Path | None, port: int) -> None:
+def _publish_address(data: Path, address: _Json) -> None:
     """Tells the steward's commands where the hub is, and moves seats that used its last address."""
-    address: _Json = {"url": _local_url(host, port, has_tls=bool(tls_cert))}
-    if tls_cert:  # so that a local client knows the hub by its certificate
-        address |= {"ca": _certificates(tls_cert)[0], "pinned": True}
     record = data / "hub.json"
     last: _Json = {}
     with suppress(OSError, SetupError):
-        last = _parse_file(record, record.read_bytes())
+        last = _parse_file(record, _read_small(record))
     if last == address:
         return
     for path in (data / "seats").glob("*.json"):
         with suppress(OSError, SetupError):
-            _move_seat_file(path, last, address)
+            seat = _parse_file(path, _read_small(path))
+            if seat.get("url") == last.get("url"):
+                rest = {name: value for name, value in seat.items() if name not in last}
+                _write_private(path, json.dumps(address | rest, indent=2).encode())
     _write_private(record, _encode(address))
+
+
+def _default_discovery(data: Path) -> Path:
+    own = data / "agora.json"
+    return own if own.exists() else Path(__file__).with_name("agora.json")
+
+
+class _Site(NamedTuple):
+    """Where a hub listens, and finds its settings."""
+
+    data: Path
+    host: str
+    config: Path | None  # the discovery file, if one was named
+    tls_cert: str | Path | None
+    tls_key: str | Path | None
+
+    def discovery_file(self) -> Path:
+        return self.config or _default_discovery(self.data)
+
+    def url(self, port: int) -> str:
+        """How a program on this machine reaches the hub."""
+        host = "127.0.0.1" if self.host in ("0.0.0.0", "::") else self.host
+        if ":" in host:
+            host = f"[{host}]"
+        return f"{'https' if self.tls_cert else 'http'}://{host}:{port}"
+
+    def load(self) -> _Settings:
+        path = self.discovery_file()
+        with _explained(f"cannot read {path}; put agora.json there, or give --config"):
+            discovery = _read_small(path)
+        limits = _read_limits(path, discovery)
+        pages: dict[str, _PublicPage] = {}
+        for make_pages in _PAGE_MAKERS:
+            pages |= make_pages(discovery, limits)
+        tls = _load_tls(self.tls_cert, self.tls_key) if self.tls_cert or self.tls_key else None
+        return _Settings(limits, pages, tls)
+
+    def put_in_force(self, listener: _Listener, settings: _Settings) -> None:
+        listener.settings = settings
+        listener.hub.set_limits(settings.limits)
+        listener.hub.scratch.config = {
+            "config": str(self.discovery_file()),
+            "pinned": bool(self.config),
+            "data": str(self.data),
+            "python": sys.executable,
+            "program": os.path.abspath(__file__),
+        }
+        address: _Json = {"url": self.url(listener.server_address[1])}
+        if self.tls_cert:  # so that a local client knows the hub by its certificate
+            address |= {"ca": _certificates(self.tls_cert)[0], "pinned": True}
+        _publish_address(self.data, address)
+
+    def reload(self, listener: _Listener) -> tuple[_Limits, Callable[[], None]]:
+        settings = self.load()
+        return settings.limits, partial(self.put_in_force, listener, settings)
 
 
 def serve(
@@ -8694,13 +8755,27 @@ def serve(
     """Start a hub on background threads. `clock` has `time()` and `monotonic()`, for tests."""
     data = Path(data_dir).absolute()
     host = host.strip("[]")
-    named = Path(config).absolute() if config else None
-    announce = partial(_publish_address, data, host, tls_cert)
-    site = _Site(data, named, tls_cert, tls_key, announce)
-    listener, resources = _start_hub(site, host, port, allow_plain_http, clock)
-    port = listener.server_address[1]
-    url = _local_url(host, port, has_tls=bool(tls_cert))
-    return Server(url, port, listener.hub, resources)
+    if not (tls_cert or allow_plain_http or re.fullmatch(r"localhost|::1|127(\.\d+){3}", host)):
+        remedy = "to serve beyond loopback, give --tls-cert and --tls-key, or --allow-plain-http"
+        raise SetupError(f"--host {host} is no loopback address, such as 127.0.0.1; {remedy}")
+    site = _Site(data, host, Path(config).absolute() if config else None, tls_cert, tls_key)
+    _forget_origin(data / "agora.json")
+    settings = site.load()
+    with ExitStack() as resources:  # closed in reverse order
+        with _explained(f"cannot use {data}; give another directory with --data"):
+            hub = resources.enter_context(closing(_Hub(data, settings.limits, clock)))
+        with _explained(f"cannot listen on {host} port {port}; give another --host or --port"):
+            listener = resources.enter_context(_Listener((host, port), hub, settings))
+        site.put_in_force(listener, settings)
+        hub.vault.load_settings = partial(site.reload, listener)
+        for job in hub.run_sweeper, listener.serve_forever:
+            thread = threading.Thread(target=job, daemon=True)
+            thread.start()
+            resources.callback(thread.join)
+        resources.callback(listener.stop)
+        resources.callback(hub.release_waiters)
+        port = listener.server_address[1]
+        return Server(site.url(port), port, hub, resources.pop_all())
 
 
 # ==== The hub ends here ===========================================================================

@@ -1953,8 +1953,8 @@ def raw(port, request):
         return connection.makefile("rb").read()  # to the end: the hub must hang up
 
 
-SMUGGLED = "GET /healthz HTTP/1.1\r\n\r\n"
-POST = "POST /api/fellow/agora/send HTTP/1.1\r\nAuthorization: Bearer TOKEN\r\n"
+SMUGGLED = "GET /healthz HTTP/1.1\r\nHost: hub\r\n\r\n"
+POST = "POST /api/fellow/agora/send HTTP/1.1\r\nHost: hub\r\nAuthorization: Bearer TOKEN\r\n"
 
 
 @pytest.mark.parametrize(
@@ -1970,6 +1970,15 @@ POST = "POST /api/fellow/agora/send HTTP/1.1\r\nAuthorization: Bearer TOKEN\r\n"
         (POST + "Transfer-Encoding: chunked\r\n\r\n-2\r\n{}\r\n0\r\n\r\n", 400),
         (POST + "Transfer-Encoding: chunked\r\n\r\n1\r\n{}\r\n0\r\n\r\n", 400),
         (POST + "Transfer-Encoding: chunked\r\n\r\nfffffff\r\n", 400),
+        (POST + "Transfer-Encoding: \x0bchunked\r\n\r\n0\r\n\r\n", 400),
+        (POST + "Transfer-Encoding: chunked\xa0\r\n\r\n0\r\n\r\n", 400),
+        (POST + "Content-Length: \x0c25\r\n\r\n", 400),
+        ("GET /healthz HTTP/1.1\r\n\r\n", 400),
+        ("GET /healthz HTTP/1.1\r\nHost: a\r\nHost: a\r\n\r\n", 400),
+        ("GET /healthz HTTP/1.0\r\nHost: a\r\nHost: b\r\n\r\n", 400),
+        ("GET /healthz HTTP/1.1\r\nHost: a b\r\n\r\n", 400),
+        ("GET /healthz HTTP/1.1\r\nHost: a\r\nX(: y\r\n\r\n", 400),
+        ("\r\n" * 20_000, 400),
         (POST + "broken line\r\nContent-Length: 25\r\n\r\n", 400),
         (POST + "\r\n", 400),
         (POST + "Content-Length: 50000000\r\nExpect: 100-continue\r\n\r\n", 400),
@@ -2000,6 +2009,27 @@ def test_a_malformed_request_gets_one_json_refusal(web, request_text, status):
 
 
 @pytest.mark.parametrize(
+    "start, found",
+    [
+        ("GET http://hub:8470/healthz?x=1 HTTP/1.1\r\nHost: hub:8470", b'{"ok":true}'),
+        ("GET HTTPS://[::1] HTTP/1.1\r\nHost: [::1]", b"text/plain"),
+        ("\r\nGET /healthz HTTP/1.1\r\nHost:\thub\t", b'{"ok":true}'),
+        ("GET /healthz HTTP/1.2\r\nHost:", b'{"ok":true}'),
+    ],
+)
+def test_each_form_of_request_that_http_allows_is_served(web, start, found):
+    reply = raw(web.port, start + "\r\nConnection: close\r\n\r\n")
+    assert reply.startswith(b"HTTP/1.1 200") and found in reply
+
+
+def test_a_client_of_http_1_0_is_never_told_to_continue(web):
+    body = json.dumps(SEND)
+    head = POST.replace("TOKEN", web.ann.token).replace("1.1", "1.0") + "Expect: 100-continue\r\n"
+    reply = raw(web.port, f"{head}Content-Length: {len(body)}\r\n\r\n{body}")
+    assert reply.startswith(b"HTTP/1.1 200")
+
+
+@pytest.mark.parametrize(
     "value",
     ["NaN", "-Infinity", "1e999", "9" * 5000, '"\\ud800"', "[" * 100_000, '1,"value":2', "\udcff"],
     ids=lambda value: ascii(value[:12]),
@@ -2018,7 +2048,7 @@ def test_a_bad_query_is_refused(web, query):
 
 def test_keep_alive_head_continue_and_retry_after(make):
     w = make(served=True, rates=True)
-    reply = raw(w.port, "HEAD /healthz HTTP/1.1\r\n\r\nGET /healthz HTTP/1.0\r\n\r\n")
+    reply = raw(w.port, "HEAD /healthz HTTP/1.1\r\nHost: hub\r\n\r\nGET /healthz HTTP/1.0\r\n\r\n")
     assert reply.count(b"200 OK") == 2 and reply.count(b'{"ok":true}') == 1
     body = json.dumps(SEND)
     head = POST.replace("TOKEN", w.ann.token) + f"Content-Length: {len(body)}\r\n"
@@ -2087,12 +2117,42 @@ def test_ipv6(tmp_path, run):
         assert "Nothing needs you" in run("overview", "--data", tmp_path)
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def make_certificate(folder, protection=("-nodes",)):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl to make a certificate")
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -days 1".split()
+    command += ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost", *protection]
+    subprocess.run([*command, "-keyout", key, "-out", cert], check=True, capture_output=True)
+    return cert, key
+
+
+def test_tls_is_closed_with_its_alert(tmp_path):
+    cert, key = make_certificate(tmp_path)
+    wrap = ssl.create_default_context(cafile=cert).wrap_socket
+    with agora.serve(tmp_path / "data", port=0, tls_cert=cert, tls_key=key) as server:
+        for request in b"GET /healthz HTTP/1.0\r\n\r\n", b"nonsense\r\n":
+            plain = socket.create_connection(("127.0.0.1", server.port), 10)
+            with wrap(plain, server_hostname="localhost", suppress_ragged_eofs=False) as secure:
+                secure.sendall(request)
+                assert secure.makefile("rb").read().endswith(b"}")
+                secure.unwrap()
+
+
+def test_an_encrypted_key_is_refused_and_no_password_is_asked_for(tmp_path, run):
+    cert, key = make_certificate(tmp_path)
+    data = tmp_path / "data"
+    with agora.serve(data, port=0, tls_cert=cert, tls_key=key):
+        make_certificate(tmp_path, ["-passout", "pass:secret"])
+        assert "is encrypted; decrypt it" in run("reload", "--data", data, ok=False)
+        run("overview", "--data", data)
+    with pytest.raises(agora.SetupError, match="is encrypted"):
+        agora.serve(data, port=0, tls_cert=cert, tls_key=key)
+
+
 def test_tls_with_an_idle_client_and_a_private_certificate(tmp_path, run):
-    cert, key, data = tmp_path / "cert.pem", tmp_path / "key.pem", ["--data", tmp_path / "data"]
-    make_pair = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -days 1".split()
-    make_pair += ["-addext", "subjectAltName=DNS:localhost", "-keyout", key, "-out", cert]
-    subprocess.run(make_pair, check=True, capture_output=True)
+    cert, key = make_certificate(tmp_path)
+    data = ["--data", tmp_path / "data"]
     with agora.serve(data[1], port=0, tls_cert=cert, tls_key=key) as server:
         admit = ["--rooms", "lab", "--consent", *data]
         by_name = f"https://localhost:{server.port}"
@@ -2120,15 +2180,12 @@ def test_a_signal_stops_the_hub_cleanly(tmp_path, stop):
     assert not (tmp_path / "data" / "agora.db-wal").exists()
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_reload_picks_up_a_renewed_certificate(tmp_path, run):
-    cert, key, data = tmp_path / "cert.pem", tmp_path / "key.pem", tmp_path / "data"
-    renew = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -days 1".split()
-    renew += ["-keyout", key, "-out", cert]
-    subprocess.run(renew, check=True, capture_output=True)
+    cert, key = make_certificate(tmp_path)
+    data = tmp_path / "data"
     with agora.serve(data, port=0, tls_cert=cert, tls_key=key) as server:
         run("admit", "ann", "--rooms", "lab", "--consent", "--data", data)
-        subprocess.run(renew, check=True, capture_output=True)
+        make_certificate(tmp_path)
         run("reload", "--data", data)
         assert ssl.get_server_certificate(("127.0.0.1", server.port)) == cert.read_text()
         assert run("rooms", "--seat", "ann", "--data", data)
@@ -2147,7 +2204,7 @@ def test_waiting_polls_cannot_take_every_connection(make, connections, most):
 
 def test_a_chunked_body_is_read_and_replies_bear_a_date(web):
     body = json.dumps(SEND)
-    chunks = f"a;note=x\r\n{body[:10]}\r\n{len(body) - 10:X}\r\n{body[10:]}\r\n0\r\nX: y\r\n\r\n"
+    chunks = f"a \t;note=x\r\n{body[:10]}\r\n{len(body) - 10:X}\r\n{body[10:]}\r\n0\r\nX: y\r\n\r\n"
     head = POST.replace("TOKEN", web.ann.token) + "Transfer-Encoding: Chunked\r\n\r\n"
     reply = raw(web.port, head + chunks + "GET /healthz HTTP/1.0\r\n\r\n")
     assert reply.count(b"200 OK") == 2 and b'"lab#1"' in reply
@@ -2200,6 +2257,140 @@ def test_a_restore_ends_leases_and_reuses_no_id(web, run, tmp_path):
     with agora.Client(web.seat_file("cat")) as client:
         page = client.call("events")
     assert page["gap"] and [event["text"] for event in page["events"]] == ["after the restore"]
+
+
+def withhold(w, message_id):
+    report = w.bob.report(message_id=message_id, reason="A password.")
+    w.steward.review(decision="withhold", report_id=report["report_id"])
+
+
+def restore_into(w, run, backup):
+    w.close()
+    printed = run("restore", backup, "--data", w.data)
+    w.start()
+    assert run("verify", "--data", w.data).startswith("ok")
+    return printed
+
+
+def test_a_restore_brings_back_nothing_that_the_owner_took_away(w, run, tmp_path):
+    said = w.ann.say("The password is hunter2.")["message_id"]
+    asked = w.ann.ask("cat", "Is hunter2 right?").partition(".")[0]
+    vote = w.ann.vote_open(topic="Keep hunter2?", options=["hunter2", "no"])["vote_id"]
+    job = w.boss.say("Log in with hunter2.")["message_id"]
+    w.ann.say("Harmless.")
+    w.steward.room_create(room_id="hr")
+    run("backup", tmp_path / "copy.db", "--data", w.data)
+    for message_id in said, asked, vote, job:
+        withhold(w, message_id)
+    w.steward.enroll(fellow_id="boss", operator=False)
+    w.steward.pause(fellow_id="bob")
+    w.steward.room_create(room_id="later")
+    for room_id in "hr", "later":
+        w.steward.room_close(room_id=room_id)
+    w.admit("dan")
+    for name in "ann", "dan":
+        w.steward.revoke(fellow_id=name)
+    w.steward.pause()
+    restore_into(w, run, tmp_path / "copy.db")
+    barred = w.hub.db.execute("SELECT fellow_id FROM fellows WHERE barred ORDER BY 1")
+    assert [name for (name,) in barred] == ["ann", "dan"]
+    with refused("paused"):
+        w.admit("cat")
+    w.steward.resume()
+    assert not w.steward.enroll(fellow_id="boss")["operator"]
+    cat = w.admit("cat")
+    read = str([cat.read(), cat.inbox(), cat.digest(), cat.tally(vote_id=vote)])
+    assert "Harmless." in read and "hunter2" not in read
+    with refused("paused"):
+        w.admit("bob")
+    with refused("room_closed"):
+        w.admit("cat", rooms=["hr"]).say("Hello?", room_id="hr")
+
+
+def test_what_is_withheld_stays_so_after_an_older_backup_and_then_a_newer(w, run, tmp_path):
+    run("backup", tmp_path / "older.db", "--data", w.data)
+    said = w.ann.say("hunter2")["message_id"]
+    run("backup", tmp_path / "newer.db", "--data", w.data)
+    withhold(w, said)
+    restore_into(w, run, tmp_path / "older.db")
+    w.admit("ann").say("In its place.")
+    run("backup", tmp_path / "other.db", "--data", w.data)
+    restore_into(w, run, tmp_path / "newer.db")
+    assert "hunter2" not in str(w.admit("cat").read())
+    restore_into(w, run, tmp_path / "other.db")
+    assert "In its place." in str(w.admit("cat").read())
+
+
+def test_a_restore_over_a_damaged_database_says_what_it_could_not_know(w, run, tmp_path):
+    w.ann.say("kept")
+    run("backup", tmp_path / "copy.db", "--data", w.data)
+    assert "revoke again" not in restore_into(w, run, tmp_path / "copy.db")
+    w.close()
+    (w.data / "agora.db").write_text("damaged" * 1000)
+    assert "withhold and revoke again" in restore_into(w, run, tmp_path / "copy.db")
+    assert not w.steward.enroll(fellow_id="boss")["operator"]
+    assert w.admit("cat").read("message")[0]["text"] == "kept"
+
+
+# Runs the command line, and dies with no cleaning up at the first call that the pattern matches.
+DIES_AT = """
+import os, re, sqlite3, sys
+import agora
+def watch(*call):
+    if re.search(sys.argv[1], " ".join(map(str, call))):
+        os._exit(9)
+def trace(database, **options):
+    db = sqlite3.connect(database, isolation_level=None, check_same_thread=False, **options)
+    db.execute("PRAGMA cache_spill = 1")
+    db.set_trace_callback(watch)
+    return db
+agora._connect_database = trace
+sys.addaudithook(lambda name, arguments: name == "os.rename" and watch(*arguments[:2]))
+agora.main(sys.argv[2:])
+"""
+
+
+def killed_at(pattern, *words):
+    command = [sys.executable, "-c", DIES_AT, pattern, *map(str, words)]
+    assert subprocess.run(command, cwd=ROOT, timeout=60).returncode == 9
+
+
+@pytest.mark.parametrize("moment", ["^COMMIT", r"db-wal \S+replaced", r"restoring\.db \S+agora"])
+def test_a_killed_restore_is_mended_by_the_next(w, run, tmp_path, moment):
+    w.ann.say("first")
+    run("backup", tmp_path / "small.db", "--data", w.data)
+    said = w.ann.say("hunter2")["message_id"]
+    run("backup", tmp_path / "copy.db", "--data", w.data)
+    withhold(w, said)
+    crashed = shutil.copytree(w.data, tmp_path / "crashed")  # with all its events in its WAL
+    shutil.copy(crashed / "agora.db-wal", crashed / "restoring.db-wal")
+    w.close()
+    w.data = crashed
+    killed_at(moment, "restore", tmp_path / "small.db", "--data", crashed)
+    run("restore", tmp_path / "copy.db", "--data", crashed)
+    w.start()
+    assert run("verify", "--data", crashed).startswith("ok")
+    assert [message["text"] for message in w.admit("cat").read("message")] == ["first"]
+    assert w.cat.say("next")["message_id"] == "lab#3"
+
+
+def test_a_backup_that_cannot_be_written_names_the_copy(w, run, tmp_path):
+    for target in tmp_path / "missing" / "copy.db", tmp_path / ("x" * 300), tmp_path:
+        assert f"cannot write {target};" in run("backup", target, "--data", w.data, ok=False)
+
+
+@posix_only
+def test_a_copy_that_does_not_fit_is_refused_and_leaves_nothing(w, run, tmp_path):
+    import resource
+
+    run("backup", tmp_path / "copy.db", "--data", w.data)
+    restrict = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (40_000, 40_000))
+    new = tmp_path / "new"
+    new.mkdir()
+    for words in ("backup", new / "a.db", "--data", w.data), ("restore", "copy.db", "--data", new):
+        options = {"cwd": tmp_path, "preexec_fn": restrict, "capture_output": True, "text": True}
+        assert "cannot write" in subprocess.run([*PROGRAM, *words], **options).stderr
+        assert not list(new.glob("*.db*"))
 
 
 def test_a_backup_under_load_restores_whole(make, run, tmp_path):
@@ -4507,6 +4698,32 @@ def test_public_pages(web):
     send = paths[SEAT + "send"]["post"]["requestBody"]["content"]["application/json"]["schema"]
     assert send["properties"]["text"]["maxLength"] == 4096
     assert "idempotency_key" in send["required"]
+
+
+def test_the_served_document_names_no_address(tmp_path):
+    shipped = (ROOT / "agora.json").read_bytes()
+    with agora.serve(tmp_path, port=0) as server:
+        assert fetch(server.port, "GET", "/agora.json")[2] == shipped
+    assert b"://" not in shipped and DISCOVERY["origin"] == ""
+    copy = '{"origin": "%s", "limits": {"rooms": 9}}'
+    for stored, served in ("http://127.0.0.1:8470", ""), ("https://hub.example",) * 2:
+        (tmp_path / "agora.json").write_text(copy % stored)
+        with agora.serve(tmp_path, port=0) as server:
+            assert fetch(server.port, "GET", "/agora.json")[2].decode() == copy % served
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits a process's memory")
+def test_a_file_of_5_gb_is_refused_at_a_stated_size(tmp_path):
+    import resource
+
+    huge = tmp_path / "huge.json"
+    with huge.open("wb") as file:
+        file.truncate(5 * 10**9)
+    restrict = partial(resource.setrlimit, resource.RLIMIT_AS, (10**9, 10**9))
+    options = {"cwd": tmp_path, "preexec_fn": restrict, "capture_output": True, "text": True}
+    for words in ("--config", huge, "--port", "0"), ("owed", "--seat", huge):
+        assert "over 1048576 bytes" in subprocess.run([*PROGRAM, *words], **options).stderr
+    huge.unlink()
 
 
 def test_the_readmes_vendoring_example_runs(tmp_path, monkeypatch, capsys):
