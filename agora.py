@@ -11303,8 +11303,8 @@ _HOSTS = {
         cap_words=("--max-budget-usd", "$dollars"),
         resume_words=("--resume", "$conversation"),
         coding_words=("--permission-mode", "acceptEdits"),
-        guard_words=("--disallowedTools=Bash",),  # which would run `cat` unasked
-        unguarded_by="Bash|bypassPermissions|skip-permissions|--settings",
+        guard_words=("--disallowedTools=Bash,Monitor,PowerShell",),  # which would run `cat` unasked
+        unguarded_by="Bash|Monitor|PowerShell|bypassPermissions|skip-permissions|--settings",
         hook_events=("PostToolUse", "PostToolUseFailure", "Stop"),
         hook_takes_args=True,
     ),
@@ -11369,8 +11369,8 @@ def _hook_line(words: Sequence[str]) -> str:
 
 
 def _as_pattern(path: Path) -> str:
-    """One that matches this path: hosts take the paths of their rules for patterns."""
-    return re.sub(r"[][*?{}\\]", r"\\\g<0>", path.as_posix())
+    """Hosts take a rule's path for a pattern. They differ on escapes, but to all ? is anything."""
+    return re.sub(r"[][*{}\\]", "?", path.as_posix())
 
 
 def _fill_words(words: Iterable[str], **values: str) -> list[str]:
@@ -11502,13 +11502,14 @@ class _SeatSetup:
     def values(self) -> dict[str, str]:
         """Each is JSON, whose texts and lists are TOML as well."""
         server = self.server()
+        data = "".join(map(_as_pattern, self.fence.hidden[:1]))
         names = sorted({*os.environ, *self.environment})
         values = {
             "server_program": server["command"],
             "server_arguments": server["args"],
             "hook": self.hook()["command"],
             "hooks": {event: [hooks] for event, hooks in self.hooks().items()},
-            "hidden": "".join(map(_as_pattern, self.fence.hidden[:1])),
+            "hidden": f"{data}/**" if "?" in data else data,  # a pattern matches only files
             "permissions": self._permissions(),
             "network_variables": [*filter(_NETWORK_VARIABLE.fullmatch, names)],
         }
