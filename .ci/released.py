@@ -8,9 +8,8 @@ from pathlib import Path
 from types import ModuleType
 
 ROOT = Path(__file__).resolve().parent.parent
-COMMITS = {"1.0.0": "f380834", "1.1.0": "ae8a630"}  # oldest first
-FIRST, *LATER = COMMITS
-LATEST = LATER[-1]
+COMMITS = {"1.0.0": "f380834", "1.1.0": "ae8a630", "1.2.0": "6699745"}
+LATEST = "1.2.0"
 
 
 def write_released(folder: Path, version: str = LATEST) -> Path:
