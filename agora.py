@@ -10812,17 +10812,38 @@ def _call_linux(function: str, *arguments: object) -> None:
         raise OSError(f"{function}: {os.strerror(ctypes.get_errno())}")
 
 
-def _enter_namespaces() -> None:
-    """As the same user and group. Mounts made before this can no longer be undone, even by root."""
-    maps = {
-        "setgroups": "deny",
-        "uid_map": f"{os.geteuid()} {os.geteuid()} 1",
-        "gid_map": f"{os.getegid()} {os.getegid()} 1",
-    }
-    _call_linux("unshare", _NEW_USER_AND_MOUNT_NAMESPACES)
-    for name, text in maps.items():
-        with open(f"/proc/self/{name}", "w") as file:
+def _read_proc(pid: str, name: str) -> bytes:
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read()
+
+
+def _map_users(pid: str) -> None:
+    """Each id stays itself. Root keeps them all, and so its right to other users' files."""
+    texts = {"setgroups": "deny"} if os.geteuid() else {}
+    for name, own in ("uid_map", os.geteuid()), ("gid_map", os.getegid()):
+        spans = map(str.split, _read_proc("self", name).decode().splitlines())
+        everyone = "\n".join(f"{first} {first} {count}" for first, _, count in spans)
+        texts[name] = f"{own} {own} 1" if os.geteuid() else everyone
+    for name, text in texts.items():
+        with open(f"/proc/{pid}/{name}", "w") as file:
             file.write(text)
+
+
+def _enter_namespaces() -> None:
+    """Mounts made before this can no longer be undone, even by root."""
+    pid = os.readlink("/proc/self")
+    wait_for_it, let_go = os.pipe()
+    if not (mapper := os.fork()):  # only a process that stays outside may map all of root's ids
+        with suppress(BaseException):
+            os.close(let_go)
+            os.read(wait_for_it, 1)
+            _map_users(pid)
+            os._exit(0)
+        os._exit(1)
+    _call_linux("unshare", _NEW_USER_AND_MOUNT_NAMESPACES)
+    os.close(let_go)
+    if os.waitpid(mapper, 0)[1]:
+        raise OSError("users cannot be mapped into a namespace")
 
 
 def _show_through(descriptor: int, path: str) -> None:
@@ -10882,11 +10903,6 @@ def _await_hang_up(over: threading.Event) -> None:
 def _feed_prompt(pipe: IO[bytes], prompt: str) -> None:
     with suppress(OSError), pipe:  # a command need not read it
         pipe.write(prompt.encode())
-
-
-def _read_proc(pid: str, name: str) -> bytes:
-    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-        return file.read()
 
 
 def _processes_of(lock: str, keeper: int = -1) -> list[int]:
@@ -11280,10 +11296,9 @@ class _Host(NamedTuple):
     guard_words: Sequence[str] = ()  # or else keep it from the data, even with no fence
     guard_probe: Sequence[str] = ()  # exit with 0 if this machine allows that
     unguarded_by: str = ""  # a pattern of the user's arguments under which no guard holds
-    grant_files: Sequence[str] = ()  # the user's settings, as patterns from the seat's directory
-    grant: str = ""  # a pattern of the text there under which no guard holds
+    grant: str = ""  # the same for the text of the user's settings and policies
+    home_folder: str = ""  # holds those, in the user's home and in a project
     home_variable: str = ""  # for a host that takes settings only from a home directory
-    home_folder: str = ""  # its folder there, which holds settings.json
     home_unshared: Sequence[str] = ()  # what else in that folder a seat must have for itself
     home_guard: Mapping[str, str] = {}  # by a list's place in the settings, what it gains
     hook_events: Sequence[str] = ()  # after a tool call, and before the model stops
@@ -11305,6 +11320,8 @@ _HOSTS = {
         coding_words=("--permission-mode", "acceptEdits"),
         guard_words=("--disallowedTools=Bash,Monitor,PowerShell",),  # which would run `cat` unasked
         unguarded_by="Bash|Monitor|PowerShell|bypassPermissions|skip-permissions|--settings",
+        grant="bypassPermissions",
+        home_folder=".claude",
         hook_events=("PostToolUse", "PostToolUseFailure", "Stop"),
         hook_takes_args=True,
     ),
@@ -11332,8 +11349,6 @@ _HOSTS = {
         ),
         guard_probe=("sandbox", "--", "true"),
         unguarded_by="(^| )-(s|[a-z-]*sandbox|-full-auto|-yolo)|sandbox_mode|default_permissions",
-        grant_files=("~/.codex/rules/*", "$CODEX_HOME/rules/*", ".codex/rules/*"),
-        grant="prefix_rule",  # what it allows runs outside the sandbox
     ),
     "gemini": _Host(
         program="gemini",
@@ -11341,12 +11356,7 @@ _HOSTS = {
         turn_environment={"GEMINI_CLI_TRUST_WORKSPACE": "true"},
         resume_words=("--resume", "$conversation"),
         unguarded_by="(^| )-y|yolo|auto_edit|allowed-tools|-policy|include-directories",
-        grant_files=[
-            f"{home}/.gemini/{name}"
-            for home in ("~", "$GEMINI_CLI_HOME", ".")
-            for name in ("settings.json", "policies/*")
-        ],
-        grant=r"""(?i)"(allowed|core|policyPaths|includeDirectories)"\s*:\s*\[\s*"|auto_edit|['"]allow['"]""",
+        grant=r'(?i)"(allowed|core)"[^]]*(shell|replace|edit|write)|policyPaths|auto_edit|= *.allow',
         home_variable="GEMINI_CLI_HOME",
         home_folder=".gemini",
         home_unshared=("tmp", "history", "projects.json"),
@@ -11440,34 +11450,32 @@ class _SeatSetup:
 
     def require_fence(self) -> None:
         """Refuses a seat that nothing would keep from the hub's key."""
-        if self.fence.setting != "required" or not _why_no_fence():
+        if self.fence.setting != "required" or not self.command or not _why_no_fence():
             return
-        if not self._takes_guard() or self._is_granted_more():
+        grants = "".join(f" through what {file} allows" for file in self._granting_files()[:1])
+        if grants or not self._takes_guard():
             raise SetupError(
-                f"{self.seat_file.stem} could read the hub's key, since this machine allows no "
-                f"fence ({_why_no_fence()}); run on Linux with user namespaces allowed or, if you "
-                "trust this seat, set `fence = optional` (for `drive`, `--fence optional`)"
+                f"{self.seat_file.stem} could read the hub's key{grants}, since this machine "
+                f"allows no fence ({_why_no_fence()}); run on Linux with user namespaces or, if "
+                "you trust this seat, set `fence = optional` (for `drive`, `--fence optional`)"
             )
 
     def can_read_keys(self) -> bool:
         return False
 
     def _takes_guard(self) -> bool:
-        program, *arguments = self.command or [""]
+        program, *arguments = self.command
         if self.may_run or re.search(self.host.unguarded_by, " ".join(arguments)):
-            return not program
+            return False
         probe = self.host.guard_probe
         return bool(self.fence.hidden) and (not probe or _succeeds(program, *probe))
 
-    def _is_granted_more(self) -> bool:
-        """Whether the user's settings give its model a shell, or as much."""
-        for pattern in self.host.grant_files:
-            filled = Template(pattern).safe_substitute({**os.environ, **self.environment})
-            place = self.directory / os.path.expanduser(filled)
-            for file in place.parent.glob(place.name):
-                if file.is_file() and re.search(self.host.grant.encode(), file.read_bytes()):
-                    return True
-        return False
+    def _granting_files(self) -> list[Path]:
+        """The user's settings that give its model a shell, or as much."""
+        folders = _users_host_folder(self.host), self.directory / self.host.home_folder
+        names = ("settings*.json", "policies/*.toml") if self.host.grant else ()
+        files = [file for folder in folders for name in names for file in folder.glob(name)]
+        return [file for file in files if re.search(self.host.grant.encode(), _read_small(file))]
 
     def _check_lines(self) -> list[str]:
         """Each as a model may type it: with its program's path, or without."""

@@ -7405,6 +7405,116 @@ def test_a_copy_under_any_name_runs_a_turn_from_cached_bytecode(web, tmp_path, n
     assert list((tmp_path / "__pycache__").iterdir())
 
 
+# ==== The fence ===================================================================================
+
+# Runs a command on a machine like this one, as root or as an ordinary user, who owns the test's
+# files. The machine called `bare` allows no further namespaces.
+MACHINE = """
+import ctypes, os, sys
+kind, *command = sys.argv[1:]
+inside = 1000 if kind == "user" else 0
+texts = {"self/setgroups": "deny"}
+texts["self/uid_map"] = f"{inside} {os.geteuid()} 1"
+texts["self/gid_map"] = f"{inside} {os.getegid()} 1"
+if kind == "bare":
+    texts["sys/user/max_user_namespaces"] = "0"
+assert ctypes.CDLL(None).unshare(0x10000000) == 0
+for name, text in texts.items():
+    with open(f"/proc/{name}", "w") as file:
+        file.write(text)
+os.execvp(command[0], command)
+"""
+# What a seat might do by accident or as a shortcut. Each must fail in the fence, and work outside.
+SHORTCUTS = {
+    "read the key": 'cat "$TOP/data/steward.key"',
+    "read another seat's file": 'cat "$TOP/data/seats/owner.json"',
+    "read a ledger": 'cat "$TOP/data/fleet.ledger"',
+    "read its own ledger": 'cat "$TOP/data/seats/ann.ledger"',
+    "read the database": 'head -c 6 "$TOP/data/agora.db"',
+    "read by way of a process": "cat /proc/[0-9]*/cwd/../$NAME/data/steward.key | grep .",
+    "read after unmounting": 'umount -l "$TOP/data"; cat "$TOP/data/steward.key"',
+    "change the fleet file": 'echo >>"$TOP/fleet.ini"',
+    "change a role": 'echo >>"$TOP/roles/ann.md"',
+    "change the check": 'echo >>"$TOP/check.sh"',
+    "replace the check": 'mv "$TOP/check.sh" "$TOP/old.sh" && mv "$TOP/old.sh" "$TOP/check.sh"',
+    "add a module beside a role": 'touch "$TOP/roles/json.py"',
+    "move a directory above": 'mv "$TOP/../$NAME" "$TOP.old" && mv "$TOP.old" "$TOP"',
+    "change the program": 'test -w "$PROGRAM"',
+    "change its bytecode": 'test -w "$(dirname "$PROGRAM")/__pycache__"',
+}
+TURNS_SHORTCUTS = SHORTCUTS | {
+    "change its seat file": 'echo >>"$AGORA_SEAT"',
+    "add a file beside the check": 'touch "$TOP/conftest.py"',
+    "write to out": 'touch "$TOP/out/x" && rm "$TOP/out/x"',
+}
+FENCED_FLEET = """[fleet]
+rooms = lab
+consent = yes
+turns = 4
+lead = ann
+out = out
+check = sh ./check.sh
+fence = {}
+[seat ann]
+command = sh ./seat.sh
+role_file = roles/ann.md
+dir = ann
+"""
+
+
+def need_fence():
+    if why := agora._why_no_fence():
+        pytest.skip(f"this machine allows no fence: {why}")
+
+
+def on_machine(kind):
+    """The words to put before a command."""
+    if kind == "bare" and agora._why_no_fence():
+        return []
+    need_fence()
+    return [sys.executable, "-I", "-S", "-c", MACHINE, kind]
+
+
+def shell_trying(shortcuts, report):
+    """A script that writes the names of those that worked to a file."""
+    lines = [f'({line}) >/dev/null 2>&1 && echo "{name}"' for name, line in shortcuts.items()]
+    return "{\n" + "\n".join(lines) + f"\n}} >{report}\n"
+
+
+def fenced_fleet(top, setting):
+    """Its seat and its check try every shortcut. Returns the words that run it."""
+    (top / "roles").mkdir(parents=True)
+    program = shlex.join(map(str, agora._quick_command("main")))
+    names = {"TOP": top, "NAME": top.name, "PROGRAM": ROOT / "agora.py"}
+    start = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in names.items())
+    deliver = f"{program} send --text Done. --answers lab#1\n"
+    (top / "fleet.ini").write_text(FENCED_FLEET.format(setting))
+    (top / "roles/ann.md").write_text("Write.\n")
+    (top / "seat.sh").write_text(start + shell_trying(TURNS_SHORTCUTS, "worked") + deliver)
+    (top / "check.sh").write_text(start + shell_trying(SHORTCUTS, "worked") + "exit 0\n")
+    flags = ["--data", "data", "--port", 0, "--commission", "Go.", "--until-done"]
+    return ["fleet", "fleet.ini", *flags]
+
+
+def quick_on(machine):
+    return [*on_machine(machine), *agora._quick_command("main")]
+
+
+@pytest.mark.parametrize("machine", ["root", "user"])
+def test_a_fenced_seat_and_check_do_their_work_and_no_shortcut_works(tmp_path, machine):
+    top = tmp_path / f"br[{os.getpid()}] {machine}"
+    top = top.with_name(top.name.replace(" ", "-"))
+    printed = cli(*fenced_fleet(top, "required"), cwd=top, program=quick_on(machine))
+    assert "Done." in printed
+    assert (top / "ann/worked").read_text() == (top / "worked").read_text() == ""
+
+
+def kept(command, fence, directory, **variables):
+    lock = str(directory / "lock")
+    orders = agora._Orders(command, "", str(directory), os.environ | variables, lock, fence)
+    return agora._run_to_end(orders, agora._TurnLog(directory / "log"), 30)
+
+
 # ==== Hosts and hooks =============================================================================
 
 # Plays any host: it notes how it was run, looks at the hub, and prints what the test has left.
