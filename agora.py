@@ -8669,12 +8669,15 @@ def _load_tls(cert: str | Path | None, key: str | Path | None) -> ssl.SSLContext
     return tls
 
 
+def _last_address(data: Path) -> _Json:
+    with suppress(OSError, SetupError):
+        return _parse_file(data / "hub.json", _read_small(data / "hub.json"))
+    return {}
+
+
 def _publish_address(data: Path, address: _Json) -> None:
     """Tells the steward's commands where the hub is, and moves seats that used its last address."""
-    record = data / "hub.json"
-    last: _Json = {}
-    with suppress(OSError, SetupError):
-        last = _parse_file(record, _read_small(record))
+    last = _last_address(data)
     if last == address:
         return
     for path in (data / "seats").glob("*.json"):
@@ -8683,7 +8686,7 @@ def _publish_address(data: Path, address: _Json) -> None:
             if seat.get("url") == last.get("url"):
                 rest = {name: value for name, value in seat.items() if name not in last}
                 _write_private(path, json.dumps(address | rest, indent=2).encode())
-    _write_private(record, _encode(address))
+    _write_private(data / "hub.json", _encode(address))
 
 
 def _default_discovery(data: Path) -> Path:
@@ -8720,6 +8723,14 @@ class _Site(NamedTuple):
             pages |= make_pages(discovery, limits)
         tls = _load_tls(self.tls_cert, self.tls_key) if self.tls_cert or self.tls_key else None
         return _Settings(limits, pages, tls)
+
+    def listen(self, port: int, hub: _Hub, settings: _Settings) -> _Listener:
+        """Port 0 is the last one if that is free, so that the owner's link outlasts a restart."""
+        if not port:
+            last = str(_last_address(self.data).get("url")).rpartition(":")[2]
+            with suppress(OSError, ValueError, OverflowError):
+                return _Listener((self.host, int(last)), hub, settings)
+        return _Listener((self.host, port), hub, settings)
 
     def put_in_force(self, listener: _Listener, settings: _Settings) -> None:
         listener.settings = settings
@@ -8765,7 +8776,7 @@ def serve(
         with _explained(f"cannot use {data}; give another directory with --data"):
             hub = resources.enter_context(closing(_Hub(data, settings.limits, clock)))
         with _explained(f"cannot listen on {host} port {port}; give another --host or --port"):
-            listener = resources.enter_context(_Listener((host, port), hub, settings))
+            listener = resources.enter_context(site.listen(port, hub, settings))
         site.put_in_force(listener, settings)
         hub.vault.load_settings = partial(site.reload, listener)
         for job in hub.run_sweeper, listener.serve_forever:

@@ -4726,6 +4726,15 @@ def test_a_file_of_5_gb_is_refused_at_a_stated_size(tmp_path):
     huge.unlink()
 
 
+def test_port_0_takes_the_last_port_if_it_is_free(tmp_path):
+    with agora.serve(tmp_path, port=0) as first:
+        fetch(first.port, "GET", "/healthz")
+    with agora.serve(tmp_path, port=0) as second:
+        assert second.port == first.port
+    with socket.create_server(("127.0.0.1", first.port)), agora.serve(tmp_path, port=0) as third:
+        assert third.port != first.port and fetch(third.port, "GET", "/healthz")[0] == 200
+
+
 def test_the_readmes_vendoring_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(

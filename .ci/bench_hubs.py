@@ -1,10 +1,8 @@
-"""How the benchmark starts and calls this hub, its last release, agorahub and the floor."""
+"""How the benchmark starts and calls this hub, its last release and agorahub."""
 
 import json
 import os
-import py_compile
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
@@ -68,7 +66,6 @@ class Hub:
                 self.close()
                 raise RuntimeError(f"{command} did not start")
             time.sleep(0.002)
-        self.start_seconds = time.perf_counter() - started
 
     def command(self) -> tuple[list[Any], dict[str, str]]:
         raise NotImplementedError
@@ -76,12 +73,6 @@ class Hub:
     def is_listening(self) -> bool:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
-
-    def proc(self, name: str) -> str:
-        return Path(f"/proc/{self.process.pid}/{name}").read_text()
-
-    def megabytes(self) -> float:
-        return int(self.proc("status").split("VmRSS:")[1].split()[0]) / 1024
 
     def close(self) -> None:
         self.process.kill()
@@ -101,7 +92,7 @@ class Agora(Hub):
         names = [*document["limits"], *document["collaboration"]["limits"]]
         lifted = [name for name in names if "_per_minute_" in name]
         lifted += ["events", "idempotency_records", "database_bytes"]
-        limits = dict.fromkeys(lifted, 10**10) | {"active_leases": 17, "sweep_seconds": 2}
+        limits = dict.fromkeys(lifted, 10**10) | {"active_leases": 17}
         (self.folder / "config.json").write_text(json.dumps({"limits": limits}))
         flags = ["--data", "data", "--config", "config.json", "--port", str(self.port)]
         return [sys.executable, program, *flags], {}
@@ -136,14 +127,6 @@ class Agora(Hub):
     def paths(self, line: Line) -> dict[str, str]:
         events, newest = self.API + "events", line.json(self.API + "wake")["next_cursor"]
         return {"empty": f"{events}?cursor={newest}", "page": events, "owed": self.API + "owed"}
-
-
-class Compiled(Agora):
-    """From cached bytecode, as when installed. A script's syntax tree stays in memory."""
-
-    def command(self) -> tuple[list[Any], dict[str, str]]:
-        py_compile.compile(shutil.copy(ROOT / "agora.py", self.folder))
-        return [sys.executable, "-m", "agora", *super().command()[0][2:]], {}
 
 
 class Released(Agora):
@@ -190,19 +173,3 @@ class Peer(Hub):
     def paths(self, line: Line) -> dict[str, str]:
         since, newest = "/channels/lab/messages?limit=50&since=", json.loads(self.send(line))["seq"]
         return {"empty": f"{since}{newest}", "page": f"{since}0", "owed": "/owed"}
-
-
-class Floor(Hub):
-    NAME = "floor"
-
-    def command(self) -> tuple[list[Any], dict[str, str]]:
-        return [sys.executable, ROOT / ".ci/bench_floor.py", str(self.port), "floor.db"], {}
-
-    def seat(self, name: str) -> Line:
-        return Line(self.port)
-
-    def send(self, line: Line) -> bytes:
-        return line.raw("/", {"text": TEXT})
-
-    def paths(self, line: Line) -> dict[str, str]:
-        return {"empty": "/999999999", "page": "/0"}

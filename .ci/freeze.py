@@ -205,7 +205,8 @@ def read_log(seat):
 
 
 def facts_of(hub):
-    rooms = [room["room_id"] for room in hub.steward.overview()["rooms"]]
+    boss = hub.seats["boss"]
+    rooms = [room["room_id"] for room in boss.rooms()["rooms"]]
     return {
         "now": hub.clock.now,
         "ids": hub.ids,
@@ -213,7 +214,7 @@ def facts_of(hub):
         "logs": {name: list(read_log(seat)) for name, seat in hub.seats.items()},
         "cursor": hub.seats["cat"].wake()["next_cursor"],
         "receipt": hub.seats["ann"].send(text="Once", idempotency_key="once"),
-        "rows": {room: hub.steward.rows(room_id=room)["rows"] for room in rooms},
+        "rows": {room: boss.rows(room_id=room)["rows"] for room in rooms},
     }
 
 
