@@ -8804,6 +8804,7 @@ import signal
 import stat
 import subprocess
 import tempfile
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import reduce
 from itertools import groupby, islice
@@ -8856,7 +8857,7 @@ def _read_prose(source: str | Path, most: int, limit: str) -> str:
 def _read_address(path: Path, *needed: str) -> _Json:
     """A seat file, or the hub's own record of where it listens."""
     with _explained(f"cannot read {path}; check --seat and --data, or ask the steward for it"):
-        address = _parse_file(path, path.read_bytes())
+        address = _parse_file(path, _read_small(path))
     for name in "url", *needed:
         if not isinstance(address.get(name), str):
             raise SetupError(f"{path} lacks the text {name}; use the file that `admit` wrote")
@@ -8981,10 +8982,7 @@ class _Line:
         return self._exchange("GET", path, None, "", _REPLY_SECONDS)
 
     def limits(self) -> _Limits:
-        """The hub's own limits. A newer hub may have some that this file does not know."""
-        discovery = self._as_object(self.public_page("/agora.json"))
-        stated = discovery.get("limits", {}) | discovery.get("collaboration", {}).get("limits", {})
-        return _Limits(**{name: stated[name] for name in _Limits._fields if name in stated})
+        return _read_limits(Path("the hub's agora.json"), self.public_page("/agora.json"))
 
     def _open(self, seconds: float) -> None:
         if self.connection.sock:
@@ -9034,26 +9032,31 @@ class _Line:
 
 
 # ==== What a seat remembers =======================================================================
-# A small SQLite file beside the seat file, shared by all of the seat's processes. Every table has
-# a bound, and the file shrinks as rows go. To remember one more thing, pick a new memo name.
+# A small SQLite file in the seat's home, shared by all of the seat's processes. Every table has a
+# bound, and the file shrinks as rows go. To remember one more thing, pick a new memo name. The seat
+# itself can write here, so nothing that bounds a seat is kept here.
 
 _STATE_WAIT_SECONDS = 30
 _MOST_UNSURE_SENDS = 64
-_MOST_SEEN_MARKS = 256
 _MOST_LONG_RESULTS = 8
 _MOST_COPIES = 1000
-_STATE_FORMAT = 1
 _STATE_SCHEMA = """
--- Named JSON values: the token, cursors, and what a driver keeps.
+BEGIN IMMEDIATE;
+-- Named JSON values, such as the token and cursors.
 CREATE TABLE IF NOT EXISTS memo (name TEXT PRIMARY KEY, value TEXT);
 -- Sends that may have arrived. fate is what resolve-send said, until a reply has told it.
--- busy_until is for clients of release 1.0.0 alone.
-CREATE TABLE IF NOT EXISTS outbox (message TEXT PRIMARY KEY, key TEXT, busy_until REAL, fate TEXT);
+CREATE TABLE IF NOT EXISTS outbox (message TEXT PRIMARY KEY, key TEXT, fate TEXT);
 -- Results too long for one call, which `more` reads on in.
 CREATE TABLE IF NOT EXISTS long_results (id INTEGER PRIMARY KEY, form TEXT, result TEXT);
 -- Local files that `pull` wrote or `push` sent, latest last.
 CREATE TABLE IF NOT EXISTS copies (local TEXT UNIQUE, room_id TEXT, path TEXT, version INT,
   sha256 TEXT);
+-- Release 1.0.0 had a table `seen` and no inbox, which so starts where its events left off.
+INSERT OR IGNORE INTO memo SELECT 'inbox', value FROM memo
+  WHERE name = 'events' AND 'seen' IN (SELECT name FROM sqlite_master);
+DROP TABLE IF EXISTS seen;
+COMMIT;
+PRAGMA auto_vacuum = FULL; VACUUM; PRAGMA user_version = 1
 """
 
 
@@ -9062,14 +9065,6 @@ class _Bookmark(NamedTuple):
 
     memos: _Json  # cursors and marks that move, by name
     told: list[str]  # the keys of outbox entries whose fate the reply tells
-
-
-class _LongResult(NamedTuple):
-    """A result that is handed out in parts."""
-
-    content: Any  # all that its reader is to be shown, as a JSON value
-    next_call: _Json | None  # what reads on after its last part
-    bookmark: _Bookmark  # to keep once its last part has been written out
 
 
 class _Copy(NamedTuple):
@@ -9082,47 +9077,39 @@ class _Copy(NamedTuple):
     sha256: str  # of its bytes then, to tell whether it has been changed since
 
 
-def _epoch_and_seq(mark: str) -> tuple[str, int]:
-    """Reads an event id, EPOCH-SEQ, or a cursor, EPOCH.SEQ. No cursor is the start of the log."""
-    found = re.match(r"(\w+)[-.]([0-9]+)", mark)
-    return (found[1], int(found[2])) if found else ("", 0)
+def _seat_home(seat_file: Path) -> Path:
+    """The one directory that a fenced seat has for itself."""
+    home = seat_file.with_suffix(".home")
+    home.mkdir(0o700, exist_ok=True)
+    return home
+
+
+def _file_at_home(seat_file: Path, name: str) -> Path:
+    """A driver opens these outside the fence, where a seat's link could lead anywhere."""
+    path = _seat_home(seat_file) / name
+    _create_private(path)
+    if not stat.S_ISREG(path.lstat().st_mode):
+        raise SetupError(f"{path} is not a plain file; delete it")
+    return path
 
 
 class _SeatState:
     def __init__(self, seat_file: Path) -> None:
-        path = seat_file.with_suffix(".state")
-        remedy = "make it and its directory writable; if it is damaged, delete it and read anew"
-        self.explained = partial(_explained, f"cannot keep the seat's state in {path}; {remedy}")
+        place = seat_file.with_suffix(".home")
+        remedy = "make it writable; if the file `state` there is damaged, delete that and read anew"
+        self.explained = partial(_explained, f"cannot keep the seat's state in {place}; {remedy}")
         with self.explained():
-            _create_private(path)
+            path = _file_at_home(seat_file, "state")
+            for ending in "-journal", "":  # until 2.0.0 the state lay beside the seat file
+                with suppress(FileNotFoundError):
+                    seat_file.with_suffix(f".state{ending}").replace(f"{path}{ending}")
             self.db = _connect_database(path, timeout=_STATE_WAIT_SECONDS)
-            if self._one("PRAGMA user_version") < _STATE_FORMAT:
-                self._upgrade()
+            if not self._one("PRAGMA user_version"):
+                self.db.executescript(_STATE_SCHEMA)
 
     def _run(self, sql: str, *values: object) -> list[Any]:
         with self.explained():
             return self.db.execute(sql, values).fetchall()
-
-    def _upgrade(self) -> None:
-        with self.transaction():
-            for statement in _STATE_SCHEMA.split(";"):
-                self._run(statement)
-            if self._one("SELECT 1 FROM sqlite_master WHERE name = 'seen'"):
-                self._take_over_from_first_release()
-        self.db.executescript(
-            f"PRAGMA auto_vacuum = FULL; VACUUM; PRAGMA user_version = {_STATE_FORMAT}"
-        )
-
-    def _take_over_from_first_release(self) -> None:
-        """It kept every event id that it had seen, where the last of each log says as much. It had
-        no inbox, which so starts where its events left off."""
-        seen: dict[str, int] = {}
-        for (event_id,) in self._run("SELECT event_id FROM seen"):
-            epoch, seq = _epoch_and_seq(event_id)
-            seen[epoch] = max(seq, seen.get(epoch, 0))
-        self.remember("seen", seen)
-        self.remember("inbox", self.recall("events"))
-        self._run("DROP TABLE seen")
 
     def close(self) -> None:
         self.db.close()
@@ -9137,12 +9124,17 @@ class _SeatState:
         rows = self._run(sql, *values)
         return rows[0][0] if rows else None
 
-    def _keep_latest(self, table: str, most: int) -> None:
+    def _add_latest(self, table: str, most: int, *row: object) -> int:
+        """Returns the row's number. The oldest rows make way."""
         latest = f"SELECT rowid FROM {table} ORDER BY rowid DESC LIMIT {most}"
-        self._run(f"DELETE FROM {table} WHERE rowid NOT IN ({latest})")
+        with self.transaction():
+            self._run(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", *row)
+            self._run(f"DELETE FROM {table} WHERE rowid NOT IN ({latest})")
+            return int(self._one(latest))
 
     def recall(self, name: str) -> Any:
-        return json.loads(self._one("SELECT value FROM memo WHERE name = ?", name) or "null")
+        with self.explained():
+            return json.loads(self._one("SELECT value FROM memo WHERE name = ?", name) or "null")
 
     def remember(self, name: str, value: object) -> None:
         if value != self.recall(name):
@@ -9155,16 +9147,15 @@ class _SeatState:
         for key in bookmark.told:
             self._run("DELETE FROM outbox WHERE key = ? AND fate NOT NULL", key)
 
-    def outbox_key(self, message: str) -> str | None:
-        key: str | None = self._one("SELECT key FROM outbox WHERE message = ?", message)
-        return key
-
-    def enter_outbox(self, message: str, key: str) -> None:
-        others = self._one("SELECT count(*) FROM outbox WHERE message != ?", message)
-        if others >= _MOST_UNSURE_SENDS:
+    def enter_outbox(self, message: str) -> tuple[str, bool]:
+        """The key to send it with, and whether it may have been sent with that key before."""
+        earlier_key = self._one("SELECT key FROM outbox WHERE message = ?", message)
+        if not earlier_key and self._one("SELECT count(*) FROM outbox") >= _MOST_UNSURE_SENDS:
             remedy = "call `owed` until its `outbox` has told their fates"
-            raise Refusal("busy", f"{others} earlier sends are unsettled; {remedy}")
-        self._run("REPLACE INTO outbox VALUES (?, ?, 0, NULL)", message, key)
+            raise Refusal("busy", f"{_MOST_UNSURE_SENDS} earlier sends are unsettled; {remedy}")
+        key = earlier_key or secrets.token_hex(16)
+        self._run("REPLACE INTO outbox (message, key) VALUES (?, ?)", message, key)
+        return key, bool(earlier_key)
 
     def leave_outbox(self, message: str) -> None:
         self._run("DELETE FROM outbox WHERE message = ?", message)
@@ -9181,27 +9172,19 @@ class _SeatState:
         rows = self._run("SELECT key, fate FROM outbox WHERE fate NOT NULL")
         return {key: json.loads(fate) for key, fate in rows}
 
-    def add_long_result(self, form: str, result: _LongResult) -> int:
-        with self.transaction():
-            self._run("INSERT INTO long_results VALUES (NULL, ?, ?)", form, json.dumps(result))
-            self._keep_latest("long_results", _MOST_LONG_RESULTS)
-            return int(self._one("SELECT max(id) FROM long_results"))
+    def add_long_result(self, form: str, result: object) -> int:
+        return self._add_latest("long_results", _MOST_LONG_RESULTS, None, form, json.dumps(result))
 
-    def long_result(self, form: str, number: int) -> _LongResult | None:
+    def long_result(self, form: str, number: int) -> Any:
         query = "SELECT result FROM long_results WHERE form = ? AND id = ?"
-        if not (stored := self._one(query, form, number)):
-            return None
-        content, next_call, bookmark = json.loads(stored)
-        return _LongResult(content, next_call, _Bookmark(*bookmark))
+        return json.loads(self._one(query, form, number) or "null")
 
     def copies(self) -> list[_Copy]:
         """Latest first."""
         return [_Copy(*row) for row in self._run("SELECT * FROM copies ORDER BY rowid DESC")]
 
     def add_copy(self, pulled: _Copy) -> None:
-        with self.transaction():
-            self._run("REPLACE INTO copies VALUES (?, ?, ?, ?, ?)", *pulled)
-            self._keep_latest("copies", _MOST_COPIES)
+        self._add_latest("copies", _MOST_COPIES, *pulled)
 
 
 # ==== The client ==================================================================================
@@ -9211,12 +9194,12 @@ class _SeatState:
 
 _RETRY_PAUSES: tuple[float, ...] = (0, 0.05, 0.3)
 _POLLS_WITH_A_PLACE = ("inbox", "events", "wake")  # each has a memo of its name: its cursor
-_READING_MEMOS = (*_POLLS_WITH_A_PLACE, "seen", "rewind")
+_READING_MEMOS = (*_POLLS_WITH_A_PLACE, "seen")
 _UNRESOLVABLE = ("invalid", "out_of_scope", "not_joined", "key_conflict")
 _SEND_UNKNOWN = "it may have been posted; send it again unchanged, or a later call will tell"
 _GAP = "The hub was restored or replaced, so later events may be gone. Starting over."
-_FIELDS_WITH_IDS = """reply_to thread_id before message_id message_ids waiting_for after data
-  ref commission answers declines withdraws consumes resolves vote vote_id""".split()
+_FIELDS_WITH_IDS = """reply_to thread_id before message_id message_ids after data ref
+  commission answers declines withdraws consumes resolves vote vote_id""".split()
 _NEWS_CHECKS_PER_MINUTE = 20  # so that the seat keeps most of its polls for reading
 _NEWS_SECONDS = 2
 _NEWS_ITEMS = 8
@@ -9267,33 +9250,30 @@ def _is_unsure(refusal: Refusal) -> bool:
     return isinstance(refusal, _NoReply) or refusal.code in ("busy", "internal")
 
 
+def _epoch_and_seq(mark: str) -> tuple[str, int]:
+    """Reads an event id, EPOCH-SEQ, or a cursor, EPOCH.SEQ. No cursor is the start of the log."""
+    found = re.match(r"(\w+)[-.]([0-9]+)", mark)
+    return (found[1], int(found[2])) if found else ("", 0)
+
+
 def _is_repeat(event: _Json, seen: dict[str, int]) -> bool:
-    """`seen` has the last event read in each room of each log; or, by epoch alone, in all."""
     epoch, seq = _epoch_and_seq(event["event_id"])
-    return seq <= max(seen.get(f"{epoch} {event['room_id']}", 0), seen.get(epoch, 0))
+    return seq <= seen.get(epoch, 0)
 
 
-def _seen_after(reply: _Json, seen: dict[str, int]) -> dict[str, int]:
-    marks = dict(seen)
-    for event in reply["events"]:
-        if event["room_id"] not in reply.get("unjoined", ()):  # the rest of those is still to come
-            epoch, seq = _epoch_and_seq(event["event_id"])
-            marks[f"{epoch} {event['room_id']}"] = seq
-    latest = sorted(marks, key=marks.__getitem__)[-_MOST_SEEN_MARKS:]
-    return {name: marks[name] for name in latest}
+def _id_of(reason: _Json) -> str:
+    """Of the ask, vote or message that a reason of `wake` is about."""
+    return str(reason.get("ask_id") or reason.get("vote_id") or reason.get("message_id") or "")
 
 
-def _id_of(row: _Json) -> str:
-    """Of the ask, vote or message that a reason, or a row of `owed`, is about."""
-    return str(row.get("ask_id") or row.get("vote_id") or row.get("message_id") or "")
-
-
-def _news_line(reasons: list[_Json], listed: Collection[str]) -> str:
+def _news_line(reasons: list[_Json], listed: Collection[object]) -> str:
     """Kinds and ids alone: a host hands this line to its model as trusted."""
-    shown = set(listed) - {""}
-    new = [each for each in reasons if shown.isdisjoint([_id_of(each), each.get("message_id")])]
-    named = (f"{each['kind']} {_id_of(each) or each.get('room_id') or ''}" for each in new)
-    items = list(dict.fromkeys(map(str.strip, named)))
+    named = [
+        f"{reason['kind']} {_id_of(reason) or reason.get('room_id') or ''}".strip()
+        for reason in reasons
+        if (reason.get("task_id") or _id_of(reason) or reason["kind"]) not in listed
+    ]
+    items = list(dict.fromkeys(named))
     if len(items) > _NEWS_ITEMS:
         items[_NEWS_ITEMS:] = ["and more"]
     return f"New for you in Agora: {', '.join(items)}. Call `inbox`." if items else ""
@@ -9360,7 +9340,7 @@ class _Session:
     def _alone(self, doing: str, seconds: float) -> "closing[sqlite3.Connection]":
         """Lets one of the seat's processes do this at a time."""
         busy = Refusal("busy", f"another process of this seat is {doing}; try again shortly")
-        return closing(_take_lock(self.path.with_suffix(f".{doing}"), busy, seconds))
+        return closing(_take_lock(_file_at_home(self.path, doing), busy, seconds))
 
     def _attempt(self, operation: str, fields: _Json, token: str) -> _Json:
         """Every write has a key, so a request that may have been lost is safe to repeat."""
@@ -9456,10 +9436,7 @@ class _Session:
             return self._send_through_outbox(message, fields)
 
     def _send_through_outbox(self, message: str, fields: _Json) -> _Json:
-        earlier_key = self.state.outbox_key(message)
-        key = earlier_key or secrets.token_hex(16)
-        self.state.enter_outbox(message, key)
-        self._in_doubt = bool(earlier_key)
+        key, self._in_doubt = self.state.enter_outbox(message)
         try:
             receipt = self.request("send", {"idempotency_key": key} | fields)
         except Refusal as refusal:
@@ -9500,25 +9477,11 @@ class _Session:
                 raise
         return self.request(operation, fields) | {"gap": _GAP}
 
-    def _read_events(self, fields: _Json) -> _Json:
-        """The cursor runs past a room that cannot be joined yet, as on a paused hub. `rewind` has
-        the cursor to go back to for each such room, and `seen` then drops what comes twice."""
-        if self.recall("rewind"):
-            self._rewind_for_joined_rooms()
-        start = self.recall("events") or ""
-        reply = self.poll("events", fields, start)
-        if passed := dict.fromkeys(reply.get("unjoined", ()), start):
-            self.remember("rewind", passed | (self.recall("rewind") or {}))
-        return reply
-
-    def _rewind_for_joined_rooms(self) -> None:
-        unjoined = self.request("events", {"limit": 1}).get("unjoined", ())
-        with self.state.transaction():
-            rewind = self.recall("rewind") or {}
-            cursors = [rewind[room] for room in rewind if room not in unjoined]
-            cursors.append(self.recall("events") or "")
-            self.remember("events", min(cursors, key=lambda cursor: _epoch_and_seq(cursor)[1]))
-            self.remember("rewind", {room: rewind[room] for room in rewind if room in unjoined})
+    def _seen(self) -> dict[str, int]:
+        """How far `events` has read under each epoch. A restore begins a new epoch and ends every
+        cursor, but the events that it brings back keep their ids."""
+        epoch, seq = _epoch_and_seq(self.recall("events") or "")
+        return (self.recall("seen") or {}) | {epoch: seq}
 
     # ---- A call, in three steps ----
 
@@ -9536,18 +9499,20 @@ class _Session:
 
     def _fetch_other(self, op: _Operation, fields: _Json) -> _Json:
         self._settle_outbox()
-        if op.writes:
+        if "idempotency_key" in op.fields:
             fields.setdefault("idempotency_key", secrets.token_hex(16))
         if not _keeps_place(op.name, fields):
             return self.request(op.name, fields)
-        if op.name == "events":
-            return self._read_events(fields)
-        return self.poll(op.name, fields, self.recall(op.name))
+        reply = self.poll(op.name, fields, self.recall(op.name))
+        if op.name == "events" and reply.get("unjoined"):  # its cursor would pass their events
+            cause = "a new room cannot be joined while the hub is paused or full"
+            raise Refusal("not_joined", f"{cause}; until then, read `inbox` or `history`")
+        return reply
 
     def as_unread(self, operation: str, fields: _Json, reply: _Json) -> _Json:
         """The reply, less the events that the seat has read, plus the fates that it has not."""
         if operation == "events" and _keeps_place(operation, fields):
-            seen = self.recall("seen") or {}
+            seen = self._seen()
             reply = reply | {"events": [e for e in reply["events"] if not _is_repeat(e, seen)]}
         return reply | _filled(outbox=list(self.state.untold_fates().values()))
 
@@ -9556,15 +9521,14 @@ class _Session:
         if _keeps_place(operation, fields) and reply["next_cursor"] != self.recall(operation):
             memos[operation] = reply["next_cursor"]
         if "events" in memos:
-            memos["seen"] = _seen_after(reply, self.recall("seen") or {})
+            memos["seen"] = self._seen()
         fates = self.state.untold_fates()
         return _Bookmark(memos, [key for key in fates if fates[key] in reply.get("outbox", ())])
 
     # ---- Turns and news ----
 
-    def begin_turn(self, reading_consumes: bool = False) -> None:
+    def begin_turn(self) -> None:
         self.end_turn(well=False)  # one that its driver did not live to end
-        self.remember("reading_consumes", reading_consumes)
         self.remember("turn", {name: self.recall(name) for name in _READING_MEMOS})
 
     def end_turn(self, well: bool) -> None:
@@ -9573,7 +9537,6 @@ class _Session:
             if not well:
                 self.state.keep(_Bookmark(self.recall("turn") or {}, []))
             self.remember("turn", None)
-            self.remember("reading_consumes", False)
 
     def _may_check_news(self) -> bool:
         now = time.time()
@@ -9590,22 +9553,14 @@ class _Session:
         current = [cursor for cursor in cursors if cursor.startswith(epoch)]
         return max(current, key=lambda cursor: _epoch_and_seq(cursor)[1])
 
-    def _spelled_out(self, reasons: list[_Json]) -> list[_Json]:
-        """A `wake` with no cursor says only that something is owed."""
-        if not any(reason["kind"] == "owed" for reason in reasons):
-            return reasons
-        owed = self.request("owed", {})
-        debts = [debt | {"kind": kind} for name, kind in _RUNG_AS.items() for debt in owed[name]]
-        return debts + [reason for reason in reasons if reason["kind"] != "owed"]
-
-    def peek_news(self, listed: Collection[str] = ()) -> tuple[str, _Json]:
+    def peek_news(self, listed: Collection[object] = ()) -> tuple[str, _Json]:
         """A line on what newly names the seat, and the memo that marks it as told. `listed` has the
         ids that the seat is being shown anyway."""
         with self.in_passing(_NEWS_SECONDS):
             if self._may_check_news():
                 reply = self.poll("wake", {}, self._news_cursor())
-                if reasons := self._spelled_out(reply["reasons"]):
-                    return _news_line(reasons, listed), {"news": reply["next_cursor"]}
+                if line := _news_line(reply["reasons"], listed):
+                    return line, {"news": reply["next_cursor"]}
                 self.remember("news", reply["next_cursor"])
         return "", {}
 
@@ -9618,9 +9573,9 @@ class _Session:
 
 
 class Client:
-    """A seat's way to the hub. Token, cursors and outbox are kept beside the seat file, shared
-    between processes. A Client serves one call at a time, and waits out a rate limit for up to
-    `patience` seconds."""
+    """A seat's way to the hub. Token, cursors and outbox are kept beside the seat file, in
+    NAME.home, and shared between processes. A Client serves one call at a time, and waits out a
+    rate limit for up to `patience` seconds."""
 
     def __init__(self, seat_file: str | Path, patience: float = 30) -> None:
         self._session = _Session(Path(seat_file), patience)
@@ -9642,12 +9597,13 @@ class Client:
 
 
 # ==== Text for people and models ==================================================================
-# A model pays for each byte that it reads, so _for_reader leaves out whatever it cannot act on, and
-# says each thing once. _render prints any reply as lines. There, what seats wrote never starts a
-# line and holds no terminal control, so it cannot pass for our own words.
+# The hub shapes each reply. Here it only loses its plumbing and what is empty, and its calls are
+# spelled as the reader makes them. _render prints any reply as lines. There, what seats wrote never
+# starts a line and holds no terminal control, so it cannot pass for our own words.
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _PROSE = "text diff detail note next_step result reason summary topic what purpose".split()
+_EMPTY: tuple[object, ...] = (None, "", [], {})
 _GIST_CHARACTERS = 80
 
 
@@ -9689,7 +9645,7 @@ def _fact(name: str, value: object) -> str | None:
 
 def _render(record: _Json, indent: str = "") -> Iterator[str]:
     """At the top, each fact has a line. Further in, a record's facts share one."""
-    members = {name: value for name, value in record.items() if value not in (None, "", [], {})}
+    members = {name: value for name, value in record.items() if value not in _EMPTY}
     facts = _filled(**{name: _fact(name, value) for name, value in members.items()})
     if not indent:
         yield from facts.values()
@@ -9803,41 +9759,20 @@ def _command_to_paste(call: _Json, extra_words: Sequence[str]) -> _Pasted:
     for name, value in _to_flat(call["fields"]).items():
         flag = "--" + name.replace("_", "-")
         text = _flag_value(value)
-        words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+        if call["operation"] == "limits":
+            words.append(f"{name}={text}")
+        else:
+            words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
     return _Pasted(f"{_program()} {_shell_line(words)}")
 
 
 # ---- What a reader is shown ----
 
-# Fields that no reader needs, and those that a seat at work can do without. `--json` has them.
-_PLUMBING = {"token", "payload_sha256", "event_id", "next_cursor", "has_more", "unjoined"}
-_DETAILS = _PLUMBING | set(
-    """at sha256 updated_at declared_at declared_by due_at expires_at closes_at waited_seconds
-    took_seconds held_by progress ttl_seconds due_seconds planner deputy done_by count presence
-    activity silent paused last_write_at powers_expire_at spent budget roll_call""".split()
-)
-_LEFT_OUT = {
-    "participants": _DETAILS,
-    "digest": _DETAILS | {"claims", "room_id", "waiting_for"},  # its board has the claims
-    **dict.fromkeys(["inbox", "owed"], _DETAILS | {"version", "waiting_for", "fellow_id"}),
-}
-# Of the reply to a write, all that the writer does not know already.
-_RECEIPTS = {
-    "take": "key name next_step paths track phase results verdicts waiting_for advice",
-    "claim": "key status owner after cancelled",
-    "phase": "key version current status next steward",
-    "fix": "key status",
-    "send": "message_id ask_ids ballots",
-    "vote-open": "vote_id voters",
-    **dict.fromkeys(["file-put", "file-edit"], "path version lines words"),
-}
-# Notices whose news `owed` has, as it is now.
-_SAID_BY_OWED = """claim_handed claim_open claim_halfway claim_unparked fix_to_merge work_offered
-  escalation sent_back""".split()
-_UNREAD = ("for_you", "recent")
-_OFFER_FIELDS = ("ask_id", "message_id", "name", "offered_to", "text")
+# What only a program needs. `--json` has it.
+_PLUMBING = "token event_id payload_sha256 sha256 next_cursor has_more unjoined".split()
+_PLUMBING_AND_TIMES = [*_PLUMBING, "at", "updated_at", "declared_at"]  # a model has no clock
 _AS_GIVEN = ("value", "counts")  # whose members seats have named
-_CALLS = ("settle", "context")
+_CALLS = ("settle", "send_back")
 _Speller = Callable[[_Json], object]  # spells a call, {operation, fields}, as its reader makes it
 
 
@@ -9850,175 +9785,33 @@ def _pruned(value: Any, dropped: Collection[str], spell: _Speller) -> Any:
     for name, member in _omitting(value, dropped).items():
         if name in _AS_GIVEN:
             kept[name] = member
-        elif name in _CALLS:
+        elif name in _CALLS and member:
             kept[name] = spell(member)
-        elif member := _pruned(member, dropped, spell):
+        elif (member := _pruned(member, dropped, spell)) not in _EMPTY:
             kept[name] = member
-    if "message_id" in kept or "settle" in kept:  # which name the room
-        kept.pop("room_id", None)
-    if kept.get("kind") == "message":
-        del kept["kind"]
-    if "status" in kept:  # which says it in the kind's own words
-        kept.pop("state", None)
+    if kept.get("kind") == "message":  # its id says as much, and names the room
+        return _omitting(kept, ["kind", "room_id"])
     return kept
 
 
-def _is_anothers(row: _Json, seat: str) -> bool:
-    return row.get("offered_to") not in (None, seat)
-
-
-def _row_to_read(name: str, row: _Json) -> _Json | None:
-    """Of the list of `owed` that has this name. None for one that asks nothing of its reader."""
-    if row.get("why") == _NOTHING_OPEN or row.get("state") == "settled":
-        return None
-    if name == "ready":  # `take` gives the whole task
-        return _picked(row, "name settle")
-    if name == "waiting_on":
-        advice = row["overdue"] and "overdue: ask another seat, decide, or send with withdraws"
-        return {"ask_id": row.get("ask_id", row["message_id"]), "to": row["to"], "advice": advice}
-    if name == "to_consume" and "settle" in row:
-        return row | {"advice": "settle it only along with a message that you send anyway"}
-    if name == "deputy_for":
-        return row | {"advice": "nothing to do, unless its holder falls silent and you inherit it"}
-    if name == "commissions" and row["state"] != "held":
-        return row | {"text": _gist(row["text"]), "not_urgent": True}
-    return _omitting(row, ["offered_to"])
-
-
-def _owed_to_read(owed: _Json) -> _Json:
-    """Work that another seat was asked to take is no debt, and what can wait comes last."""
-    seat = owed.get("fellow_id", "")
-    lists: dict[str, list[_Json]] = defaultdict(list)
-    for name in _OWED_LISTS:
-        for row in owed.get(name, ()):
-            if not _is_anothers(row, seat):
-                lists[name] += filter(None, [_row_to_read(name, row)])
-            elif name != "ready":
-                lists["leave_to_others"].append({each: row.get(each) for each in _OFFER_FIELDS})
-    del lists["ready"][1:]
-    order = sorted(lists, key=lambda name: all(row.get("not_urgent") for row in lists[name]))
-    is_due = any("settle" in row for rows in lists.values() for row in rows)
-    advice = owed.get("advice") or (None if is_due else _NOTHING_OWED)
-    return {name: lists[name] for name in order} | _omitting(owed, _OWED_LISTS) | {"advice": advice}
-
-
-def _event_to_read(event: _Json, rows: list[_Json]) -> _Json | None:
-    """None if it has no news, or if a row of `owed` is about it. That row then gets the rest."""
-    if event["kind"] == "notice":
-        reasons = [item["reason"] for item in event.get("items", [event])]
-        return None if set(reasons) <= {*_SAID_BY_OWED} else _omitting(event, ["items", "for"])
-    if event["kind"] != "message":
-        return _omitting(event, ["bytes", "updated_by"])
-    if not _words_of(event) and "declines" not in event["data"]:
-        return None
-    data = _omitting(event["data"], ["poll", "result", "consumes", "lead"])  # the text has a vote's
-    for row in rows:
-        if event["message_id"] in (row.get("message_id"), row.get("vote_id")) and "text" in row:
-            row |= _omitting(data, ["asks", "private"]) | {"source_refs": event["source_refs"]}
-            if row["text"] != event["text"]:
-                row["message" if "ask_id" in row else "text"] = event["text"]
-            return None
-    return event | {"data": data}
-
-
-def _inbox_to_read(inbox: _Json) -> _Json:
-    """Each thing once. Talk between other seats is cut short, since `history` has it."""
-    owed = _owed_to_read(_omitting(inbox["owed"], ["mentions"]))  # which are among its messages
-    rows = [row for name in (*_OWED_LISTS, "leave_to_others") for row in owed.get(name, ())]
-    for_you, recent = ([_event_to_read(each, rows) for each in inbox[name]] for name in _UNREAD)
-    for event in filter(None, recent):
-        if event["data"].keys() & {"asks", "answers", "declines"}:
-            event |= {"text": _gist(_words_of(event)), "data": None}
-    if any(for_you):  # advice to end the turn must not stand above what is still to be read
-        del owed["advice"]
-    unread = {"for_you": list(filter(None, for_you)), "recent": list(filter(None, recent))}
-    return inbox | {"owed": owed} | unread
-
-
-def _for_reader(operation: str, reply: _Json, spell: _Speller) -> _Json:
-    if operation in _RECEIPTS:
-        whole = _omitting(reply.get("value", {}), ["waiting_for"]) | reply
-        names = [*_RECEIPTS[operation].split(), "advisories", "outbox"]
-        reply = {name: whole.get(name) for name in names}
-        reply["waiting_for"] = whole.get("waiting_for", [])[:3]
-    elif operation == "plan":
-        tasks = defaultdict(list)
-        for task in reply["tasks"]:
-            tasks[task.get("change", "planned")].append(task["name"])
-        reply = reply | {"tasks": tasks}
-    elif operation == "inbox":
-        reply = _inbox_to_read(reply)
-    elif operation == "owed":
-        reply = _owed_to_read(reply)
-    dropped = _LEFT_OUT.get(operation, _PLUMBING)
-    # At the top, false and zero are answers.
-    answers = {name: value for name, value in reply.items() if value in (0, False)}
-    return _omitting(answers, {*dropped, "omitted"}) | dict(_pruned(reply, dropped, spell))
-
-
 def _reply_lines(op: _Operation, reply: _Json, paste: _Speller) -> list[str]:
-    lines = list(_render(_for_reader(op.name, reply, paste)))
+    dropped = _PLUMBING if op.caller == "steward" else _PLUMBING_AND_TIMES
+    lines = list(_render(_pruned(reply, dropped, paste)))
     return lines or ["Done." if op.method == "POST" else "Nothing to show."]
-
-
-# ---- For the steward ----
 
 
 def _counted(number: float, unit: str) -> str:
     return f"{number:,.0f} {unit.removesuffix('s') if number == 1 else unit}"
 
 
-def _spending(amounts: _Json | None) -> str:
-    """Turns, tokens and cents, as far as they are known."""
-    known = {unit: number for unit, number in (amounts or {}).items() if number is not None}
-    parts = [_counted(known[unit], unit) for unit in ("turns", "tokens") if unit in known]
-    if "cents" in known:
-        parts.append(f"${known['cents'] / 100:,.2f}")
-    return ", ".join(parts)
-
-
-def _render_overview(overview: _Json, paste: _Speller) -> Iterator[str]:
-    yield "Needs you:" if overview["attention"] else "Nothing needs you."
-    for need in overview["attention"]:
-        kind = need["kind"].replace("_", " ")
-        if number := need.get("report_id") or need.get("proposal_id"):
-            kind += f" {number}"
-        waited = f" ({_span(need['seconds'])})" if need.get("seconds") else ""
-        yield f"  {kind}{waited}: {_safe(need['text'])}"
-        yield from _quoted(need["detail"] or "", "  ")
-        if need.get("next_at"):
-            yield f"    at {need['next_at']} {need['next']}"
-        if "settle" in need:
-            yield f"    settle: {paste(need['settle'] | {'seat': need.get('fellow_id')})}"
-    for record in overview, *overview["seats"], *overview.get("commissions", ()):
-        record |= {
-            name: _spending(record.get(name)) for name in ("spent", "budget", "fleet_budget")
-        }
-    overview["rooms"] = [_omitting(room, ["phases", "board_counts"]) for room in overview["rooms"]]
-    dropped = _DETAILS - {"spent", "budget"} | {"attention", "capacity", "hub", "now", "powers"}
-    yield from _render(_pruned(overview, dropped, paste))
-
-
-def _render_limits(reply: _Json) -> Iterator[str]:
-    """Caps that are in use come first."""
-    yield f"{'limit':36}{'value':>15}{'used':>15}{'days left':>11}"
-    for limit in sorted(reply["limits"], key=lambda limit: limit["used"] is None):
-        used = "" if limit["used"] is None else f"{limit['used']:,}"
-        days = "" if limit["days_left"] is None else f"{limit['days_left']:,.1f}"
-        yield f"{limit['name']:36}{limit['value']:>15,}{used:>15}{days:>11}".rstrip()
-    yield f"Read from {_safe(reply['config'])}. Days are at the last day's pace."
-
-
 # ==== Results that fit ============================================================================
 # A host cuts a long tool result without a word, so nothing that we hand to a model is longer than
-# _RESULT_BYTES, and what is cut comes with the call that continues it. A page of events or of a
-# file is shortened, and the same operation goes on from there. Anything else is set aside whole,
-# and `more` hands it out in parts. A result's bookmark covers only what the result holds.
+# _RESULT_BYTES. A longer result is set aside whole, and `more` hands it out in parts, cut between
+# items or lines. It counts as read only with its last part.
 
 _RESULT_BYTES = 30_000
 _PIECE_BYTES = 20_000  # an item up to this size is never cut
 _PIECE_CHARACTERS = 3000  # of a longer line; at six bytes of JSON each, they still make a piece
-_Fits = Callable[[_Json], bool]
 _Piece = tuple[tuple[str | int, ...], Any]  # the keys and indexes that lead to a value, and it
 
 
@@ -10027,7 +9820,7 @@ class _Form(Protocol):
 
     name: str
 
-    def content(self, operation: str, reply: _Json) -> Any:
+    def content(self, op: _Operation, reply: _Json) -> Any:
         """What the reader is shown of a reply, as a JSON value."""
 
     def text(self, content: Any, next_call: _Json | None, news: str) -> str:
@@ -10036,127 +9829,21 @@ class _Form(Protocol):
 
 class _Result(NamedTuple):
     text: str
-    bookmark: _Bookmark  # to keep once the text has been written out
+    bookmark: _Bookmark | None = None  # to keep once the text has been written out
 
 
-def _utf8_size(text: str) -> int:
-    """Escaped as a JSON string, since a host may cut a result by that length."""
-    return len(_compact(text).encode(errors="backslashreplace"))
-
-
-def _most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
-    """The greatest count from 1 to `total` that fits, or 0."""
-    return bisect.bisect_left(range(1, total + 1), True, key=lambda count: not fits(count))
-
-
-# ---- Shortening a page ----
-
-
-def _up_to(reply: _Json, name: str, count: int) -> _Json:
-    """The first events of a list, with a cursor just past the last of them."""
-    events = reply[name][:count]
-    epoch = _epoch_and_seq(reply["next_cursor"])[0]  # a restored event keeps its old id
-    seq = _epoch_and_seq(events[-1]["event_id"])[1]
-    return reply | {name: events, "has_more": True, "next_cursor": f"{epoch}.{seq}"}
-
-
-def _last_events(reply: _Json, count: int) -> _Json:
-    events = reply["events"][-count:]
-    return reply | {"events": events, "earlier": events[0]["message_id"]}
-
-
-def _longest(shortened: Callable[[int], _Json], total: int, fits: _Fits) -> _Json:
-    """Keeps one item even if it does not fit, so that reading always moves on."""
-    return shortened(_most_that_fit(total - 1, lambda count: fits(shortened(count))) or 1)
-
-
-def _shorter_events(fields: _Json, reply: _Json, fits: _Fits) -> _Json:
-    if len(reply["events"]) < 2:
-        return reply
-    if "earlier" in reply:  # the page was read backwards
-        return _longest(partial(_last_events, reply), len(reply["events"]), fits)
-    return _longest(partial(_up_to, reply, "events"), len(reply["events"]), fits)
-
-
-def _shorter_file(fields: _Json, reply: _Json, fits: _Fits) -> _Json:
-    lines = _lines(reply.get("text", ""))
-    if len(lines) < 2:
-        return reply
-
-    def first_lines(count: int) -> _Json:
-        next_line = fields.get("from_line", 1) + count
-        return reply | {"text": "".join(lines[:count]), "next_line": next_line}
-
-    return _longest(first_lines, len(lines), fits)
-
-
-def _first_debts(owed: _Json, count: int) -> _Json:
-    shorter = dict(owed)
-    for name in _OWED_LISTS:
-        shorter[name] = owed.get(name, [])[:count]
-        count -= len(shorter[name])
-    return shorter | {"cut": "These are the first rows only. `owed` has them all."}
-
-
-def _last_recent(inbox: _Json, count: int) -> _Json:
-    dropped = len(inbox["recent"]) - count
-    return inbox | {"recent": inbox["recent"][dropped:], "omitted": inbox["omitted"] + dropped}
-
-
-def _shorter_inbox(fields: _Json, inbox: _Json, fits: _Fits) -> _Json:
-    """Gives up rows of `owed` beyond a third of the space, then `recent`, and `for_you` last."""
-    owed = inbox["owed"]
-
-    def is_brief(debts: _Json) -> bool:
-        return _utf8_size(_compact(debts)) <= _RESULT_BYTES // 3
-
-    if not is_brief(owed):
-        rows = sum(len(value) for value in owed.values() if isinstance(value, list))
-        count = _most_that_fit(rows, lambda count: is_brief(_first_debts(owed, count)))
-        inbox = inbox | {"owed": _first_debts(owed, count)}
-    count = _most_that_fit(len(inbox["recent"]), lambda count: fits(_last_recent(inbox, count)))
-    inbox = _last_recent(inbox, count)
-    if fits(inbox) or len(inbox["for_you"]) < 2:
-        return inbox
-    return _longest(partial(_up_to, inbox, "for_you"), len(inbox["for_you"]), fits)
-
-
-_SHORTENERS: dict[str, Callable[[_Json, _Json, _Fits], _Json]] = {
-    "inbox": _shorter_inbox,
-    "events": _shorter_events,
-    "history": _shorter_events,
-    "search": _shorter_events,
-    "file": _shorter_file,
-}
-
-
-def _next_call(operation: str, fields: _Json, reply: _Json) -> _Json | None:
-    """The call that reads on after a page, whether the hub ended it or we did."""
-    if reply.get("has_more"):
-        place = {} if _keeps_place(operation, fields) else {"cursor": reply["next_cursor"]}
-    elif reply.get("earlier"):
-        place = {"before": reply["earlier"]}
-    elif reply.get("more_after"):
-        place = {"after": reply["more_after"]}
-    elif reply.get("next_line"):
-        place = {"version": reply["version"], "from_line": reply["next_line"]}
-    else:
-        return None
-    given = {name: value for name, value in fields.items() if value is not None}
-    return {"operation": operation, "fields": _omitting(given, ["wait"]) | place}
-
-
-# ---- Handing out a long result in parts ----
+def _fits(value: object, most: int) -> bool:
+    """As JSON, since a host may cut a result by its escaped length."""
+    return len(_compact(value).encode(errors="backslashreplace")) <= most
 
 
 def _pieces(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[_Piece]:
     """A JSON value, taken apart between items and lines only as far as its size demands."""
-    if _utf8_size(_compact(value)) <= _PIECE_BYTES:
+    if _fits(value, _PIECE_BYTES):
         yield path, value
     elif isinstance(value, str):
-        for line in _lines(value):
-            for start in range(0, len(line), _PIECE_CHARACTERS):
-                yield path, line[start : start + _PIECE_CHARACTERS]
+        for line in re.findall(f"(?s)[^\n]{{,{_PIECE_CHARACTERS - 1}}}.", value):
+            yield path, line
     else:
         members = value.items() if isinstance(value, dict) else enumerate(value)
         for step, member in members:
@@ -10174,64 +9861,70 @@ def _joined(pieces: list[_Piece], depth: int = 0) -> Any:
 
 
 def _part_of_long_result(client: _Session, form: _Form, part: object) -> _Result:
-    """`part` is RESULT.PIECE: which result, and where to go on. The last part has the bookmark."""
+    """`part` is RESULT.PIECE: which result, and where to go on."""
     gone = Refusal("unknown_ref", "part: no such part is kept; make the first call again")
     if not re.fullmatch(r"[0-9]{1,15}\.[0-9]{1,15}", str(part)):
         raise gone
     number, start = map(int, str(part).split("."))
-    whole = client.state.long_result(form.name, number)
-    pieces = list(_pieces(whole.content))[start:] if whole else []
-    if not (whole and pieces):
+    if not (stored := client.state.long_result(form.name, number)):
+        raise gone
+    whole, next_call, bookmark = stored
+    if not (pieces := list(_pieces(whole))[start:]):
         raise gone
 
     def first_pieces(count: int) -> _Result:
         content = _joined(pieces[:count])
         if count == len(pieces):
-            return _Result(form.text(content, whole.next_call, ""), whole.bookmark)
+            return _Result(form.text(content, next_call, ""), _Bookmark(*bookmark))
         read_on = {"operation": "more", "fields": {"part": f"{number}.{start + count}"}}
-        return _Result(form.text(content, read_on, ""), _Bookmark({}, []))
+        return _Result(form.text(content, read_on, ""))
 
-    def fits(count: int) -> bool:
-        return _utf8_size(first_pieces(count).text) <= _RESULT_BYTES
+    def is_too_long(count: int) -> bool:
+        return not _fits(first_pieces(count).text, _RESULT_BYTES)
 
-    return first_pieces(_most_that_fit(len(pieces), fits) or 1)
+    most_that_fit = bisect.bisect_left(range(1, len(pieces) + 1), True, key=is_too_long)
+    return first_pieces(most_that_fit or 1)
+
+
+def _next_page(operation: str, fields: _Json, reply: _Json) -> _Json | None:
+    """The call that reads on where the hub ended a page."""
+    if reply.get("has_more"):
+        place = {} if _keeps_place(operation, fields) else {"cursor": reply["next_cursor"]}
+    elif reply.get("earlier"):
+        place = {"before": reply["earlier"]}
+    elif reply.get("more_after"):
+        place = {"after": reply["more_after"]}
+    else:
+        return None
+    return {"operation": operation, "fields": _omitting(fields, ["wait"]) | place}
 
 
 def _news_after(client: _Session, operation: str, reply: _Json) -> tuple[str, _Json]:
     """A poll is the news itself, and `owed` need not be followed by what it lists."""
     if operation in (*_POLLS_WITH_A_PLACE, "disconnect"):
         return "", {}
-    lists = _OWED_LISTS if operation == "owed" else ()
-    return client.peek_news([_id_of(row) for name in lists for row in reply.get(name, ())])
+    if operation != "owed":
+        return client.peek_news()
+    rows = [row for name in _OWED_LISTS for row in reply[name]]
+    return client.peek_news(["owed", *(row.get("task_id") or row.get("id") for row in rows)])
 
 
 def _bounded_result(client: _Session, form: _Form, operation: str, fields: _Json) -> _Result:
     """Makes a call for a model. Nothing counts as read until the caller keeps the bookmark."""
     reply = client.as_unread(operation, fields, client.fetch(operation, fields))
-    if operation in ("inbox", "owed") and client.recall("reading_consumes"):
-        for answer in reply.get("owed", reply)["to_consume"]:
-            del answer["settle"]  # its driver consumes it, when the turn has ended well
-    news, news_memos = _news_after(client, operation, reply)
-
-    def text_of(page: _Json) -> str:
-        return form.text(form.content(operation, page), _next_call(operation, fields, page), news)
-
-    def fits(page: _Json) -> bool:
-        return _utf8_size(text_of(page)) <= _RESULT_BYTES
-
-    if not fits(reply) and operation in _SHORTENERS:
-        reply = _SHORTENERS[operation](fields, reply, fits)
     bookmark = client.bookmark(operation, fields, reply)
-    if fits(reply):
-        return _Result(text_of(reply), _Bookmark(bookmark.memos | news_memos, bookmark.told))
-    next_call = _next_call(operation, fields, reply)
-    whole = _LongResult(form.content(operation, reply), next_call, bookmark)
-    number = client.state.add_long_result(form.name, whole)
+    content = form.content(_seat_operation(operation), reply)
+    next_call = _next_page(operation, fields, reply)
+    news, news_memos = _news_after(client, operation, reply)
+    text = form.text(content, next_call, news)
+    if _fits(text, _RESULT_BYTES):
+        return _Result(text, _Bookmark(bookmark.memos | news_memos, bookmark.told))
+    number = client.state.add_long_result(form.name, [content, next_call, bookmark])
     return _part_of_long_result(client, form, f"{number}.0")
 
 
-def _keep_bookmark(seat_file: Path, bookmark: _Bookmark) -> None:
-    if bookmark.memos or bookmark.told:
+def _keep_bookmark(seat_file: Path, bookmark: _Bookmark | None) -> None:
+    if bookmark and any(bookmark):
         with closing(_SeatState(seat_file)) as state, state.transaction():
             state.keep(bookmark)
 
@@ -10264,9 +9957,9 @@ _UNSUPPORTED_REVISION = -32022
 _FIRST_TOOLS = ("inbox", "owed", "send")
 _CORE_TOOLS = """inbox owed send history digest participants plan take claim phase vote-open ballot
   file file-put file-edit fix guide more""".split()
-_RARE_FIELDS = """source_refs thread_id resolves track vote fyi lead waiting_for priority commission
-  limit recent_limit from_line to_line due_seconds""".split()  # which the core tools do not list
-_BRIDGE_FIELDS = ("cursor", "idempotency_key", "activity", "data", "tail")  # not for the model
+_RARE_FIELDS = """source_refs thread_id resolves track vote fyi lead priority commission limit
+  recent_limit from_line to_line due_seconds""".split()  # which the core tools do not list
+_BRIDGE_FIELDS = ("cursor", "idempotency_key", "data", "tail")  # not for the model
 _DESTRUCTIVE_TOOLS = ("room-close", "remove")  # which no seat can undo
 _SELF_EXPLAINING_FIELDS = ("room_id", "fellow_id", "path", "limit")
 
@@ -10307,13 +10000,15 @@ def _tool_list(core_only: bool) -> list[_Json]:
     return [tool for tool in tools if tool["name"] in _CORE_TOOLS or not core_only]
 
 
+def _as_tool_call(call: _Json) -> _Json:
+    return call | {"fields": _to_flat(call["fields"])}
+
+
 class _JsonForm:
     name = "json"
 
-    def content(self, operation: str, reply: _Json) -> _Json:
-        return _for_reader(
-            operation, reply, lambda call: call | {"fields": _to_flat(call["fields"])}
-        )
+    def content(self, op: _Operation, reply: _Json) -> Any:
+        return _pruned(reply, _PLUMBING_AND_TIMES, _as_tool_call)
 
     def text(self, content: _Json, next_call: _Json | None, news: str) -> str:
         rest = _filled(news=news, **{"continue": next_call})
@@ -10322,7 +10017,7 @@ class _JsonForm:
 
 def _use_tool(client: _Session, name: str, arguments: _Json) -> _Result:
     if name == "guide":
-        return _Result(client.guide(), _Bookmark({}, []))
+        return _Result(client.guide())
     if name == "more":
         return _part_of_long_result(client, _JsonForm(), arguments.get("part"))
     fields = _from_flat(_seat_operation(name), arguments)
@@ -10332,7 +10027,7 @@ def _use_tool(client: _Session, name: str, arguments: _Json) -> _Result:
 
 
 def _tool_refusal(code: str, message: str, details: _Json) -> _Json:
-    if _utf8_size(_compact(details)) > _PIECE_BYTES:
+    if not _fits(details, _PIECE_BYTES):
         details = {}
     text = _JsonForm().text({"error": {"code": code, "message": message} | details}, None, "")
     return {"content": [{"type": "text", "text": text}], "isError": True}
@@ -10460,8 +10155,8 @@ class _Bridge:
             wanted = [call for call in calls if call.response and not call.cancelled.is_set()]
             responses = [call.response for call in wanted]
             if responses and self._write(responses if is_batch else responses[0]):
-                for bookmark in filter(None, (call.bookmark for call in wanted)):
-                    _keep_bookmark(self.seat_file, bookmark)
+                for call in wanted:
+                    _keep_bookmark(self.seat_file, call.bookmark)
 
     def _write(self, message: object) -> bool:
         try:
@@ -14080,7 +13775,7 @@ class _Fleet:
 # ==== The command line ============================================================================
 # Every operation is a command, with flags from its declaration. Any other command is a row of
 # `_COMMANDS`: a line of help, its flags, and a function that yields the lines to print. A refusal
-# is one line on standard error, and a status other than 0.
+# goes to standard error, with a status other than 0.
 
 _Flags = dict[str, _Json]  # by flag, the arguments of argparse's add_argument
 _Command = tuple[str, _Flags, Callable[[argparse.Namespace], Iterable[str]]]
@@ -14109,7 +13804,9 @@ _SEAT_FLAG: _Flags = {
 def _seat_file(options: argparse.Namespace) -> Path:
     seat = options.seat
     if not seat:
-        raise SetupError("name your seat with --seat, or set AGORA_SEAT")
+        raise SetupError(
+            "name your seat with --seat (a fleet's owner is `owner`), or set AGORA_SEAT"
+        )
     if not re.fullmatch(r"@?[\w-]+", seat):
         return Path(os.path.expanduser(seat))
     seats = Path(options.data, "seats")
@@ -14299,50 +13996,6 @@ def _run_hook(options: argparse.Namespace) -> Iterator[str]:
             yield json.dumps(answer)
 
 
-_HOST_FLAG = {"choices": list(_HOSTS), "help": "The program that runs the model."}
-_TOOLS_FLAG = {"choices": ["all", "core"], "help": "core lists only what most seats need."}
-_ATTACH_FLAGS: _Flags = _SEAT_FLAG | {
-    "--host": _HOST_FLAG | {"required": True},
-    "arguments": {"nargs": "*", "metavar": "-- ARGUMENT", "help": "More for the host."},
-}
-_DRIVE_FLAGS: _Flags = _SEAT_FLAG | {
-    "--host": _HOST_FLAG,
-    "--role": {"default": "", "help": "What this seat is for; it goes into each prompt."},
-    "--turns": {"help": "Stop the seat when its ledger holds so many turns."},
-    "--tokens": {"help": "Or so many tokens."},
-    "--dollars": {"help": "Or so many dollars."},
-    "--notify": {"help": "A command that is told, in JSON, when the seat fails or stops."},
-    "--once": _SWITCH | {"help": "Make one pass, then exit."},
-    "--turns-per-hour": {"type": int, "default": _TURNS_PER_HOUR, "help": "By default 60."},
-    "--turn-seconds": {"type": int, "default": _TURN_SECONDS, "help": "By default 900."},
-    "--idle-seconds": {"type": int, "default": _IDLE_SECONDS, "help": "By default 600."},
-    "--tools": _TOOLS_FLAG,
-    "program": {
-        "nargs": "*",
-        "metavar": "-- COMMAND",
-        "help": "With --host, more arguments for it. With neither, the prompt is printed.",
-    },
-}
-_FLEET_FLAGS: _Flags = {
-    "file": {
-        "type": Path,
-        "help": "The fleet file: a [fleet] section, and a [seat NAME] for each.",
-    },
-    "--commission": {"metavar": "TEXT", "help": "The work to give the seats. It is posted once."},
-    "--commission-file": {"metavar": "FILE", "help": "The same, from a file."},
-    "--until-done": _SWITCH | {"help": "Exit 0 once it is accepted, or 3 if it needs a person."},
-    "--check": _SWITCH | {"help": "Only check the file, and print each seat's command."},
-    "--out": {"metavar": "DIR", "help": "Gets the room's shared files at each delivery."},
-    "--port": {"type": int, "help": "For a hub that it starts; by default 8470."},
-}
-_FLEET_COMMANDS: dict[str, _Command] = {
-    "fleet": ("Run a hub and all the seats of a file, on a budget.", _FLEET_FLAGS, _run_fleet),
-    "drive": ("Give one seat a turn whenever it has a reason to act.", _DRIVE_FLAGS, _run_driver),
-    "attach": (f"Open a host ({', '.join(_HOSTS)}) in a seat.", _ATTACH_FLAGS, _run_attached),
-    "hook": ("For a host's hooks: tell a busy seat what is new.", _SEAT_FLAG, _run_hook),
-}
-
-
 # ---- From flags to fields ----
 
 _NOT_FLAGS = ("lease_id", "renewal_secret", "data")
@@ -14424,15 +14077,9 @@ def _fields_from_flags(
 
 # ---- A seat's operations ----
 
-_LONGEST_LINE = 3000  # characters; so that any line is one piece of a long result
+_LONG_LINE = re.compile(r".{2900}(?=.)")  # is wrapped, so that no part of a result begins amid one
 _PIPE_DRAIN_SECONDS = 2
 _PIPE_GRACE_MILLISECONDS = 150
-
-
-def _wrapped(line: str) -> Iterator[str]:
-    yield line[:_LONGEST_LINE]
-    for start in range(_LONGEST_LINE, len(line), _LONGEST_LINE):
-        yield "  + " + line[start : start + _LONGEST_LINE]
 
 
 class _ShellForm:
@@ -14447,17 +14094,14 @@ class _ShellForm:
     def paste(self, call: _Json) -> str:
         return _command_to_paste(call, self.seat_words)
 
-    def content(self, operation: str, reply: _Json) -> list[str]:
-        lines = _reply_lines(_seat_operation(operation), reply, self.paste)
-        return [part for line in lines for part in _wrapped(line)]
+    def content(self, op: _Operation, reply: _Json) -> str:
+        lines = _reply_lines(op, reply, self.paste)
+        return _LONG_LINE.sub(r"\g<0>\n  + ", "\n".join(lines) + "\n")
 
-    def text(self, content: list[str], next_call: _Json | None, news: str) -> str:
-        lines = list(content)
+    def text(self, content: str, next_call: _Json | None, news: str) -> str:
         if next_call:
-            lines.append(f"continue: {self.paste(next_call)}")
-        if news:
-            lines.append(news)
-        return "\n".join(lines) + "\n"
+            content += f"continue: {self.paste(next_call)}\n"
+        return f"{content}{news}\n" if news else content
 
 
 def _reader_left_early(is_one_line: bool) -> bool:
@@ -14483,32 +14127,42 @@ def _reader_left_early(is_one_line: bool) -> bool:
     return False
 
 
-def _write_out(seat_file: Path, result: _Result) -> None:
-    sys.stdout.write(result.text)
-    sys.stdout.flush()
-    if any(result.bookmark) and not _reader_left_early(result.text.count("\n") == 1):
-        _keep_bookmark(seat_file, result.bookmark)
+def _write_out(client: _Session, result: _Result) -> None:
+    print(result.text, end="", flush=True)
+    is_one_line = result.text.count("\n") == 1
+    if result.bookmark and any(result.bookmark) and not _reader_left_early(is_one_line):
+        _keep_bookmark(client.path, result.bookmark)
+
+
+@contextmanager
+def _seat_at_hand(options: argparse.Namespace) -> Iterator[_Session]:
+    """For a person, a seat in a data directory works with no hub running. A seat's own turn, whose
+    AGORA_SEAT is an absolute path, must find the hub as it is."""
+    seat_file = _seat_file(options)
+    data = seat_file.absolute().parent.parent
+    is_in_data = seat_file.absolute().parent.name == "seats" and os.path.exists(data / _DATABASE)
+    is_turn = os.path.isabs(os.environ.get("AGORA_SEAT", ""))
+    with _reachable_hub(data) if is_in_data and not is_turn else nullcontext():
+        with closing(_Session(seat_file)) as client:
+            yield client
 
 
 def _run_as_seat(options: argparse.Namespace) -> Iterable[str]:
     op = _seat_operation(options.command)
-    seat_file = _seat_file(options)
-    with closing(_Session(seat_file)) as client:
+    with _seat_at_hand(options) as client:
         fields = _fields_from_flags(op, options, client.limits)
         if options.json:
             reply = client.as_unread(op.name, fields, client.fetch(op.name, fields))
             result = _Result(json.dumps(reply) + "\n", client.bookmark(op.name, fields, reply))
         else:
             result = _bounded_result(client, _ShellForm(options), op.name, fields)
-    _write_out(seat_file, result)
+    _write_out(client, result)
     return []
 
 
 def _run_more(options: argparse.Namespace) -> Iterable[str]:
-    seat_file = _seat_file(options)
-    with closing(_Session(seat_file)) as client:
-        result = _part_of_long_result(client, _ShellForm(options), options.part)
-    _write_out(seat_file, result)
+    with closing(_Session(_seat_file(options))) as client:
+        _write_out(client, _part_of_long_result(client, _ShellForm(options), options.part))
     return []
 
 
@@ -14520,10 +14174,10 @@ def _run_bridge(options: argparse.Namespace) -> Iterable[str]:
 def _run_guide(options: argparse.Namespace) -> Iterable[str]:
     try:
         if options.seat:
-            with closing(_Session(_seat_file(options))) as client:
+            with _seat_at_hand(options) as client:
                 guide = client.guide()
         else:
-            with closing(_line_to_own_hub(options.data)) as line:
+            with _reachable_hub(options.data), closing(_line_to_own_hub(options.data)) as line:
                 guide = _guide(line.limits())
     except (Refusal, SetupError) as error:
         guide = f"{_guide(_Limits())}These are the default limits, because {error}."
@@ -14550,7 +14204,7 @@ def _run_pull(options: argparse.Namespace) -> Iterator[str]:
     local = Path(options.local or path)
     if local.is_dir():
         local /= Path(path).name
-    with closing(_Session(_seat_file(options))) as client:
+    with _seat_at_hand(options) as client:
         room_id = options.room_id or client.room_for({})
         file = client.call("file", room_id=room_id, path=path)
         pulled = _Copy(str(local.resolve()), room_id, path, file["version"], file["sha256"])
@@ -14585,7 +14239,7 @@ def _push_target(client: _Session, options: argparse.Namespace) -> _Copy:
 
 
 def _run_push(options: argparse.Namespace) -> Iterator[str]:
-    with closing(_Session(_seat_file(options))) as client:
+    with _seat_at_hand(options) as client:
         text = _read_exactly(options.local, client.limits().file_utf8_bytes, "file_utf8_bytes")
         pulled = _push_target(client, options)
         if pulled.sha256 == _sha256(text):
@@ -14604,24 +14258,66 @@ def _run_push(options: argparse.Namespace) -> Iterator[str]:
             message = f"{pulled.path} has a version that this copy lacks; {remedy}"
             raise Refusal(refusal.code, message) from None
         client.state.add_copy(pulled._replace(version=reply["version"], sha256=reply["sha256"]))
-    changes = f"+{reply['lines_added']} -{reply['lines_removed']} lines"
+    changes = f"+{reply.get('lines_added', 0)} -{reply.get('lines_removed', 0)} lines"
     yield _safe(f"Pushed {pulled.path} version {reply['version']} to {pulled.room_id} ({changes}).")
     yield from _render({name: reply.get(name) for name in ("advisories", "outbox")})
 
 
 # ---- The steward's commands ----
+# Each works with no hub running: _reachable_hub then opens the data directory for that one command.
+
+_NOT_IN_OVERVIEW = [*_PLUMBING, "capacity", "hub", "now", "version", "task_id", "place"]
+
+
+def _spending(amounts: _Json) -> str:
+    """Turns, tokens and cents, as far as they are known."""
+    parts = [_counted(amounts[unit], unit) for unit in ("turns", "tokens") if unit in amounts]
+    if "cents" in amounts:
+        parts.append(f"${amounts['cents'] / 100:,.2f}")
+    return ", ".join(parts)
+
+
+def _need_lines(need: _Json) -> Iterator[str]:
+    waited = f" ({_span(need['seconds'])})" if need.get("seconds") else ""
+    yield f"  {need['kind'].replace('_', ' ')}{waited}: {_safe(need['text'])}"
+    yield from _quoted(need.get("detail", ""), "  ")
+    if "settle" in need:
+        yield f"    settle: {need['settle']}"
+    for command in need.get("commands", ()):
+        yield f"    run: {_safe(command)}"
+
+
+def _render_overview(reply: _Json, paste: _Speller) -> Iterator[str]:
+    overview = _pruned(reply, _NOT_IN_OVERVIEW, paste)
+    needs = overview.pop("attention", [])
+    yield "Needs you:" if needs else "Nothing needs you."
+    for need in needs:
+        yield from _need_lines(need)
+    for record in overview, *overview.get("seats", ()), *overview.get("commissions", ()):
+        for name in {"spent", "budget", "fleet_budget"} & record.keys():
+            record[name] = _spending(record[name])
+    if fleet := overview.get("fleet"):  # its sum is the overview's, and its commands are above
+        overview["fleet"] = _omitting(fleet, ["spent", "commands"])
+    yield from _render(overview)
+
+
+def _render_limits(reply: _Json) -> Iterator[str]:
+    """Caps that are in use come first."""
+    yield f"{'limit':36}{'value':>15}{'used':>15}"
+    for limit in sorted(reply["limits"], key=lambda limit: limit.get("used") is None):
+        used = "" if limit.get("used") is None else f"{limit['used']:>15,}"
+        yield f"{limit['name']:36}{limit['value']:>15,}{used}"
+    yield f"Read from {_safe(reply['config'])}."
 
 
 def _print_for_steward(operation: str, reply: _Json, options: argparse.Namespace) -> Iterable[str]:
     def paste(call: _Json) -> str:
-        words = _data_words(options.data)
-        if _STEWARD_PATH + call["operation"] not in _OPERATIONS:
-            words = ["--seat", call["seat"] or "OPERATOR", *words]
-        return _command_to_paste(call, words)
+        seat = ["--seat", call["seat"]] if call.get("seat") else []
+        return _command_to_paste(call, seat + _data_words(options.data))
 
     if options.json:
         return [json.dumps(reply)]
-    if operation == "owner-link":
+    if operation == "owner-link":  # which is of no use without a hub that stays
         return [_hub_address(options.data)["url"] + reply["path"]]
     if operation == "overview":
         return _render_overview(reply, paste)
@@ -14635,9 +14331,11 @@ def _print_for_steward(operation: str, reply: _Json, options: argparse.Namespace
 def _run_as_steward(options: argparse.Namespace) -> Iterable[str]:
     op = _OPERATIONS[_STEWARD_PATH + options.command]
     fields = _fields_from_flags(op, options, _Limits)
-    if _room_may_be_left_out(op) and "room_id" not in fields:
-        fields["room_id"] = _implied_room(fields, _as_steward(options.data, "overview")["rooms"])
-    return _print_for_steward(op.name, _as_steward(options.data, op.name, **fields), options)
+    with _reachable_hub(options.data), _steward_of(options.data) as steward:
+        if _room_may_be_left_out(op) and "room_id" not in fields:
+            fields["room_id"] = _implied_room(fields, steward("overview")["rooms"])
+        reply = steward(op.name, **fields)
+    return _print_for_steward(op.name, reply, options)
 
 
 def _run_operation(options: argparse.Namespace) -> Iterable[str]:
@@ -14649,15 +14347,40 @@ def _run_operation(options: argparse.Namespace) -> Iterable[str]:
     return _run_as_steward(options)
 
 
+def _next_step(data: Path) -> str:
+    with _reading(data / _DATABASE) as db:
+        has_seats = db.execute("SELECT 1 FROM fellows").fetchone()
+    words = (
+        ["owner-link"] if has_seats else ["admit", "alice", "bob", "--rooms", "lab", "--consent"]
+    )
+    return f"{_program()} {_shell_line(words + _data_words(data))}"
+
+
+def _reload_hub(data: Path) -> None:
+    try:
+        _as_steward(data, "reload")
+        outcome = "reloaded its limits and certificate"
+    except (Refusal, SetupError, OSError) as error:
+        outcome = f"keeps its limits and certificate: {error}"
+    with suppress(OSError):  # whoever read this may be gone
+        print(_safe(f"Agora {outcome}"), file=sys.stderr)
+
+
 def _run_hub(options: argparse.Namespace) -> Iterable[str]:
+    """SIGHUP reloads a service. In a terminal it means that the terminal is gone, and stops it."""
     _stop_on_signals()
+    hang_ups: list[int] = []
+    if sys.platform != "win32" and not sys.stdout.isatty():
+        signal.signal(signal.SIGHUP, lambda number, _: hang_ups.append(number))
     settings = _picked(vars(options), "host port config tls_cert tls_key allow_plain_http")
-    admit = ["admit", "alice", "bob", "--rooms", "lab", "--consent", *_data_words(options.data)]
     with suppress(KeyboardInterrupt), serve(options.data, **settings) as server:
         print(f"Agora is listening on {server.url}")
-        print(f"Next: {_program()} {_shell_line(admit)}", flush=True)
+        print(f"Next: {_next_step(options.data)}", flush=True)
         while True:
             time.sleep(1)  # a signal that lands on another thread is handled only on waking
+            if hang_ups:
+                hang_ups.clear()
+                _reload_hub(options.data)
     return []
 
 
@@ -14695,16 +14418,16 @@ def _admission_lines(
 def _run_admit(options: argparse.Namespace) -> Iterator[str]:
     names = _slugs("NAME", options.names)
     rooms = _slugs("--rooms", options.rooms)
-    address = _address_for_seats(options)
-    for room in _as_steward(options.data, "overview")["rooms"]:
-        if room["closed"] and room["room_id"] in rooms:
-            yield f"Note: {room['room_id']} is closed. Seats can read it, but not write."
-    _create_missing_rooms(options.data, rooms)
-    terms = options.operator, options.consent, address
-    for name in names:
-        yield from _admission_lines(
-            name, _admit_to_rooms(options.data, name, rooms, *terms), options
-        )
+    with _reachable_hub(options.data):
+        address = _address_for_seats(options)
+        for room in _as_steward(options.data, "overview")["rooms"]:
+            if room.get("closed") and room["room_id"] in rooms:
+                yield f"Note: {room['room_id']} is closed. Seats can read it, but not write."
+        _create_missing_rooms(options.data, rooms)
+        terms = options.operator, options.consent, address
+        for name in names:
+            admission = _admit_to_rooms(options.data, name, rooms, *terms)
+            yield from _admission_lines(name, admission, options)
 
 
 def _limits_from_words(words: list[str]) -> dict[str, int]:
@@ -14725,10 +14448,10 @@ def _limits_from_words(words: list[str]) -> dict[str, int]:
 
 def _run_limits(options: argparse.Namespace) -> Iterable[str]:
     values = _limits_from_words(options.settings)
-    _hub_address(options.data)  # so that a mistyped --data does not become a new directory
-    if values:
-        _set_limits(options.data, values)
-    reply = _as_steward(options.data, "limits")
+    with _reachable_hub(options.data):
+        if values:
+            _set_limits(options.data, values)
+        reply = _as_steward(options.data, "limits")
     if values and not options.json:
         reply["limits"] = [limit for limit in reply["limits"] if limit["name"] in values]
     return _print_for_steward("limits", reply, options)
@@ -14738,11 +14461,8 @@ def _run_backup(options: argparse.Namespace) -> Iterator[str]:
     yield f"{options.file}: {_backup(options.data, options.file)}"
 
 
-def _run_restore(options: argparse.Namespace) -> Iterator[str]:
-    kept = _restore(options.data, options.file)
-    yield f"Restored into {options.data}. Start the hub, and admit each seat again to its rooms."
-    if kept:
-        yield f"The database that it replaced is {kept}."
+def _run_restore(options: argparse.Namespace) -> Iterable[str]:
+    return _restore(options.data, options.file)
 
 
 def _run_verify(options: argparse.Namespace) -> Iterator[str]:
@@ -14772,7 +14492,11 @@ _ADMIT_FLAGS: _Flags = {
     "--url": {"help": "The hub's URL as these seats reach it."},
     "--ca": {"help": "A private certificate for them to trust."},
 }
-_MCP_FLAGS: _Flags = _SEAT_FLAG | {"--tools": _TOOLS_FLAG}
+_MCP_FLAGS: _Flags = _SEAT_FLAG | {"--tools": _DRIVE_FLAGS["--tools"]}
+_ATTACH_FLAGS: _Flags = _SEAT_FLAG | {
+    "--host": _DRIVE_FLAGS["--host"] | {"required": True},
+    "arguments": {"nargs": "*", "metavar": "-- ARGUMENT", "help": "More for the host."},
+}
 _MORE_FLAGS: _Flags = _SEAT_FLAG | {"--part": {"required": True, "help": "As `continue` gave it."}}
 _ROOM_FLAG: _Flags = {"--room-id": {"type": str.lower, "help": "Needed if you have several rooms."}}
 _PULL_FLAGS: _Flags = {
@@ -14802,17 +14526,33 @@ _COMMANDS: dict[str, _Command] = {
     "admit": ("Create rooms, enroll, lease and write seat files.", _ADMIT_FLAGS, _run_admit),
     "guide": ("Print the guide for agents.", _SEAT_FLAG, _run_guide),
     "mcp": ("Serve a seat's tools over MCP.", _MCP_FLAGS, _run_bridge),
-    **_FLEET_COMMANDS,
+    "fleet": ("Run a hub and all the seats of a file, on a budget.", _FLEET_FLAGS, _run_fleet),
+    "drive": ("Give one seat a turn whenever it has a reason to act.", _DRIVE_FLAGS, _run_driver),
+    "attach": (f"Open a host ({', '.join(_HOSTS)}) in a seat.", _ATTACH_FLAGS, _run_attached),
+    "hook": ("For a host's hooks: tell a busy seat what is new.", _SEAT_FLAG, _run_hook),
     "pull": ("Write a shared file to disk, and remember its version.", _PULL_FLAGS, _run_pull),
     "push": ("Share a file, against the version that was pulled.", _PUSH_FLAGS, _run_push),
     "more": ("Read on in a result that was cut.", _MORE_FLAGS, _run_more),
     "limits": ("Show each limit and its use, or change some.", _LIMITS_FLAGS, _run_limits),
     "backup": ("Copy the database, even while the hub runs.", _FILE_FLAGS, _run_backup),
-    "restore": ("Put a backup in place. This ends every lease.", _FILE_FLAGS, _run_restore),
+    "restore": (
+        "Put a backup in place. This ends every lease, power and operator's standing.",
+        _FILE_FLAGS,
+        _run_restore,
+    ),
     "verify": ("Check the database and the log's hash chain.", _VERIFY_FLAGS, _run_verify),
     "export": ("Print a room as Markdown.", _EXPORT_FLAGS, _run_export),
 }
 _LIST_HELP = 'Write a list as `a b`, `a,b` or JSON. `--asks bob` is short for \'{"to": "bob"}\'.'
+
+
+_OWNER_HELP = """\
+as a fleet's owner, whether or not a hub is running (lab#1 is a commission's id):
+  see what needs you:    overview
+  accept a delivery:     verdict --seat owner --ref lab#1 --accept
+  send it back:          verdict --seat owner --ref lab#1 --accept false --reason TEXT
+  correct a commission:  send --seat owner --reply-to lab#1 --text TEXT
+  cancel a commission:   send --seat owner --resolves lab#1"""
 
 
 def _command_list() -> str:
@@ -14822,7 +14562,7 @@ def _command_list() -> str:
     for base, title in titles.items():
         ops = [_OPERATIONS[path] for path in sorted(_OPERATIONS) if path.startswith(base)]
         lines += ["", title, *(f"  {op.name:13}{op.help}" for op in ops)]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", _OWNER_HELP])
 
 
 def _find_command(name: str) -> _Command:
@@ -14860,8 +14600,8 @@ def _parse_arguments(words: list[str]) -> argparse.Namespace:
         parser.epilog = _command_list()
     if run is _run_operation:
         parser.epilog = _LIST_HELP
-        # A field's own spelling, such as --room_id, is as good as its flag's.
-        words = [w.replace("_", "-") if w.replace("_", "-") in flags else w for w in words]
+    if name == "fleet":
+        parser.epilog = _OWNER_HELP
     parser.add_argument("--data", type=Path, default=_default_data(), help="The hub's directory.")
     for flag, settings in flags.items():
         parser.add_argument(flag, **settings)
@@ -14886,7 +14626,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except (Refusal, SetupError, OSError, sqlite3.Error) as error:
         code = f"{error.code}: " if isinstance(error, Refusal) else ""
-        print(_safe(f"agora: {code}{error}"), file=sys.stderr)
+        lines = f"agora: {code}{error}".splitlines()
+        print(*map(_safe, lines), sep="\n  ", file=sys.stderr)  # only the first begins a line
         return 3 if isinstance(error, _NeedsPerson) else 1
     return 0
 
