@@ -9203,7 +9203,6 @@ _FIELDS_WITH_IDS = """reply_to thread_id before message_id message_ids after dat
 _NEWS_CHECKS_PER_MINUTE = 20  # so that the seat keeps most of its polls for reading
 _NEWS_SECONDS = 2
 _NEWS_ITEMS = 8
-_RUNG_AS = {"from_operator": "ask", "to_answer": "ask", "to_vote": "vote", "to_consume": "answer"}
 
 
 def _seat_operation(name: str) -> _Operation:
@@ -9527,7 +9526,7 @@ class _Session:
 
     # ---- Turns and news ----
 
-    def begin_turn(self) -> None:
+    def begin_turn(self, reading_consumes: bool = False) -> None:
         self.end_turn(well=False)  # one that its driver did not live to end
         self.remember("turn", {name: self.recall(name) for name in _READING_MEMOS})
 
@@ -9927,6 +9926,11 @@ def _keep_bookmark(seat_file: Path, bookmark: _Bookmark | None) -> None:
     if bookmark and any(bookmark):
         with closing(_SeatState(seat_file)) as state, state.transaction():
             state.keep(bookmark)
+
+
+_SAID_BY_OWED = """claim_handed claim_open claim_halfway claim_unparked fix_to_merge work_offered
+  escalation sent_back""".split()
+_RUNG_AS = {"from_operator": "ask", "to_answer": "ask", "to_vote": "vote", "to_consume": "answer"}
 
 
 # ==== The MCP bridge ==============================================================================
