@@ -8795,7 +8795,6 @@ def serve(
 
 import argparse
 import base64
-import datetime
 import http.client
 import marshal
 import select
@@ -11292,88 +11291,124 @@ class _SeatSetup:
 
 
 # ==== What a host reports =========================================================================
+# Providers reword their refusals, so what a turn costs rests only on signs of work and on numbers.
+# The kind of a failure chooses no more than the wait and the remedy, by codes before words.
+
+_OUTPUT_TYPES = 64  # kinds of JSON line that are kept from one turn
+_DETAIL_BYTES = 200  # of a reason, as the hub and the owner get it
+_COMPLAINT_BYTES = 2000  # of a line of standard error
+_LONGEST_RESET_SECONDS = 35 * 86_400  # a later one is not believed
 
 
 class _Dialect(NamedTuple):
-    """How a host says what a turn did."""
+    """How a host says what a turn did. A place in its output is TYPE/KEY/..., in the last JSON line
+    of that `type` since the model was last at work; * is every member of an object."""
 
     conversation_at: str = ""  # the place of the conversation's id
     work_line: str = "."  # a pattern of the lines that show its model at work
+    step_line: str = ""  # of those after which the model is asked again
     last_types: Sequence[str] = ()  # of the line that ends a turn
-    tokens_at: Sequence[str] = ()  # the places that add up to the tokens used
-    dollars_at: Sequence[str] = ()  # the same for dollars
-    is_cumulative: bool = False  # whether those count the whole conversation
-    covers_lost_turns: bool = False  # and so even a turn that was killed, or reported nothing
+    usage_at: Mapping[str, Sequence[str]] = {}  # by measure, the places that add up to it
+    is_cumulative: bool = False  # whether those may count the whole conversation
+    request_at: str = ""  # the place of one request's id
+    request_read_at: Sequence[str] = ()  # the places of what it adds to the measure `read`
     success: tuple[str, object] | None = None  # a place, and its value after a good turn
     errors_at: Sequence[str] = ()  # the places that may say why a turn failed
-    faults: Mapping[str, str] = {}  # by kind of failure, a pattern of how it says that
-    faults_on_stderr: bool = False  # whether those places may say too little
+    codes_at: Sequence[str] = ()  # those that may give a code for it, most exact first
+    codes: Mapping[str, str] = {}  # by kind of failure, its codes and exit statuses
+    phrases: Mapping[str, str] = {}  # by kind, a pattern of its words, for want of a code
     limit_at: str = ""  # the place of {status, resetsAt}, if it names a reset outside its text
 
 
+# Not its `usage`, which is zero for a turn that met its cap.
+_CLAUDE_READ_AT = (
+    "result/modelUsage/*/inputTokens",
+    "result/modelUsage/*/cacheReadInputTokens",
+    "result/modelUsage/*/cacheCreationInputTokens",
+)
 _DIALECTS = {
     "claude": _Dialect(
         conversation_at="system/session_id",
         work_line='"type": ?"(user"|assistant"(?!.*"<synthetic>"))',
+        step_line='"type": ?"user"',
         last_types=["result"],
-        tokens_at=(  # not `usage`, which is zero for a turn that met its cap
-            "result/modelUsage/*/inputTokens",
-            "result/modelUsage/*/cacheReadInputTokens",
-            "result/modelUsage/*/cacheCreationInputTokens",
-            "result/modelUsage/*/outputTokens",
-        ),
-        dollars_at=("result/total_cost_usd",),
+        usage_at={
+            "read": _CLAUDE_READ_AT,
+            "tokens": (*_CLAUDE_READ_AT, "result/modelUsage/*/outputTokens"),
+            "dollars": ["result/total_cost_usd"],
+        },
         is_cumulative=True,
+        request_at="assistant/message/id",
+        request_read_at=(
+            "assistant/message/usage/input_tokens",
+            "assistant/message/usage/cache_read_input_tokens",
+            "assistant/message/usage/cache_creation_input_tokens",
+        ),
         success=("result/is_error", False),
         errors_at=("result/errors", "result/result", "system/error"),
-        faults={
-            "cap": "^Reached maximum budget",
-            "conversation": "^Prompt is too long|No conversation found",
-            "login": "^Failed to authenticate|authentication_failed|/login|Invalid API key",
-            "limit": r"You.ve hit your|\(429\)|rate_limit|server_error|API Error: (5|Conn|Server)",
+        codes_at=(
+            *("result/subtype", "assistant/api_error", "assistant/error"),
+            *("result/api_error_status", "system/error"),
+        ),
+        codes={
+            "cap": "error_max_budget_usd",
+            "conversation": "413",
+            "login": "authentication_failed oauth_org_not_allowed org_disabled_credential 401 403",
+            "credit": "billing_error 402",
+            "limit": "rate_limit server_error overloaded 429",
+        },
+        phrases={
+            "conversation": "^Prompt is too long|^Request too large|No conversation found",
+            "login": "/login|disabled organization",
         },
         limit_at="rate_limit_event/rate_limit_info",
     ),
-    "codex": _Dialect(
+    "codex": _Dialect(  # which prints no codes
         conversation_at="thread.started/thread_id",
-        work_line='"type": ?"item[.]',
+        work_line='"type": ?"item[.](?!.*"type": ?"error")',  # such an item is only a warning
+        step_line='"type": ?"item.completed"',
         last_types=["turn.completed", "turn.failed"],
-        tokens_at=("turn.completed/usage/input_tokens", "turn.completed/usage/output_tokens"),
+        usage_at={
+            "tokens": ("turn.completed/usage/input_tokens", "turn.completed/usage/output_tokens")
+        },
         is_cumulative=True,
-        covers_lost_turns=True,
         success=("turn.completed/type", "turn.completed"),
         errors_at=("turn.failed/error/message", "error/message"),
-        faults={
-            "conversation": "ran out of room|no rollout found",
-            "login": "status 401|Missing environment variable|(log|sign) in again",
-            "limit": "usage limit|status:? (429|5..)|high demand|at capacity|disconnected|network",
+        phrases={
+            "conversation": "status 413|ran out of room|no rollout found",
+            "login": "status 40[13]|Missing environment variable|(log|sign) in again",
+            "credit": "status 402|^Quota exceeded|out of credits|spend cap",
+            "limit": "status:? (429|5..)|(usage|rate) limit|high demand|at capacity|"
+            "disconnected|network|timed out|Connection failed",
         },
     ),
     "gemini": _Dialect(
         conversation_at="init/session_id",
         work_line='"type": ?"tool_|"role": ?"assistant"',
+        step_line='"type": ?"tool_result"',
         last_types=["result"],
-        tokens_at=("result/stats/total_tokens",),
+        usage_at={"tokens": ["result/stats/total_tokens"]},
         success=("result/status", "success"),
-        errors_at=("result/error/message",),
-        faults={
-            "conversation": "exceeds the maximum number of tokens|Error resuming session",
-            "login": '"code": ?401|UNAUTHENTICATED|API key not valid|specify the GEMINI_API_KEY',
-            "limit": 'try again later|QuotaError|status (429|5..)|"code": ?5..|fetch failed',
+        errors_at=("result/error/message", "error/message"),
+        codes={  # from 144 on, an HTTP status less 256
+            "conversation": "exit=157",
+            "login": "exit=41 exit=145 exit=147",
+            "credit": "exit=146",
+            "limit": "exit=173 exit=244 exit=246 exit=247 exit=248",
         },
-        faults_on_stderr=True,
+        phrases={
+            "conversation": "exceeds the maximum number of tokens|Error resuming session",
+            "login": "API key (not valid|expired)|IneligibleTier|no longer supported",
+            "limit": "try again later|quota|status (429|5..)|fetch failed",
+        },
     ),
-    "": _Dialect(tokens_at=("usage/tokens",), dollars_at=("usage/dollars",)),
+    "": _Dialect(),  # any other program, which may print usage lines
 }
 
 
 def _reports_dollars(host: _Host) -> bool:
-    return bool(_DIALECTS[host.program].dollars_at)
-
-
-_OUTPUT_TYPES = 64  # kinds of JSON line that are kept from one turn
-_DETAIL_BYTES = 200  # of a reason, as the hub and the owner get it
-_TAIL_BYTES = 2000  # of the end of the output
+    """A command may, too."""
+    return not host.program or "dollars" in _DIALECTS[host.program].usage_at
 
 
 def _brief(text: str) -> str:
@@ -11381,56 +11416,95 @@ def _brief(text: str) -> str:
     return line.encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
 
 
+def _reported_amount(value: object) -> float | None:
+    """A number, in quotes or not, that could be a cost."""
+    with suppress(ValueError):
+        if 0 <= (amount := float(str(value))) < 1e15:
+            return amount
+    return None
+
+
 def _reset_named_in(text: str, now: float) -> float | None:
     """As a span, or as a local time that has been cut to the minute."""
-    if span := re.search(
-        r"(?i)(?:reset after|retry after|retry in) ((?:[\d.]+[hms]\b ?|\d+[hm])+)", text
-    ):
+    lead_in = "(?:reset after|retry after|retry in|try again in)"
+    if span := re.search(rf"(?i){lead_in} ((?:[\d.]{{1,9}}[hms]\b ?|\d{{1,9}}[hm]){{1,3}})", text):
         parts = re.findall(r"(\d+)(?:\.\d+)?([hms])", span[1])
         return now + sum(int(n) * {"h": 3600, "m": 60, "s": 1}[unit] for n, unit in parts) + 1
     if at := re.search(r"(?i)try again at (?:(\w+ \d+)\w\w(, \d+) )?(\d+:\d\d [AP]M)", text):
         day = at[1] + at[2] if at[1] else time.strftime("%b %d, %Y", time.localtime(now))
         with suppress(ValueError):
-            return (
-                datetime.datetime.strptime(f"{day} {at[3]}", "%b %d, %Y %I:%M %p").timestamp() + 60
-            )
+            return time.mktime(time.strptime(f"{day} {at[3]}", "%b %d, %Y %I:%M %p")) + 60
     return None
 
 
 class _HostOutput:
-    """What one run of a host printed, read by the host's row. It may have printed anything."""
+    """What one run of a host printed, read by its dialect. It may have printed anything."""
 
     def __init__(self, host: _Host) -> None:
-        self.program = host.program
         self.dialect = _DIALECTS[host.program]
+        self.is_command = not host.program
         self.last_lines: _Json = {}  # by their `type`
         self.complaints: deque[str] = deque(maxlen=100)  # the last lines of standard error
-        self.tail = b""  # of both streams
+        self.conversation = ""
         self.has_worked = False  # whether its model has done anything
+        self.steps = 0
+        self.request: object = None  # the id of the latest
+        self.seen_read = 0.0  # the tokens that its requests were seen to read
+        self.usage_sums: dict[str, float] = {}  # by measure, of a command's usage lines
+        self.unreadable = Counter[str]()  # by measure, the lines that are not in that sum
         self.alive_at = time.monotonic()  # its last sign of life; trying again is none
         self.finished_at = math.inf  # when it reported its result
 
     def read_stdout(self, line: bytes) -> None:
-        self.tail = (self.tail + line)[-_TAIL_BYTES:]
-        if re.search(self.dialect.work_line.encode(), line):
-            self.has_worked = True
-            self.alive_at = time.monotonic()
-            self.finished_at = math.inf
-        with suppress(ValueError, RecursionError, KeyError, TypeError):
-            message = json.loads(line)
-            if message["type"] in self.last_lines or len(self.last_lines) < _OUTPUT_TYPES:
-                self.last_lines[message["type"]] = message
-            if message["type"] in self.dialect.last_types:
-                self.finished_at = time.monotonic()
+        text = line.decode(errors="replace")
+        if re.search(self.dialect.work_line, text):
+            self._note_work(text)
+        try:
+            message = json.loads(text)
+        except (ValueError, RecursionError):
+            if re.match(r"""\W*type["']: ?["']usage""", text):
+                self.unreadable.update(name for name in ("tokens", "dollars") if name in text)
+            return
+        if isinstance(message, dict) and isinstance(message.get("type"), str):
+            self._read_message(message["type"], message)
 
     def read_stderr(self, line: bytes) -> None:
-        self.tail = (self.tail + line)[-_TAIL_BYTES:]
         if line.strip():
-            self.complaints.append(line[:_TAIL_BYTES].decode(errors="replace"))
+            self.complaints.append(line[:_COMPLAINT_BYTES].decode(errors="replace"))
 
-    def values_at(self, place: str) -> list[Any]:
+    def _note_work(self, text: str) -> None:
+        self.has_worked = True
+        self.alive_at = time.monotonic()
+        self.finished_at = math.inf
+        self.last_lines = {}  # so a fault that it has overcome is not taken for its last
+        if self.dialect.step_line and re.search(self.dialect.step_line, text):
+            self.steps += 1
+
+    def _read_message(self, kind: str, message: _Json) -> None:
+        dialect = self.dialect
+        if kind in self.last_lines or len(self.last_lines) < _OUTPUT_TYPES:
+            self.last_lines[kind] = message
+        if kind in dialect.last_types:
+            self.finished_at = time.monotonic()
+        if kind == "usage" and self.is_command:
+            self._add_usage(message)
+        found = self.at(dialect.conversation_at)
+        if isinstance(found, str) and re.fullmatch(r"\w[\w-]{0,99}", found):  # never like a flag
+            self.conversation = found
+        if self.at(dialect.request_at) not in (None, self.request):
+            self.request = self.at(dialect.request_at)
+            self.seen_read += sum(self.total_at([place]) or 0 for place in dialect.request_read_at)
+
+    def _add_usage(self, message: _Json) -> None:
+        for measure in message.keys() & {"tokens", "dollars"}:
+            if (amount := _reported_amount(message[measure])) is None:
+                self.unreadable[measure] += 1
+            else:
+                self.usage_sums[measure] = self.usage_sums.get(measure, 0) + amount
+
+    def _values_at(self, place: str) -> list[Any]:
         """[None] if the output has no such place."""
-        found: list[Any] = [self.last_lines]
+        found: list[Any] = [self.last_lines if place else None]
         for key in place.split("/"):
             if not all(isinstance(each, dict) for each in found):
                 return [None]
@@ -11440,48 +11514,53 @@ class _HostOutput:
                 found = [each.get(key) for each in found]
         return found
 
+    def at(self, place: str) -> Any:
+        return self._values_at(place)[0]
+
     def total_at(self, places: Sequence[str]) -> float | None:
-        numbers = [number for place in places for number in self.values_at(place)]
-        readable = all(type(number) in (int, float) and 0 <= number < 1e15 for number in numbers)
-        return sum(numbers) if places and readable else None
+        amounts = [_reported_amount(each) for place in places for each in self._values_at(place)]
+        return None if None in amounts else sum(filter(None, amounts))
 
-    def conversation(self) -> str:
-        """It goes into the next command, so it must not look like a flag."""
-        (found,) = self.values_at(self.dialect.conversation_at)
-        return found if isinstance(found, str) and re.fullmatch(r"\w[\w-]{0,99}", found) else ""
+    def usage(self) -> dict[str, float]:
+        """The measures that it has reported."""
+        totals = {name: self.total_at(places) for name, places in self.dialect.usage_at.items()}
+        return self.usage_sums | {name: n for name, n in totals.items() if n is not None}
 
-    def says_success(self) -> bool:
-        return not self.dialect.success or self.values_at(self.dialect.success[0]) == [
-            self.dialect.success[1]
-        ]
-
-    def account(self) -> str:
+    def _account(self) -> str:
         """The host's own account of a failure."""
-        for place in self.dialect.errors_at:
-            (found,) = self.values_at(place)
-            if found:
-                return " ".join(map(str, found)) if isinstance(found, list) else str(found)
-        return ""
+        found = next(filter(None, map(self.at, self.dialect.errors_at)), "")
+        return " ".join(map(str, found)) if isinstance(found, list) else str(found)
 
-    def error(self) -> str:
-        return _brief(self.account() or (self.complaints[-1] if self.complaints else ""))
-
-    def kind_of_fault(self) -> str:
-        """Standard error may hold an earlier fault, so it is read last, if at all."""
-        texts = [self.account()]
-        if self.dialect.faults_on_stderr or not self.account():
-            texts += reversed(self.complaints)
-        for text in texts:
-            for kind, pattern in self.dialect.faults.items():
+    def _kind_of_failure(self, status: int) -> str:
+        """Standard error may hold an earlier fault, so it is read only for want of an account."""
+        for code in *map(self.at, self.dialect.codes_at), f"exit={status}":
+            for kind, codes in self.dialect.codes.items():
+                if str(code) in codes.split():
+                    return kind
+        for text in [self._account()] if self._account() else reversed(self.complaints):
+            for kind, pattern in self.dialect.phrases.items():
                 if re.search(pattern, text):
                     return kind
         return "other"
 
-    def reset(self, now: float) -> float | None:
-        """When a usage limit ends, in wall time."""
-        if self.values_at(f"{self.dialect.limit_at}/status") == ["rejected"]:
-            return self.total_at([f"{self.dialect.limit_at}/resetsAt"])
-        return _reset_named_in(self.account(), now)
+    def judge(self, ending: _Ending) -> _Ending:
+        """An exit status says little. A turn has ended well only if its host says so too."""
+        success = self.dialect.success
+        says_success = not success or self.at(success[0]) == success[1]
+        if ending.kind == "halt" or (ending.kind == "good" and says_success):
+            return ending
+        error = self._account() or (self.complaints[-1] if self.complaints else "")
+        detail = _brief(f"{ending.detail} {error}") or "the host did not say how the turn ended"
+        return _Ending(self._kind_of_failure(ending.status), detail, ending.status)
+
+    def reset(self, now: float) -> float:
+        """When a limit ends, in wall time, or 0. One that extra usage pays for refuses nothing."""
+        limit = self.dialect.limit_at
+        if self.at(f"{limit}/status") == "rejected" and not self.at(f"{limit}/isUsingOverage"):
+            reset = self.total_at([f"{limit}/resetsAt"])
+        else:
+            reset = _reset_named_in(self._account(), now)
+        return reset if reset and reset < now + _LONGEST_RESET_SECONDS else 0
 
 
 # ==== Budgets =====================================================================================
@@ -11511,7 +11590,8 @@ class _Cost:
         )
 
 
-_FIRST_ESTIMATE = _Cost(tokens=50_000, dollars=0.25)  # until the seat has reported a turn's cost
+# Stands for a seat's dearest turn until it has reported one.
+_FIRST_ESTIMATE = {"tokens": 50_000, "dollars": 0.25, "steps": 5}
 
 
 def _amount(measure: str, value: float) -> str:
@@ -11540,15 +11620,14 @@ def _read_amount(measure: str, text: str) -> float:
 
 def _in_cents(amounts: _Allowance) -> dict[str, int]:
     """As the hub takes a budget, or what was spent."""
-    whole: dict[str, int] = {
-        name: int(amounts[name]) for name in ("turns", "tokens") if name in amounts
-    }
+    whole = {name: int(amounts[name]) for name in amounts.keys() & {"turns", "tokens"}}
     if "dollars" in amounts:
-        whole["cents"] = math.ceil(round(amounts["dollars"] * 100, 6))
+        whole["cents"] = round(round(amounts["dollars"], 2) * 100)  # as `_amount` prints it
     return whole
 
 
-class _Booking(NamedTuple):
+@dataclass(eq=False)
+class _Booking:
     estimate: _Cost  # what stays in the ledgers if the turn never reports
     dollars: float  # what it is promised: its cap, where its host takes one
 
@@ -11564,11 +11643,12 @@ class _Ledger:
         self.lock = threading.Lock()
         self.spent = self._read() if path.exists() else _Cost()  # by turns that have ended
         self.running: list[_Booking] = []
+        self.bells: dict[str, threading.Event] = {}  # by seat, rung once it is spent
         self.warned: set[str] = set()  # the budgets of which the owner has been warned
 
     def _read(self) -> _Cost:
         with _explained(f"{self.path} is damaged; mend it, or delete it to count from zero"):
-            return _Cost().plus(_Cost(**json.loads(self.path.read_bytes())))
+            return _Cost().plus(_Cost(**json.loads(_read_small(self.path))))
 
     def total(self) -> _Cost:
         return reduce(_Cost.plus, (booking.estimate for booking in self.running), self.spent)
@@ -11613,6 +11693,12 @@ class _Ledger:
                 share = getattr(self.spent, measure) / self.budget[measure]
                 yield f"{share:.0%} of {self.whose} budget of {most} is spent"
 
+    def figures(self) -> _Json:
+        """For the hub, which shows them as they are: the sums of `summary`."""
+        total = self.total()
+        spent = _filled(tokens=total.tokens, dollars=total.dollars) | {"turns": total.turns}
+        return {"spent": _in_cents(spent), "budget": _in_cents(self.budget)}
+
     def summary(self) -> str:
         total = self.total()
         line = ", ".join(_amounts(total)) or "nothing"
@@ -11655,54 +11741,80 @@ class _Purse:
             for ledger in self.ledgers:
                 ledger.running.remove(booking)
                 ledger.spent = ledger.spent.plus(cost)
+                for bell in list(ledger.bells.values()) if ledger.exhaustion() else ():
+                    bell.set()
             return [warning for ledger in self.ledgers for warning in ledger.new_warnings()]
+
+
+def _summed(one: dict[str, float], other: dict[str, float]) -> dict[str, float]:
+    return {name: one.get(name, 0) + other.get(name, 0) for name in one | other}
 
 
 @dataclass
 class _Meter:
-    """Turns what a seat's host reports into the cost of each turn. It is stored with the seat."""
+    """Turns what a seat's host reports into the cost of each turn. Each field is by measure."""
 
     totals: dict[str, float] = field(default_factory=dict)  # the conversation's, as last reported
-    dearest: dict[str, float] = field(default_factory=dict)  # the most that one turn has cost
+    dearest: dict[str, float] = field(default_factory=dict)  # the most that one turn has taken
     charged: dict[str, float] = field(default_factory=dict)  # as estimates, since those totals
 
-    def estimate(self, host: _Host, purse: _Purse) -> _Cost:
-        """A measure that this seat has no means to report is not made up. Tokens under a budget
-        are the exception, since that budget may be all that stops the seat."""
-        tokens = self.dearest.get("tokens", 0)
-        dollars = self.dearest.get("dollars", 0)
-        if not tokens and (host.program or any("tokens" in each.budget for each in purse.ledgers)):
-            tokens = _FIRST_ESTIMATE.tokens
-        if not dollars and host.program and _reports_dollars(host):
-            dollars = _FIRST_ESTIMATE.dollars
-        return _Cost(1, int(tokens), dollars, estimated_turns=int(bool(tokens or dollars)))
+    def _usual(self, measure: str) -> float:
+        return self.dearest.get(measure) or _FIRST_ESTIMATE[measure]
 
-    def _used(self, measure: str, reported: float, host: _Dialect) -> float:
-        """A total that covers turns which were charged as estimates takes those back."""
-        before = self.totals.get(measure, 0) if host.is_cumulative else 0
-        used = reported - before if reported >= before else reported  # the host counts anew
-        self.totals[measure] = reported
-        charged = self.charged.pop(measure, 0)
-        if host.covers_lost_turns and reported >= before:
-            used -= charged
-        self.dearest[measure] = max(used, self.dearest.get(measure, 0))
-        return used
+    def estimate(self, output: _HostOutput, purse: _Purse) -> _Cost:
+        """The seat's dearest turn, or more for one that has run to more steps. A measure that it
+        has no means to report is not made up, but for tokens under a budget that must stop it."""
+        known = {*output.dialect.usage_at, *_filled(**self.dearest)}
+        if any("tokens" in ledger.budget for ledger in purse.ledgers):
+            known.add("tokens")
+        scale = max(1, (output.steps + 1) / self._usual("steps"))
+        tokens = max(self._usual("tokens") * scale, output.seen_read) if "tokens" in known else 0
+        dollars = self._usual("dollars") * scale if "dollars" in known else 0
+        return _Cost(1, math.ceil(tokens), dollars, estimated_turns=int(bool(tokens or dollars)))
+
+    def _growth(self, totals: dict[str, float], seen_read: float) -> dict[str, float]:
+        """What a conversation's totals add. Some releases of a host count anew at each turn, and a
+        total may or may not cover a turn that was cut off: what was seen to be read tells which."""
+        growth = {name: total - self.totals.get(name, 0) for name, total in totals.items()}
+        charged = self.charged
+        self.totals |= totals
+        self.charged = {}
+        unseen = growth.get("read", 0) - seen_read
+        if unseen < 0 or min(growth.values()) < 0:
+            return totals
+        if not charged or unseen < charged.get("read", 0):
+            return growth
+        growth["estimated_turns"] = 0
+        return {name: amount - charged.get(name, 0) for name, amount in growth.items()}
 
     def cost(self, output: _HostOutput, estimate: _Cost) -> _Cost:
-        host = output.dialect
-        amounts: _Json = {"turns": estimate.turns}
-        for measure, places in ("tokens", host.tokens_at), ("dollars", host.dollars_at):
-            if reported := output.total_at(places):
-                amounts[measure] = self._used(measure, reported, host)
-            elif reported is None and (guess := getattr(estimate, measure)):
-                amounts |= {measure: guess, "estimated_turns": 1}
-                self.charged[measure] = self.charged.get(measure, 0) + guess
-        return _Cost(**amounts | {"tokens": int(amounts.get("tokens", 0))})
+        """With no estimate and nothing used, it is not even a turn."""
+        used = output.usage()
+        if output.dialect.is_cumulative and any(used.values()):
+            used = self._growth(used, output.seen_read)
+        if any(used.values()) and "estimated_turns" not in used:  # so it is one turn's alone
+            for name, amount in (used | {"steps": max(1, output.steps)}).items():
+                self.dearest[name] = max(amount, self.dearest.get(name, 0))
+        guessed = {}
+        for name in "tokens", "dollars":
+            if output.unreadable[name]:
+                guessed[name] = output.unreadable[name] * self._usual(name)
+            elif name not in used and getattr(estimate, name):
+                guessed[name] = getattr(estimate, name)
+        if guessed:
+            guessed |= {"estimated_turns": 1, "read": output.seen_read}
+            self.charged = _summed(self.charged, guessed)
+        cost = _summed(used, guessed)
+        return _Cost(
+            turns=int(any([estimate.turns, *used.values()])),
+            tokens=math.ceil(cost.get("tokens", 0)),
+            dollars=cost.get("dollars", 0),
+            estimated_turns=int(cost.get("estimated_turns", 0)),
+        )
 
 
 def _check_bounded(host: _Host, budget: Collection[str]) -> None:
-    reports_dollars = host.program and _reports_dollars(host)
-    if set(budget) == {"dollars"} and not reports_dollars:
+    if set(budget) == {"dollars"} and not (host.program and _reports_dollars(host)):
         who = f"{host.program} reports no" if host.program else "a command need not report"
         raise SetupError(f"{who} dollars, so they cannot stop it; add a budget in turns or tokens")
 
@@ -11713,10 +11825,11 @@ def _check_bounded(host: _Host, budget: Collection[str]) -> None:
 
 _STOP_EVENTS = ("Stop", "AfterAgent")
 _HOOK_DEBTS = 10  # the most that one line names
+_DEBT_LISTS = ("from_operator", "to_answer", "to_vote", "to_consume")  # whose ids the hub made
 
 
 def _debt_ids(owed: _Json) -> list[str]:
-    return [_id_of(debt) for name in _RUNG_AS for debt in owed[name]]
+    return [debt["id"] for name in _DEBT_LISTS for debt in owed[name] if "settle" in debt]
 
 
 def _new_debts(client: _Session) -> list[str]:
@@ -11816,62 +11929,45 @@ class _Herald:
 
 
 # ==== A turn's prompt =============================================================================
-# It holds the owner's words, ids and kinds, and never a seat's text. It names work as `owed` has it
-# when the turn begins, since what rang the seat may have gone to another by then.
+# It holds the owner's words and the hub's reasons, which are ids and kinds, never a seat's text.
 
 _PROMPT_REASONS = 20
 _SHELL_TOOLS = "Use your agora tools, or the command\n  {} OPERATION\nwhere `guide` explains them."
-_WORK_AS = {
-    "from_operator": "an operator's message",
-    "commissions": "your commission",
-    "claims": "your task",
-    "to_merge": "a fix to merge",
-    "open_asks": "ask",
-    "open_claims": "work on offer",
-    "ready": "a ready task",
-}
-# Reasons that `owed` has a row for, for as long as they hold.
-_OWED_REASONS = ("owed", "ask", "vote", "answer", "vote_result", *_SAID_BY_OWED)
-_HOLDING_REASONS = ("held", "in_hand", "claim_moved")  # the last is what 1.1.0 stored for `held`
+_HOST_TOOLS = "Work through your agora tools. Read `guide` if you lead a job."
+_TURN_ADVICE = "Call `inbox`, and do what is yours. Ending without posting is a right outcome."
 
 
-def _reason_lines(name: str, reasons: Sequence[_Json], owed: _Json) -> list[str]:
-    """One line for each thing. A task's name is a seat's text, so only its room is given."""
-    rows = [
-        row | {"kind": kind + " (sent back)" * bool(row.get("sent_back"))}
-        for listed, kind in (_RUNG_AS | _WORK_AS).items()
-        for row in owed.get(listed, ())
-        if row.get("state", "held") == "held" or row["offered_to"] == name
-    ]
-    rows += [each for each in reasons if each["kind"] not in (*_OWED_REASONS, *_HOLDING_REASONS)]
-    lines: dict[str, str] = {}
-    for row in rows:
-        room = f"in the room {row['room_id']}" if row.get("room_id") else ""
-        line = f"- {row['kind']} {_id_of(row) or room}".strip()
-        lines.setdefault(_id_of(row) or line, line)
-    return list(lines.values())[:_PROMPT_REASONS]
+def _reason_line(reason: _Json) -> str:
+    words = ["-", reason["kind"], reason.get("id")]
+    if reason.get("room_id") and "#" not in str(reason.get("id")):
+        words.append(f"in the room {reason['room_id']}")
+    if reason.get("sent_back"):
+        words.append("(sent back)")
+    return " ".join(str(word) for word in words if word)
 
 
-def _turn_prompt(name: str, setup: _SeatSetup, reasons: list[str], is_briefed: bool) -> str:
+def _turn_prompt(
+    name: str, setup: _SeatSetup, reasons: list[_Json], notes: Sequence[str], is_briefed: bool
+) -> str:
     """A seat `is_briefed` if its conversation holds the habits and its whole role."""
     lines = [f"You are the seat {name} in an Agora hub."]
     role = setup.role
     if not setup.host.program:  # under our flags, a host's model has no shell
         lines.append(_SHELL_TOOLS.format(_shell_line(_own_command())))
-    elif is_briefed:
-        role = role if len(role) <= 2 * _GIST_CHARACTERS else _gist(role)
-    else:
-        lines += [_GUIDE_CORE + "Work through your agora tools. Read `guide` if you lead a job."]
+    elif not is_briefed:
+        lines.append(_GUIDE_CORE + _HOST_TOOLS)
+    elif len(role) > 2 * _GIST_CHARACTERS:
+        role = _gist(role)
     if role:
         lines += ["Your role, from the fleet's owner:", role, ""]
-    reading = "Call `inbox`, and do what is yours. Ending without posting is a right outcome."
-    return "\n".join([*lines, "For you:", *(reasons or ["- see `inbox`"]), reading, ""])
+    lines += ["For you:", *map(_reason_line, reasons[:_PROMPT_REASONS])]
+    return "\n".join([*lines, *notes, _TURN_ADVICE, ""])
 
 
 # ==== The driver ==================================================================================
-# A driver gives one seat a turn when the hub has a reason for it, and at no other time. Its cursor
-# moves only when a turn has ended well, and it asks the hub again before each turn: so a failed
-# turn loses nothing, and a reason that has lapsed costs nothing. A new cause to wait goes in _hold.
+# The hub alone says whether a seat needs a turn, and goes on saying so until it hears that one has
+# ended well: so a failed turn loses nothing, and a reason that has lapsed costs nothing. A driver
+# decides only when that turn can be had. A new cause to wait goes in _hold.
 
 _POLL_SECONDS = 20
 _RETRY_SECONDS = 2  # while the hub is away, or running turns have booked all that is left
@@ -11880,25 +11976,47 @@ _BACKOFF_SECONDS = 30
 _MAX_BACKOFF_SECONDS = 900
 _LONG_HOLD_SECONDS = 300  # a seat that must wait longer for a limit gives up its work
 _FRUITLESS_TURNS = 4  # so many in a row that change no file, task or debt, and the seat is slowed
-_FAILURES_PER_CONVERSATION = 3  # in a row, and it begins a fresh one
+_FAILURES_TO_GIVE_WAY = 2  # in a row, and its work goes to a seat that can do it
+_FAILURES_PER_CONVERSATION = 3  # that were charged, and it begins a fresh one
 _HOPELESS_FAILURES = 6  # a quarter of an hour of them
-_HOPELESS_LIMIT_SECONDS = 3600  # of a limit that names no reset
+_HOPELESS_LIMITS = 9  # an hour of them, where no reset is named
 _SLOWED = "slowed: its turns change no file, task or debt"
-_DRIVERS_CALLS = ("wake", "seat-status", "progress")
-_NEWER_STATUS_FIELDS = ("role", "quiet_seconds", "good_turn")  # which a 1.1 hub refuses
+_DRIVERS_CALLS = {"wake", "seat-status", "progress"}
 _PASSING_ERRORS = (OSError, sqlite3.Error, SetupError)  # such as of a disk that is full for now
+_REMEDIES = {  # of the failures that no wait mends
+    "login": "{seat} cannot log in. Log in to {host} again; the seat then goes on by itself.",
+    "credit": "{seat} has no credit. Add some to {host}'s account; the seat then goes on by itself.",
+}
 
 
 @dataclass
-class _DriverState:
-    """What outlives a driver, in the seat's state file."""
+class _DriverMemory:
+    """What outlives a driver. It bounds the seat, so it lies in NAME.driver, outside the fence."""
 
-    cursor: str = ""  # of `wake`: good turns have dealt with every reason up to here
-    reasons: list[_Json] = field(default_factory=list)  # those that the cursor cannot bring back
     turns: list[float] = field(default_factory=list)  # when the latest ones began
     host: str = ""  # the program that the conversation belongs to
     conversation: str = ""  # its id there
     briefing: str = ""  # the hash of the role that a good turn of that conversation was given
+    is_oriented: bool = False  # whether a turn has ever ended well
+    meter: _Meter = field(default_factory=_Meter)
+
+    def begin_conversation(self, conversation: str = "") -> None:
+        self.conversation = conversation
+        self.briefing = ""
+        self.meter = _Meter(dearest=self.meter.dearest)
+
+
+def _read_driver_memory(path: Path, client: _Session) -> _DriverMemory:
+    """A seat that was last driven by release 1.2.0 has it in its reading state."""
+    with _explained(f"{path} is damaged; delete it, and the seat begins a fresh conversation"):
+        if path.exists():
+            stored = dict(json.loads(_read_small(path)))
+        else:
+            stored = dict(client.recall("driver") or {})
+            stored["is_oriented"] = bool(stored.pop("cursor", ""))
+            stored.pop("reasons", None)
+            stored["meter"] = client.recall("meter")
+        return _DriverMemory(**stored | {"meter": _Meter(**stored.get("meter") or {})})
 
 
 class _SeatStatus(NamedTuple):
@@ -11914,11 +12032,6 @@ def _may_pass(refusal: Refusal) -> bool:
     if refusal.status in (429, 500, 503) or refusal.code == "unauthorized":
         return True
     return bool(refusal.details.get("ended"))
-
-
-def _stoppage(wake: _Json) -> str:
-    """Why the hub takes no writes from the seat, if it takes none. A 1.0 hub does not say why."""
-    return "" if wake["writable"] else str(wake.get("stoppage", "paused or full"))
 
 
 class _Lookout:
@@ -11950,11 +12063,12 @@ class _Lookout:
 
     def _poll(self, client: _Session, cursor: str) -> str:
         reply = client.request("wake", {"cursor": cursor, "wait": _POLL_SECONDS})
-        stoppage = _stoppage(reply)
+        stoppage = reply.get("stoppage", "")
         self.halt = "paused" if stoppage == "paused" else ""
-        if reply["reasons"] or not cursor or stoppage != self.stoppage:
-            self.bell.set()
+        has_news = reply["reasons"] or not cursor or stoppage != self.stoppage
         self.stoppage = stoppage
+        if has_news:
+            self.bell.set()
         if reply["reasons"]:
             self.between_turns.wait(_RETRY_SECONDS)  # the seat's request rate is the turn's
         return str(reply["next_cursor"])
@@ -11967,14 +12081,18 @@ class _Pace:
     clock: _Clock
     first_backoff: int  # seconds
     failure: _Ending = field(default_factory=_Ending)  # of the last turn, if that failed
-    failures: int = 0  # of that kind, in a row
-    failing_since: float = 0  # with no reset named; on the monotonic clock
+    failures: int = 0  # in a row, of any kind
+    strikes: int = 0  # of those, the ones that count against the conversation
     fruitless_turns: int = 0  # in a row
     rest_until: float = 0  # on the monotonic clock
-    is_long_rest: bool = False  # one for which the seat gives up its work
+    reset_at: float = 0  # of a limit; on the wall clock, which runs while a laptop sleeps
+    gives_up_work: bool = False  # for as long as this rest lasts
 
     def rest_left(self) -> float:
-        return max(0, self.rest_until - self.clock.monotonic())
+        return max(0, self.rest_until - self.clock.monotonic(), self.reset_at - self.clock.time())
+
+    def end_rest(self) -> None:
+        self.rest_until = self.reset_at = 0
 
     def _rest(self, seconds: int, doublings: int) -> None:
         rest = min(_MAX_BACKOFF_SECONDS, seconds * 2**doublings)
@@ -11982,25 +12100,22 @@ class _Pace:
 
     def note_success(self) -> None:
         self.failure = _Ending()
-        self.failures = 0
-        self.is_long_rest = False
+        self.failures = self.strikes = 0
 
-    def note_failure(self, failure: _Ending, reset: float | None) -> None:
-        if failure.kind != self.failure.kind:
-            self.failures = 0
-        if reset or not self.failures:
-            self.failing_since = self.clock.monotonic()
-        self._rest(
-            _LONG_HOLD_SECONDS if failure.kind == "login" else self.first_backoff, self.failures
-        )
+    def note_failure(self, failure: _Ending, reset: float) -> None:
+        needs_remedy = failure.kind in _REMEDIES
+        self._rest(_LONG_HOLD_SECONDS if needs_remedy else self.first_backoff, self.failures)
         self.failures += 1
         self.failure = failure
-        if reset and (wait := reset - self.clock.time()) > 0:
-            self.rest_until = self.failing_since = self.clock.monotonic() + wait
+        is_limit = failure.kind == "limit"
+        if is_limit and reset > self.clock.time() + self.rest_left():
+            self.rest_until = 0
+            self.reset_at = reset
             until = time.strftime("%b %d %H:%M", time.localtime(reset))
-            self.failure = failure._replace(detail=f"it waits until {until}: {failure.detail}")
-        is_limited_long = failure.kind == "limit" and self.rest_left() > _LONG_HOLD_SECONDS
-        self.is_long_rest = is_limited_long or failure.kind == "login"
+            self.failure = failure._replace(
+                detail=_brief(f"it waits until {until}: {failure.detail}")
+            )
+        self.gives_up_work = needs_remedy or (is_limit and self.rest_left() > _LONG_HOLD_SECONDS)
 
     def note_fruitless_turn(self) -> None:
         self.fruitless_turns += 1
@@ -12008,53 +12123,65 @@ class _Pace:
             self._rest(_BACKOFF_SECONDS, self.fruitless_turns - _FRUITLESS_TURNS)
 
     def is_hopeless(self) -> bool:
-        if self.failure.kind == "limit":
-            return self.clock.monotonic() - self.failing_since >= _HOPELESS_LIMIT_SECONDS
-        return self.failure.kind == "login" or self.failures >= _HOPELESS_FAILURES
+        most = _HOPELESS_LIMITS if self.failure.kind == "limit" else _HOPELESS_FAILURES
+        return self.failure.kind in _REMEDIES or self.failures >= most
+
+    def doubts_conversation(self) -> bool:
+        """Refusals in unknown words may be of the conversation. So before they count as hopeless,
+        one try goes without it; it is given up only if that try is served."""
+        return self.failure.kind == "other" and (self.failures + 1) % _HOPELESS_FAILURES == 0
 
 
-def _is_summons(reason: _Json) -> bool:
-    return reason["kind"] in ("ring", "operator") or bool(reason.get("operator"))
+class _TurnPlan(NamedTuple):
+    setup: _SeatSetup
+    notes: Sequence[str] = ()  # more lines for the prompt, free of seats' text
+    only_task: int | None = None  # the one task that its directory is made ready for
 
 
-def _later_cursor(cursor: str, other: str) -> str:
-    """One of another epoch is from before a restore, and does not count."""
-    epoch, seq = _epoch_and_seq(cursor)
-    other_epoch, other_seq = _epoch_and_seq(other)
-    return other if other_epoch == epoch and other_seq > seq else cursor
+class _Escort:
+    """What is done around each turn, on the driver's thread. An error of either fails the turn."""
+
+    def before_turn(self, setup: _SeatSetup, owed: _Json) -> _TurnPlan:
+        return _TurnPlan(setup)
+
+    def after_turn(self) -> bool:
+        """However it ended. Says whether it changed something that the hub cannot see."""
+        return False
 
 
 @dataclass
 class _Turn:
     """One turn, from its booking to its line on the terminal."""
 
-    wake: _Json  # the reply that it was given for
+    reasons: list[_Json]  # the hub's
     booking: _Booking
     output: _HostOutput
-    is_resumed: bool  # whether it goes on with a conversation
+    conversation: str  # the one that it goes on with, if any
+    booked_at: float  # on the wall clock
     began: float = field(default_factory=time.monotonic)
-    ending: _Ending = field(default_factory=lambda: _Ending("halt", "its driver failed"))
+    ending: _Ending = field(default_factory=lambda: _Ending("halt", "it did not start"))
     has_started: bool = False
+    has_looked: bool = False  # at the hub
+    was_cut_off: bool = False  # by its driver
+    changed_own_files: bool = False  # as its escort says
     calls: Counter[str] = field(default_factory=Counter)  # that the hub has served it
-    cost: _Cost = _Cost()
+    stored_at: object = None  # how far it had got when that was last written down
 
     def kinds(self) -> list[str]:
-        return list(dict.fromkeys(reason["kind"] for reason in self.wake["reasons"]))
+        return list(dict.fromkeys(reason["kind"] for reason in self.reasons))
 
     def writes(self) -> list[str]:
         ops = [op for op in _tool_operations().values() if op.writes and self.calls[op.name]]
         return [f"{op.name} x{self.calls[op.name]}".removesuffix(" x1") for op in ops]
 
-    def outcome(self, is_fruitful: bool) -> str:
-        """Of a good turn, as _GoodTurn names it."""
-        if "in_hand" in self.kinds() and not is_fruitful:
-            return "stuck"
-        return "wrote" if self.writes() else "idle"
-
-    def was_refused(self) -> bool:
-        """By the provider, before the model did anything. Such a turn is not charged."""
-        is_providers = self.ending.kind in ("limit", "login", "conversation")
-        return not self.has_started or (is_providers and not self.output.has_worked)
+    def did_nothing(self) -> bool:
+        """Then it costs only what its host reports, whatever else that printed. A host that had to
+        be ended may have been in mid-request, unless it said that it was being refused."""
+        if not self.has_started:
+            return True
+        if self.output.is_command or self.output.has_worked or self.has_looked:
+            return False
+        return self.ending.is_failure and not (self.was_cut_off and self.ending.kind == "other")
 
 
 class _Driver:
@@ -12069,44 +12196,66 @@ class _Driver:
         self.name = str(client.seat.get("fellow_id") or setup.seat_file.stem)
         self.log = _TurnLog(setup.seat_file, echoes=setup.is_plain)
         self.lookout = _Lookout(setup.seat_file)
-        self.check_tasks: Callable[[_Driver], None] | None = None  # a fleet's `task_check`
-        self.last_trace = ""
+        self.escort = _Escort()
+        self.turn_lock = threading.Lock()  # whoever holds it knows that no turn runs or starts
+        self.turn: _Turn | None = None  # while one runs
         self.last_turn = threading.Event()  # start no other
         self.stop_now = threading.Event()  # and end this one
+        self.is_wanted = True  # whether the hub has a reason for a turn, until it says otherwise
+        self.pace = _Pace(clock, _PLAIN_BACKOFF_SECONDS if setup.is_plain else _BACKOFF_SECONDS)
         self.status = _SeatStatus("")
         self.status_lock = threading.Lock()
+        self.good_turn: _Json | None = None  # until the hub has heard of it
         self.reported_at = -math.inf
         self.calls = Counter[str]()  # the seat's, as the hub last counted them
-        self.turn: _Turn | None = None  # while one runs
-        self.has_reasons = True  # until the hub has said otherwise
-        self.pace = _Pace(clock, _PLAIN_BACKOFF_SECONDS if setup.is_plain else _BACKOFF_SECONDS)
-        self.heard = ""  # a cursor: no summons up to here can end the present rest
-        self.meter = _Meter(**client.recall("meter") or {})
-        first = {"reasons": [{"kind": "first turn"}]} if setup.is_plain else {}
-        self.state = _DriverState(**client.recall("driver") or first)
+        self.last_cursor = ""  # of `wake`, only to notice news that buys no turn
+        self.last_trace = ""
+        self.memory_file = setup.seat_file.with_suffix(".driver")
+        self.memory = _read_driver_memory(self.memory_file, client)
 
-    # ---- Deciding on a turn ----
+    # ---- What its owner may ask ----
 
     def run(self, once: bool = False) -> None:
         """Drives until it is told to stop. Raises Refusal if the seat is revoked."""
-        _start_thread(self.lookout.run, self._repeat_status)
+        lookout = self.lookout = _Lookout(self.setup.seat_file)
+        if self.purse.fleet:
+            self.purse.fleet.bells[self.name] = lookout.bell
+        _start_thread(lookout.run, self._repeat_status)
         try:
             if once:
                 self.step()
-                return
-            while not self.last_turn.is_set():
-                self.lookout.bell.wait(min(self._step_or_wait(), _POLL_SECONDS))
-                self.lookout.bell.clear()
+            while not (once or self.last_turn.is_set()):
+                lookout.bell.wait(min(self._step_or_wait(), _POLL_SECONDS))
+                lookout.bell.clear()
         finally:
-            self.lookout.closed.set()
+            lookout.closed.set()
             if self.status.activity == "working":
                 self.show(_SeatStatus("waiting"))
+
+    def take_up(self, setup: _SeatSetup) -> None:
+        self.next_setup = setup
+        self.purse.seat.budget = setup.budget
+        self.lookout.bell.set()
 
     def stop(self, at_once: bool) -> None:
         self.last_turn.set()
         if at_once:
             self.stop_now.set()
         self.lookout.bell.set()
+
+    def halt(self) -> str:
+        return "stopped" if self.stop_now.is_set() else self.lookout.halt
+
+    def is_busy(self) -> bool:
+        """Whether it has a turn, is about to, or waits out a rest."""
+        return bool(self.turn or self.is_wanted or self.status.seconds)
+
+    def need_of_person(self) -> str:
+        """Why this seat will do nothing more by itself, if that is so."""
+        is_hopeless = self.pace.is_hopeless() and not self.turn
+        return self.pace.failure.detail if is_hopeless else self.purse.exhaustion()
+
+    # ---- Deciding on a turn ----
 
     def _step_or_wait(self) -> float:
         try:
@@ -12123,263 +12272,258 @@ class _Driver:
         return _RETRY_SECONDS
 
     def step(self) -> float:
-        """Asks the hub, and runs a turn if there is a reason and nothing holds it back. Returns
-        how long to wait before the next step, unless the bell rings."""
-        self.setup = self.next_setup
-        if self.state.host != self.setup.host.program:
-            self.state.host = self.setup.host.program
-            self._forget_conversation()
-        wake = self._ask_hub()
-        if wake["holds"].get("checking") and self.check_tasks and wake["writable"]:
-            self.check_tasks(self)
+        """Asks the hub, and runs a turn if it has a reason and nothing holds it back. Returns how
+        long to wait before the next step, unless the bell rings."""
+        with self.turn_lock:
+            self.setup = self.next_setup
+            if self.memory.host != self.setup.host.program:
+                self.memory = replace(self.memory, host=self.setup.host.program, meter=_Meter())
+                self.memory.begin_conversation()
             wake = self._ask_hub()
-        self.has_reasons = bool(wake["reasons"])
-        if self.has_reasons and self.pace.rest_left() and self._is_summoned():
-            self.pace.rest_until = 0
-        hold = self._hold(wake)
-        if not hold.seconds and self.halt():  # it has yet to hear that the pause is over
-            return _RETRY_SECONDS
-        if self.has_reasons and not hold.seconds:
-            return self._book_and_take_turn(wake)
-        self.show(hold)
-        if self.has_reasons:
-            self._trace(f"turn-held reason={hold.detail!r}")
-        elif wake["unread"]:
-            self._trace(f"wake-noop reason=unowned-broadcast owed={wake['owed']}")
-        return hold.seconds or math.inf
+            hold = self._hold(wake)
+            if not hold.seconds and self.halt():  # it has yet to hear that the pause is over
+                return _RETRY_SECONDS
+            if hold.seconds or not self.is_wanted or self.last_turn.is_set():
+                self.show(hold)
+                self._trace_no_turn(wake, hold)
+                return hold.seconds or math.inf
+            if not (turn := self._book_turn(wake)):
+                self.show(_SeatStatus("waiting", "running turns have booked all of the budget"))
+                return _RETRY_SECONDS
+            self._take_turn(turn, wake)
+        return self.step() if turn.conversation and turn.ending.kind == "conversation" else 0
 
-    def _wake(self, cursor: str) -> _Json:
-        """The next page that has a reason which does more than inform this seat."""
-        while True:
-            wake = self.client.request("wake", {"cursor": cursor})
-            own = [each for each in wake["reasons"] if self.name in each.get("for", [self.name])]
-            if own or not wake["reasons"]:
-                return {"holds": {}} | wake | {"reasons": own}
-            cursor = wake["next_cursor"]
+    def _reasons(self, reply: _Json) -> list[_Json]:
+        is_new = self.setup.is_plain and not self.memory.is_oriented
+        return [{"kind": "first turn"}] * is_new + list(reply.get("turn", ()))
 
     def _ask_hub(self) -> _Json:
-        """The reply of `wake`, with every reason that no good turn has dealt with."""
-        state = self.state
-        try:
-            wake = self._wake(state.cursor)
-        except Refusal as refusal:
-            if refusal.code != "bad_cursor":
-                raise
-            state.cursor = self.heard = ""
-            state.reasons = [{"kind": "gap"}]
-            wake = self._wake("")
-        holds = wake["holds"] | {"claim_moved": wake["holds"].get("held")}
-        lapsed = [kind for kind in _HOLDING_REASONS if not holds.get(kind)]
-        if not (wake["owed"] or holds.get("held")):
-            lapsed += _OWED_REASONS
-        state.reasons = [each for each in state.reasons if each["kind"] not in lapsed]
-        reasons = state.reasons + wake["reasons"]
-        if not state.cursor:  # a first poll cannot be repeated, so its reasons are stored
-            state.reasons = reasons
-        if not (state.cursor and wake["reasons"]):
-            state.cursor = wake["next_cursor"]
-        self._save()
-        return wake | {"reasons": reasons}
+        """The hub plans turns only for a driven seat, and must first know how the last one went."""
+        if self.good_turn is not None or not self.status.activity:
+            self.status = _SeatStatus(self._hold({}).activity)
+            self._report(self.client)
+        wake = self.client.poll("wake", {}, self.last_cursor)
+        self.last_cursor = wake["next_cursor"]
+        self.is_wanted = bool(self._reasons(wake))
+        if self.is_wanted and wake.get("summoned"):
+            self.pace.end_rest()
+        if self.pace.failures >= _FAILURES_TO_GIVE_WAY and not self.pace.gives_up_work:
+            self.pace.gives_up_work = self._has_a_relief(wake)
+        return wake
 
-    def _keep_reason(self, kind: str) -> None:
-        if {"kind": kind} not in self.state.reasons:
-            self.state.reasons.append({"kind": kind})
-
-    def _is_summoned(self) -> bool:
-        """Whether the seat was rung, or an operator wrote to it, since its last turn began."""
-        while True:
-            wake = self._wake(self.heard)
-            self.heard = wake["next_cursor"]
-            if any(map(_is_summons, wake["reasons"])) or not wake["reasons"]:
-                return bool(wake["reasons"])
+    def _has_a_relief(self, wake: _Json) -> bool:
+        """Whether another seat that is in no trouble could take over what this one is wanted for."""
+        for room_id in {reason.get("room_id") for reason in self._reasons(wake)} - {None}:
+            for seat in self.client.request("participants", {"room_id": room_id})["participants"]:
+                is_other = seat["fellow_id"] != self.name and not seat.get("operator")
+                if is_other and seat["state"] in ("waiting", "working"):
+                    return True
+        return False
 
     def _hourly_wait(self) -> float:
         now = self.clock.time()
-        latest = [at for at in self.state.turns if at <= now][-self.setup.turns_per_hour :]
+        latest = [at for at in self.memory.turns if at <= now][-self.setup.turns_per_hour :]
         return max(0, latest[0] + 3600 - now) if len(latest) == self.setup.turns_per_hour else 0
 
     def _hold(self, wake: _Json) -> _SeatStatus:
-        """The seat's status between turns. It keeps the next turn back if it has seconds."""
+        """The seat's status between turns. It keeps the next turn back if it has seconds. To say
+        `stopped` gives up the seat's work, which is of no use while no other seat can go on."""
         rest = self.pace.rest_left()
-        if exhaustion := self.purse.exhaustion():
+        if exhaustion := self.purse.seat.exhaustion():
             return _SeatStatus("stopped", exhaustion, math.inf)
-        if stoppage := _stoppage(wake):  # not `stopped`, which would cost the seat its work
+        if stoppage := self.purse.exhaustion() or wake.get("stoppage"):
             return _SeatStatus("waiting", stoppage, math.inf)
         if wait := self._hourly_wait():
             activity = "stopped" if wait > _LONG_HOLD_SECONDS else "waiting"
             limit = _amount("turns", self.setup.turns_per_hour)
             return _SeatStatus(activity, f"it has had its {limit} for this hour", wait)
         if self.pace.failures:
-            activity = "stopped" if rest and self.pace.is_long_rest else "failing"
+            activity = "stopped" if rest and self.pace.gives_up_work else "failing"
             return _SeatStatus(activity, self.pace.failure.detail, rest)
-        if rest and self.has_reasons:
+        if rest and self.is_wanted:
             return _SeatStatus("waiting", _SLOWED, rest)
         return _SeatStatus("waiting")
 
-    def halt(self) -> str:
-        return "stopped" if self.stop_now.is_set() else self.lookout.halt
-
-    def need_of_person(self) -> str:
-        """Why this seat will do nothing more by itself, if that is so."""
-        return self.pace.failure.detail if self.pace.is_hopeless() else self.purse.exhaustion()
-
     # ---- Taking a turn ----
 
-    def _book_and_take_turn(self, wake: _Json) -> float:
-        owed = self.client.request("owed", {})
-        host = self.setup.host
-        booking = self.purse.book(self.meter.estimate(host, self.purse), bool(host.cap_words))
-        if not booking:
-            self.show(_SeatStatus("waiting", "running turns have booked the rest of the budget"))
-            return _RETRY_SECONDS
-        turn = self.turn = _Turn(wake, booking, _HostOutput(host), bool(self.state.conversation))
-        try:
-            self._take_turn(turn, owed)
-        finally:
-            self.turn = None
-            self._end_turn(turn)
-        self._plan_next_turn(turn)
-        return self.step() if turn.is_resumed and turn.ending.kind == "conversation" else 0
+    def _book_turn(self, wake: _Json) -> _Turn | None:
+        output = _HostOutput(self.setup.host)
+        estimate = self.memory.meter.estimate(output, self.purse)
+        if not (booking := self.purse.book(estimate, bool(self.setup.host.cap_words))):
+            return None
+        conversation = "" if self.pace.doubts_conversation() else self.memory.conversation
+        return _Turn(self._reasons(wake), booking, output, conversation, self.clock.time())
 
-    def _take_turn(self, turn: _Turn, owed: _Json) -> None:
-        self.purse.save()
-        self.heard = turn.wake["next_cursor"]
-        self.client.begin_turn(reading_consumes=bool(self.setup.host.program))
-        self.client.remember("known_debts", _debt_ids(owed))
-        self.last_trace = ""
-        self._trace(f"turn-start reasons={','.join(turn.kinds())} owed={owed['count']}")
-        self.log.write(
-            f"==== {_timestamp(time.time())} turn for {','.join(turn.kinds())}\n".encode()
-        )
+    def _take_turn(self, turn: _Turn, wake: _Json) -> None:
+        self.turn = turn
         self.status = _SeatStatus("working")
-        calls = self.report(self.client)
-        look = self.client.recall("look")
-        reasons = _reason_lines(self.name, turn.wake["reasons"], owed)
-        is_briefed = self.state.briefing == _sha256(self.setup.role)
-        self.state.turns = [*self.state.turns, self.clock.time()][-self.setup.turns_per_hour :]
-        self._save()
+        try:
+            self._run_escorted(turn)
+        finally:
+            self._end_turn(turn, bool(wake.get("summoned")))
+        self.show(self._hold(self._ask_hub()))
+
+    def _run_escorted(self, turn: _Turn) -> None:
+        try:
+            plan = self.escort.before_turn(self.setup, self.client.request("owed", {}))
+        except _PASSING_ERRORS as error:
+            turn.ending = _Ending("other", _brief(str(error)))
+            self._report(self.client, begins={})  # or a ring would end every rest that follows
+            return
+        try:
+            self._run_planned(turn, plan)
+        finally:
+            try:
+                turn.changed_own_files = self.escort.after_turn()
+            except _PASSING_ERRORS as error:
+                turn.ending = _Ending("other", _brief(str(error)))
+
+    def _run_planned(self, turn: _Turn, plan: _TurnPlan) -> None:
+        is_host = not turn.output.is_command
+        reply = self._report(self.client, begins={"consumes": is_host, "only_task": plan.only_task})
+        if self.halt() or not self._reasons(reply):  # its work has gone to another meanwhile
+            return
+        turn.reasons = self._reasons(reply)
+        calls = self.calls
+        look = self._note_start(turn, reply["owed"])
+        is_briefed = bool(turn.conversation) and self.memory.briefing == _sha256(self.setup.role)
+        prompt = _turn_prompt(self.name, plan.setup, turn.reasons, plan.notes, is_briefed)
         turn.has_started = True
-        turn.ending = self._execute(turn, _turn_prompt(self.name, self.setup, reasons, is_briefed))
-        turn.calls = self.report(self.client) - calls
+        turn.ending = turn.output.judge(self._execute(turn, plan.setup, prompt))
+        with suppress(Refusal):
+            self._report(self.client)
+        turn.calls = self.calls - calls
         # A host's hooks call the hub too, so there only our own client can tell.
-        is_called = turn.calls.keys() - set(_DRIVERS_CALLS) and not self.setup.host.program
-        has_looked = self.setup.is_plain or is_called or self.client.recall("look") != look
-        if turn.ending.kind == "good" and not has_looked:
+        has_called = bool(turn.calls.keys() - _DRIVERS_CALLS) and not is_host
+        turn.has_looked = has_called or self.client.recall("look") != look
+        if turn.ending.kind == "good" and not (turn.has_looked or self.setup.is_plain):
             turn.ending = _Ending("other", "it ended without looking at the hub")
 
-    def _execute(self, turn: _Turn, prompt: str) -> _Ending:
-        setup = self.setup
+    def _note_start(self, turn: _Turn, owed: _Json) -> object:
+        """Returns a mark that the seat's next call to the hub will change."""
+        kinds = ",".join(turn.kinds())
+        self.client.begin_turn()
+        self.client.remember("known_debts", _debt_ids(owed))
+        self.purse.save()
+        self._save()
+        self.last_trace = ""
+        self._trace(f"turn-start reasons={kinds} owed={len(_debt_ids(owed))}")
+        self.log.write(f"==== {_timestamp(time.time())} turn for {kinds}\n".encode())
+        return self.client.recall("look")
+
+    def _execute(self, turn: _Turn, setup: _SeatSetup, prompt: str) -> _Ending:
         if not setup.command:
             print(prompt, end="", flush=True)
             return _Ending()
+        output = turn.output
+        turn.began = output.alive_at = time.monotonic()
         self.lookout.between_turns.clear()
         try:
-            command = setup.turn_command(self.state.conversation, turn.booking.dollars)
-            environment = dict(setup.host.turn_environment) | setup.seat_environment()
-            lock = str(setup.seat_file.with_suffix(".turn"))
-            orders = _Orders(command, prompt, str(setup.directory), environment, lock)
-            ending = _run_kept(orders, turn.output, self.log, partial(self._watch, turn))
+            orders = setup.turn_orders(prompt, turn.conversation, turn.booking.dollars)
+            watch = partial(self._watch, turn)
+            return _run_kept(orders, output.read_stdout, output.read_stderr, self.log, watch)
         except (SetupError, OSError) as error:
+            turn.has_started = False
             return _Ending("other", _brief(str(error)))
         finally:
             self.lookout.between_turns.set()
-        return _as_the_host_says(ending, turn.output)
 
     def _watch(self, turn: _Turn) -> _Ending | None:
-        self._keep_conversation(turn.output)  # at once, in case the turn or its driver is killed
+        output = turn.output
+        progress = output.has_worked, output.steps, output.seen_read
+        if progress != turn.stored_at and not output.is_command:  # in case the driver is killed
+            turn.stored_at = progress
+            self._follow_output(turn)
+            with suppress(*_PASSING_ERRORS):
+                self.purse.save()
+                self._save()
         now = time.monotonic()
         if halt := self.halt():
             return _Ending("halt", halt)
-        if now > turn.output.finished_at + _EXIT_SECONDS:
+        if now > output.finished_at + _EXIT_SECONDS:
             return _Ending()  # its result stands
-        if now > turn.began + self.setup.turn_seconds:
+        is_late = now > turn.began + self.setup.turn_seconds
+        is_quiet = not output.is_command and now > output.alive_at + self.setup.idle_seconds
+        turn.was_cut_off = is_late or is_quiet
+        if is_late:
             return _Ending("other", f"timeout={self.setup.turn_seconds}")
-        if self.setup.host.program and now > turn.output.alive_at + self.setup.idle_seconds:
+        if is_quiet:
             return _Ending("other", f"no sign of life for {self.setup.idle_seconds} s")
         return None
 
-    def _keep_conversation(self, output: _HostOutput) -> None:
-        if output.conversation() not in ("", self.state.conversation):
-            self._forget_conversation()
-            self.state.conversation = output.conversation()
-            with suppress(*_PASSING_ERRORS):
-                self._save()
+    def _follow_output(self, turn: _Turn) -> None:
+        """A conversation becomes the seat's once its model has been served in it."""
+        output = turn.output
+        is_served = output.has_worked or any(output.usage().values())
+        if is_served and output.conversation not in ("", self.memory.conversation):
+            self.memory.begin_conversation(output.conversation)
+        turn.booking.estimate = self.memory.meter.estimate(output, self.purse)
 
-    def _forget_conversation(self) -> None:
-        self.state.conversation = self.state.briefing = ""
-        self.meter = _Meter(dearest=self.meter.dearest)
-
-    def _end_turn(self, turn: _Turn) -> None:
+    def _end_turn(self, turn: _Turn, was_summoned: bool) -> None:
         """Needs no hub, which may be away just now. It writes last, since the disk may be full."""
-        self._keep_conversation(turn.output)
-        estimate = _Cost() if turn.was_refused() else turn.booking.estimate
-        turn.cost = self.meter.cost(turn.output, estimate)
-        warnings = self.purse.settle(turn.booking, turn.cost)
-        if turn.was_refused() and turn.has_started:
-            self.state.turns.pop()
-        if turn.ending.kind == "good":
-            self.state.cursor = turn.wake["next_cursor"]
-            self.state.reasons = []
-            self.state.briefing = _sha256(self.setup.role) if self.state.conversation else ""
-            self.pace.note_success()
-        else:
-            self._keep_reason("held")
+        self._follow_output(turn)
+        estimate = _Cost() if turn.did_nothing() else turn.booking.estimate
+        cost = self.memory.meter.cost(turn.output, estimate)
+        warnings = self.purse.settle(turn.booking, cost)
+        if cost.turns:
+            self.memory.turns = self._hour_with(turn)
         if turn.ending.is_failure:
-            self._note_failure(turn)
-        self._say_turn(turn)
+            self._note_failure(turn, was_charged=bool(cost.turns))
+        elif turn.ending.kind != "halt":
+            self._note_success(turn, was_summoned)
+        self.turn = None
+        self._say_turn(turn, cost)
         for warning in warnings:
             self._tell("budget", warning)
         self.purse.save()
+        self._save()
         self.client.end_turn(well=turn.ending.kind == "good")
-        self._save()
 
-    def _note_failure(self, turn: _Turn) -> None:
-        kind = turn.ending.kind
-        if kind == "conversation":
-            self._forget_conversation()
-            if turn.is_resumed:  # so the next turn, which follows at once, may go well
-                return
-        self.pace.note_failure(turn.ending, turn.output.reset(self.clock.time()))
-        if kind == "other" and self.pace.failures % _FAILURES_PER_CONVERSATION == 0:
-            self._forget_conversation()
-        if kind == "login" and self.pace.failures == 1:
-            remedy = f"Log in to {self.setup.host.program} again; the seat then goes on by itself."
-            self._tell("failing", f"{self.name} cannot log in. {remedy}\n{turn.ending.detail}")
-        elif self.pace.failures == 1 and not self.pace.is_long_rest:
-            log = f"Its output is in {self.log.path}"
-            self._tell("failing", f"{self.name} is failing: {self.pace.failure.detail}", log)
+    def _hour_with(self, turn: _Turn) -> list[float]:
+        return [*self.memory.turns, turn.booked_at][-self.setup.turns_per_hour :]
 
-    def _plan_next_turn(self, turn: _Turn) -> None:
-        """Work that has moved earns another turn, and work that has not earns one more. Turns that
-        change nothing earn a rest."""
-        is_fruitful = bool(turn.calls["progress"] or not self.calls)  # an older hub counts nothing
-        good_turn = None
-        if turn.ending.kind == "good":
-            read_to = self.client.recall("inbox") or ""  # with what came in mid-turn, and was read
-            self.state.cursor = _later_cursor(self.state.cursor, read_to)
-            if is_fruitful:
-                self._keep_reason("held")
-            if not self.setup.is_plain:
-                self._keep_reason("in_hand")
-                consumed_to = _epoch_and_seq(read_to)[1] if self.setup.host.program else 0
-                good_turn = _filled(outcome=turn.outcome(is_fruitful), read_to=consumed_to)
-        if is_fruitful or any(map(_is_summons, turn.wake["reasons"])):
+    def _note_success(self, turn: _Turn, was_summoned: bool) -> None:
+        """Also of a turn that met its cap. The hub is not told of that one, and so gives another."""
+        self.pace.note_success()
+        if was_summoned or turn.calls["progress"] or turn.changed_own_files:
             self.pace.fruitless_turns = 0
-        elif not turn.ending.is_failure:
+        else:
             self.pace.note_fruitless_turn()
-        after = self._wake(self.state.cursor)
-        if after["owed"] and (_stoppage(after) or self.purse.exhaustion()):
-            self._keep_reason("owed")  # so that the seat goes on as soon as it may
-        self._save()
-        self.show(self._hold(after), good_turn)
+        if turn.ending.kind == "good":
+            self.memory.is_oriented = True
+            self.memory.briefing = _sha256(self.setup.role)
+            epoch, read_to = _epoch_and_seq(str(self.client.recall("inbox")))
+            is_current = self.last_cursor.startswith(epoch)  # and not from before a restore
+            self.good_turn = _filled(read_to=read_to * is_current, worked=turn.changed_own_files)
+
+    def _note_failure(self, turn: _Turn, was_charged: bool) -> None:
+        pace = self.pace
+        kind = turn.ending.kind
+        pace.strikes += was_charged and kind == "other"
+        if kind == "conversation" or pace.strikes == _FAILURES_PER_CONVERSATION:
+            pace.strikes = 0
+            self.memory.begin_conversation()
+        if kind == "conversation" and turn.conversation:  # the next turn follows at once
+            return
+        is_new_kind = kind != pace.failure.kind
+        pace.note_failure(turn.ending, turn.output.reset(self.clock.time()))
+        if kind in _REMEDIES and is_new_kind:
+            remedy = _REMEDIES[kind].format(seat=self.name, host=self.setup.host.program)
+            self._tell("failing", f"{remedy}\n{turn.ending.detail}")
+        elif pace.reset_at > self.clock.time() + _LONG_HOLD_SECONDS:
+            self._tell("stopped", f"{self.name} has stopped: {pace.failure.detail}")
+        elif pace.failures == 1:
+            log = f"Its output is in {self.log.path}"
+            self._tell("failing", f"{self.name} is failing: {pace.failure.detail}", log)
 
     def _save(self) -> None:
-        self.client.remember("driver", asdict(self.state))
-        meter = asdict(self.meter)
-        if self.turn:  # if the driver dies now, its booking stays in the ledgers
-            estimate = vars(self.turn.booking.estimate)
-            meter["charged"] = Counter(meter["charged"]) + Counter(estimate)
-        self.client.remember("meter", meter)
+        """As things will stand if the driver dies now, and a running turn stays at its estimate."""
+        memory = self.memory
+        if turn := self.turn:
+            estimate = vars(turn.booking.estimate) | {"read": turn.output.seen_read}
+            meter = replace(memory.meter, charged=_summed(memory.meter.charged, estimate))
+            memory = replace(memory, meter=meter, turns=self._hour_with(turn))
+        _write_private(self.memory_file, _encode(asdict(memory)))
 
     # ---- Saying how it goes ----
 
@@ -12389,52 +12533,54 @@ class _Driver:
             self.herald.say(line)
         self.last_trace = line
 
+    def _trace_no_turn(self, wake: _Json, hold: _SeatStatus) -> None:
+        if self.is_wanted:
+            self._trace(f"turn-held reason={hold.detail!r}")
+        elif wake.get("unread"):
+            self._trace(f"wake-noop reason=unowned-broadcast owed={wake.get('owed', 0)}")
+
     def _tell(self, kind: str, text: str, answer: str = "") -> None:
         self.herald.tell(_Tidings(kind, text, self.name), answer)
 
-    def _say_turn(self, turn: _Turn) -> None:
-        spent = [f"{time.monotonic() - turn.began:.0f} s", *_amounts(turn.cost, _MEASURES[1:])]
-        spent += ["estimated"] * turn.cost.estimated_turns + ["not counted"] * turn.was_refused()
+    def _say_turn(self, turn: _Turn, cost: _Cost) -> None:
+        spent = [f"{time.monotonic() - turn.began:.0f} s", *_amounts(cost, _MEASURES[1:])]
+        if cost.estimated_turns > 0 or not cost.turns:
+            spent.append("estimated" if cost.turns else "not counted")
         words = {"good": "done", "halt": "ended", "cap": "met its share of the budget"}
-        line = f"{words.get(turn.ending.kind, 'failed')} ({', '.join(spent)}): "
-        line += (
-            "; ".join(filter(None, [", ".join(turn.writes()), turn.ending.detail])) or "no write"
-        )
+        what = "; ".join(filter(None, [", ".join(turn.writes()), turn.ending.detail])) or "no write"
+        line = f"{words.get(turn.ending.kind, 'failed')} ({', '.join(spent)}): {what}"
         if turn.ending.is_failure:
             line += f"; next try in {_span(self.pace.rest_left())}"
         if self.herald.is_fleet:
-            number = self.purse.seat.spent.turns + turn.was_refused()
+            number = self.purse.seat.spent.turns + (not cost.turns)
             self.herald.say(f"{self.name}: turn {number} for {', '.join(turn.kinds())} {line}")
         else:
             self.herald.say(f"turn-{line}")
 
-    def show(self, status: _SeatStatus, good_turn: _Json | None = None) -> None:
-        """Reports a change to the hub, and tells the owner of trouble once."""
+    def show(self, status: _SeatStatus) -> None:
+        """Reports a change to the hub, and tells the owner of a stop that is no failure."""
         before = self.status
         self.status = status
         if (before.activity, before.detail) == (status.activity, status.detail):
             return
-        self.report(self.client, good_turn)
-        is_told = self.pace.failure.kind == "login" or self.pace.failures > 1
-        if status.activity == "stopped":
-            if not (is_told or (self.purse.fleet and self.purse.fleet.exhaustion())):
-                self._tell("stopped", f"{self.name} has stopped: {status.detail}")
+        with suppress(Refusal):  # the lookout repeats it
+            self._report(self.client)
+        if status.activity == "stopped" and status.detail != self.pace.failure.detail:
+            self._tell("stopped", f"{self.name} has stopped: {status.detail}")
         elif status.detail == _SLOWED and self.pace.fruitless_turns == _FRUITLESS_TURNS:
             self._tell("slowed", f"{self.name} is {_SLOWED}")
 
     def _repeat_status(self, client: _Session) -> None:
-        """The hub forgets it when it restarts, and keeps a seat's work while its turn is alive."""
+        """The hub keeps a seat's work while its turn is alive, and shows what that has cost."""
         if self.status.activity and time.monotonic() - self.reported_at > _POLL_SECONDS / 2:
-            self.report(client)
+            self._report(client)
 
     def _status_fields(self) -> _Json:
-        spent = self.purse.seat.spent
-        fields: _Json = {"activity": self.status.activity, "detail": self.status.detail}
-        fields |= _in_cents(
-            _filled(tokens=spent.tokens, dollars=spent.dollars) | {"turns": spent.turns}
-        )
-        fields |= {
-            "budget": _in_cents(self.purse.seat.budget),
+        figures = self.purse.seat.figures()
+        fields: _Json = figures["spent"] | {
+            "activity": self.status.activity,
+            "detail": self.status.detail,
+            "budget": figures["budget"],
             "role": _brief(_gist(self.setup.role)),
         }
         if self.purse.fleet:
@@ -12443,34 +12589,19 @@ class _Driver:
             fields["quiet_seconds"] = int(time.monotonic() - turn.output.alive_at)
         return fields
 
-    def report(self, client: _Session, good_turn: _Json | None = None) -> Counter[str]:
-        """Returns the hub's count of the seat's calls."""
-        with self.status_lock, suppress(Refusal):
+    def _report(self, client: _Session, begins: _Json | None = None) -> _Json:
+        with self.status_lock:
             self.reported_at = time.monotonic()
-            fields = self._status_fields() | {"good_turn": good_turn}
-            try:
-                calls = Counter[str](client.request("seat-status", fields)["calls"])
-            except Refusal as refusal:
-                if refusal.status == 400:
-                    client.request("seat-status", _omitting(fields, _NEWER_STATUS_FIELDS))
-                elif refusal.status == 404:  # a 1.0 hub, which knows no `stopped` either
-                    activity = self.status.activity.replace("stopped", "failing")
-                    client.request("wake", {"activity": activity})
-                raise
-            if (turn := self.turn) and (calls - self.calls).keys() - set(_DRIVERS_CALLS):
+            good_turn = self.good_turn
+            fields = self._status_fields() | {"begins": begins, "good_turn": good_turn}
+            reply = client.request("seat-status", fields)
+            if good_turn is not None:
+                self.good_turn = None
+            calls = Counter[str](reply["calls"])
+            if (turn := self.turn) and (calls - self.calls).keys() - _DRIVERS_CALLS:
                 turn.output.alive_at = time.monotonic()
             self.calls = calls
-        return self.calls
-
-
-def _as_the_host_says(ending: _Ending, output: _HostOutput) -> _Ending:
-    """An exit status says little. A turn has ended well only if its host says so too."""
-    if ending.kind == "halt" or (ending.kind == "good" and output.says_success()):
-        return ending
-    detail = (
-        f"{ending.detail} {output.error()}".strip() or "the host did not say how the turn ended"
-    )
-    return _Ending(output.kind_of_fault(), _brief(detail))
+            return reply
 
 
 @contextmanager
@@ -12483,6 +12614,48 @@ def _open_driver(
         with closing(_take_lock(seat_file.with_suffix(".lock"), taken)):
             own = _Ledger(f"{seat_file.stem}'s", seat_file.with_suffix(".ledger"), setup.budget)
             yield _Driver(client, setup, _Purse(own, fleet), herald, clock)
+
+
+if "begins" not in _OPERATIONS[_SEAT_PATH + "seat-status"].fields:  # until the new hub is in
+    _plain_request = _Session.request
+    _interim: _Json = {}
+
+    def _interim_request(self: Any, operation: str, fields: _Json) -> _Json:
+        mine = _interim.setdefault(str(self.path), {"turn": []})
+        if (
+            operation == "wake"
+            and fields.keys() == {"cursor"}
+            and sys._getframe(2).f_code.co_name == "_ask_hub"
+        ):
+            reply = _plain_request(self, "wake", {"cursor": self.recall("interim") or ""})
+            new = [
+                r
+                for r in reply["reasons"]
+                if self.seat["fellow_id"] in r.get("for", [self.seat["fellow_id"]])
+            ]
+            rows = [
+                {
+                    "kind": r["kind"],
+                    "id": r.get("ask_id") or r.get("message_id"),
+                    "room_id": r.get("room_id"),
+                }
+                for r in new
+            ]
+            mine.update(turn=rows or mine["turn"], cursor=reply["next_cursor"])
+            if not rows:
+                self.remember("interim", reply["next_cursor"])
+            return reply | {"turn": mine["turn"]}
+        if operation != "seat-status":
+            return _plain_request(self, operation, fields)
+        if fields.get("good_turn") is not None:
+            self.remember("interim", mine["cursor"])
+            mine["turn"] = []
+        reply = _plain_request(
+            self, operation, {k: v for k, v in fields.items() if k not in ("begins", "good_turn")}
+        )
+        return reply | {"turn": mine["turn"], "owed": dict.fromkeys(_DEBT_LISTS, [])}
+
+    _Session.request = _interim_request
 
 
 # ==== The fleet file ==============================================================================
