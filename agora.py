@@ -14035,6 +14035,11 @@ _DRIVE_FLAGS: _Flags = _SEAT_FLAG | {
     "--turn-seconds": {"type": int, "default": _TURN_SECONDS, "help": "By default 900."},
     "--idle-seconds": {"type": int, "default": _IDLE_SECONDS, "help": "By default 600."},
     "--tools": {"choices": ["all", "core"], "help": "core lists only what most seats need."},
+    "--fence": {
+        "choices": _FENCE_SETTINGS,
+        "default": "required",
+        "help": "For a seat file in a hub's data directory, which the fence hides from its turns.",
+    },
     "program": {
         "nargs": "*",
         "metavar": "-- COMMAND",
@@ -14054,7 +14059,15 @@ def _budget_from_flags(options: argparse.Namespace) -> _Allowance:
     return budget
 
 
-def _setup_from_flags(options: argparse.Namespace) -> _SeatSetup:
+def _fence_from_flags(options: argparse.Namespace, notify: list[str]) -> _Fence:
+    """A seat file elsewhere has no hub's key beside it."""
+    data = _seat_file(options).resolve().parent.parent
+    if not (options.host or options.program) or not os.path.exists(data / "steward.key"):
+        return _Fence()
+    return _fence_around(data, options.fence, _scripts_of("notify", notify, Path.cwd(), set()))
+
+
+def _setup_from_flags(options: argparse.Namespace, notify: list[str]) -> _SeatSetup:
     if min(options.turns_per_hour, options.turn_seconds, options.idle_seconds) < 1:
         raise SetupError("--turns-per-hour, --turn-seconds and --idle-seconds must be 1 or more")
     host = _HOSTS.get(options.host, _ANY_COMMAND)
@@ -14063,10 +14076,8 @@ def _setup_from_flags(options: argparse.Namespace) -> _SeatSetup:
         command[0] = _find_program(command[0])
     budget = _budget_from_flags(options)
     _check_bounded(host, budget)
-    seat_file = _seat_file(options).absolute()
-    data = seat_file.resolve().parent.parent
     return _SeatSetup(
-        seat_file=seat_file,
+        seat_file=_seat_file(options).absolute(),
         host=host,
         command=command,
         role=options.role,
@@ -14076,7 +14087,7 @@ def _setup_from_flags(options: argparse.Namespace) -> _SeatSetup:
         turn_seconds=options.turn_seconds,
         idle_seconds=options.idle_seconds,
         tools=options.tools or "all",
-        hidden=data if options.host and os.path.exists(data / "steward.key") else None,
+        fence=_fence_from_flags(options, notify),
         is_plain=not options.host,
     )
 
@@ -14086,12 +14097,11 @@ def _run_driver(options: argparse.Namespace) -> Iterable[str]:
     from concurrent.futures import ThreadPoolExecutor, wait
 
     _stop_on_signals()
-    setup = _setup_from_flags(options)
     notify = _read_command(Path.cwd(), options.notify) if options.notify else []
+    setup = _setup_from_flags(options, notify)
+    setup.require_fence()
     with ExitStack() as resources:
         herald = resources.enter_context(closing(_Herald(notify, Path.cwd(), is_fleet=False)))
-        if setup.can_read_keys():
-            herald.say(f"Note: this seat can read the steward's key; {_KEYS_REMEDY}.")
         driver = resources.enter_context(_open_driver(setup, herald))
         running = resources.enter_context(ThreadPoolExecutor(1)).submit(driver.run, options.once)
         resources.callback(driver.stop, at_once=True)

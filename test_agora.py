@@ -6708,14 +6708,13 @@ def driven(web):
         driver = resources.enter_context(opening)
         driver.script, driver.prompts, driver.read = [], [], []
 
-        def execute(turn, prompt):
+        def execute(turn, setup, prompt):
             driver.prompts.append(prompt)
             driver.read.append([e.get("text") for e in driver.client.call("inbox")["for_you"]])
             done = driver.script.pop(0)()
             for line in done if isinstance(done, tuple) else [done]:
                 turn.output.read_stdout(json.dumps(line).encode())
-            ending = agora._Ending("other", "exit=1") if done == "fail" else agora._Ending()
-            return agora._as_the_host_says(ending, turn.output)
+            return agora._Ending("other", "exit=1", 1) if done == "fail" else agora._Ending()
 
         driver._execute = execute
         assert turns_taken(driver) == 0
