@@ -8926,29 +8926,22 @@ class _Line:
             hub = urlsplit(self.url)
             if not (hub.hostname and re.fullmatch(r"https?://[!-~]+", self.url)):
                 raise ValueError(f"{self.url!r} is no http or https URL")
-            self.prefix = hub.path.rstrip("/")
-            if proxy := _proxy_for(address):
-                self._go_through(_parse_proxy(proxy), hub, address)
+            proxy = _parse_proxy(named) if (named := _proxy_for(address)) else None
+            is_tls = hub.scheme == "https"
+            hub_place = hub.hostname, hub.port or (443 if is_tls else 80)
+            host, port = (str(proxy.hostname), proxy.port or 80) if proxy else hub_place
+            self.connection = http.client.HTTPConnection(host, port)
+            if is_tls:
+                context = _tls_to_hub(address)
+                self.connection = http.client.HTTPSConnection(host, port, context=context)
+        self.prefix = hub.path.rstrip("/")
+        if proxy:
+            self.name += f" (through the proxy {host}:{port})"
+            if is_tls:
+                self.connection.set_tunnel(*hub_place, _proxy_credentials(proxy))
             else:
-                self._aim_at(hub.hostname, hub.port, address)
-
-    def _aim_at(self, host: str, port: int | None, address: _Json) -> None:
-        self.connection: http.client.HTTPConnection
-        if self.url.startswith("https:"):
-            context = _tls_to_hub(address)
-            self.connection = http.client.HTTPSConnection(host, port or 443, context=context)
-        else:
-            self.connection = http.client.HTTPConnection(host, port or 80)
-
-    def _go_through(self, proxy: SplitResult, hub: SplitResult, address: _Json) -> None:
-        self._aim_at(proxy.hostname or "", proxy.port or 80, address)
-        self.name += f" (through the proxy {proxy.hostname}:{proxy.port or 80})"
-        credentials = _proxy_credentials(proxy)
-        if hub.scheme == "https":
-            self.connection.set_tunnel(hub.hostname or "", hub.port or 443, credentials)
-        else:
-            self.prefix = self.url.rstrip("/")
-            self.headers |= credentials
+                self.prefix = self.url.rstrip("/")
+                self.headers |= _proxy_credentials(proxy)
 
     def close(self) -> None:
         self.connection.close()
@@ -8974,7 +8967,11 @@ class _Line:
         self._open(seconds)
         if type(fields.get("wait")) is int:
             seconds += min(abs(fields["wait"]), _LONGEST_WAIT_SECONDS)
-        return self._as_object(self._exchange(op.method, path, body, bearer, seconds))
+        reply = self._exchange(op.method, path, body, bearer, seconds)
+        with suppress(ValueError, RecursionError):
+            if isinstance(record := json.loads(reply), dict):
+                return record
+        raise self._turned_away(200, "with no whole JSON object")
 
     def public_page(self, path: str) -> bytes:
         self._open(_REPLY_SECONDS)
@@ -9011,12 +9008,6 @@ class _Line:
         if response.status != 200:
             raise _hubs_refusal(reply) or self._turned_away(response.status, response.reason)
         return reply
-
-    def _as_object(self, body: bytes) -> _Json:
-        with suppress(ValueError, RecursionError):
-            if isinstance(reply := json.loads(body), dict):
-                return reply
-        raise self._turned_away(200, "with no whole JSON object")
 
     def _hang_up(self, error: Exception) -> str:
         self.close()
@@ -9062,8 +9053,8 @@ PRAGMA auto_vacuum = FULL; VACUUM; PRAGMA user_version = 1
 class _Bookmark(NamedTuple):
     """What to store once a reply has reached its reader."""
 
-    memos: _Json  # cursors and marks that move, by name
-    told: list[str]  # the keys of outbox entries whose fate the reply tells
+    memos: _Json = {}  # cursors and marks that move, by name
+    told: Sequence[str] = ()  # the keys of outbox entries whose fate the reply tells
 
 
 class _Copy(NamedTuple):
@@ -9114,7 +9105,7 @@ class _SeatState:
         self.db.close()
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def _transaction(self) -> Iterator[None]:
         with self.db:
             self._run("BEGIN IMMEDIATE")
             yield
@@ -9126,7 +9117,7 @@ class _SeatState:
     def _add_latest(self, table: str, most: int, *row: object) -> int:
         """Returns the row's number. The oldest rows make way."""
         latest = f"SELECT rowid FROM {table} ORDER BY rowid DESC LIMIT {most}"
-        with self.transaction():
+        with self._transaction():
             self._run(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", *row)
             self._run(f"DELETE FROM {table} WHERE rowid NOT IN ({latest})")
             return int(self._one(latest))
@@ -9140,11 +9131,13 @@ class _SeatState:
             self._run("REPLACE INTO memo VALUES (?, ?)", name, json.dumps(value))
 
     def keep(self, bookmark: _Bookmark) -> None:
-        """To be called in a transaction."""
-        for name, value in bookmark.memos.items():
-            self.remember(name, value)
-        for key in bookmark.told:
-            self._run("DELETE FROM outbox WHERE key = ? AND fate NOT NULL", key)
+        if not any(bookmark):
+            return
+        with self._transaction():
+            for name, value in bookmark.memos.items():
+                self.remember(name, value)
+            for key in bookmark.told:
+                self._run("DELETE FROM outbox WHERE key = ? AND fate NOT NULL", key)
 
     def enter_outbox(self, message: str) -> tuple[str, bool]:
         """The key to send it with, and whether it may have been sent with that key before."""
@@ -9232,7 +9225,7 @@ def _implied_room(fields: _Json, rooms: list[_Json]) -> str:
     """The room that a call's ids name, or else the only one in use. Never a guess."""
     known = [room["room_id"] for room in rooms]
     named = set(_rooms_named(fields)).intersection(known)
-    in_use = [room["room_id"] for room in rooms if not (room["closed"] or room.get("left"))]
+    in_use = [room["room_id"] for room in rooms if not (room.get("closed") or room.get("left"))]
     candidates = sorted(named or in_use or known)
     if len(candidates) != 1:
         choice = ", ".join(candidates) or "you have none"
@@ -9298,10 +9291,8 @@ class _Session:
 
     def call(self, operation: str, /, **fields: Any) -> _Json:
         with self._lock:
-            reply = self.fetch(operation, fields)
-            with self.state.transaction():
-                reply = self.as_unread(operation, fields, reply)
-                self.state.keep(self.bookmark(operation, fields, reply))
+            reply, bookmark = self.fetch(operation, fields)
+            self.state.keep(bookmark)
             return reply
 
     # ---- Reaching the hub ----
@@ -9394,7 +9385,7 @@ class _Session:
 
     def _join_new_rooms(self, token: str) -> None:
         for room in self._attempt("rooms", {}, token)["rooms"]:
-            if not (room["joined"] or room["left"] or room["closed"]):
+            if not (room.get("joined") or room.get("left") or room.get("closed")):
                 self._attempt("join", {"room_id": room["room_id"]}, token)
 
     def request(self, operation: str, fields: _Json) -> _Json:
@@ -9460,11 +9451,6 @@ class _Session:
                 fate = {"outcome": "UNRESOLVABLE", "why": refusal.message}
             self.state.record_fate(message, fate | {"sent": payload})
 
-    def _settle_outbox(self) -> None:
-        if self.state.unsure_sends():
-            with self.in_passing(), self._alone("sending", 0):
-                self._resolve_unsure_sends()
-
     # ---- Reading on from the seat's place ----
 
     def poll(self, operation: str, fields: _Json, cursor: str | None) -> _Json:
@@ -9475,53 +9461,49 @@ class _Session:
                 raise
         return self.request(operation, fields) | {"gap": _GAP}
 
-    def _seen(self) -> dict[str, int]:
-        """How far `events` has read under each epoch. A restore begins a new epoch and ends every
-        cursor, but the events that it brings back keep their ids."""
+    def _read_on(self, operation: str, fields: _Json) -> tuple[_Json, _Json]:
+        """The reply, and the memos that mark it as read."""
+        cursor = self.recall(operation) or ""
+        reply = self.poll(operation, fields, cursor)
+        memos = {} if reply["next_cursor"] == cursor else {operation: reply["next_cursor"]}
+        if operation != "events":
+            return reply, memos
+        if reply.get("unjoined"):  # the cursor would pass their events
+            cause = "a new room cannot be joined while the hub is paused or full"
+            raise Refusal("not_joined", f"{cause}; until then, read `inbox` or `history`")
+        # A restore begins a new epoch and ends every cursor, but the events that it brings back
+        # keep their ids. `seen` has how far the seat had read in each epoch.
         epoch, seq = _epoch_and_seq(self.recall("events") or "")
-        return (self.recall("seen") or {}) | {epoch: seq}
+        seen = (self.recall("seen") or {}) | {epoch: seq}
+        if "gap" in reply:
+            memos["seen"] = seen
+        reply["events"] = [event for event in reply["events"] if not _is_repeat(event, seen)]
+        return reply, memos
 
-    # ---- A call, in three steps ----
+    # ---- A whole call ----
 
-    def fetch(self, operation: str, given: _Json) -> _Json:
+    def fetch(self, operation: str, given: _Json) -> tuple[_Json, _Bookmark]:
         op = _seat_operation(operation)
         fields = {name: value for name, value in given.items() if value is not None}
         if op.caller == "anyone":
-            return self._connect(operation, fields)
+            return self._connect(operation, fields), _Bookmark()
         if _room_may_be_left_out(op) and "room_id" not in fields:
             fields["room_id"] = self.room_for(fields)
-        reply = self._send(fields) if operation == "send" else self._fetch_other(op, fields)
+        reply, memos = (self._send(fields), {}) if op.name == "send" else self._other(op, fields)
         with suppress(SetupError):  # an error now would make its caller write again
             self.remember("look", secrets.token_hex(4))  # its driver sees that this has changed
-        return reply
+        fates = self.state.untold_fates()
+        return reply | _filled(outbox=list(fates.values())), _Bookmark(memos, list(fates))
 
-    def _fetch_other(self, op: _Operation, fields: _Json) -> _Json:
-        self._settle_outbox()
+    def _other(self, op: _Operation, fields: _Json) -> tuple[_Json, _Json]:
+        if self.state.unsure_sends():
+            with self.in_passing(), self._alone("sending", 0):
+                self._resolve_unsure_sends()
+        if _keeps_place(op.name, fields):
+            return self._read_on(op.name, fields)
         if "idempotency_key" in op.fields:
             fields.setdefault("idempotency_key", secrets.token_hex(16))
-        if not _keeps_place(op.name, fields):
-            return self.request(op.name, fields)
-        reply = self.poll(op.name, fields, self.recall(op.name))
-        if op.name == "events" and reply.get("unjoined"):  # its cursor would pass their events
-            cause = "a new room cannot be joined while the hub is paused or full"
-            raise Refusal("not_joined", f"{cause}; until then, read `inbox` or `history`")
-        return reply
-
-    def as_unread(self, operation: str, fields: _Json, reply: _Json) -> _Json:
-        """The reply, less the events that the seat has read, plus the fates that it has not."""
-        if operation == "events" and _keeps_place(operation, fields):
-            seen = self._seen()
-            reply = reply | {"events": [e for e in reply["events"] if not _is_repeat(e, seen)]}
-        return reply | _filled(outbox=list(self.state.untold_fates().values()))
-
-    def bookmark(self, operation: str, fields: _Json, reply: _Json) -> _Bookmark:
-        memos = {}
-        if _keeps_place(operation, fields) and reply["next_cursor"] != self.recall(operation):
-            memos[operation] = reply["next_cursor"]
-        if "events" in memos:
-            memos["seen"] = self._seen()
-        fates = self.state.untold_fates()
-        return _Bookmark(memos, [key for key in fates if fates[key] in reply.get("outbox", ())])
+        return self.request(op.name, fields), {}
 
     # ---- Turns and news ----
 
@@ -9531,10 +9513,8 @@ class _Session:
 
     def end_turn(self, well: bool) -> None:
         """What a failed turn read is unread again."""
-        with self.state.transaction():
-            if not well:
-                self.state.keep(_Bookmark(self.recall("turn") or {}, []))
-            self.remember("turn", None)
+        before = {} if well else self.recall("turn") or {}
+        self.state.keep(_Bookmark(before | {"turn": None}))
 
     def _may_check_news(self) -> bool:
         now = time.time()
@@ -9565,8 +9545,7 @@ class _Session:
     def news(self) -> str:
         """That line, once. With nothing new, or no hub, it is empty."""
         line, memos = self.peek_news()
-        with self.state.transaction():
-            self.state.keep(_Bookmark(memos, []))
+        self.state.keep(_Bookmark(memos))
         return line
 
 
@@ -9827,7 +9806,7 @@ class _Form(Protocol):
 
 class _Result(NamedTuple):
     text: str
-    bookmark: _Bookmark | None = None  # to keep once the text has been written out
+    bookmark: _Bookmark = _Bookmark()  # to keep once the text has been written out
 
 
 def _fits(value: object, most: int) -> bool:
@@ -9909,8 +9888,7 @@ def _news_after(client: _Session, operation: str, reply: _Json) -> tuple[str, _J
 
 def _bounded_result(client: _Session, form: _Form, operation: str, fields: _Json) -> _Result:
     """Makes a call for a model. Nothing counts as read until the caller keeps the bookmark."""
-    reply = client.as_unread(operation, fields, client.fetch(operation, fields))
-    bookmark = client.bookmark(operation, fields, reply)
+    reply, bookmark = client.fetch(operation, fields)
     content = form.content(_seat_operation(operation), reply)
     next_call = _next_page(operation, fields, reply)
     news, news_memos = _news_after(client, operation, reply)
@@ -9919,12 +9897,6 @@ def _bounded_result(client: _Session, form: _Form, operation: str, fields: _Json
         return _Result(text, _Bookmark(bookmark.memos | news_memos, bookmark.told))
     number = client.state.add_long_result(form.name, [content, next_call, bookmark])
     return _part_of_long_result(client, form, f"{number}.0")
-
-
-def _keep_bookmark(seat_file: Path, bookmark: _Bookmark | None) -> None:
-    if bookmark and any(bookmark):
-        with closing(_SeatState(seat_file)) as state, state.transaction():
-            state.keep(bookmark)
 
 
 _SAID_BY_OWED = """claim_handed claim_open claim_halfway claim_unparked fix_to_merge work_offered
@@ -10050,7 +10022,7 @@ class _RpcCall:
     request: Any  # as it came, and so of any shape
     cancelled: threading.Event = field(default_factory=threading.Event)
     response: _Json | None = None  # None for what is never answered
-    bookmark: _Bookmark | None = None  # to keep once the response has been written out
+    bookmark: _Bookmark = _Bookmark()  # to keep once the response has been written out
 
 
 def _rpc_failure(request_id: object, code: int, message: str, data: object = None) -> _Json:
@@ -10159,7 +10131,12 @@ class _Bridge:
             responses = [call.response for call in wanted]
             if responses and self._write(responses if is_batch else responses[0]):
                 for call in wanted:
-                    _keep_bookmark(self.seat_file, call.bookmark)
+                    self._keep(call.bookmark)
+
+    def _keep(self, bookmark: _Bookmark) -> None:
+        if any(bookmark):
+            with closing(_SeatState(self.seat_file)) as state:
+                state.keep(bookmark)
 
     def _write(self, message: object) -> bool:
         try:
@@ -13957,24 +13934,8 @@ class _Fleet:
 _Flags = dict[str, _Json]  # by flag, the arguments of argparse's add_argument
 _Command = tuple[str, _Flags, Callable[[argparse.Namespace], Iterable[str]]]
 _SWITCH = {"action": "store_true"}
-
-
-class _SeatAction(argparse.Action):
-    """Left to itself, argparse keeps the last of `--seat a --seat b`, and says nothing."""
-
-    is_given = False
-
-    def __call__(
-        self, parser: argparse.ArgumentParser, options: argparse.Namespace, seat: Any, *flag: Any
-    ) -> None:
-        if self.is_given and seat != options.seat:
-            parser.error("--seat is given twice; a command has one seat, and `fleet` runs several")
-        self.is_given = True
-        options.seat = seat
-
-
 _SEAT_FLAG: _Flags = {
-    "--seat": {"action": _SeatAction, "help": "A seat's name or file; by default AGORA_SEAT."}
+    "--seat": {"action": "append", "help": "A seat's name or file; by default AGORA_SEAT."}
 }
 
 
@@ -14316,9 +14277,8 @@ def _reader_left_early(is_one_line: bool) -> bool:
 
 def _write_out(client: _Session, result: _Result) -> None:
     print(result.text, end="", flush=True)
-    is_one_line = result.text.count("\n") == 1
-    if result.bookmark and any(result.bookmark) and not _reader_left_early(is_one_line):
-        _keep_bookmark(client.path, result.bookmark)
+    if any(result.bookmark) and not _reader_left_early(result.text.count("\n") == 1):
+        client.state.keep(result.bookmark)
 
 
 @contextmanager
@@ -14339,11 +14299,11 @@ def _run_as_seat(options: argparse.Namespace) -> Iterable[str]:
     with _seat_at_hand(options) as client:
         fields = _fields_from_flags(op, options, client.limits)
         if options.json:
-            reply = client.as_unread(op.name, fields, client.fetch(op.name, fields))
-            result = _Result(json.dumps(reply) + "\n", client.bookmark(op.name, fields, reply))
+            reply, bookmark = client.fetch(op.name, fields)
+            result = _Result(json.dumps(reply) + "\n", bookmark)
         else:
             result = _bounded_result(client, _ShellForm(options), op.name, fields)
-    _write_out(client, result)
+        _write_out(client, result)
     return []
 
 
@@ -14622,9 +14582,6 @@ def _limits_from_words(words: list[str]) -> dict[str, int]:
     for word in words:
         name, _, digits = word.partition("=")
         name = name.strip().replace("-", "_")
-        if name not in _Limits._fields:
-            hint = _nearest(name, _Limits._fields)
-            raise SetupError(f"there is no limit {name!r}{hint}; `limits` lists them")
         if not re.fullmatch(r"[0-9]{1,19}|[0-9]{1,3}([,_][0-9]{3}){1,6}", digits.strip()):
             raise SetupError(f"write {name}=NUMBER, with a whole number in digits")
         if name in values:
@@ -14792,8 +14749,12 @@ def _parse_arguments(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--data", type=Path, default=_default_data(), help="The hub's directory.")
     for flag, settings in flags.items():
         parser.add_argument(flag, **settings)
-    parser.set_defaults(command=name or "serve", run=run, seat=os.environ.get("AGORA_SEAT"))
-    return parser.parse_args(words)
+    parser.set_defaults(command=name or "serve", run=run, seat=None)
+    options = parser.parse_args(words)
+    options.seat, *others = set(options.seat or [os.environ.get("AGORA_SEAT")])
+    if others:  # left to itself, argparse keeps the last and says nothing
+        parser.error("--seat is given twice; a command has one seat, and `fleet` runs several")
+    return options
 
 
 def main(argv: Sequence[str] | None = None) -> int:
