@@ -9507,7 +9507,7 @@ class _Session:
 
     # ---- Turns and news ----
 
-    def begin_turn(self, reading_consumes: bool = False) -> None:
+    def begin_turn(self) -> None:
         self.end_turn(well=False)  # one that its driver did not live to end
         self.remember("turn", {name: self.recall(name) for name in _READING_MEMOS})
 
@@ -9897,11 +9897,6 @@ def _bounded_result(client: _Session, form: _Form, operation: str, fields: _Json
         return _Result(text, _Bookmark(bookmark.memos | news_memos, bookmark.told))
     number = client.state.add_long_result(form.name, [content, next_call, bookmark])
     return _part_of_long_result(client, form, f"{number}.0")
-
-
-_SAID_BY_OWED = """claim_handed claim_open claim_halfway claim_unparked fix_to_merge work_offered
-  escalation sent_back""".split()
-_RUNG_AS = {"from_operator": "ask", "to_answer": "ask", "to_vote": "vote", "to_consume": "answer"}
 
 
 # ==== The MCP bridge ==============================================================================

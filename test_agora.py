@@ -5774,6 +5774,12 @@ def test_a_seat_file_as_people_save_it(web, run):
         assert cause in run("owed", "--seat", path, ok=False)
 
 
+def test_a_huge_seat_file_is_refused_at_a_stated_size(run, tmp_path):
+    with (path := tmp_path / "ann.json").open("wb") as file:
+        file.truncate(2**21)
+    assert re.search(r"1 MiB|1,048,576", run("owed", "--seat", path, ok=False))
+
+
 # ==== What a seat remembers =======================================================================
 
 
@@ -5784,33 +5790,55 @@ def ann(web):
 
 
 def texts_of(events):
-    return [event["text"] for event in events if event.get("kind", "message") == "message"]
+    return [event["text"] for event in events if "message_id" in event]
 
 
-def test_the_state_of_release_1_0_opens_whole_and_shrinks(web):
-    web.bob.say("read before")
-    (event,) = web.ann.read()
-    web.bob.say("unread")
+FIRST_STATE = """
+  CREATE TABLE memo (name TEXT PRIMARY KEY, value TEXT);
+  CREATE TABLE outbox (message TEXT PRIMARY KEY, key TEXT, busy_until REAL, fate TEXT);"""
+RELEASED_STATES = {
+    "1.0.0": f"""{FIRST_STATE}
+      CREATE TABLE seen (event_id TEXT PRIMARY KEY) WITHOUT ROWID;
+      INSERT INTO seen VALUES (zeroblob(2000000))""",
+    "1.1.0 and 1.2.0": f"""{FIRST_STATE}
+      CREATE TABLE long_results (id INTEGER PRIMARY KEY, form TEXT, result TEXT);
+      CREATE TABLE copies (local TEXT UNIQUE, room_id TEXT, path TEXT, version INT, sha256 TEXT);
+      PRAGMA user_version = 1""",
+}
+
+
+@pytest.mark.parametrize("release", RELEASED_STATES)
+def test_the_state_of_each_release_opens_whole(web, release):
+    web.bob.say("read before", mentions=["ann"])
+    cursor = json.dumps(web.ann.events()["next_cursor"])
+    web.bob.say("unread", mentions=["ann"])
     unsure = {"room_id": "lab", "text": "unsure"}
     web.ann.send(**unsure, idempotency_key="old-key")
+    memos = {"events": cursor, "driver": '{"turns": [1]}'}
+    if release != "1.0.0":
+        memos |= {"inbox": cursor, "seen": '{"0123abcd lab": 1}'}
     state = web.seat_file("ann").with_suffix(".state")
     with closing(sqlite3.connect(state)) as db, db:
-        db.executescript("""
-          CREATE TABLE memo (name TEXT PRIMARY KEY, value TEXT);
-          CREATE TABLE seen (event_id TEXT PRIMARY KEY) WITHOUT ROWID;
-          CREATE TABLE outbox (message TEXT PRIMARY KEY, key TEXT, busy_until REAL, fate TEXT);
-          INSERT INTO outbox VALUES (zeroblob(2000000), '', 0, NULL);
-          DELETE FROM outbox;
-          INSERT INTO memo VALUES ('events', '"0123abcd.9"'), ('driver', '{"turns": [1]}')""")
-        db.execute("INSERT INTO seen VALUES (?)", [event["event_id"]])
+        db.executescript(RELEASED_STATES[release])
+        db.executemany("INSERT INTO memo VALUES (?, ?)", memos.items())
         db.execute("INSERT INTO outbox VALUES (?, 'old-key', 0, NULL)", [json.dumps(unsure)])
     with agora.Client(web.seat_file("ann")) as client:
         reply = client.call("events")
+        assert texts_of(client.call("inbox")["for_you"]) == ["unread"]
+        assert client.call("send", text="new")["message_id"] == "lab#4"
         assert client._session.recall("driver") == {"turns": [1]}
-        assert client._session.recall("inbox") == "0123abcd.9"
-    assert texts_of(reply["events"]) == ["unread", "unsure"] and "gap" in reply
+    assert texts_of(reply["events"]) == ["unread", "unsure"]
     assert reply["outbox"][0]["receipt"]["message_id"] == "lab#3"
-    assert state.stat().st_size < 100_000
+    assert not state.exists() and (state.with_suffix(".home") / "state").stat().st_size < 100_000
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["state", "renewing", "sending"])
+def test_a_link_in_a_seats_home_is_never_followed(web, as_ann, tmp_path, name):
+    (home := web.seat_file("ann").with_suffix(".home")).mkdir()
+    (home / name).symlink_to(tmp_path / "elsewhere")
+    assert "not a plain file" in as_ann("send", "--text", "x", ok=False)
+    assert not (tmp_path / "elsewhere").exists()
 
 
 def test_reading_does_not_make_the_state_grow(web, ann):
@@ -5830,16 +5858,13 @@ def test_every_table_of_the_state_is_bounded(ann, monkeypatch):
     monkeypatch.setattr(agora, "_MOST_UNSURE_SENDS", 3)
     state = ann._session.state
     for number in range(10):
-        last = state.add_long_result("json", agora._LongResult(number, None, [{}, []]))
+        last = state.add_long_result("json", number)
         state.add_copy(agora._Copy(f"/{number}", "lab", "a.md", number, ""))
     assert [state.long_result("json", last - back) is None for back in (7, 8)] == [False, True]
     assert [copy.version for copy in state.copies()] == [9, 8, 7]
     with refused("busy", "3 earlier sends"):
         for number in range(4):
-            state.enter_outbox(str(number), "key")
-    events = [{"event_id": f"e-{seq}", "room_id": f"r{seq}"} for seq in range(1, 301)]
-    marks = agora._seen_after({"events": events}, {})
-    assert len(marks) == 256 and marks["e r300"] == 300
+            state.enter_outbox(str(number))
 
 
 # ==== The client ==================================================================================
@@ -5901,7 +5926,7 @@ def test_a_lease_that_ran_out_points_to_extend(web, ann):
     with refused("lease_invalid", "extend"):
         ann.call("owed")
     web.steward.extend(fellow_id="ann")
-    assert ann.call("owed")["count"] == 0
+    assert ann.call("owed")["to_answer"] == []
 
 
 def test_48_calls_at_once_after_a_restart_all_succeed_on_one_token(web, ann, monkeypatch):
@@ -5913,7 +5938,7 @@ def test_48_calls_at_once_after_a_restart_all_succeed_on_one_token(web, ann, mon
     ann.call("owed")
     web.restart()
     monkeypatch.setattr(agora._Session, "_connect", counted_connect)
-    assert [reply["count"] for reply in in_parallel(ann._session.path, 48, "owed")] == [0] * 48
+    assert [reply["files"] for reply in in_parallel(ann._session.path, 48, "files")] == [[]] * 48
     assert len(connects) == 1
 
 
@@ -5929,8 +5954,8 @@ def test_a_room_that_cannot_be_joined_names_what_is_in_the_way(web):
 
 def test_the_room_comes_from_an_id_or_is_the_only_one_and_is_never_guessed(web, ann):
     assert ann.call("send", text="my only room")["message_id"] == "lab#1"
-    assert ann.call("claim", name="bug#7", next_step="x")["key"] == "claim:bug#7"
-    assert ann.call("claim", name="b", next_step="x", after=["bug#7"])["key"] == "claim:b"
+    assert ann.call("claim", name="bug #7", next_step="x")["name"] == "bug #7"
+    assert ann.call("claim", name="b", next_step="x", after=["bug #7"])["name"] == "b"
     with refused("invalid", "room_id"):
         ann.call("leave")
     web.boss.room_open(room_id="den", invite=["ann"])
@@ -6034,20 +6059,40 @@ def test_a_send_over_this_hubs_limit_is_refused_and_leaves_nothing_in_the_outbox
         assert "outbox" not in client.call("owed")
 
 
-def test_the_cursor_goes_back_for_a_room_that_could_not_be_joined(web, ann):
+def test_the_cursor_never_passes_a_room_that_cannot_be_joined_yet(web, ann):
     ann.call("events")
     web.steward.room_create(room_id="den")
     web.steward.extend(rooms=["den"])
     web.bob.join(room_id="den")
     web.bob.say("in the den", room_id="den")
-    web.bob.ask("ann", "asked in the den", room_id="den")
     web.bob.say("in the lab")
     web.steward.pause()
-    assert texts_of(ann.call("events")["events"]) == ["asked in the den", "in the lab"]
-    assert ann.call("events")["events"] == []
+    with refused("not_joined", "paused", "`inbox`"):
+        ann.call("events")
+    assert texts_of(ann.call("inbox")["recent"]) == ["in the den", "in the lab"]
     web.steward.resume()
-    assert texts_of(ann.call("events")["events"]) == ["in the den", "asked in the den"]
-    assert ann.call("events")["events"] == []
+    assert texts_of(ann.call("events")["events"]) == ["in the den", "in the lab"]
+
+
+def test_after_a_restore_the_gap_is_told_and_nothing_is_read_twice(tmp_path, run):
+    def at(*words):
+        return run(*words, "--data", tmp_path / "data")
+
+    def read():
+        return json.loads(at("events", "--seat", "ann", "--limit", 1, "--json"))
+
+    agora.serve(tmp_path / "data", port=0).close()
+    admit = ["admit", "ann", "--rooms", "lab", "--consent"]
+    at(*admit)
+    for text in "read", "read too", "unread":
+        at("send", "--seat", "ann", "--text", text)
+    assert [texts_of(read()["events"]) for _ in range(2)] == [["read"], ["read too"]]
+    at("backup", tmp_path / "copy.db")
+    at("restore", tmp_path / "copy.db")
+    at(*admit)
+    pages = [read() for _ in range(3)]
+    assert [texts_of(page["events"]) for page in pages] == [[], [], ["unread"]]
+    assert ["gap" in page for page in pages] == [True, False, False]
 
 
 @pytest.mark.parametrize("operation, listed", [("inbox", "for_you"), ("events", "events")])
@@ -6136,7 +6181,7 @@ def test_other_seats_text_cannot_pass_for_ours_in_a_terminal_or_an_export(web, a
     web.wait(700)
     seat = ["--seat", web.seat_file("bob")]
     reads = [[name, *seat] for name in "inbox events owed digest rows files participants".split()]
-    reads += [["overview"], ["queue"], ["file", "--path", "doc.md"], ["export", "lab"]]
+    reads += [["overview"], ["file", "--path", "doc.md"], ["export", "lab"]]
     for words in reads:
         printed = at(*words)
         assert not re.search(r"[\x1b\x9b\u202e\u2028\r]", printed)
@@ -6145,33 +6190,29 @@ def test_other_seats_text_cannot_pass_for_ours_in_a_terminal_or_an_export(web, a
     assert "between us" not in printed and "between us" in at("export", "lab", "--private")
 
 
-def test_owed_leads_with_operators_asks_and_its_commands_settle_them(web, as_ann, run):
+def test_the_commands_that_owed_prints_settle_it(web, as_ann, run):
     web.bob.ask("ann", "Is part 2\nsound?" + " Really?" * 50)
     web.boss.ask("ann", "How far along?")
     web.cat.say("It is.", answers=[web.ann.ask("cat")])
     web.bob.vote_open(topic="Which colour?", options=["Red", "Blue"])
     printed = as_ann("owed")
-    assert re.findall(r"^  \w+_id: (lab#[\d.]+)", printed, re.M) == [
-        "lab#2.1",
-        "lab#1.1",
-        "lab#5",
-        "lab#4",
-    ]
-    assert "  | It is." in run(*commands_in(printed, "context")[0])
+    assert (
+        re.findall(r"^  id: (lab#[\d.]+)", printed, re.M) == "lab#2.1 lab#1.1 lab#5 lab#4".split()
+    )
     for words in commands_in(printed, "settle"):
         run(*(word.replace("NUMBER", "2") for word in words))
     assert "Nothing is owed" in as_ann("owed")
 
 
 @posix_only
-@pytest.mark.parametrize("name", ["--seat", "it's $(echo x) `y`; z", "a,b", '["a"]', "a  b"])
-def test_a_pasted_command_carries_any_name_through_a_shell(web, name):
-    web.bob.claim(name=name, next_step="-one\n$HOME")
-    web.bob.claim(name=name, status="released")
-    (line,) = re.findall(r"settle: (.*)", cli("owed", "--seat", web.seat_file("ann")))
-    subprocess.run(line, shell=True, check=True, capture_output=True)
-    claim = web.bob.row(f"claim:{name}")
-    assert (claim["owner"], claim["next_step"].split()) == ("ann", ["-one", "$HOME"])
+def test_a_pasted_command_carries_any_name_through_a_shell(web, as_ann, run):
+    names = ["--seat", "it's $(echo x) `y`; z", "a,b", '["a"]', "a  b"]
+    for name in names:
+        web.ann.claim(name=name, next_step="x")
+    for line in re.findall(r"settle: agora (.*)", as_ann("owed")):
+        echo = subprocess.run(f"printf '%s\\n' {line}", shell=True, capture_output=True, text=True)
+        run(*echo.stdout.splitlines())
+    assert statuses(web.bob) == dict.fromkeys(names, "done")
 
 
 def test_inbox_takes_a_newcomer_to_its_message_in_one_call(web, as_ann):
@@ -6220,63 +6261,18 @@ def test_rooms_marks_those_that_are_closed_or_left(web, as_ann):
     assert "closed: true" in den
 
 
-def test_overview_leads_with_what_needs_the_owner_and_how_to_settle_it(web, at, run):
-    (web.data / "seats").mkdir()
-    shutil.copy(web.seat_file("boss"), web.data / "seats")
-    web.ann.ask("boss", "May I cut chapter 2?")
-    web.wait(180)
-    spending = {"turns": 3, "tokens": 12_000, "cents": 150, "budget": {"cents": 500}}
-    web.bob.seat_status(activity="stopped", detail="out of budget", **spending)
-    printed = at("overview")
-    assert printed.startswith("Needs you:\n  operator ask (3 min): ")
-    assert "    | May I cut chapter 2?" in printed
-    (bob,) = re.findall(r"^  fellow_id: bob;.*", printed, re.M)
-    assert "stopped" in bob
-    assert 'spent: "3 turns, 12,000 tokens, $1.50"; budget: "$5.00"' in bob
-    run(*commands_in(printed, "settle")[0])
-    assert "operator ask" not in at("overview")
-
-
-def test_inbox_says_each_thing_once_and_nothing_that_asks_for_nothing(web, as_ann):
-    web.boss.say("THE JOB", lead="ann")
-    vote_id = web.ann.vote_open(**POLL, voters=["bob"])["vote_id"]
-    web.bob.ballot(vote_id=vote_id, choice=1)
-    web.bob.say("THE CONTEXT", asks=[{"to": "ann", "text": "THE QUESTION"}])
-    web.cat.say("Yes.", answers=[web.bob.ask("cat")])
-    receipt = web.bob.say(consumes=["lab#6"])["message_id"]
-    web.ann.claim(**WORK)
-    printed = as_ann("inbox")
-    for text in "THE JOB", "Result of vote", "THE CONTEXT", "THE QUESTION":
-        assert printed.count(text) == 1
-    assert not re.search(f"{receipt}|count:|held_by", printed)
-    assert "--status done --result" in printed
-
-
-def test_work_that_is_offered_to_another_seat_is_not_shown_as_a_debt(web, as_ann):
-    web.boss.say("THE JOB", lead="bob")
-    printed = as_ann("inbox")
-    assert "offered_to: bob" in printed
-    assert "settle" not in printed
-    assert printed.count("THE JOB") == 1
-
-
-def test_an_ask_for_the_end_of_the_job_comes_after_what_is_to_be_done_now(web, as_ann):
-    web.boss.ask("ann", "Report at the end.")
-    web.ann.claim(**WORK)
-    printed = as_ann("owed")
-    assert printed.index("claims:") < printed.index("from_operator:")
-
-
-def test_a_consumed_answer_asks_for_no_second_call(web, as_ann):
-    web.cat.say("Yes.", answers=[web.ann.ask("cat")])
-    web.ann.say(consumes=["lab#2"])
-    assert "resolves" not in as_ann("inbox")
-
-
-def test_a_verdict_is_given_on_the_command_line(web, run):
-    web.bob.say("Here.", answers=[web.boss.say("Write.")["thread_id"]])
-    words = ["verdict", "--seat", web.seat_file("boss"), "--ref", "lab#1", "--accept", "false"]
-    assert "holder: bob" in run(*words, "--reason", "Too long.")
+def test_a_reader_is_spared_plumbing_but_a_stored_value_is_shown_as_it_is(web, ann):
+    value = {"at": "", "sha256": 0, "settle": None, "kind": "message"}
+    web.bob.store(key="k", value=value, expect_version=0)
+    web.bob.say("Hello.")
+    assert read_as_json(ann, "rows")[0]["rows"][0]["value"] == value
+    (message,) = read_as_json(ann, "history")[0]["events"]
+    assert message == {
+        "message_id": "lab#1",
+        "thread_id": "lab#1",
+        "sender": "bob",
+        "text": "Hello.",
+    }
 
 
 # ==== Results that fit ============================================================================
@@ -6288,7 +6284,7 @@ def read_as_json(client, name, **arguments):
     while name:
         text, bookmark = agora._use_tool(client._session, name, arguments)
         assert len(text.encode()) <= 30_000 and len(results) < 100
-        agora._keep_bookmark(client._session.path, bookmark)
+        client._session.state.keep(bookmark)
         results.append(json.loads(text))
         next_call = results[-1].get("continue", {})
         name, arguments = next_call.get("operation"), next_call.get("fields")
@@ -6315,8 +6311,8 @@ def post_long_messages(seat, **more):
 def test_long_messages_come_whole_and_once_over_several_calls(web, ann, run, operation, listed):
     texts = post_long_messages(web.bob, mentions=["ann", "cat"])
     results = read_as_json(ann, operation)
-    assert [text for result in results for text in texts_of(result[listed])] == texts
-    assert results[0]["continue"] == {"operation": operation, "fields": {}}
+    assert [text for result in results for text in texts_of(result.get(listed, ()))] == texts
+    assert listed not in read_as_json(ann, operation)[0]
     pages = read_as_lines(run, operation, "--seat", web.seat_file("cat"))
     assert len(pages) > 1
     assert all(f"  | {text}\n" in "".join(pages) for text in texts)
@@ -6332,29 +6328,22 @@ def test_json_and_the_python_client_are_never_cut(web, ann, run):
     assert texts_of(json.loads(printed)["events"]) == texts
 
 
-def test_history_and_search_keep_the_newest_and_go_on_backwards(web, ann, as_ann, run):
+def test_history_and_search_go_on_page_by_page_and_part_by_part(web, ann, run):
     texts = post_long_messages(web.bob)
-    for results in read_as_json(ann, "history"), read_as_json(ann, "search", query="É"):
-        assert [text for result in results[::-1] for text in texts_of(result["events"])] == texts
-    forwards = "".join(read_as_lines(run, "history", "--seat", ann._session.path))
+    for name, more in ("history", {}), ("search", {"query": "É"}):
+        results = read_as_json(ann, name, limit=10, **more)
+        found = [text for result in results for text in texts_of(result.get("events", ()))]
+        assert found == texts[5:] + texts[:5]
+    forwards = "".join(read_as_lines(run, "history", "--limit", 10, "--seat", ann._session.path))
     assert re.findall(r"^ +\| (.*)", forwards, re.M) == texts
 
 
-def test_a_full_inbox_gives_up_debts_and_chatter_before_what_is_for_the_seat(web, ann):
-    post_long_messages(web.cat)
+def test_a_long_list_of_debts_comes_whole(web, ann):
     for _ in range(20):
         web.bob.ask("ann", "q" * 2000)
-    results = read_as_json(ann, "inbox")
-    owed = results[0]["owed"]
-    assert 20 > len(owed["to_answer"]) > 0
-    assert "`owed`" in owed["cut"]
-    read = {row["message_id"] for result in results for row in result["owed"]["to_answer"]}
-    read |= {message["message_id"] for result in results for message in result.get("for_you", ())}
-    assert len(read) == 20
-    assert sum(len(result.get("recent", ())) + result.get("omitted", 0) for result in results) == 15
-    parts = read_as_json(ann, "owed")
-    asks = [row["ask_id"] for part in parts for row in part.get("to_answer", ())]
-    assert asks == [f"lab#{number}.1" for number in range(16, 36)]
+    parts = read_as_json(ann, "inbox")
+    asks = [row["id"] for part in parts for row in part.get("owed", {}).get("to_answer", ())]
+    assert len(parts) > 1 and asks == [f"lab#{number}.1" for number in range(1, 21)]
 
 
 @pytest.mark.parametrize(
@@ -6395,9 +6384,7 @@ def test_a_message_longer_than_a_result_is_read_only_with_its_last_part(make):
     w.bob.say("word " * 15_000)
     w.bob.say("next")
     with agora.Client(w.seat_file("ann")) as client:
-        agora._keep_bookmark(
-            client._session.path, agora._use_tool(client._session, "events", {}).bookmark
-        )
+        client._session.state.keep(agora._use_tool(client._session, "events", {}).bookmark)
         events = [e for result in read_as_json(client, "events") for e in result.get("events", ())]
         assert "".join(event.get("text", "") for event in events) == "word " * 15_000 + "next"
         assert client.call("events")["events"] == []
@@ -6426,6 +6413,7 @@ def test_any_json_value_survives_being_taken_apart(monkeypatch):
 # ==== The MCP bridge ==============================================================================
 
 MCP_META = "io.modelcontextprotocol/"
+QUICK_PROGRAM = (sys.executable, "-m", "agora")  # in ROOT, it starts from cached bytecode
 RELEASED_TOOLS = """ballot claim digest events file file-edit file-put files fix history invite join
 leave mute owed participants phase profile propose remove report ring room-close room-open rooms
 rows search send store tally vote-close vote-open wake watch""".split()
@@ -6433,10 +6421,10 @@ rows search send store tally vote-close vote-open wake watch""".split()
 
 class Host:
     def __init__(self, seat_file, *words):
-        command = [*PROGRAM, "mcp", "--seat", seat_file, *words]
+        command = [*QUICK_PROGRAM, "mcp", "--seat", seat_file, *words]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(
-            command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, **pipes
+            command, cwd=ROOT, env=os.environ | {"PYTHONIOENCODING": "ascii"}, **pipes
         )
 
     def write(self, message):
@@ -6519,17 +6507,16 @@ def test_mcp_owed_settles_as_the_tools_are_declared(web, host):
 def test_a_plan_is_made_worked_and_cancelled_over_mcp(host):
     after = {"a": [], "b": "a", "c": '["b"]'}
     tasks = [{"name": name, "next_step": "Go.", "after": after[name]} for name in after]
-    planned = host.tool("plan", tasks=json.dumps(tasks))["tasks"]
-    assert planned == {"added": ["a", "b", "c"]}
+    assert host.tool("plan", tasks=json.dumps(tasks))["added"] == 3
     assert host.tool("take")["name"] == "a"
     (under_way,) = host.tool("digest")["board"]["under_way"]
     assert (under_way["name"], under_way["owner"], under_way["next_step"]) == ("a", "ann", "Go.")
     host.tool("claim", name="a", status="done", result="Found it.")
-    assert host.tool("verdict", ref="a", accept="false", reason="Where?")["holder"] == "ann"
+    assert host.tool("verdict", ref="a", accept="false", reason="Where?")["owner"] == "ann"
     host.tool("claim", name="a", status="done", result="Found it.")
     assert "Found it." in str(host.tool("take")["results"])
     host.tool("claim", name="b", status="cancelled")
-    assert "key" not in host.tool("take")
+    assert "name" not in host.tool("take")
     assert "waiting" not in host.tool("digest")["board"]
 
 
@@ -8180,7 +8167,7 @@ def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path)
         assert "Is the plan sound?" in cli("history", "--seat", "bob", **here)
     data = tmp_path / "agora-data"
     assert (data / ".gitignore").read_text() == "*\n"
-    for path in data, data / "agora.db", data / "steward.key", *(data / "seats").iterdir():
+    for path in data, data / "agora.db", data / "steward.key", *(data / "seats").rglob("*"):
         assert path.stat().st_mode & 0o077 == 0
 
 
@@ -8207,10 +8194,10 @@ def test_flags_come_from_the_declarations(web, at, monkeypatch):
     first, second, third, vote = web.bob.read("message")
     assert first["audience"] == ["ann", "bob", "boss", "cat"] and second["text"] == '["2"]'
     assert third["text"] == "from stdin é" and vote["data"]["poll"]["options"] == ["Yes, now", "No"]
-    at("claim", "--name", "x", "--next_step", "--dry_run=1 it", "--deputy", "bob")
+    at("claim", "--name", "x", "--next-step", "--dry_run=1 it", "--deputy", "bob")
     at("claim", "--name", "x", "--deputy", "", "--paths", "[slug]/page.tsx")
     claim = web.bob.row("claim:x")
-    assert (claim["next_step"], claim["deputy"]) == ("--dry_run=1 it", None)
+    assert (claim["next_step"], claim.get("deputy")) == ("--dry_run=1 it", None)
     assert claim["paths"] == ["[slug]/page.tsx"]
     assert "invalid: limit" in at("events", "--limit", "many", ok=False)
 
@@ -8280,17 +8267,22 @@ def test_a_plan_comes_from_a_file_and_is_worked_by_commands(as_ann, tmp_path, en
 # ---- A seat's operations ----
 
 
+def piped(web, command, reader):
+    words = [*QUICK_PROGRAM, *command.split(), "--seat", str(web.seat_file("ann"))]
+    line = f"{shlex.join(words)} | {reader}"
+    done = subprocess.run(line, shell=True, cwd=ROOT, capture_output=True, text=True)
+    assert done.stderr == ""
+    return done.stdout
+
+
 @posix_only
-@pytest.mark.parametrize("command", ["events", "inbox", "events --json"])
+@pytest.mark.parametrize("command", ["inbox", "events --json"])
 def test_what_a_pipe_did_not_pass_on_is_unread(web, command):
     web.bob.say("first")
     web.bob.say("second")
-    line = shlex.join(map(str, [*PROGRAM, *command.split(), "--seat", web.seat_file("ann")]))
     printed = []
     for reader in "true", "head -c 9", "(sleep 0.5; head -c 9)", "cat", "cat":
-        done = subprocess.run(f"{line} | {reader}", shell=True, capture_output=True, text=True)
-        assert done.stderr == ""
-        printed.append("first" in done.stdout)
+        printed.append("first" in piped(web, command, reader))
     assert printed == [False, False, False, True, False]
 
 
@@ -8298,23 +8290,20 @@ def test_what_a_pipe_did_not_pass_on_is_unread(web, command):
 @pytest.mark.parametrize(("command", "is_read"), [("events --json", True), ("inbox", False)])
 def test_a_reader_of_one_line_has_had_a_whole_reply_only_as_json(web, command, is_read):
     web.bob.say("first")
-    line = shlex.join(map(str, [*PROGRAM, *command.split(), "--seat", web.seat_file("ann")]))
-    subprocess.run(f"{line} | head -1", shell=True, check=True, capture_output=True)
-    again = subprocess.run(line, shell=True, capture_output=True, text=True).stdout
-    assert ("first" not in again) == is_read
+    piped(web, command, "head -1")
+    assert ("first" not in piped(web, command, "cat")) == is_read
 
 
 @pytest.mark.parametrize("damage", ["PRAGMA query_only = ON", "DROP TABLE memo"])
 def test_a_state_file_that_cannot_be_used_is_named_with_the_remedy(web, damage):
     with agora.Client(web.seat_file("ann")) as client:
         client._session.state.db.execute(damage)
-        with pytest.raises(
-            agora.SetupError, match=r"ann\.state; make it .* writable; if it is dam"
-        ):
+        with pytest.raises(agora.SetupError, match=r"ann\.home; make it writable; .* is damaged"):
             client.call("inbox")
 
 
 def test_text_ends_with_the_news_and_json_does_not(web, as_ann):
+    as_ann("inbox")
     web.bob.ask("ann")
     assert json.loads(as_ann("files", "--json"))["files"] == []
     assert as_ann("files").endswith("\nNew for you in Agora: ask lab#1.1. Call `inbox`.\n")
@@ -8375,7 +8364,7 @@ def test_admit_asks_for_consent_and_extends_a_live_seat(web, at):
     web.clock.advance(601)
     assert "den, lab, ops" in at("admit", "dan", "--rooms", "ops")
     assert (web.data / "seats/dan.json").read_text() == first
-    assert "ops#1" in at("send", "--seat", "dan", "--room_id", "ops", "--text", "x")
+    assert "ops#1" in at("send", "--seat", "dan", "--room-id", "ops", "--text", "x")
     assert "seat file is elsewhere" in at("admit", "ann", "--rooms", "lab")
     assert "NAME[1]" in at("admit", "eve", "../x", "--rooms", "lab", ok=False)
     assert "URL" in at("admit", "eve", "--rooms", "lab", "--url", "http://127.0.0.1 :1", ok=False)
@@ -8407,7 +8396,7 @@ def test_limits_shows_use_and_raises_a_cap_with_no_restart(own_hub):
     own_hub("admit", "ann", "--rooms", "lab", "--consent")
     send = ["send", "--seat", "ann", "--text", "x"]
     own_hub(*send)
-    assert re.search(r"^events +10,000 +1 +[\d,.]+$", own_hub("limits"), re.M)
+    assert re.search(r"^events +10,000 +1$", own_hub("limits"), re.M)
     own_hub("limits", "events=1")
     assert "full" in own_hub(*send, ok=False)
     changed = own_hub("limits", "events=1,000,000", "event_scan_rows=300", "vote-seconds=120")
@@ -8458,10 +8447,120 @@ def test_steward_commands_reach_a_hub_on_every_address_without_ipv6_loopback(
         assert "Nothing needs you" in run("overview", "--data", tmp_path)
 
 
-def test_steward_commands_say_that_they_need_the_hub(web, at):
-    web.close()
-    for words in ["overview"], ["admit", "dan", "--rooms", "lab"], ["limits", "events=5"]:
-        assert "no hub is running" in at(*words, ok=False)
+@pytest.fixture
+def morning(tmp_path, run):
+    """The command line, on a data directory whose hub has gone. Ann has delivered lab#1."""
+
+    def at(*words, **options):
+        return run(*words, "--data", tmp_path, **options)
+
+    with agora.serve(tmp_path, port=0):
+        at("admit", "owner", "--rooms", "lab", "--consent", "--operator")
+        at("admit", "ann", "--rooms", "lab", "--consent")
+        at("send", "--seat", "owner", "--text", "Write a fable.")
+        at("file-put", "--seat", "ann", "--path", "a.md", "--text", "Once.", "--expect-version", 0)
+        at("send", "--seat", "ann", "--text", "It is written.", "--answers", "lab#1")
+    return at
+
+
+def commission_status(at):
+    return json.loads(at("overview", "--json"))["commissions"][0]["status"]
+
+
+def test_the_owners_commands_work_with_no_hub_running(morning, tmp_path, run):
+    assert "| Once." in morning("file", "--path", "a.md")
+    assert "| It is written." in morning("history")
+    assert "| It is written." in run("inbox", "--seat", tmp_path / "seats/owner.json")
+    assert "Pulled" in morning("pull", "a.md", tmp_path / "a.md", "--seat", "owner")
+    assert "seat file" in morning("admit", "bob", "--rooms", "lab", "--consent")
+    assert "lab#3" in morning("send", "--seat", "bob", "--text", "Hello.")
+    morning("limits", "vote_seconds=120")
+    assert "after 2 minutes" in morning("guide")
+    morning("inbox", "--seat", "owner")
+    morning("wake", "--seat", "owner")
+    assert "wake: false" in morning("wake", "--seat", "owner", "--wait", 1)
+    assert "no hub is running" in morning("owner-link", ok=False)
+    assert "holds no hub" in run("limits", "events=5", "--data", tmp_path / "typo", ok=False)
+    assert not (tmp_path / "typo").exists()
+
+
+def test_a_seats_turn_tools_and_client_never_open_a_hub_that_has_stopped(
+    morning, tmp_path, environment
+):
+    seat_file = tmp_path / "seats/ann.json"
+    with agora.Client(seat_file) as client, refused("unreachable"):
+        client.call("owed")
+    bridge = Host(seat_file)
+    with bridge.process:
+        assert bridge.tool("owed")["error"]["code"] == "unreachable"
+    environment("AGORA_SEAT", str(seat_file))
+    assert "unreachable" in morning("owed", ok=False)
+
+
+def test_overview_shows_a_delivery_and_the_command_that_sends_it_back(morning, run):
+    printed = morning("overview")
+    assert printed.startswith("Nothing needs you.") and "| It is written." in printed
+    run(*commands_in(printed, "send_back")[0])
+    assert commission_status(morning) == "held"
+
+
+def test_the_commands_that_help_gives_the_owner_work_as_shown(morning, capsys):
+    with pytest.raises(SystemExit):
+        agora.main(["--help"])
+    commands = dict(re.findall(r"^  ([\w ]+):  +(.*)", capsys.readouterr().out, re.M))
+    for label, status in (
+        ("accept a delivery", "delivered"),
+        ("send it back", "held"),
+        ("correct a commission", "held"),
+        ("cancel a commission", "closed"),
+    ):
+        morning(*commands[label].split())
+        assert commission_status(morning) == status
+
+
+def test_overview_leads_with_what_needs_the_owner_and_how_to_settle_it(web, at, run):
+    (web.data / "seats").mkdir()
+    shutil.copy(web.seat_file("boss"), web.data / "seats")
+    web.ann.ask("boss", "May I cut chapter 2?")
+    web.bob.report(message_id="lab#1", reason="Rude.")
+    web.wait(180)
+    spending = {"turns": 3, "tokens": 12_000, "cents": 150, "budget": {"cents": 500}}
+    web.bob.seat_status(activity="stopped", detail="out of budget", **spending)
+    web.boss.seat_status(activity="waiting", fleet={"state": "spent", "commands": ["go on"]})
+    web.steward.pause()
+    printed = at("overview")
+    assert printed.startswith("Needs you:\n") and "  operator ask (3 min): " in printed
+    assert "    | May I cut chapter 2?" in printed and "    run: go on\n" in printed
+    (bob,) = re.findall(r"^  fellow_id: bob;.*", printed, re.M)
+    assert "stopped" in bob and '"3 turns, 12,000 tokens, $1.50"' in bob and '"$5.00"' in bob
+    for words in commands_in(printed, "settle"):
+        run(*words)
+    assert not {"paused", "operator_ask", "report"} & set(needs(web))
+
+
+def test_the_command_for_a_full_hub_raises_its_limit(morning, run):
+    morning("limits", "events=1")
+    for words in commands_in(morning("overview"), "settle"):
+        run(*words)
+    assert "lab#3" in morning("send", "--seat", "ann", "--text", "More.")
+
+
+@posix_only
+def test_a_service_reloads_on_sighup_and_suggests_seats_only_while_it_has_none(tmp_path, run):
+    words = ["--port", 0, "--data", tmp_path]
+    options = {"cwd": ROOT, "program": QUICK_PROGRAM, "stderr": subprocess.PIPE}
+    with hub_process(*words, **options) as hub:
+        assert "admit alice bob" in hub.stdout.readline()
+        for limits, said in ("{", "keeps its limits"), ('{"limits": {"rooms": 77}}', "reloaded"):
+            (tmp_path / "agora.json").write_text(limits)
+            hub.send_signal(signal.SIGHUP)
+            assert said in hub.stderr.readline()
+        assert json.loads(fetch(hub.port, "GET", "/agora.json")[2])["limits"]["rooms"] == 77
+        run("admit", "ann", "--rooms", "lab", "--data", tmp_path)
+        hub.terminate()
+        assert hub.wait(20) == 0
+    with hub_process(*words, **options) as hub:
+        assert "owner-link" in hub.stdout.readline()
 
 
 # ---- The table of commands, and main ----
@@ -8482,6 +8581,7 @@ def test_every_command_has_help(command, capsys):
     [
         ("sned", "did you mean send"),
         ("send --txet x", "--txet"),
+        ("send --room_id lab", "--room_id"),
         ("pause --seat ann", "--seat"),
         ("owed", "AGORA_SEAT"),
         ("owed --seat ~nobody-here/x.json", "cannot read"),
@@ -8492,3 +8592,12 @@ def test_every_command_has_help(command, capsys):
 )
 def test_a_mistyped_command_is_one_line_that_names_the_fault(run, words, named):
     assert named in run(*words.split(), ok=False)
+
+
+def test_an_error_of_several_lines_prints_as_lines(monkeypatch, capsys):
+    def fail(options):
+        raise agora.SetupError("the check said:\r\nline 1\x1b[2J\nline 2")
+
+    monkeypatch.setitem(agora._COMMANDS, "guide", ("", {}, fail))
+    assert agora.main(["guide"]) == 1
+    assert capsys.readouterr().err == "agora: the check said:\n  line 1\ufffd[2J\n  line 2\n"

@@ -39,12 +39,12 @@ def test_an_ask_goes_through_answer_and_consumption(web, mode, revision):
             assert ann.protocol_version == revision
             await call(ann, "send", text="Sound?", asks=[{"to": ["bob"]}])
             (ask,) = (await call(bob, "inbox"))["owed"]["to_answer"]
-            await call(bob, "send", text="Yes.", answers=[ask["ask_id"]])
+            await call(bob, "send", text="Yes.", answers=[ask["id"]])
             (answer,) = (await call(ann, "owed"))["to_consume"]
             assert answer["text"] == "Yes."
             await call(ann, answer["settle"]["operation"], **answer["settle"]["fields"])
             assert "to_consume" not in await call(ann, "owed")
-            assert [seat.owed()["count"] for seat in (web.ann, web.bob)] == [0, 0]
+            assert [seat.wake()["owed"] for seat in (web.ann, web.bob)] == [0, 0]
             assert (await ann.call_tool("send", {"room_id": "nowhere", "text": "x"})).is_error
 
     finish(converse())
@@ -60,10 +60,10 @@ def test_a_plan_is_taken_and_long_mail_comes_whole(web, mode, revision):
         async with connect(web.seat_file("ann"), mode) as ann:
             assert {"inbox", "plan", "take"} <= {t.name for t in (await ann.list_tools()).tools}
             pages = [await call(ann, "events")]
-            while "continue" in pages[-1]:
-                pages.append(await call(ann, "events"))
+            while read_on := pages[-1].get("continue"):
+                pages.append(await call(ann, read_on["operation"], **read_on["fields"]))
             assert [event["text"] for page in pages for event in page["events"]] == texts
             await call(ann, "plan", tasks=[{"name": "draft", "next_step": "Write it."}])
-            assert (await call(ann, "take"))["key"] == "claim:draft"
+            assert (await call(ann, "take"))["name"] == "draft"
 
     finish(converse())
