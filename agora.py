@@ -14793,148 +14793,100 @@ _PAGE_STYLE = """
   --card: light-dark(#ffffff, #1b1e23);
   --well: light-dark(#f3f4f5, #24282f);
   --line: light-dark(#dfe0de, #333841);
-  --ink: light-dark(#1c2026, #e6e8eb);
   --soft: light-dark(#5a626e, #a1a9b5);
   --blue: light-dark(#2459b8, #8cb4ff);
   --red: light-dark(#b3261e, #ff9d94);
   overflow-anchor: none; /* draw() keeps the reader's place, in every browser alike */
   scroll-padding-top: 8rem;
 }
-.plain { --tone: var(--soft) }
-.busy { --tone: var(--blue) }
-.good { --tone: light-dark(#1b6e44, #72cf9b) }
-.warn { --tone: light-dark(#94480a, #f3b36b) }
-.bad { --tone: var(--red) }
 
-* { box-sizing: border-box; min-width: 0; margin: 0 }
+/* The hub's words for states are classes. */
+.chip, .tile, .spell, .line { --tone: var(--soft) }
+.active, .held, .working, .checking, .hunk { --tone: var(--blue) }
+.good, .delivered, .accepted { --tone: light-dark(#1b6e44, #72cf9b) }
+.warn, .open, .silent, .stopped, .sent_back { --tone: light-dark(#94480a, #f3b36b) }
+.bad, .halted, .dropped, .failing, .expired { --tone: var(--red) }
+
+* { box-sizing: border-box; min-width: 0; margin: 0; border: 0 solid var(--line) }
 body {
-  background: light-dark(#f5f5f2, #121417); color: var(--ink);
+  background: light-dark(#f5f5f2, #121417); color: light-dark(#1c2026, #e6e8eb);
   font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere;
 }
-h1 { font-size: 1.15rem }
-h2, h3, h4 { font-size: 1em }
-small { color: var(--soft); font-size: .83rem }
-bdi, mark, code, .spell, .lines { font: .82rem/1.6 ui-monospace, Menlo, Consolas, monospace }
-:focus-visible { outline: 2px solid var(--blue); outline-offset: -2px }
+h1, h2, h3, h4 { font-size: 1em }
+small { color: var(--soft) }
+bdi, mark, code, .spell, .line { font: 13px/1.6 Menlo, Consolas, monospace }
 
 /* Controls */
-a, button, input {
-  min-height: 44px; min-width: 44px; color: inherit; font: inherit; text-decoration: none;
+a, summary { color: var(--blue); justify-self: start }
+a:not(.id), button, input, summary {
+  min-height: 44px; min-width: 44px; align-content: center; font: inherit;
 }
-a, button { display: inline-flex; align-items: center; justify-content: center; cursor: pointer }
+button, summary { cursor: pointer }
 button, input, .choice {
-  padding: 0 .7rem; border: 1px solid var(--line); border-radius: 8px; background: var(--card);
+  padding: 0 12px; border-width: 1px; border-radius: 8px; background: var(--card);
 }
-:is(a, button):hover { text-decoration: underline }
-[aria-current] { border-color: var(--blue); color: var(--blue) }
-[aria-disabled] { opacity: .5; cursor: progress }
-.revoke, .withhold { color: var(--red) }
-.quiet {
-  justify-content: start; justify-self: start; padding: 0; border: 0; background: none;
-  color: var(--blue); font-size: .85rem; text-align: start;
-}
-input { width: 5rem; border-color: var(--soft); font-size: 1rem }
-::placeholder { color: var(--soft) }
-[type=search] { flex: 1 }
+[aria-current] { box-shadow: inset 0 -3px var(--blue) }
+[aria-disabled] { opacity: .5 }
+input { flex: 1; width: 4rem; border-color: var(--soft); font-size: 1rem }
 
 /* The frame */
-header {
-  position: sticky; top: 0; z-index: 1; border-bottom: 1px solid var(--line);
-  background: var(--card);
-}
-.bar, main { max-width: 78rem; margin: auto; padding: 0 1.25rem }
+header { position: sticky; top: 0; z-index: 1; border-bottom-width: 1px; background: var(--card) }
+.bar, main { max-width: 78rem; margin: auto; padding: 4px 12px }
 .tabs { display: flex; flex: 1 }
-.tabs a { height: 56px; padding: 0 .85rem; white-space: nowrap }
-.tabs [aria-current] { box-shadow: inset 0 -2px }
-.banner { padding: .5rem .75rem; background: var(--well); text-align: center }
-.banner.bad { background: var(--red); color: var(--card) }
-.notice:not(:empty) {
-  position: fixed; inset: auto 1rem 1rem; width: fit-content; margin: auto; padding: .6rem 1rem;
-  border-radius: 8px; background: var(--ink); color: var(--card);
+.tabs a { padding: 0 1rem; text-align: center; text-transform: capitalize }
+.tabs a, .choice { color: inherit; text-decoration: none }
+.banner, .notice:not(:empty) {
+  padding: 8px; background: var(--tone, var(--soft)); color: var(--card); text-align: center;
 }
-main { padding-block: 1.25rem 4rem }
-main:focus { outline: none }
+.notice { position: fixed; inset: auto 0 0 }
+main { padding-block: 12px 4rem; outline: none }
 main:has(.narrow) { max-width: 52rem }
-header:has(.banner.bad) + main { filter: grayscale(1) }
 
 /* Layout */
-.stack, .split, .grid, .columns, .panel, article { display: grid; gap: 1rem; align-content: start }
-.panel, article, article .stack, .column { gap: .4rem }
+.stack, .split, .grid, .columns, .panel, article { display: grid; gap: 10px; align-content: start }
+.panel, article { gap: 6px }
 .split { grid-template-columns: 1fr 23rem }
 .grid { grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)) }
 .columns { grid-auto-flow: column; grid-auto-columns: 1fr }
-.row { display: flex; flex-wrap: wrap; align-items: center; gap: .25rem .5rem }
+.row { display: flex; flex-wrap: wrap; align-items: center; gap: 4px 10px }
 .end { margin-left: auto }
-.panel {
-  padding: .9rem; border: 1px solid var(--line); border-radius: 12px; background: var(--card);
+.panel, .card { padding: 12px; border-width: 1px; border-radius: 10px; background: var(--card) }
+.panel > article { padding-top: 10px; border-top-width: 1px }
+.tile strong { color: var(--tone); font-size: clamp(1rem, 4vw, 2rem) }
+.chip { padding: 2px 8px; border-radius: 1em; color: var(--tone); font: 600 12px system-ui }
+.chip, .spell, .line { background: color-mix(in srgb, var(--tone) 11%, var(--card)) }
+progress { width: 100% }
+
+/* A long text or list is cut until the reader opens it. An item in use is never cut off. */
+.excerpt:has(+ [open]), .all:not([open]) ~ article:nth-of-type(n+5):not(:focus-within) {
+  display: none;
 }
-.panel > article { padding-top: .6rem; margin-top: .2rem; border-top: 1px solid var(--line) }
-article > .row > .quiet { margin-block: -.6rem }
-article > .row > * + .quiet { margin-left: auto }
-.tile strong { font-size: 1.9rem; line-height: 1.15 }
-.tile:not(.plain) strong { color: var(--tone) }
-.board { margin-top: .6rem }
-.card {
-  padding: .6rem; border: 1px solid var(--line); border-top: 2px solid var(--tone);
-  border-radius: 8px; font-size: .88rem;
-}
-.chip {
-  padding: .1rem .55rem; border-radius: .7rem; color: var(--tone); font-size: .78rem;
-  font-weight: 600;
-}
-.chip, .line:not(.plain) { background: color-mix(in srgb, var(--tone) 11%, var(--card)) }
-.meter { display: flex; height: 6px; border-radius: 3px; background: var(--line); overflow: clip }
-.meter span { background: var(--tone) }
 
 /* Seats' text has a look of its own, and is clipped to its box. */
-blockquote, bdi, .lines { border-radius: 4px; background: var(--well); overflow: clip }
+blockquote, bdi { background: var(--well); overflow: clip }
 blockquote {
-  padding: .35rem .65rem; border-left: 3px solid var(--line); white-space: pre-wrap;
-  unicode-bidi: plaintext;
+  padding: 6px 10px; border-left-width: 3px; white-space: pre-wrap; unicode-bidi: plaintext;
 }
-bdi, mark { display: inline-block; max-width: 100%; padding: 0 .3em; vertical-align: bottom }
-mark { border: 1px solid; background: var(--card); color: var(--red); direction: ltr }
+bdi, mark { display: inline-block; max-width: 100%; padding: 0 4px; vertical-align: bottom }
+mark { border: 1px solid; background: none; color: var(--red); direction: ltr }
 code {
-  flex: 1 1 12rem; padding: .6rem; border: 1px dashed var(--soft); border-radius: 8px;
-  white-space: pre-wrap; word-break: break-all; user-select: all;
+  flex: 1; padding: 8px; border: 1px dashed var(--soft); white-space: pre-wrap; user-select: all;
 }
+.line { display: grid; grid-template-columns: 4em 1fr; white-space: pre-wrap; overflow: clip }
+.line > :first-child { color: var(--soft); user-select: none }
 
 /* Timeline */
-.lane { display: grid; grid-template-columns: 6rem 1fr; align-items: center }
-.panel > .lane { padding: 0; margin: 0 0 -.4rem }
-.scale { gap: 0; white-space: nowrap }
-.track {
-  position: relative; height: 100%; padding: 9px 0; overflow: clip;
-  background: linear-gradient(90deg, var(--line) 1px, transparent 0) 0 / 25%;
-}
-.spells { height: 22px; margin: 2px 0 }
+.track { position: relative; height: 24px; margin-bottom: 2px; background: var(--well) }
 .spell {
-  position: absolute; height: 22px; min-width: 3px; border-radius: 4px; overflow: clip;
-  background: color-mix(in srgb, var(--tone) 30%, var(--card)); box-shadow: inset 2px 0 var(--tone);
-  text-indent: 6px; text-overflow: ellipsis; white-space: nowrap;
+  position: absolute; height: 100%; min-width: 3px; border: 1px solid var(--tone); overflow: clip;
+  text-indent: 4px; text-overflow: ellipsis; white-space: nowrap;
 }
-.track > .stop { position: absolute; top: 0; height: 100% }
-.stop { background: repeating-linear-gradient(45deg, var(--line) 0 2px, var(--card) 0 6px) }
-
-/* Files */
-.line { display: grid; grid-template-columns: 3.2em 1fr; white-space: pre-wrap; overflow: clip }
-.line > :first-child { padding-right: .8em; color: var(--soft); text-align: end; user-select: none }
 
 @media (max-width: 62rem) {
-  .split { grid-template-columns: 1fr }
-  .board { grid-auto-flow: row }
-  .bar { padding: .3rem .75rem 0 }
-  .bar .chip { margin-right: auto }
-  .tabs { order: 1; flex: 1 0 calc(100% + 1.5rem); margin: 0 -.75rem }
-  .tabs a { flex: auto; height: 44px; padding: 0; font-size: .82rem }
-}
-@media (max-width: 36rem) {
-  main { padding: .75rem .75rem 3rem }
-  .stack, .columns { gap: .5rem }
-  .tile { padding: .6rem }
-  .tile strong { font-size: 1.15rem }
-  .lane { grid-template-columns: 4rem 1fr }
-  .spell, .scale > :nth-child(even) { font-size: 0 }
+  .split, .board { grid-template-columns: 1fr; grid-auto-flow: row }
+  h1 { flex: 1 }
+  .tabs { order: 1; flex-basis: 100% }
+  .tabs a { flex: auto; padding: 0; font-size: 13px; white-space: nowrap }
 }
 """
 
@@ -14944,48 +14896,34 @@ _PAGE_SCRIPT = r"""
 // ---- What the page knows ----
 
 const API = location.origin + location.pathname.replace(/agora\/?$/, "api/steward/agora/");
-const POLL_MS = 2000;
+const POLL_MS = 800; // a fleet's own hub outlives it by only two seconds
 const REREAD_MS = 30000; // durations grow, and deadlines near, with no write
-const PULSE_TIMEOUT_MS = 4000;
-const CALL_TIMEOUT_MS = 10000;
+const TIMEOUT_MS = 6000;
 const DOUBLE_CLICK_MS = 700;
 const NOTICE_MS = 5000;
-const FEW = 5; // items of a list, until it is opened
-const ITEMS_PER_OPENING = 1000;
-const SPARE_ITEMS = 50; // so far may news push an item that is in use past its list's cut
+const FEW = 4; // items of a list that the style shows until it is opened
 const EXCERPT = /^(?:[^\n]{0,90}\n?){1,7}/u; // about seven lines
 
 const state = {
   hub: null, // the last overview
-  shown: null, // the last view that was read: {address, place, data, stamp, readAt}
+  shown: null, // the last view that was read: {address, route, data, stamp, readAt}
   confirmedAt: 0, // when the hub last vouched for it
-  problem: null, // why it no longer does: {title, remedy, tone}
-  newPass: null, // from a link, until the hub has accepted it
+  failure: null, // the error that says why it no longer does
+  program: null, // how the hub was started, for commands
+  pass: null, // from this tab's own link
   isActing: false,
-  isAwaitingFleet: false,
   notice: "", // how the last action ended
-  opened: new Map(), // by the key of a cut text or list, how often the reader asked for more
-  visit: null, // names the present entry of the browser's history
-  visits: new Map(), // by such a name, what the reader left there
+  visits: new Map(), // by address, what the reader left there
   round: 0, // of refresh(); only the latest counts
   timer: 0,
 };
 
 // ---- Addresses, and the hub ----
 
-// An address is #VIEW?FIELDS. A link puts its pass first, which is kept out of the address bar.
-function takePass() {
-  const [, pass, rest] = location.hash.match(/^#(\d+\.\w+)\/?(.*)/) ?? [];
-  if (!pass) return;
-  state.newPass = pass;
-  history.replaceState(null, "", `#${rest || "now"}`);
-}
-
-const currentPass = () => state.newPass ?? localStorage.getItem(API);
-
-function currentPlace() {
-  const [, view, query] = location.hash.match(/^#?([^?]*)\??(.*)/);
-  return {room: state.shown?.place.room, ...Object.fromEntries(new URLSearchParams(query)), view};
+// An address is #VIEW?FIELDS, and a route is the same as an object.
+function currentRoute() {
+  const [view, query] = location.hash.slice(1).split("?");
+  return {room: state.shown?.route.room, ...Object.fromEntries(new URLSearchParams(query)), view};
 }
 
 function queryOf(fields) {
@@ -14994,70 +14932,49 @@ function queryOf(fields) {
 }
 
 const addressOf = ({view, ...fields}) => `#${view}${queryOf(fields)}`;
+const currentPass = () => state.pass ?? localStorage.getItem(API);
+const isRefused = error => error?.code === "unauthorized";
 
-async function request(route, timeout, options) {
-  const response = await fetch(API + route, {
+// A call with a body is a write.
+async function request(path, body) {
+  const response = await fetch(API + path, {
+    method: body ? "POST" : "GET",
     headers: {Authorization: `Bearer ${currentPass()}`},
-    signal: AbortSignal.timeout(timeout),
-    ...options,
+    body: JSON.stringify(body),
+    signal: AbortSignal.timeout(TIMEOUT_MS),
   });
   const reply = await response.json();
-  if (!response.ok) throw Object.assign(new Error(), reply.error, {status: response.status});
+  if (!response.ok) throw {...reply.error, status: response.status};
   return reply;
 }
 
-const read = (operation, fields = {}) => request(operation + queryOf(fields), CALL_TIMEOUT_MS);
-
-function fleetEnding() {
-  const fleet = state.hub?.fleet;
-  return fleet && fleet.state !== "running" && `The fleet has ${fleet.state}.`;
-}
-
-function problemOf(error) {
-  if (error.code === "unauthorized") {
-    const title = currentPass() ? "This link is wrong or has expired." : "This page needs a link.";
-    return {title, remedy: "The command owner-link prints one."};
-  }
-  if (error.status) return {title: "The hub cannot answer.", remedy: `It says: ${error.message}.`};
-  const ending = fleetEnding();
-  if (ending) return {title: ending, remedy: "Its hub is off, or out of reach.", tone: "plain"};
-  return {title: "The hub does not answer.", remedy: "Check that it runs. This page keeps trying."};
-}
+const read = (operation, fields = {}) => request(operation + queryOf(fields));
 
 // ---- Words and numbers ----
 
-// The hub's words for states and needs. Most need neither a tone nor a label of the page's own.
-const TONES = {
-  busy: ["held", "working", "checking"],
-  good: ["delivered"],
-  warn: ["open", "paused", "silent", "stopped"],
-  bad: ["halted", "dropped", "failing", "expired"],
-};
+// For the hub's words that do not speak for themselves.
 const LABELS = {
+  held: "under way",
   checking: "awaits a verdict",
   open: "nobody has it",
-  halted: "sent back too often",
   expired: "lease ended",
   offline: "not polling",
   operator_ask: "asks you",
   to_check: "awaits your verdict",
-  open_claim: "nobody has it",
-  stalled_claim: "stalled",
+  working_on: "on",
+  present: "the fixed file holds",
+  absent: "the fixed file lacks",
+  wait_median_seconds: "median wait for an answer",
+  wait_p90_seconds: "nine in ten within",
 };
 
-const spaced = name => name.replaceAll("_", " ");
-const toneOf = word => Object.keys(TONES).find(tone => TONES[tone].includes(word)) ?? "plain";
-const labelOf = word => LABELS[word] ?? spaced(word);
-const withoutKind = ref => ref.replace(/^claim:/, "");
-const number = value => value.toLocaleString("en");
+const labelOf = word => LABELS[word] ?? word.replaceAll("_", " ");
+const number = (value = 0) => value.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-const percent = share => `${Math.round(100 * share)}%`;
-const sum = values => values.reduce((total, value) => total + value, 0);
 const asText = value => typeof value === "string" ? value : JSON.stringify(value, null, 2);
-const dateTime = at => new Date(at).toLocaleString([],
-  {month: "short", day: "numeric", hour: "numeric", minute: "numeric"});
+const dateTime = at => new Date(at).toLocaleString([], {dateStyle: "medium", timeStyle: "short"});
 
-function duration(seconds) {
+function duration(seconds = 0) {
   if (seconds < 60) return `${Math.round(seconds)} s`;
   if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
   if (seconds < 172800) return `${Math.round(seconds / 3600)} h`;
@@ -15065,11 +14982,9 @@ function duration(seconds) {
 }
 
 // By the hub's clock, since the reader's may be wrong.
-const secondsSince = at => (Date.now() + state.hub.clockLead - Date.parse(at)) / 1000;
-
 function relative(at) {
-  const seconds = secondsSince(at);
-  if (seconds < 0) return seconds > -60 ? "within a minute" : `in ${duration(-seconds)}`;
+  const seconds = (Date.parse(state.hub.now) - Date.parse(at)) / 1000;
+  if (seconds < 0) return `in ${duration(-seconds)}`;
   return seconds < 60 ? "just now" : `${duration(seconds)} ago`;
 }
 
@@ -15081,12 +14996,14 @@ const STRAY_JOINER = /(?<!\P{ASCII})[\u200c\u200d\ufe0f]/u;
 const HIDDEN = /(?:(?![\n\t\u200c\u200d\ufe0f]|\r\n)[\p{Cc}\p{Zl}\p{Zp}\p{DI}\ufff9-\ufffb])+/u;
 const UNSEEN = new RegExp(`(${PILED_MARKS.source}|${STRAY_JOINER.source}|${HIDDEN.source})`, "u");
 
-function markFor(run) {
-  const [first, ...rest] = run;
+// A text in pieces, with each match of the pattern's one group made into a node.
+function replaced(text, pattern, makeNode) {
+  return text.split(pattern).map((piece, index) => index % 2 ? makeNode(piece) : piece);
+}
+
+function markFor([first, ...rest]) {
   const code = first.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
-  const mark = document.createElement("mark");
-  mark.append(rest.length ? `U+${code} and ${rest.length} more` : `U+${code}`);
-  return mark;
+  return el("mark", `U+${code}`, rest.length && ` and ${rest.length} more`);
 }
 
 function setAttribute(node, name, value) {
@@ -15095,7 +15012,7 @@ function setAttribute(node, name, value) {
 }
 
 // el("p.class", {attribute: value}, ...children). Attributes are optional; falsy things are left
-// out. A `data-key` says what a node stands for, so that it is never reused for something else.
+// out. A `key` says what a node stands for, so that it is never reused for something else.
 function el(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag);
@@ -15103,24 +15020,26 @@ function el(selector, ...children) {
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") node[name] = value;
-    else if (value) setAttribute(node, name, value);
+    else if (value) setAttribute(node, name === "key" ? "data-key" : name, value);
   }
   for (const child of children.flat(Infinity).filter(Boolean)) {
-    const pieces = child instanceof Node ? [child] : child.split(UNSEEN);
-    pieces.forEach((piece, index) => node.append(index % 2 ? markFor(piece) : piece));
+    node.append(...child instanceof Node ? [child] : replaced(child, UNSEEN, markFor));
   }
   return node;
 }
 
 // ---- Drawing: the page is patched, never replaced ----
 
+const all = selector => [...document.querySelectorAll(selector)];
+const mainNode = () => document.querySelector("main");
+
 function childrenByKey(parent) {
   const children = new Map();
-  const seen = new Map();
+  const seen = {};
   for (const child of parent.childNodes) {
     const kind = `${child.nodeName} ${child.dataset?.key ?? child.classList?.[0]}`;
-    seen.set(kind, (seen.get(kind) ?? 0) + 1);
-    children.set(`${seen.get(kind)} ${kind}`, child);
+    seen[kind] = (seen[kind] ?? 0) + 1;
+    children.set(`${seen[kind]} ${kind}`, child);
   }
   return children;
 }
@@ -15153,32 +15072,22 @@ function patch(node, fresh) {
     return;
   }
   for (const name of node.getAttributeNames()) {
-    if (!fresh.hasAttribute(name)) node.removeAttribute(name);
+    if (!fresh.hasAttribute(name) && name !== "open") node.removeAttribute(name);
   }
   for (const {name, value} of fresh.attributes) {
     if (node.getAttribute(name) !== value) setAttribute(node, name, value);
   }
   node.onclick = fresh.onclick;
-  node.onsubmit = fresh.onsubmit;
   patchChildren(node, fresh);
 }
 
 // What the reader is looking at, likeliest first. At the very top, news may push the rest down.
 function landmarks() {
-  const headerEnd = document.querySelector("header")?.getBoundingClientRect().bottom;
-  const inSight = [];
-  for (const node of document.querySelectorAll("main :is(article, h2, .line)")) {
-    const {top, bottom} = node.getBoundingClientRect();
-    if (bottom > headerEnd && top < innerHeight) inSight.push({node, top});
-  }
+  const inSight = all("main :is(article, h2, .line)")
+    .map(node => ({node, box: node.getBoundingClientRect()}))
+    .filter(({box}) => box.bottom > 0 && box.top < innerHeight);
   const inUse = inSight.filter(({node}) => isInUse(node));
-  return scrollY > 0 ? [...inUse, ...inSight] : inUse;
-}
-
-// A card that changes column is a new node, so the focus follows its key.
-function restoreFocus(key) {
-  const heir = document.querySelector(`:is(a, button)[data-key="${CSS.escape(key)}"]`);
-  (heir ?? document.querySelector("main")).focus({preventScroll: true});
+  return scrollY ? [...inUse, ...inSight] : inUse;
 }
 
 // Drawing, acting and refreshing call each other in a circle, so wholePage and refresh come later.
@@ -15187,46 +15096,47 @@ function draw() {
   const before = landmarks();
   patchChildren(document.getElementById("page"), el("div", wholePage()));
   const landmark = before.find(({node}) => node.isConnected);
-  const drift = landmark ? landmark.node.getBoundingClientRect().top - landmark.top : 0;
+  const drift = landmark && landmark.node.getBoundingClientRect().top - landmark.box.top;
   if (drift) scrollBy(0, drift);
-  if (!focused.isConnected) restoreFocus(focused.dataset.key);
+  if (!focused.isConnected) {
+    // A card that changes column is a new node, so the focus follows its key.
+    const key = CSS.escape(focused.closest("article")?.dataset.key);
+    const heir = document.querySelector(`[data-key="${key}"] ${focused.tagName}`);
+    (heir ?? mainNode()).focus({preventScroll: true});
+  }
   document.title = pageTitle();
 }
 
 // ---- Acting ----
 
-function announce(notice) {
-  state.notice = notice;
+function update(changes) {
+  Object.assign(state, changes);
   draw();
-  setTimeout(() => {
-    if (state.notice !== notice) return;
-    state.notice = "";
-    draw();
-  }, NOTICE_MS);
+}
+
+function announce(notice) {
+  update({notice});
+  setTimeout(update, NOTICE_MS, {notice: ""});
 }
 
 // The buttons rest a moment afterwards, since another may have moved under the pointer.
 async function act(operation, fields, deed) {
   const isFinal = !["pause", "resume"].includes(operation);
   if (state.isActing || isFinal && !confirm(`${deed}? This cannot be undone.`)) return;
-  state.isActing = true;
-  draw();
+  update({isActing: true});
   try {
-    await request(operation, CALL_TIMEOUT_MS, {method: "POST", body: JSON.stringify(fields)});
+    await request(operation, fields);
     announce(`${deed}: done.`);
   } catch (error) {
     announce(error.status ? `Refused: ${error.message}` : "No answer: it may not have been done.");
   }
   await refresh();
-  setTimeout(() => {
-    state.isActing = false;
-    draw();
-  }, DOUBLE_CLICK_MS);
+  setTimeout(update, DOUBLE_CLICK_MS, {isActing: false});
 }
 
 // Its label is a verb, and `what` is that verb's object.
 function actionButton(label, what, operation, fields) {
-  return el(`button.action.${label.toLowerCase()}`, {
+  return el("button.action", {
     "aria-disabled": state.isActing,
     onclick: event => event.detail > 1 || act(operation, fields, `${label} ${what}`),
     onkeydown: event => !(event.repeat && event.key === "Enter"), // a held key presses once
@@ -15247,868 +15157,714 @@ async function copy(text, done) {
   }
 }
 
-function download(file) {
-  const href = URL.createObjectURL(new Blob([file.text], {type: "application/octet-stream"}));
-  el("a", {href, download: file.path.split("/").pop()}).click();
+function download({text, path}) {
+  const href = URL.createObjectURL(new Blob([text], {type: "application/octet-stream"}));
+  el("a", {href, download: path.split("/").pop()}).click();
   URL.revokeObjectURL(href);
 }
 
 // ---- Parts that views share ----
 
+const MESSAGE_ID = /([\w-]{1,64}#\d+(?:\.\d+)?)/; // an ask's is its message's, and a number
+
 const row = (...children) => el("div.row", children);
 const stack = (...children) => el("div.stack", children);
 const split = (main, side) => el("div.split", stack(main), stack(side));
-const chip = (text, tone = "plain") => el(`span.chip.${tone}`, text);
-const stateChip = word => chip(labelOf(word), toneOf(word));
-const named = text => el("bdi", text);
-const link = (label, place) => el("a.quiet", {href: addressOf(place)}, label);
-
-function joined(parts, separator) {
-  return parts.filter(Boolean).map((part, index) => [index > 0 && separator, part]);
-}
-
-const names = (label, texts) => texts?.length && [label, joined(texts.map(named), " ")];
-const facts = (...parts) => parts.some(Boolean) && el("small", joined(parts, " \u00b7 "));
+const panel = (title, ...children) => el("section.panel", {key: title}, el("h2", title), children);
+const chip = (word, tone = word) => el(`span.chip.${tone}`, labelOf(word));
+const link = (label, route) => el("a", {href: addressOf(route)}, label);
+const folded = (label, ...children) => el("details", el("summary", label), stack(children));
 
 // One thing of a list: a line that heads it, and what else there is to say.
-const item = (key, head, ...body) => el("article", {"data-key": key}, row(head), body);
+const item = (key, head, ...body) => el("article", {key}, row(head), body);
 
-function panel(title, ...children) {
-  return el("section.panel", {"data-key": title}, el("h2", title), children);
+function idLink(id) {
+  const [room] = id.split("#");
+  const href = addressOf({view: "talk", room, around: id.split(".")[0]});
+  return state.hub.rooms.some(each => each.room_id === room) ? el("a.id", {href}, id) : id;
 }
 
-function choice(label, place, isChosen) {
-  return el("a.choice", {href: addressOf(place), "aria-current": isChosen}, label);
+const linked = text => replaced(text, MESSAGE_ID, idLink);
+const named = value => el("bdi", linked(asText(value)));
+
+function facts(...parts) {
+  const given = parts.filter(Boolean);
+  return given.length && el("small", given.map((part, index) => [index && " \u00b7 ", part]));
 }
 
-function threadLink({room_id, thread_id}) {
-  return link(`Thread ${thread_id}`, {view: "talk", room: room_id, thread: thread_id});
+// Each field that has a value, under its own name.
+function fieldFacts(record) {
+  return facts(...Object.entries(record).map(([name, value]) => {
+    const values = [value ?? []].flat();
+    return values.length && [labelOf(name), values.map(each => [" ", named(each)])];
+  }));
 }
 
-function toggle(key, label, times) {
-  function onclick(event) {
-    state.opened.set(key, times);
-    draw();
-    if (!times) event.target.scrollIntoView({block: "nearest"});
-  }
-  return el("button.quiet", {"data-key": key, "aria-expanded": String(!times), onclick}, label);
+function choice(label, route, isChosen) {
+  return el("a.choice", {href: addressOf(route), "aria-current": isChosen}, label);
 }
 
 // A passage that a seat wrote. If it is long, the part that is shown begins at `start`.
 function quote(text, start = 0) {
   if (!text) return null;
-  if (text.match(EXCERPT)[0] === text) return el("blockquote", text);
-  if (state.opened.get(text)) return [el("blockquote", text), toggle(text, "Show less", 0)];
-  const [excerpt] = text.slice(start).match(EXCERPT);
-  const label = `Cut short. Show all ${counted([...text].length, "character")}`;
-  return [el("blockquote", start && "\u2026", excerpt.trimEnd(), "\u2026"), toggle(text, label, 1)];
+  const whole = el("blockquote", linked(text));
+  if (text.match(EXCERPT)[0] === text) return whole;
+  const excerpt = text.slice(start).match(EXCERPT)[0].trimEnd();
+  return [
+    el("blockquote.excerpt", start && "\u2026", linked(excerpt), "\u2026"),
+    folded(`All ${counted([...text].length, "character")}`, whole),
+  ];
 }
 
-const captioned = (caption, text) => text && [facts(caption), quote(text)];
+const captioned = (caption, text) => text && [facts(linked(caption)), quote(text)];
 
-// The first few of a list, and a button for more.
-function some(key, things, few, drawOne) {
-  const times = state.opened.get(key) ?? 0;
-  const most = few + times * ITEMS_PER_OPENING;
-  const inUse = [...document.querySelectorAll("article")].filter(isInUse);
-  const nodes = things.slice(0, most + SPARE_ITEMS).map(drawOne).filter((node, index) =>
-    index < most || inUse.some(each => each.dataset.key === node.dataset.key));
-  const left = things.length - nodes.length;
-  if (!left) return [nodes, times && toggle(key, "Show fewer", 0)];
-  return [nodes, toggle(key, `Show ${number(Math.min(left, ITEMS_PER_OPENING))} more`, times + 1)];
+function list(items) {
+  return [items.length > FEW && el("details.all", el("summary", `All ${items.length}`)), items];
 }
 
-function listPanel(title, things, drawOne, ifNone) {
-  if (!things.length) return ifNone && panel(title, facts(ifNone));
-  return panel(title, some(title, things, FEW, drawOne));
+function listPanel(title, things, drawOne) {
+  return panel(title, things?.length ? list(things.map(drawOne)) : facts("None."));
 }
 
-// A list that the hub gives a page at a time.
-function pagePanel(title, items, after) {
-  return el("div.narrow", panel(title, items, !items.length && facts("None here."),
-    after && link("Next page", {...currentPlace(), after})));
-}
-
-// Shares are by tone. The words beside a meter say the same, so it is only a picture.
-function meter(shares, whole) {
-  return el("div.meter", Object.entries(shares).map(([tone, amount]) =>
-    amount > 0 && el(`span.${tone}`, {style: `width: ${100 * amount / whole}%`})));
-}
+// The words beside a meter say the same, so it is only a picture.
+const meter = (value, max) => el("progress", {value: String(value), max, "aria-hidden": true});
 
 // A form only ever leads to an address.
-function addressForm(place, ...controls) {
+function addressForm(route, ...controls) {
   function onsubmit(event) {
     event.preventDefault();
-    location.hash = addressOf({...place, ...Object.fromEntries(new FormData(event.target))});
+    location.hash = addressOf({...route, ...Object.fromEntries(new FormData(event.target))});
   }
   return el("form.row", {onsubmit}, controls);
 }
 
-// Each holder with its own time, so that an heir is not blamed for the seat before it.
-function holders({held_by = []}) {
-  const spells = held_by.map(({fellow_id, seconds, dropped}) =>
-    `${fellow_id} ${dropped ? "dropped it after" : "held it"} ${duration(seconds)}`);
-  return spells.join(", then ");
-}
-
-function lastVerdict(work) {
-  const {accept, by, at, reason} = work.verdicts.at(-1) ?? {};
-  const isRedone = ["checking", "settled", "delivered"].includes(work.state);
-  const refusal = isRedone ? chip("sent back before") : chip("sent back", "warn");
-  return by && [
-    row(accept ? chip("accepted", "good") : refusal,
-      facts(`by ${by}`, relative(at), work.sent_back > 1 && `${work.sent_back} returns in all`)),
-    quote(reason),
-  ];
-}
+// ---- Commands: the page posts nothing, so it gives the line that does ----
 
 // Quoted for the hub's own shell. Those of Windows have no one way to quote every character.
 function shellWord(word) {
-  if (/^\w[\w.-]*$|^\/[\w/.-]*$|^\w:[\w\\.-]*$/.test(word)) return word;
-  if (state.hub.hub.program.startsWith("/")) return `'${word.replace(/['\\]/g, "'\\$&'")}'`;
-  return `"${word.replace(/["%!$`\u201c-\u201e]/g, "?")}"`;
+  if (/^[\w/.:-]+$/.test(word)) return word;
+  if (state.program.program.startsWith("/")) return `'${word.replace(/['\\]/g, "'\\$&'")}'`;
+  return /^[\w\\.:-]+$/.test(word) ? word : `"${word.replace(/["%!$`\u201c-\u201e]/g, "?")}"`;
 }
 
-// The page posts nothing, so it gives the command that does.
-function command(operation, fields) {
-  const {python, program, data} = state.hub.hub;
-  const flags = Object.entries({...fields, data}).map(([name, value]) =>
-    `--${name.replaceAll("_", "-")}=${shellWord(String(value))}`);
-  const line = [shellWord(python), shellWord(program), operation, ...flags].join(" ");
+function flag([name, value]) {
+  const word = `--${name.replaceAll("_", "-")}`;
+  return value === true ? word : `${word}=${shellWord(String(value))}`;
+}
+
+function commandLine(line) {
   return row(el("code", line), el("button", {onclick: () => copy(line, "Copied.")}, "Copy"));
 }
 
-// ---- Progress, spending and seats ----
+// On the command line, the fields of a message's `data` are flags too, and limits are NAME=VALUE.
+function command({operation, seat, fields: {data: nested, ...fields} = {}}) {
+  const {python, program, data} = state.program;
+  const given = Object.entries({...seat && {seat}, ...fields, ...nested});
+  const words = given.map(operation === "limits" ? limit => limit.join("=") : flag);
+  const start = [python, program, operation].map(shellWord);
+  return commandLine([...start, ...words, flag(["data", data])].join(" "));
+}
+
+// ---- Progress, verdicts and spending ----
 
 const MEASURES = [
   ["cents", "", cents => `$${(cents / 100).toFixed(2)}`],
   ["tokens", " token", tokens => tokens.toLocaleString("en", {notation: "compact"})],
   ["turns", " turn", number],
 ];
-const NO_SEATS = "None yet. The command admit adds one.";
 
-function progress(boards) {
-  const total = sum(boards.flatMap(Object.values));
-  const done = sum(boards.map(board => board.done));
-  const busy = sum(boards.map(board => board.under_way));
-  return total && {
-    share: `${Math.floor(100 * done / total)}%`,
-    nodes: [facts(`${done} of ${counted(total, "task")} done`), meter({good: done, busy}, total)],
-  };
+function progress({waiting = 0, ready = 0, under_way = 0, done = 0}) {
+  const total = waiting + ready + under_way + done;
+  return total && [facts(`${done} of ${counted(total, "task")} done`), meter(done, total)];
+}
+
+// A verdict on an earlier finishing must not pass for one on this.
+function lastVerdict({verdicts, status, sent_back, unjudged}) {
+  const {accept, by, at, reason} = verdicts?.at(-1) ?? {};
+  const isRedone = ["checking", "done", "delivered"].includes(status);
+  const refusal = isRedone ? "sent_back_before" : "sent_back";
+  return [
+    by && row(chip(accept ? "accepted" : refusal),
+      facts(by === "(check)" ? "by the fleet's check" : `by ${by}`, relative(at),
+        sent_back > 1 && `${sent_back} returns in all`)),
+    quote(reason),
+    captioned("Its check could not run", unjudged),
+  ];
 }
 
 // Each measure that was reported or has a budget, money first.
 function amounts(spent, budget) {
-  return MEASURES.flatMap(([name, noun, format]) => {
-    const used = spent?.[name] ?? null;
-    const most = budget?.[name] ?? null;
-    if (used === null && most === null) return [];
+  const known = MEASURES.filter(([name]) => spent?.[name] || budget?.[name]);
+  return known.map(([name, noun, format]) => {
+    const used = spent?.[name] ?? 0;
+    const most = budget?.[name];
+    const figure = used || !spent?.turns ? format(used) : "unknown"; // not every host reports all
     const unit = noun && (most ?? used) !== 1 ? `${noun}s` : noun;
-    return {
-      figure: used === null && spent?.turns ? "unknown" : format(used ?? 0),
-      rest: most === null ? unit : ` of ${format(most)}${unit}`,
-      bar: most !== null && meter({[used >= 0.8 * most ? "warn" : "busy"]: used}, most),
-    };
+    return most ? [`${figure} of ${format(most)}${unit}`, meter(used, most)] : figure + unit;
   });
-}
-
-const amountText = ({figure, rest}) => figure + rest;
-
-function seatHead(seat) {
-  const at = seat.last_write_at;
-  return [stateChip(seat.state), el("small.end", at ? `wrote ${relative(at)}` : "has not written")];
 }
 
 // ---- Now ----
 
-const secondsWaited = need => need.at ? secondsSince(need.at) : need.seconds;
+const ENDINGS = {
+  spent: "The fleet's budget is spent.",
+  finished: "The fleet has finished.",
+  stopped: "The fleet has stopped.",
+};
 
-// A call that names no seat in its fields is an operator's own.
-function settlingCommand({settle, fellow_id}) {
-  const {data, ...fields} = settle.fields;
-  const caller = !fields.fellow_id && {seat: fellow_id ?? "AN OPERATOR"};
-  return command(settle.operation, {...caller, ...data, ...fields});
+const fleetEnding = () => ENDINGS[state.hub?.fleet?.state];
+const isOver = commission => ["delivered", "closed"].includes(commission.status);
+
+function needItem({kind, text, detail, seconds, room_id, id, settle, commands}) {
+  const isForReview = ["report", "proposal"].includes(kind);
+  return item(`${kind} ${room_id} ${id}`, [chip(kind, "warn"), el("h3", linked(text))],
+    facts(id && !text.includes(id) && named(id), room_id, seconds && `for ${duration(seconds)}`),
+    quote(detail),
+    isForReview ? link("Decide", {view: "review"}) : settle && command(settle),
+    commands?.map(commandLine));
 }
 
-function needLink(need) {
-  if (need.thread_id) return threadLink(need);
-  if (need.work) return link("See the work", {view: "work", room: need.room_id});
-  if (need.fellow_id) return link("See the seats", {view: "seats"});
-  return (need.at || need.limit) && link("Review", {view: "review"});
-}
-
-function needItem(need) {
-  const waited = secondsWaited(need);
-  const subject = need.name ?? need.ask_id ?? need.message_id ?? need.fellow_id;
-  const headline = need.work ? [`The ${need.work} `, named(subject)] : need.text;
-  return item(`${need.kind} ${subject}`, [chip(labelOf(need.kind), "warn"), el("h3", headline)],
-    quote(need.detail),
-    need.message !== need.detail && captioned("The whole message", need.message),
-    need.default && el("p", "Its default: ", named(need.default)),
-    need.settle && settlingCommand(need),
-    row(
-      facts(need.room_id,
-        waited !== null && `waiting for ${duration(waited)}`,
-        holders(need),
-        need.offered_to && `offered to ${need.offered_to}`,
-        need.next && `next, ${need.next} ${need.next_at ? relative(need.next_at) : ""}`),
-      needLink(need)));
+// Its tasks may all be done while it is not, so only this word says how it stands.
+function standing({status, sent_back}) {
+  if (!["held", "waiting"].includes(status)) return status;
+  if (fleetEnding()) return "stopped";
+  return sent_back ? "sent_back" : "held";
 }
 
 function commissionItem(commission) {
-  const {holder, delivery} = commission;
-  const isUnderWay = ["held", "waiting"].includes(commission.state);
-  const isUnchecked = commission.state === "delivered" && !commission.verdicts.at(-1)?.accept;
-  return item(commission.thread_id,
+  const {message_id, room_id: room, status, delivery, place, send_back, cancel} = commission;
+  const isUnchecked = status === "delivered" && !commission.verdicts?.at(-1)?.accept;
+  return item(message_id,
     [
-      isUnderWay ? chip("under way", "busy") : stateChip(commission.state),
-      isUnchecked && chip("not checked"),
-      facts(holder && `with ${holder}`, ...amounts(commission.spent).map(amountText)),
-      threadLink(commission),
+      el("h3", message_id),
+      chip(standing(commission)),
+      isUnchecked && chip("not_checked"),
+      facts(commission.owner, ...amounts(commission.spent)),
     ],
     delivery && captioned(`${delivery.sender} handed in, ${relative(delivery.at)}`, delivery.text),
     lastVerdict(commission),
+    captioned("The fleet's report", commission.report),
+    fieldFacts({left_out: commission.left_out}),
     captioned(`${commission.from} asked for`, commission.text),
-    progress([commission.tasks]).nodes);
+    progress(commission.tasks),
+    row(
+      delivery && link("Files as delivered", {view: "files", room, place}),
+      link("Thread", {view: "talk", room, thread: message_id}),
+      link("Tasks", {view: "work", room, commission: message_id})),
+    send_back && folded("Send it back", command(send_back),
+      state.hub.fleet?.state === "finished" && state.hub.fleet.commands.map(commandLine)),
+    cancel && folded("Cancel it", command(cancel)));
 }
 
 function tile(title, tone, figure, ...children) {
   return el(`div.panel.tile.${tone}`, facts(title), el("strong", figure), children);
 }
 
-function needsTile(needs) {
-  if (!needs.length) return tile("Needs you", "good", "Nothing");
-  const longest = Math.max(...needs.map(secondsWaited));
-  return tile("Needs you", "warn", number(needs.length),
-    facts(longest && `oldest ${duration(longest)}`));
+function workTile(commissions) {
+  const [first = commissions[0], ...others] = commissions.filter(each => !isOver(each));
+  const word = first ? standing(first) : "none";
+  return tile("Work", word, labelOf(word), first && progress(first.tasks),
+    facts(others.length && `in ${first.message_id}; ${others.length} more open`));
 }
 
-function progressTile({rooms, commissions}) {
-  const tasks = progress(rooms.filter(room => !room.closed).map(room => room.board_counts));
-  if (tasks) return tile("Done", "plain", tasks.share, tasks.nodes);
-  const delivered = commissions.filter(commission => commission.state === "delivered");
-  return tile("Delivered", "plain", `${delivered.length} of ${commissions.length}`);
-}
-
-function spendingTile({spent, fleet_budget}) {
-  const [first, ...others] = amounts(spent, fleet_budget);
-  if (!first) return tile("Spent", "plain", "No data", facts("no driver reports it"));
-  return tile("Spent", "plain", first.figure, facts(first.rest), first.bar,
-    facts(...others.map(amountText)));
+function seatHead({fellow_id, state: word, last_write_at: at}) {
+  return [el("h3", fellow_id), chip(word), el("small.end", at && `wrote ${relative(at)}`)];
 }
 
 function seatLine(seat) {
-  return item(seat.fellow_id, [el("b", seat.fellow_id), seatHead(seat)],
-    facts(names("on ", seat.working_on)));
+  return item(seat.fellow_id, seatHead(seat), fieldFacts({working_on: seat.working_on}));
 }
 
 function drawNow() {
-  const {hub} = state;
+  const {attention, commissions, seats, spent, fleet_budget} = state.hub;
+  const [cost = "no data", ...otherCosts] = amounts(spent, fleet_budget);
+  const needs = attention.length;
   return [
-    el("div.columns", needsTile(hub.attention), progressTile(hub), spendingTile(hub)),
+    el("div.columns",
+      tile("Needs you", needs ? "warn" : "good", needs ? number(needs) : "nothing"),
+      workTile(commissions),
+      tile("Spent", "plain", cost, otherCosts.map(each => facts(each)))),
     split([
-      hub.attention.length && panel("Needs you", hub.attention.map(needItem)),
-      listPanel("Commissions", hub.commissions, commissionItem,
-        "None yet. An operator's message that addresses nobody is a commission."),
-    ], panel("Seats", hub.seats.length ? hub.seats.map(seatLine) : facts(NO_SEATS))),
+      needs && panel("Needs you", attention.map(needItem)),
+      listPanel("Commissions", commissions, commissionItem),
+    ], panel("Seats", seats.map(seatLine))),
   ];
 }
 
 // ---- Work ----
 
-const COLUMNS = [
-  ["waiting", "Waiting", "plain"],
-  ["ready", "Ready", "plain"],
-  ["under_way", "Under way", "busy"],
-  ["done", "Done", "good"],
-  ["cancelled", "Cancelled", "plain"],
-];
-const WIDE_PIXELS = 992; // below this, the columns are stacked
+const COLUMNS = ["waiting", "ready", "under_way", "done", "cancelled"];
 
-// The hub's lists go by prerequisites alone, and its last one holds all work that is over.
-function columnOf(task, list) {
-  if (list === "done") return task.status === "done" ? list : "cancelled";
-  return task.paths_held_by?.length || task.state === "halted" ? "waiting" : list;
+const commissionsOf = room => state.hub.commissions.filter(each => each.room_id === room);
+
+function commissionChoices(route) {
+  return commissionsOf(route.room).map(({message_id}) =>
+    choice(message_id, {...route, commission: message_id}, message_id === route.commission));
 }
 
-function taskCard(task, tone) {
-  const isOver = task.state === "settled";
-  const isJudged = ["checking", "halted"].includes(task.state);
-  const isNeed = state.hub.attention.some(need => ["claim", "task"].includes(need.work)
-    && need.room_id === task.room_id && need.name === task.name);
-  const hasChangedHands = task.held_by.some(held => held.dropped || held.fellow_id !== task.owner);
-  return el(`article.card.${isNeed ? "warn" : tone}`, {"data-key": task.name},
-    row(el("h4", named(task.name)), isJudged && stateChip(task.state)),
-    quote(isOver || isJudged ? task.result : task.next_step),
-    facts(
-      task.owner && el("b", task.owner),
-      isOver && task.took_seconds !== null && `took ${duration(task.took_seconds)}`,
-      task.waited_seconds >= 60 && `still for ${duration(task.waited_seconds)}`,
-      task.expires_at && `passes on ${relative(task.expires_at)}`,
-      !isOver && task.deputy && `deputy ${task.deputy}`,
-      task.offered_to && `offered to ${task.offered_to}`,
-      task.priority && `priority ${task.priority}`,
-      names("waits for ", task.waits_for?.map(withoutKind)),
-      !isOver && names("on ", task.paths),
-      !isOver && names("its paths are held by ", task.paths_held_by),
-      hasChangedHands && holders(task)),
+function taskCard(task) {
+  const {name, status, owner, offered_to, expires_at, dropped_by, waits_for, paths} = task;
+  const isJudged = ["checking", "halted"].includes(status);
+  return el("article.card", {key: task.task_id},
+    row(el("h4", named(name)), isJudged && chip(status)),
+    quote(isJudged || status === "done" ? task.result : task.next_step),
+    facts(owner && el("b", owner), expires_at && `passes on ${relative(expires_at)}`),
+    fieldFacts({offered_to, dropped_by, waits_for, paths}),
     lastVerdict(task));
 }
 
-function boardColumn([name, title, tone], {board, board_counts, room_id}) {
-  const tasks = Object.keys(board).flatMap(list =>
-    board[list].filter(task => columnOf(task, list) === name));
-  if (!board[name] && !tasks.length) return null;
-  const listed = name === "done" ? tasks : board[name];
-  const unlisted = listed ? board_counts[name] - listed.length : 0;
-  const everyTask = {view: "records", room: room_id, prefix: "claim:"};
-  return el("div.stack.column", {"data-key": name},
-    el("h3", `${title} `, facts(number(tasks.length + unlisted))),
-    some(name, tasks, innerWidth > WIDE_PIXELS ? 4 : 2, task => taskCard(task, tone)),
-    unlisted > 0 && link(`Only ${tasks.length} are here. See all`, everyTask));
+function boardColumn(name, tasks, count) {
+  return (count || name !== "cancelled") && el("div.stack.column", {key: name},
+    el("h3", `${labelOf(name)} ${number(count)}`),
+    list(tasks.map(taskCard)),
+    facts(count > tasks.length && `Only ${tasks.length} are here.`));
 }
 
-function phaseItem(phase) {
-  return item(phase.track, [named(phase.track), "is at", named(phase.current), chip(phase.status)],
-    quote(phase.note),
-    facts(`steward ${phase.steward ?? "wanted"}`, phase.next && ["next ", named(phase.next)]));
+function phaseItem({track, current, status, note, steward, next}) {
+  return item(track, named(track), quote(note), fieldFacts({current, status, next, steward}));
 }
 
-function askItem(ask) {
-  return item(`${ask.ask_id} ${ask.to}`,
+function askItem({ask_id, from, to, text, overdue, waited_seconds}) {
+  return item(`${ask_id} ${to}`,
     [
-      el("h3", `${ask.from} asks ${ask.to === "*" ? "the room" : ask.to}`),
-      ask.overdue && chip("overdue", "warn"),
-      ask.private && chip("private"),
-      facts(`waiting for ${duration(ask.waited_seconds)}`),
-      threadLink(ask),
+      el("h3", `${from} asks ${to === "*" ? "the room" : to}`),
+      overdue && chip("overdue", "warn"),
+      facts(linked(ask_id), `for ${duration(waited_seconds)}`),
     ],
-    quote(ask.text));
+    quote(text));
 }
 
-function fixItem(fix) {
-  return item(fix.name, [named(fix.name), "in", named(fix.path)],
-    quote(fix.what),
-    captioned("The fixed file holds", fix.present),
-    captioned("The fixed file lacks", fix.absent),
-    facts(`raised by ${fix.raised_by}`, !(fix.present || fix.absent) && "no test", holders(fix)));
+function fixItem({name, path, what, present, absent, raised_by, owner}) {
+  return item(name, named(name),
+    quote(what),
+    fieldFacts({path, present, absent, raised_by, owner}));
 }
 
-function voteOption(vote, option) {
-  if (!vote.closed) return row(named(option));
-  const voters = Object.keys(vote.roll_call).filter(voter => vote.roll_call[voter] === option);
-  return row(named(option), option === vote.winner && chip("winner", "good"),
-    facts(counted(voters.length, "vote"), voters.join(", ")));
+function voteOption({closed, roll_call, winner}, option) {
+  const voters = Object.keys(roll_call ?? {}).filter(voter => roll_call[voter] === option);
+  return row(named(option), option === winner && chip("winner", "good"),
+    closed && facts(counted(voters.length, "vote"), ...voters));
 }
 
 function voteItem(vote) {
-  return item(vote.vote_id,
-    facts(vote.vote_id, `chair ${vote.chair}`, `${vote.ballots_counted} of ${vote.voters} voted`),
+  const {vote_id, chair, closed, rejected_ballots, outstanding} = vote;
+  const rejected = rejected_ballots.map(each => each.fellow_id ?? each); // names, until it closes
+  return item(vote_id,
+    facts(linked(vote_id), `${vote.ballots_counted} of ${vote.voters} voted`,
+      closed ? !vote.winner && "no winner" : `sealed; closes ${relative(vote.closes_at)}`),
     quote(vote.topic),
     vote.options.map(option => voteOption(vote, option)),
-    facts(!vote.closed && `sealed; closes ${relative(vote.closes_at)}`,
-      vote.closed && !vote.winner && "no winner",
-      vote.closed_early && "closed early",
-      names("no ballot from ", vote.outstanding)));
+    fieldFacts({
+      chair,
+      ballot_rejected: rejected,
+      no_ballot: outstanding.filter(voter => !rejected.includes(voter)),
+    }));
 }
 
-function recordItem({key, value, version, updated_by, updated_at}) {
-  return item(key, [named(key), facts(updated_by, relative(updated_at), `version ${version}`)],
-    quote(asText(value)));
+function recordItem({key, value, updated_by, updated_at}) {
+  return item(key, [named(key), facts(updated_by, relative(updated_at))], quote(asText(value)));
 }
 
-function drawWork(digest, {room}) {
+function drawWork(digest, route) {
+  const {board, board_counts} = digest;
+  const {room, commission} = route;
+  const columns = COLUMNS.map(name => boardColumn(name, board[name], board_counts[name]));
   return [
-    panel("The plan", progress([digest.board_counts]).nodes,
-      el("div.columns.board", COLUMNS.map(column => boardColumn(column, digest)))),
+    row(choice("All tasks", {view: "work", room}, !commission), commissionChoices(route)),
+    panel("The plan", progress(board_counts), el("div.columns.board", columns)),
     split([
-      listPanel("Open asks", digest.open_asks, askItem, "No ask is open."),
+      listPanel("Open asks", digest.open_asks, askItem),
       listPanel("Queued fixes", digest.fixes, fixItem),
       listPanel("Stored decisions", digest.rows, recordItem),
     ], [
       listPanel("Phases", digest.phases, phaseItem),
       listPanel("Votes", digest.votes, voteItem),
+      link("Find older votes", {view: "talk", room, query: "Result of vote"}),
     ]),
-    row(choice("All stored rows", {view: "records", room}),
-      choice("All results of votes", {view: "talk", room, query: "Result of vote", votes: true})),
   ];
 }
-
-const drawRecords = data => pagePanel("Stored rows", data.rows.map(recordItem), data.more_after);
 
 // ---- Timeline ----
 
-const RANGES = [["Fit"], ["1 h", "3600"], ["6 h", "21600"], ["Day", "86400"], ["Week", "604800"]];
-const SPELL_STATES = ["held", "waiting", "open", "dropped"];
-const MOST_LANE_ROWS = 4;
-const SHORTEST_SCALE_MS = 60000;
-
-async function readTimeline({room, seconds}) {
-  const timeline = await read("timeline", {room_id: room, seconds});
-  return {...timeline, scorecard: await read("scorecard", {room_id: room})};
+function readScorecard(route, hub) {
+  route.commission ??= hub.commissions.find(each => each.room_id === route.room)?.message_id;
+  return read("scorecard", {room_id: route.room, commission: route.commission});
 }
 
-// With no range chosen, the scale fits the work of the last day.
-function scaleOf({spells, stops, now}, seconds) {
-  const end = Date.parse(now);
-  const sinceFirst = end - Date.parse(spells[0]?.began_at ?? now);
-  const fitted = Math.min(Math.max(sinceFirst, SHORTEST_SCALE_MS), 86400000);
-  const length = seconds ? 1000 * seconds : fitted;
-  return {start: end - length, length, stops: stops.map(stop => timed(stop, now))};
+const spellWord = spell => ["paused", "dropped"].find(word => spell[word]) ?? spell.status;
+
+function spellBar(spell, start, length) {
+  const left = 100 * (spell.began - start) / length;
+  const width = 100 * (spell.ended - spell.began) / length;
+  return el(`span.spell.${spellWord(spell)}`,
+    {style: `left: min(${left}%, 99%); width: ${width}%`}, width > 8 && spell.name);
 }
 
-function timed(span, now) {
-  return {...span, began: Date.parse(span.began_at), ended: Date.parse(span.ended_at ?? now)};
+function spellLine(spell) {
+  return row(chip(spellWord(spell)), named(spell.name),
+    facts(spell.kind, duration(spell.ended - spell.began)));
 }
 
-// Spells that overlap go on separate rows of their lane. The last row takes all that remain.
-function packed(spells) {
-  const rows = [];
-  for (const spell of spells) {
-    const free = rows.find(each => each.at(-1).ended <= spell.began) ?? rows[MOST_LANE_ROWS - 1];
-    if (free) free.push(spell);
-    else rows.push([spell]);
-  }
-  return rows;
+// A seat may hold tasks of several kinds at once, so each kind has a track.
+function lane([seat, spells], start, length) {
+  const tracks = Object.values(Object.groupBy(spells, spell => spell.kind));
+  return el("article", {key: seat},
+    folded(seat, spells.map(spellLine)),
+    tracks.map(track => el("div.track", {"aria-hidden": true},
+      track.map(spell => spellBar(spell, start, length)))));
 }
 
-function timeBar(classes, {began, ended}, {start, length}, label) {
-  const left = 100 * Math.max(began - start, 0) / length;
-  const width = 100 * (ended - start) / length - left;
-  return el(`span.${classes}`, {style: `left: ${left}%; width: ${width}%`}, width > 5 && label);
+function scoreLine([name, value]) {
+  if (typeof value !== "number") return null;
+  let figure = number(value);
+  if (name.endsWith("seconds")) figure = duration(value);
+  if (name.endsWith("share")) figure = `${Math.round(100 * value)}%`;
+  return row(labelOf(name), el("b.end", figure));
 }
 
-// Its length leaves out the times in which the hub stood still.
-function spellLine(spell, stops) {
-  const {began, ended} = spell;
-  const lost = stops.map(stop =>
-    Math.max(Math.min(stop.ended, ended) - Math.max(stop.began, began), 0));
-  return row(stateChip(spell.state), named(spell.name),
-    facts(spell.kind, dateTime(began), duration((ended - began - sum(lost)) / 1000)));
-}
-
-function lane(seat, spells, scale) {
-  const key = `lane ${seat}`;
-  const isOpen = state.opened.get(key);
-  const spellBar = spell => timeBar(`spell.${toneOf(spell.state)}`, spell, scale, spell.name);
+function drawTimeline({timeline, longest_stall: stall, ...score}, route) {
+  const start = Math.min(...timeline.map(spell => spell.began));
+  const length = Math.max(1, ...timeline.map(spell => spell.ended - start));
+  const lanes = [...Map.groupBy(timeline, spell => spell.seat ?? "(nobody)")].sort();
   return [
-    el("article.lane", {"data-key": key},
-      toggle(key, seat ?? "(nobody)", isOpen ? 0 : 1),
-      el("div.track", {"aria-hidden": true},
-        packed(spells).map(each => el("div.spells", each.map(spellBar))),
-        scale.stops.map(stop => timeBar("stop", stop, scale)))),
-    isOpen && item(`${key} list`, facts(counted(spells.length, "spell")),
-      spells.map(spell => spellLine(spell, scale.stops))),
+    row(commissionChoices(route)),
+    split(
+      panel("Who held what",
+        row([...new Set(timeline.map(spellWord))].map(word => chip(word))),
+        facts(`${duration(length)} in all, less any time in which the hub was paused or off.`),
+        stall && row("Longest stall:", named(stall.name), duration(stall.seconds)),
+        lanes.map(each => lane(each, start, length))),
+      panel("Scorecard", Object.entries(score).map(scoreLine))),
   ];
-}
-
-function scorecardPanel(score) {
-  const wait = seconds => seconds === null ? "none yet" : duration(seconds);
-  const voters = sum(score.votes.map(vote => vote.voters));
-  const ballots = sum(score.votes.map(vote => vote.ballots_counted));
-  const line = (label, value) => row(label, el("b.end", String(value)));
-  return panel("Scorecard",
-    line("Longest stall", duration(score.longest_stall_seconds)),
-    score.dropped_by.map(each => line(`Dropped by ${each.fellow_id}`, each.pieces)),
-    line("Asks answered", `${score.asks_answered} of ${score.asks}`),
-    line("Asks declined", score.asks_declined),
-    line("Operators' asks open", score.operator_asks_open),
-    line("Median wait for an answer", wait(score.wait_median_seconds)),
-    line("Nine in ten within", wait(score.wait_p90_seconds)),
-    line("Turnout in votes", voters ? percent(ballots / voters) : "none yet"),
-    line("Messages", number(score.messages)),
-    line("Mere acknowledgements", percent(score.acknowledgement_share)),
-    line("Notices among events", percent(score.notice_share)));
-}
-
-function drawTimeline(timeline, place) {
-  const scale = scaleOf(timeline, place.seconds);
-  const spells = timeline.spells.map(spell => ({
-    ...timed(spell, timeline.now),
-    state: spell.dropped ? "dropped" : spell.state,
-    name: withoutKind(spell.ref),
-  }));
-  const members = state.hub.seats.filter(seat => !seat.operator && seat.rooms.includes(place.room));
-  const seats = [...members, ...spells].map(each => each.fellow_id).filter(Boolean);
-  const times = [0, 1, 2, 3].map(quarter =>
-    facts(dateTime(scale.start + quarter * scale.length / 4)));
-  return split(
-    panel("Who held what",
-      row(RANGES.map(([label, seconds]) =>
-        choice(label, {...place, seconds}, place.seconds === seconds))),
-      row(SPELL_STATES.map(stateChip), chip("hub paused, full or down", "plain.stop")),
-      facts(timeline.cut && "The oldest work is left out. A shorter range shows all of its own."),
-      el("div.lane", facts("Seat"), el("div.columns.scale", times)),
-      [...new Set(seats.sort()), null].map(seat =>
-        lane(seat, spells.filter(spell => spell.fellow_id === seat), scale))),
-    scorecardPanel(timeline.scorecard));
 }
 
 // ---- Talk ----
 
-const MESSAGE_REFS = ["answers", "declines", "withdraws", "consumes", "resolves"];
-const MOST_MESSAGE_PAGES = 10;
-const NEIGHBOURS = 2; // on each side of a message that is shown among them
+const NEIGHBOURS = 2; // before a message that is shown in its context
 
-const isVoteResult = message => message.sender === "hub" && message.data.result;
-
-// The oldest message on the page, if the reader is among them: new ones must not push it off.
-function messageToKeep() {
-  const isReading = state.shown?.address === location.hash && landmarks().length;
-  return isReading ? state.shown.data.events?.[0]?.message_id : null;
-}
-
-async function readAround(room_id, before) {
-  const past = await read("transcript", {room_id, before, limit: NEIGHBOURS});
-  const rest = await read("transcript", {room_id, cursor: past.next_cursor, limit: NEIGHBOURS + 1});
+async function readOnwards({room: room_id, around}) {
+  const past = await read("history", {room_id, before: around, limit: NEIGHBOURS});
+  const rest = await read("history", {room_id, cursor: past.next_cursor});
   return {
     events: [...past.events, ...rest.events],
     withheld: [...past.withheld, ...rest.withheld],
     earlier: past.earlier,
+    later: rest.has_more && rest.events.at(-1).message_id,
   };
 }
 
-async function readMessages({room, thread, query, votes, before, around}) {
-  if (around) return readAround(room, around);
-  const operation = query ? "search" : "transcript";
-  const fields = query ? {query} : {thread_id: thread, tail: true};
+// The oldest message on the page, if the reader is among them: new ones must not push it off.
+function messageToKeep() {
+  const isReading = state.shown?.address === location.hash && landmarks().length;
+  return isReading && state.shown.data.events?.[0]?.message_id;
+}
+
+// It goes back a page, or to the start of a thread, or until a search has found something.
+async function readBackwards({room: room_id, thread, query, before}) {
   const keep = messageToKeep();
   const found = {events: [], withheld: [], earlier: before};
-  for (let pages = 0; pages < MOST_MESSAGE_PAGES; pages++) {
-    const page = await read(operation, {...fields, room_id: room, before: found.earlier});
+  const fields = query ? {query} : {thread_id: thread, tail: true};
+  for (;;) {
+    const page = await read(query ? "search" : "history",
+      {...fields, room_id, before: found.earlier});
     const start = page.events.findIndex(message => message.message_id === keep);
     found.events.unshift(...page.events.slice(Math.max(start, 0)));
     found.withheld.push(...page.withheld);
     found.earlier = start > 0 ? keep : page.earlier;
-    const wantsMore = keep ? start < 0 : thread || votes;
-    if (!wantsMore || !found.earlier) break;
+    const wantsMore = keep ? start < 0 : thread || !found.events.length;
+    if (!wantsMore || !found.earlier) return found;
   }
-  return found;
 }
 
 // A little before the query's first word, on its line.
-function startOfHit(text, query = "") {
+function startOfHit(text = "", query = "") {
   const [word] = query.toLowerCase().trim().split(" ");
   const hit = Math.max(text.toLowerCase().indexOf(word), 0);
   return text.slice(0, hit).search(/.{0,80}$/u);
 }
 
-function askInMessage(ask, message) {
+function askInMessage({ask_id, to, text, default: by_default}, message) {
   return [
-    row(chip(`asks ${ask.to.join(", ")}`, "busy"),
-      facts(ask.ask_id, ask.default && ["default ", named(ask.default)])),
-    ask.text !== message.text && quote(ask.text),
+    row(chip("asks", "held"), fieldFacts({to, ask_id, by_default})),
+    text !== message.text && quote(text),
   ];
 }
 
 function messageItem(message, withheld, {room, thread, query, around}) {
-  const {message_id, text, data, audience, reply_to} = message;
+  const {message_id, text, audience, reply_to, mentions, source_refs} = message;
+  const {asks, vote, result, ...data} = message.data;
   return item(message_id,
     [
       el("h3", message.sender),
-      facts(message_id, dateTime(message.at)),
-      message_id === around && chip("found", "busy"),
-      isVoteResult(message) && chip("result of a vote", "good"),
-      audience && chip(`private: ${audience.join(", ")}`, "warn"),
-      withheld.includes(message_id) && chip("withheld from seats", "bad"),
-      query && link("In context", {view: "talk", room, around: message_id}),
-      !(query || thread) && threadLink(message),
+      facts(linked(message_id), dateTime(message.at)),
+      message_id === around && chip("this_one", "held"),
+      result && chip("result_of_a_vote", "good"),
+      audience && chip("private", "warn"),
+      withheld.includes(message_id) && chip("withheld_from_seats", "bad"),
+      !thread && link("Thread", {view: "talk", room, thread: message.thread_id}),
     ],
     quote(text, startOfHit(text, query)),
-    data.asks?.map(ask => askInMessage(ask, message)),
-    facts(reply_to && `replies to ${reply_to}`,
-      names("mentions ", message.mentions),
-      ...MESSAGE_REFS.map(name => names(`${name} `, data[name])),
-      names("cites ", message.source_refs)));
+    asks?.map(ask => askInMessage(ask, message)),
+    fieldFacts({audience, reply_to, mentions, ...data, ...vote, source_refs}));
 }
 
-function talkTitle({thread, query}) {
-  if (query) return "Found, newest first";
-  return thread ? `Thread ${thread}` : "Messages, newest first";
-}
-
-function drawTalk({events, withheld, earlier}, place) {
-  const {room, thread, query, votes, before, around} = place;
+function drawTalk({events, withheld, earlier, later}, route) {
+  const {room, thread, query, before, around} = route;
   const wholeRoom = {view: "talk", room};
-  const messages = (votes ? events.filter(isVoteResult) : events)
-    .map(message => messageItem(message, withheld, place));
-  const goBack = earlier && link("Earlier messages", {...place, around: null, before: earlier});
-  const box = {type: "search", name: "query", value: query, maxlength: 200};
+  const messages = events.map(message => messageItem(message, withheld, route));
+  const goBack = earlier && link("Earlier messages", {...route, around: null, before: earlier});
+  const goOn = later && link("Later messages", {...wholeRoom, around: later});
+  const isOldestFirst = thread || around;
+  const title = thread ? `Thread ${thread}` : `Messages, ${around ? "oldest" : "newest"} first`;
   return el("div.stack.narrow",
     addressForm(wholeRoom,
-      el("input", {...box, "aria-label": "Words to find", placeholder: "Words to find"}),
+      el("input", {name: "query", value: query, maxlength: 200, "aria-label": "Words to find"}),
       el("button", "Search")),
-    panel(talkTitle(place),
-      (thread || query || before || around) && link("Latest messages", wholeRoom),
-      !messages.length && facts("No messages."),
-      thread ? [goBack, messages] : [messages.reverse(), goBack]));
+    panel(title,
+      (isOldestFirst || query || before) && link("Latest messages", wholeRoom),
+      !messages.length && facts("None."),
+      isOldestFirst ? [goBack, messages, goOn] : [messages.reverse(), goBack]));
 }
 
 // ---- Files ----
 
+const PAGE_LINES = 2000;
 const DIFF_TONES = {"+": "good", "-": "bad"};
-const VERSIONS_BEFORE = 100; // a page of versions starts so far before the one that is read
 const RIGHT_TO_LEFT =
-  "\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}";
-const PHRASE = new RegExp(`((?:[${RIGHT_TO_LEFT}][ \\u200c]*)+)`, "u");
+  "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]";
+// A line that opens in such a script, and has none of the signs of code.
+const PROSE = new RegExp(`^\\P{L}*${RIGHT_TO_LEFT}[^=<>{}]*$`, "u");
+// Such words, with the numbers and punctuation between them.
+const PHRASE = new RegExp(`((?:${RIGHT_TO_LEFT}(?:[ \\u200c\\d,.:;!?%-]*(?=${RIGHT_TO_LEFT}))?)+)`,
+  "u");
 
-async function readFiles({room, path, version, from, after}) {
-  if (!path) return read("files", {room_id: room, after});
-  const file = await read("file", {room_id: room, path, version, since_version: from});
-  const skipped = Math.max(file.version - VERSIONS_BEFORE, 0);
-  return {file, ...await read("files", {room_id: room, path, after: skipped})};
+// A room's files, a file's versions, or one version.
+async function readFiles({room: room_id, path, version, from, after, place}) {
+  if (!version) return read("files", {room_id, path, after, place});
+  const file = await read("file", {room_id, path, version, since_version: from});
+  const later = await read("files", {room_id, path, after: version});
+  return {file, isOutdated: later.versions.length};
 }
 
-function versionFacts(file) {
-  return facts(el("b", file.updated_by), relative(file.updated_at), counted(file.lines, "line"),
-    `+${file.lines_added} -${file.lines_removed}`);
+function versionFacts({updated_by, updated_at, lines, lines_added, lines_removed}) {
+  return facts(el("b", updated_by), relative(updated_at), counted(lines, "line"),
+    `+${lines_added} -${lines_removed}`);
 }
 
-function versionItem(file, label) {
+function versionItem(file) {
   const {path, version} = file;
-  const place = {view: "files", room: state.shown.place.room, path, version};
+  const route = {view: "files", room: state.shown.route.room, path, version};
   return item(`${path} ${version}`,
-    [link(label, place), link(`Changes in version ${version}`, {...place, from: version - 1})],
-    versionFacts(file),
+    [
+      link(el("bdi", path), route),
+      link(`Changes in version ${version}`, {...route, from: version - 1}),
+      versionFacts(file),
+    ],
     quote(file.summary));
 }
 
-// The margin is a column of its own, which no text can imitate. A right-to-left phrase is
-// isolated, so that it cannot move what stands around it.
-function fileLine(margin, text, tone = "plain") {
-  const pieces = text.split(PHRASE).map((piece, index) =>
-    index % 2 ? el("span", {dir: "ltr"}, piece) : piece);
-  return el(`div.line.${tone}`, el("span", margin), el("span", pieces));
+// The margin is a column of its own, which no text can imitate. In anything but prose, a
+// right-to-left phrase is isolated, so that it cannot move what stands around it.
+function fileLine(margin, text, tone = "same") {
+  const isolated = phrase => el("span", {dir: "ltr"}, phrase);
+  return el(`div.line.${tone}`, el("span", margin), PROSE.test(text)
+    ? el("span", {dir: "rtl"}, text)
+    : el("span", replaced(text, PHRASE, isolated)));
 }
-
-const textLine = (line, index) => fileLine(String(index + 1), line.replace(/\r$/, ""));
 
 function diffLine(line) {
   const [, start] = line.match(/^@@ \S+ \+(\d+)/) ?? [];
-  if (start) return fileLine("@", `line ${start}`, "busy");
+  if (start) return fileLine("@", `line ${start}`, "hunk");
   return fileLine(line[0], line.slice(1), DIFF_TONES[line[0]]);
 }
 
-function fileLines(file) {
-  const isDiff = "diff" in file;
-  const text = isDiff ? file.diff : file.text;
-  if (!text) return facts(isDiff ? "The two versions are the same." : "The file is empty.");
-  const lines = text.replace(/\n$/, "").split("\n").slice(isDiff ? 2 : 0);
-  const [drawn, more] = some(location.hash, lines, 500, isDiff ? diffLine : textLine);
-  return [el("div.lines", drawn), more];
+const nextPage = after => after && link("Next page", {...currentRoute(), after});
+
+function fileLines({text, diff}, skipped) {
+  const lines = diff?.split("\n").slice(2, -1) ?? text.replace(/\r?\n$/, "").split(/\r?\n/);
+  const end = skipped + PAGE_LINES;
+  const drawn = lines.slice(skipped, end).map((line, index) =>
+    diff ? diffLine(line) : fileLine(String(skipped + index + 1), line));
+  return [el("div", drawn), diff === "" && "No difference.", nextPage(end < lines.length && end)];
 }
 
 function versionInput(label, name, value) {
   return el("label.row", label, el("input", {type: "number", min: "0", name, value}));
 }
 
-function drawFile({file, versions, more_after}, {room, path, from}) {
-  const title = from ? `From version ${from} to ${file.version}` : `Version ${file.version}`;
-  const isOutdated = versions.at(-1).version > file.version;
+function drawFile({file, isOutdated}, {room, path, version, from, after = 0}) {
   const thisFile = {view: "files", room, path};
-  const first = versions[0].version;
-  return split(
-    panel(title,
-      row(named(file.path), isOutdated && chip("not the latest", "warn"),
-        !from && versionFacts(file),
-        !from && el("button.end", {onclick: () => download(file)}, "Download")),
-      fileLines(file)),
-    [
-      panel("Compare", addressForm(thisFile, versionInput("From", "from", from),
-        versionInput("to", "version", file.version), el("button", "Show"))),
-      listPanel("Versions", versions.toReversed(), each =>
-        versionItem(each, `Version ${each.version}`)),
-      more_after && link("Later versions", {...thisFile, version: more_after}),
-      first > 1 && link("Earlier versions", {...thisFile, version: first}),
-    ]);
+  return panel(from ? `From version ${from} to ${version}` : `Version ${version}`,
+    row(named(path), isOutdated && chip("not_the_latest", "warn"), !from && versionFacts(file)),
+    row(
+      choice("All versions", thisFile),
+      !from && el("button", {onclick: () => download(file)}, "Download"),
+      addressForm(thisFile, versionInput("From", "from", from),
+        versionInput("to", "version", version), el("button", "Compare"))),
+    fileLines(file, Number(after)));
 }
 
-function drawFiles(data, place) {
-  if (place.path) return drawFile(data, place);
-  const files = data.files.map(file => versionItem(file, named(file.path)));
-  return pagePanel("Files", files, data.more_after);
+function drawFiles(data, route) {
+  if (data.file) return drawFile(data, route);
+  const items = (data.files ?? data.versions).map(versionItem);
+  return panel(route.place ? "Files as delivered" : "Files",
+    items.length ? items : facts("None."), nextPage(data.more_after));
 }
 
 // ---- Seats ----
 
 function seatCard(seat) {
-  const {fellow_id} = seat;
-  return el("article.panel", {"data-key": fellow_id},
-    row(el("h2", fellow_id), seatHead(seat)),
+  const {fellow_id, working_on, rooms, powers} = seat;
+  return el("article.panel", {key: fellow_id},
+    row(seatHead(seat)),
     seat.state === "silent" && el("p", "It let a deadline pass, and has written nothing since."),
-    seat.state === "paused" && !seat.paused && el("p", "The whole hub is paused."),
     quote(seat.detail),
     captioned("Its role", seat.role),
-    amounts(seat.spent, seat.budget).map(amount => [facts(amountText(amount)), amount.bar]),
-    facts(names("on ", seat.working_on),
-      seat.owed && `owes ${seat.owed}`,
-      names("in ", seat.rooms),
-      `lease to ${dateTime(seat.lease_expires_at)}`,
-      !seat.operator && names("powers ", seat.powers),
-      names("interests ", seat.interests)),
+    amounts(seat.spent, seat.budget).map(amount => facts(amount)),
+    fieldFacts({working_on, rooms, powers}),
+    facts(`lease to ${dateTime(seat.lease_expires_at)}`),
     row(pauseButton(seat.paused, fellow_id),
       actionButton("Revoke", `${fellow_id}, and pass its work on`, "revoke", {fellow_id})));
 }
 
-function drawSeats() {
-  const {seats} = state.hub;
-  return seats.length ? el("div.grid", seats.map(seatCard)) : panel("Seats", facts(NO_SEATS));
-}
+const drawSeats = () => [el("h2", "Seats"), el("div.grid", state.hub.seats.map(seatCard))];
 
 // ---- Review ----
 
-async function readReview({before}) {
-  const replies = await Promise.all([read("queue"), read("audit", {before}), read("limits")]);
-  return Object.assign(...replies);
+const DECISIONS = {report: ["Dismiss", "Withhold"], proposal: ["Accept", "Decline"]};
+
+function reviewItem({kind, id, decision, by, at, reason, note, messages}) {
+  const what = messages.map(each => `${each.message_id} of ${each.sender}`).join(", ");
+  const buttons = DECISIONS[kind].map(label => actionButton(label, `the ${kind} on ${what}`,
+    "review", {[`${kind}_id`]: id, decision: label.toLowerCase()}));
+  return item(`${kind} ${id}`,
+    [el("h3", `A ${kind} by ${by}`), facts(relative(at), decision && `decided: ${decision}`)],
+    quote(reason ?? note),
+    messages.map(each => captioned(`${each.sender} wrote in ${each.message_id}`, each.text)),
+    !decision && row(buttons));
 }
 
-function decisionButton(label, what, fields) {
-  return actionButton(label, what, "review", {...fields, decision: label.toLowerCase()});
-}
-
-function quotedMessage({sender, message_id, text}) {
-  return captioned(`${sender} wrote in ${message_id}`, text);
-}
-
-function reportItem(report) {
-  const {report_id, message_id, sender} = report;
-  return item(report_id,
-    [el("h3", `${report.by} reports a message of ${sender}`), facts(relative(report.at))],
-    quote(report.reason),
-    quotedMessage(report),
-    row(decisionButton("Dismiss", `the report on ${message_id}`, {report_id}),
-      decisionButton("Withhold", `${message_id} of ${sender} from seats`, {report_id})));
-}
-
-function proposalItem({proposal_id, by, at, note, messages}) {
-  const what = `proposal ${proposal_id} of ${by}`;
-  return item(proposal_id, [el("h3", `${by} proposes to keep this`), facts(relative(at))],
-    quote(note),
-    messages.map(quotedMessage),
-    row(["Accept", "Decline"].map(label => decisionButton(label, what, {proposal_id}))));
-}
-
+// `withheld` holds places in the log, for `verify`. The row names the message too.
 function auditItem({id, at, actor, operation, detail}) {
-  const fields = Object.entries(detail).map(([name, value]) =>
-    [`${spaced(name)} `, named(asText(value))]);
-  return item(id, [el("h3", operation), facts(actor, dateTime(at))], facts(...fields));
+  return item(id, [el("h3", operation), facts(actor, dateTime(at))],
+    fieldFacts({...detail, withheld: null}));
 }
 
-function capacityLine({name, value, used, days_left}) {
-  const format = name.endsWith("bytes") ? bytes => `${(bytes / 2 ** 20).toFixed(1)} MiB` : number;
-  const left = days_left !== null && `${duration(86400 * days_left)} left`;
-  return item(name, [spaced(name), facts(`${format(used)} of ${format(value)}`, left)],
-    meter({plain: used}, value));
+function capacityLine([name, {used, limit}]) {
+  return item(name, [labelOf(name), facts(`${number(used)} of ${number(limit)}`)],
+    meter(used, limit));
 }
 
-function drawReview({reports, proposals, audit, limits}, place) {
+function drawReview({audit}, {before}) {
+  const {review, capacity} = state.hub;
   const oldest = audit.at(-1)?.id;
   return split([
-    listPanel("Reports", reports, reportItem, "No report awaits you."),
-    listPanel("Proposals", proposals, proposalItem, "No proposal awaits you."),
-    panel("Audit log", place.before && link("Latest rows", {view: "review"}),
-      some("audit", audit, 12, auditItem),
+    listPanel("Reports and proposals", review, reviewItem),
+    panel("Audit log", before && link("Latest rows", {view: "review"}),
+      list(audit.map(auditItem)),
       oldest > 1 && link("Earlier page", {view: "review", before: oldest})),
-  ], panel("Capacity", limits.filter(limit => limit.used !== null).map(capacityLine),
-    facts("Time left is at the last day's pace. The command limits raises a limit.")));
+  ], panel("Capacity", Object.entries(capacity).map(capacityLine)));
 }
 
 // ---- The whole page ----
 
-const readDigest = ({room}) => read("digest", {room_id: room});
-const readRecords = ({room, prefix, after}) => read("rows", {room_id: room, prefix, after});
+const readDigest = ({room, commission}) => read("digest", {room_id: room, commission});
+const readMessages = route => route.around ? readOnwards(route) : readBackwards(route);
 
 // A view that reads nothing draws the overview.
-const VIEWS = [
-  {name: "now", tab: "Now", draw: drawNow},
-  {name: "work", tab: "Work", read: readDigest, draw: drawWork, hasRoom: true},
-  {name: "records", read: readRecords, draw: drawRecords, hasRoom: true},
-  {name: "timeline", tab: "Timeline", read: readTimeline, draw: drawTimeline, hasRoom: true},
-  {name: "talk", tab: "Talk", read: readMessages, draw: drawTalk, hasRoom: true},
-  {name: "files", tab: "Files", read: readFiles, draw: drawFiles, hasRoom: true},
-  {name: "seats", tab: "Seats", draw: drawSeats},
-  {name: "review", tab: "Review", read: readReview, draw: drawReview},
-];
+const VIEWS = {
+  now: {draw: drawNow},
+  work: {read: readDigest, draw: drawWork, hasRoom: true},
+  timeline: {read: readScorecard, draw: drawTimeline, hasRoom: true},
+  talk: {read: readMessages, draw: drawTalk, hasRoom: true},
+  files: {read: readFiles, draw: drawFiles, hasRoom: true},
+  seats: {draw: drawSeats},
+  review: {read: ({before}) => read("audit", {before}), draw: drawReview},
+};
 
-const viewOf = place => VIEWS.find(view => view.name === place.view) ?? VIEWS[0];
-const isOverdue = () => Date.now() - state.confirmedAt > POLL_MS + PULSE_TIMEOUT_MS;
+const viewOf = route => VIEWS[route.view] ?? VIEWS.now;
+const isOverdue = () => Date.now() - state.confirmedAt > TIMEOUT_MS;
+
+// A fleet that has ended takes its hub with it, and that is no fault.
+function headline() {
+  const {failure} = state;
+  if (isRefused(failure)) return "This page needs a new link. The command owner-link prints one.";
+  if (failure?.status) return `The hub cannot answer: ${failure.message}.`;
+  if (failure) return `${fleetEnding() ?? ""} The hub does not answer.`;
+  if (isOverdue()) return "Asking the hub.";
+  return state.hub.paused ? "The hub is paused." : fleetEnding();
+}
 
 function pageTitle() {
   const needs = state.hub?.attention.length;
-  const title = state.problem?.title || fleetEnding() || "Agora";
-  return needs ? `(${needs}) ${title}` : title;
-}
-
-function liveChip() {
-  if (state.problem) return chip("Not live", state.problem.tone ?? "bad");
-  if (isOverdue()) return chip("Checking");
-  return state.hub.paused ? chip("Paused", "warn") : chip("Live", "good");
+  return `${needs ? `(${needs}) ` : ""}${headline() ?? "Agora"}`;
 }
 
 // The age stands outside the alert, so that a screen reader does not repeat it.
-function banner({title, remedy = "", tone = "bad"}) {
+function banner() {
   const age = duration((Date.now() - state.confirmedAt) / 1000);
-  return title && el(`p.banner.${tone}`, el("span", {role: "alert"}, el("b", title), ` ${remedy}`),
-    state.problem && state.hub && ` What you see is ${age} old.`);
+  return headline() && el(state.failure && !fleetEnding() ? "p.banner.bad" : "p.banner",
+    el("b", {role: "alert"}, headline()),
+    state.failure && state.hub && ` What you see is ${age} old.`);
 }
 
 function copyLink() {
-  const address = new URL(`#${currentPass()}/${addressOf(currentPlace()).slice(1)}`, location);
+  const address = new URL(`#${currentPass()}/${addressOf(currentRoute()).slice(1)}`, location);
   copy(address.href, "Copied. Until it expires, this link can do all that this page can.");
 }
 
 function header() {
-  const place = currentPlace();
-  const tabs = VIEWS.filter(view => view.tab).map(view => el("a", {
-    href: addressOf({view: view.name, room: place.room}),
-    "aria-current": view === viewOf(place) && "page",
-  }, view.tab));
+  const route = currentRoute();
+  const tabs = Object.keys(VIEWS).map(view => el("a", {
+    href: addressOf({view, room: route.room}),
+    "aria-current": VIEWS[view] === viewOf(route),
+  }, view));
   return el("header",
-    el("div.row.bar", el("h1", "Agora"), el("nav.tabs", {"aria-label": "Views"}, tabs), liveChip(),
-      state.hub && !state.problem && [
-        el("button", {onclick: copyLink, "data-key": "link"}, "Copy link"),
-        pauseButton(state.hub.paused),
-      ]),
-    banner(state.problem ?? {title: fleetEnding(), tone: "plain"}));
+    el("div.row.bar", el("h1", "Agora"), el("nav.tabs", tabs),
+      state.hub && !state.failure &&
+        [el("button", {onclick: copyLink}, "Copy link"), pauseButton(state.hub.paused)]),
+    banner());
 }
 
-function roomPicker(place) {
+function roomChoices({view, room}) {
   const {rooms} = state.hub;
-  const chosen = rooms.find(room => room.room_id === place.room);
-  if (rooms.every(room => room === chosen && !room.closed)) return null;
-  const choices = rooms.map(({room_id, closed}) => choice(
-    closed ? `${room_id} (closed)` : room_id,
-    {view: place.view, room: room_id},
-    room_id === place.room));
-  return el("nav.row", {"aria-label": "Rooms"}, choices, chosen?.purpose && named(chosen.purpose));
+  return rooms.length > 1 && row(rooms.map(({room_id, closed}) =>
+    choice([room_id, closed && " (closed)"], {view, room: room_id}, room_id === room)));
 }
 
 // A view that fails says so: the last one, left in place, would pass for live.
-function viewBody({place, data}) {
+function viewBody({route, data}) {
   if (data?.refusal) return panel("Nothing to show", quote(data.refusal));
   try {
-    return viewOf(place).draw(data, place);
+    return viewOf(route).draw(data, route);
   } catch (error) {
     reportError(error);
     return panel("This view cannot be drawn", quote(String(error)));
   }
 }
 
+// With the hub out of reach, the last view that was read remains, and all that the overview holds.
 function content() {
-  const isOutOfReach = state.problem && state.shown.address !== location.hash;
-  const shown = isOutOfReach ? {address: location.hash, place: currentPlace()} : state.shown;
-  const view = viewOf(shown.place);
-  if (isOutOfReach && view.read) {
-    return panel("This view is not loaded", facts("To start the hub:"), command("serve"));
-  }
-  return el("div.stack", {"data-key": shown.address},
-    view.hasRoom && roomPicker(shown.place), viewBody(shown));
+  const isUnread = state.failure && state.shown.address !== location.hash;
+  const shown = isUnread ? {address: location.hash, route: currentRoute()} : state.shown;
+  const view = viewOf(shown.route);
+  if (isUnread && view.read) return panel("This view needs the hub");
+  return el("div.stack", {key: shown.address},
+    view.hasRoom && roomChoices(shown.route), viewBody(shown));
+}
+
+function remedy() {
+  if (isRefused(state.failure)) return command({operation: "owner-link"});
+  const start = command({operation: "serve", fields: state.program.serve});
+  return !state.failure.status && panel("To start the hub again", start);
 }
 
 function wholePage() {
   return [
     header(),
-    el("main", {tabindex: "-1", "data-key": "main"}, state.shown && content()),
+    el("main.stack", {tabindex: "-1"},
+      state.shown && content(),
+      state.failure && state.program && remedy()),
     el("p.notice", {role: "status"}, state.notice),
   ];
 }
@@ -16116,91 +15872,84 @@ function wholePage() {
 // ---- Keeping up with the hub ----
 
 // An address that names nothing is the reader's slip, and no fault of the hub.
-async function readView(place) {
-  const view = viewOf(place);
-  if (view.hasRoom && !place.room) return {refusal: "There is no room yet."};
+async function readView(route, hub) {
+  const view = viewOf(route);
+  if (view.hasRoom && !route.room) return {refusal: "There is no room yet."};
   try {
-    return await view.read?.(place);
+    return await view.read?.(route, hub);
   } catch (error) {
-    if (error.status < 500 && error.code !== "unauthorized") return {refusal: error.message};
+    if (error.status < 500 && !isRefused(error)) return {refusal: error.message};
     throw error;
   }
 }
 
-async function readPage(stamp) {
-  const address = location.hash;
-  const place = currentPlace();
-  const hub = await read("overview");
-  if (hub.attention.some(need => ["budget_spent", "fleet_ended"].includes(need.kind))) {
-    hub.attention = hub.attention.filter(need => !need.kind.endsWith("_seat")); // all repeat that
-  }
+// Returns the changes to `state`.
+async function readNews() {
+  if (!currentPass()) throw {code: "unauthorized"};
+  const {stamp} = await read("pulse");
+  const {shown} = state;
   const readAt = Date.now();
-  hub.clockLead = Date.parse(hub.now) - readAt;
-  place.room ||= hub.rooms[0]?.room_id;
-  return {hub, shown: {address, place, stamp, readAt, data: await readView(place)}};
+  const address = location.hash;
+  const news = {failure: null, confirmedAt: readAt};
+  const isCurrent = shown?.stamp === stamp && readAt - shown.readAt < REREAD_MS;
+  if (isCurrent && shown.address === address) return news;
+  const route = currentRoute();
+  const hub = await read("overview");
+  route.room ||= hub.rooms[0]?.room_id;
+  const data = await readView(route, hub);
+  return {...news, hub, program: hub.hub, shown: {address, route, stamp, readAt, data}};
 }
 
-function isCurrent(shown, stamp) {
-  if (shown?.stamp !== stamp) return false;
-  return shown.address === location.hash && Date.now() - shown.readAt < REREAD_MS;
+// All tabs share one stored pass: of those that have worked, the last to end. A pass begins with
+// that time.
+function storePass(pass) {
+  if (parseInt(pass) > parseInt(localStorage.getItem(API) ?? 0)) localStorage.setItem(API, pass);
 }
 
-async function checkHub() {
-  try {
-    const {stamp} = await request("pulse", PULSE_TIMEOUT_MS);
-    const reading = !isCurrent(state.shown, stamp) && await readPage(stamp);
-    return {...reading, confirmedAt: Date.now(), problem: null};
-  } catch (error) {
-    return {problem: problemOf(error)};
-  }
-}
-
-// A fleet's own hub outlives it by only a moment, which a timer would miss. Tabs take turns at
-// this long poll, since they share six connections. A crowded hub answers it at once, so it rests.
-async function awaitFleetsEnd() {
-  const poll = () => request("pulse?wait=25", REREAD_MS).catch(() => null);
-  const rest = new Promise(resolve => setTimeout(resolve, POLL_MS));
-  state.isAwaitingFleet = true;
-  if (await (navigator.locks?.request(API, poll) ?? poll())) refresh();
-  await rest;
-  state.isAwaitingFleet = false;
-}
-
-// All tabs share the stored pass, so only one that has worked replaces it.
-function storePass() {
-  if (state.newPass) localStorage.setItem(API, state.newPass);
-  state.newPass = null;
+// The next round tries the stored pass, if that is another.
+function forget(pass) {
+  if (localStorage.getItem(API) === pass) localStorage.removeItem(API);
+  Object.assign(state, {pass: null, hub: null, shown: null, visits: new Map()});
 }
 
 async function refresh() {
   const round = ++state.round;
-  const {shown: last, problem: lastProblem} = state;
-  const wasOverdue = isOverdue();
+  const pass = currentPass();
+  const lastAddress = state.shown?.address;
+  const wasStale = state.failure || isOverdue();
   clearTimeout(state.timer);
-  if (wasOverdue) draw();
-  const news = await checkHub();
+  if (wasStale) draw();
+  const news = await readNews().catch(failure => ({failure}));
   if (round !== state.round) return;
+  state.timer = setTimeout(refresh, POLL_MS);
+  if (isRefused(news.failure)) forget(pass);
+  if (!news.failure) storePass(pass);
   Object.assign(state, news);
-  state.timer = setTimeout(refresh, document.hidden ? REREAD_MS : POLL_MS);
-  if (news.shown || wasOverdue || lastProblem || news.problem) draw();
-  if (news.problem) return;
-  storePass();
-  if (state.shown.address !== last?.address) scrollTo(0, 0);
-  if (state.hub.fleet?.state === "running" && !state.isAwaitingFleet) awaitFleetsEnd();
+  if (news.shown || news.failure || wasStale) draw();
+  if (state.shown?.address !== lastAddress) scrollTo(0, 0);
 }
 
-// Back shows what the reader left, where they left it. News then comes as any update does.
+// A link puts its pass before the address. It is kept out of the address bar.
+function takePass() {
+  const [, pass, rest] = location.hash.match(/^#(\d+\.\w+)\/?(.*)/) ?? [];
+  if (!pass) return;
+  state.pass = pass;
+  history.replaceState(null, "", `#${rest || "now"}`);
+}
+
+// Back brings back the very nodes that the reader left. News then comes as any update does.
 function followAddress() {
-  const {shown, confirmedAt} = state;
-  state.visits.set(state.visit, {shown, confirmedAt, leftAt: scrollY});
+  const {shown, visits} = state;
+  const nodes = all("main > *");
+  visits.set(shown?.address, {shown, nodes, focused: document.activeElement, top: scrollY});
   takePass();
-  state.visit = history.state ?? Math.random();
-  history.replaceState(state.visit, "");
-  const {leftAt, ...reading} = state.visits.get(state.visit) ?? {};
-  if (reading.shown?.address === location.hash && !state.problem) {
-    Object.assign(state, reading);
-    draw();
-    scrollTo(0, leftAt);
+  const visit = history.state && !state.failure && visits.get(location.hash);
+  history.replaceState("visited", "");
+  if (visit) {
+    state.shown = visit.shown;
+    mainNode().replaceChildren(...visit.nodes);
+    visit.focused.focus();
+    scrollTo(0, visit.top);
   }
   refresh();
 }
