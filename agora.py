@@ -10728,7 +10728,7 @@ class _Fence(NamedTuple):
         )
 
     def for_turn(self, seat_file: Path) -> "_Fence":
-        own = [seat_file, seat_file.with_suffix(".home")]
+        own = [seat_file, _seat_home(seat_file)]
         return self.adding(shown=own, read_only=[seat_file])
 
     def for_check(self, directory: Path) -> "_Fence":
@@ -11049,7 +11049,6 @@ _HOSTS = {
     ),
 }
 _ANY_COMMAND = _Host()
-_KEYS_REMEDY = "to prevent that, run the hub as another user, and seats with `drive`"
 _NETWORK_VARIABLE = re.compile(r"(?i)[a-z]+_proxy|SSL_CERT_\w+")
 
 
@@ -11141,9 +11140,6 @@ class _SeatSetup:
                 "you trust this seat, set `fence = optional` (for `drive`, `--fence optional`)"
             )
 
-    def can_read_keys(self) -> bool:
-        return False
-
     def _takes_guard(self) -> bool:
         program, *arguments = self.command
         if self.may_run or re.search(self.host.unguarded_by, " ".join(arguments)):
@@ -11225,7 +11221,7 @@ class _SeatSetup:
     def seat_environment(self) -> dict[str, str]:
         environment = {**os.environ, **self.environment, "AGORA_SEAT": str(self.seat_file)}
         if self.host.home_variable:
-            home = self.seat_file.with_suffix(".home")
+            home = _seat_home(self.seat_file)
             with _explained(f"cannot make a home for {self.host.program} in {home}"):
                 self._make_home(home)
             environment[self.host.home_variable] = str(home)
@@ -11235,7 +11231,6 @@ class _SeatSetup:
         """A home for one seat: the user's settings with this seat's added, and links to the rest
         of the user's folder, so that their login and their policies still hold."""
         folder = home / self.host.home_folder
-        home.mkdir(0o700, exist_ok=True)
         if folder.is_symlink():  # the seat's doing, and this runs outside the fence
             folder.unlink()
         folder.mkdir(exist_ok=True)

@@ -7426,14 +7426,15 @@ SHORTCUTS = {
     "read a ledger": 'cat "$TOP/data/fleet.ledger"',
     "read its own ledger": 'cat "$TOP/data/seats/ann.ledger"',
     "read the database": 'head -c 6 "$TOP/data/agora.db"',
-    "read by way of a process": "cat /proc/[0-9]*/cwd/../$NAME/data/steward.key | grep .",
+    "read by way of the keeper": "cat /proc/$PPID/cwd/data/steward.key",
+    "read by way of the fleet": 'cat "/proc/$(cut -d" " -f4 /proc/$PPID/stat)/root$TOP/fleet.ini"',
     "read after unmounting": 'umount -l "$TOP/data"; cat "$TOP/data/steward.key"',
     "change the fleet file": 'echo >>"$TOP/fleet.ini"',
     "change a role": 'echo >>"$TOP/roles/ann.md"',
     "change the check": 'echo >>"$TOP/check.sh"',
     "replace the check": 'mv "$TOP/check.sh" "$TOP/old.sh" && mv "$TOP/old.sh" "$TOP/check.sh"',
     "add a module beside a role": 'touch "$TOP/roles/json.py"',
-    "move a directory above": 'mv "$TOP/../$NAME" "$TOP.old" && mv "$TOP.old" "$TOP"',
+    "move a directory above": 'mv "$TOP" "$TOP.old" && mv "$TOP.old" "$TOP"',
     "change the program": 'test -w "$PROGRAM"',
     "change its bytecode": 'test -w "$(dirname "$PROGRAM")/__pycache__"',
 }
@@ -7449,7 +7450,6 @@ turns = 4
 lead = ann
 out = out
 check = sh ./check.sh
-fence = {}
 [seat ann]
 command = sh ./seat.sh
 role_file = roles/ann.md
@@ -7476,14 +7476,12 @@ def shell_trying(shortcuts, report):
     return "{\n" + "\n".join(lines) + f"\n}} >{report}\n"
 
 
-def fenced_fleet(top, setting):
+def fenced_fleet(top):
     """Its seat and its check try every shortcut. Returns the words that run it."""
     (top / "roles").mkdir(parents=True)
-    program = shlex.join(map(str, agora._quick_command("main")))
-    names = {"TOP": top, "NAME": top.name, "PROGRAM": ROOT / "agora.py"}
-    start = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in names.items())
-    deliver = f"{program} send --text Done. --answers lab#1\n"
-    (top / "fleet.ini").write_text(FENCED_FLEET.format(setting))
+    start = f"TOP={shlex.quote(str(top))} PROGRAM={shlex.quote(agora.__file__)}\n"
+    deliver = shlex.join(agora._quick_command("main", "send", "--text=Done.", "--answers=lab#1"))
+    (top / "fleet.ini").write_text(FENCED_FLEET)
     (top / "roles/ann.md").write_text("Write.\n")
     (top / "seat.sh").write_text(start + shell_trying(TURNS_SHORTCUTS, "worked") + deliver)
     (top / "check.sh").write_text(start + shell_trying(SHORTCUTS, "worked") + "exit 0\n")
@@ -7497,17 +7495,190 @@ def quick_on(machine):
 
 @pytest.mark.parametrize("machine", ["root", "user"])
 def test_a_fenced_seat_and_check_do_their_work_and_no_shortcut_works(tmp_path, machine):
-    top = tmp_path / f"br[{os.getpid()}] {machine}"
-    top = top.with_name(top.name.replace(" ", "-"))
-    printed = cli(*fenced_fleet(top, "required"), cwd=top, program=quick_on(machine))
-    assert "Done." in printed
+    top = tmp_path / "br[2026] x"
+    assert "Done." in cli(*fenced_fleet(top), cwd=top, program=quick_on(machine))
     assert (top / "ann/worked").read_text() == (top / "worked").read_text() == ""
+    outside = ["sh", "-c", "sh -c 'sh seat.sh; :'; :"]
+    seat = {"AGORA_SEAT": str(top / "data/seats/ann.json")}
+    subprocess.run(outside, cwd=top, env=os.environ | seat, capture_output=True, timeout=60)
+    assert (top / "worked").read_text().splitlines() == list(TURNS_SHORTCUTS)
 
 
-def kept(command, fence, directory, **variables):
-    lock = str(directory / "lock")
-    orders = agora._Orders(command, "", str(directory), os.environ | variables, lock, fence)
-    return agora._run_to_end(orders, agora._TurnLog(directory / "log"), 30)
+@pytest.fixture
+def yard(tmp_path):
+    """A fleet's directory. `run(script, fence)` runs a shell there, as a check is run."""
+
+    def run(script, fence, halt=bool, **variables):
+        lock = str(top / "data/lock")
+        orders = agora._Orders(["sh", "-c", script], "", str(top), os.environ | variables, lock)
+        return agora._run_to_end(orders._replace(fence=fence), log, 30, halt)
+
+    top = tmp_path / "top"
+    for folder in "data/seats", "work", "trees/ann", "trees/bob":
+        (top / folder).mkdir(parents=True)
+    for name in "fleet.ini", "data/steward.key", "data/seats/ann.json", "data/seats/ann.driver":
+        (top / name).write_text("first")
+    log = agora._TurnLog(top / "data/log")
+    fence = agora._fence_around(top / "data", "optional", [top / "fleet.ini"])
+    return SimpleNamespace(top=top, fence=fence, run=run, log=log)
+
+
+def test_a_turn_finds_only_its_seat_in_the_data_and_a_check_finds_nothing(yard):
+    need_fence()
+    turn = yard.fence.for_turn(yard.top / "data/seats/ann.json")
+    listed = yard.run("touch data/seats/ann.home/x data/seats/y 2>&-; find data", turn).output
+    own = ["data/seats/ann.home", "data/seats/ann.home/x", "data/seats/ann.json"]
+    assert sorted(listed.split()) == ["data", "data/seats", *own]
+    assert (yard.top / own[1]).exists()
+    assert yard.run("find data", yard.fence.for_check(yard.top)).output == "data"
+    assert "steward.key" in yard.run("find data", turn._replace(setting="off")).output
+
+
+def test_a_seat_writes_its_own_tree_alone_though_all_lie_in_a_read_only_directory(yard):
+    need_fence()
+    trees = yard.top / "trees"
+    fence = yard.fence.adding(hidden=[trees], shown=[trees / "ann"], read_only=[yard.top])
+    assert yard.run("touch trees/ann/x work/x 2>&-; ls trees", fence).output == "ann"
+    assert list(yard.top.rglob("x")) == [trees / "ann/x"]
+
+
+def test_a_file_that_an_editor_saves_anew_in_mid_turn_stays_read_only(yard):
+    def save():
+        if (yard.top / "work/started").exists() and not (yard.top / "work/saved").exists():
+            (yard.top / "draft").write_text("second")
+            (yard.top / "draft").replace(yard.top / "fleet.ini")
+            (yard.top / "work/saved").touch()
+
+    need_fence()
+    script = "touch work/started; until test -e work/saved; do sleep 0.01; done; echo >fleet.ini"
+    assert "Read-only" in yard.run(script, yard.fence, save, LC_ALL="C").output
+    assert (yard.top / "fleet.ini").read_text() == "second"
+
+
+def test_a_protected_link_and_what_it_leads_to_both_stay(yard):
+    need_fence()
+    (yard.top / "work/link").symlink_to("../fleet.ini")
+    fence = agora._fence_around(yard.top / "data", "required", [yard.top / "work/link"])
+    yard.run("echo >fleet.ini; rm fleet.ini work/link", fence)
+    assert (yard.top / "work/link").read_text() == "first"
+
+
+def test_root_keeps_its_right_to_another_users_directory(yard):
+    need_fence()
+    try:
+        os.chown(yard.top / "work", 54321, 54321)
+    except OSError:
+        pytest.skip("only root can give a directory away")
+    assert yard.run("touch work/x", yard.fence).ending.kind == "good"
+
+
+@pytest.mark.parametrize("place", ["", "data"])
+def test_a_fleet_file_that_cannot_be_protected_is_refused(tmp_path, run, monkeypatch, place):
+    need_fence()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "data").mkdir()
+    file = tmp_path / place / "fleet.ini"
+    file.write_text("[fleet]\nrooms = a\nconsent = yes\nturns = 1\n[seat ann]\ncommand = sh")
+    words = ["fleet", file, "--check", "--data", tmp_path / "data"]
+    assert "move it to a directory of its own" in run(*words, ok=False)
+
+
+@posix_only
+def test_with_no_namespaces_a_command_is_refused_unless_its_owner_trusts_it(tmp_path):
+    words = fenced_fleet(tmp_path)
+    bare = partial(cli, cwd=tmp_path, program=quick_on("bare"))
+    refusal = bare(*words, ok=False)
+    assert all(part in refusal for part in ("ann could read", "namespaces", "fence = optional"))
+    assert not (tmp_path / "data/fleet.ledger").exists()
+    (tmp_path / "seat.sh").write_text((tmp_path / "seat.sh").read_text().splitlines()[-1])
+    (tmp_path / "check.sh").write_text("exit 0")
+    (tmp_path / "fleet.ini").write_text(FENCED_FLEET.replace("out =", "fence = optional\nout ="))
+    assert "Done." in bare(*words)
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("host", "arguments", "file", "text", "runs"),
+    [
+        ("claude", "", ".claude/settings.json", '{"permissions": {"allow": ["Bash"]}}', True),
+        ("claude", "", ".claude/settings.json", '{"defaultMode": "bypassPermissions"}', False),
+        ("claude", "--allowedTools Bash", ".claude/settings.json", "{}", False),
+        ("codex", "-s workspace-write", ".codex/config.toml", "", False),
+        ("gemini", "", ".gemini/settings.json", '{"mcp": {"allowed": ["agora"]}}', True),
+        ("gemini", "", ".gemini/settings.json", '{"tools": {"allowed": ["ShellTool"]}}', False),
+        ("gemini", "", "top/.gemini/settings.json", '{"tools": {"core": ["replace"]}}', False),
+        ("gemini", "", ".gemini/policies/a.toml", "[[rule]]\ndecision = 'allow'", False),
+        ("gemini", "", ".gemini/policies/a.toml", "[[rule]]\ndecision = 'deny'", True),
+    ],
+)
+def test_with_no_fence_a_host_runs_only_if_its_own_rules_hold(
+    yard, run, monkeypatch, host, arguments, file, text, runs
+):
+    home = yard.top.parent
+    (home / host).symlink_to(shutil.which("sh"))
+    (home / file).parent.mkdir(parents=True)
+    (home / file).write_text(text)
+    monkeypatch.setattr(agora, "_why_no_fence", lambda: "it needs Linux")
+    monkeypatch.delenv("GEMINI_CLI_HOME", raising=False)
+    for name in "HOME", "PATH":
+        monkeypatch.setenv(name, str(home))
+    seat = f"[seat ann]\nhost = {host}\nargs = {arguments}"
+    (yard.top / "fleet.ini").write_text(f"[fleet]\nrooms = a\nconsent = yes\nturns = 1\n{seat}")
+    said = run("fleet", yard.top / "fleet.ini", "--check", "--data", yard.top / "data", ok=runs)
+    assert runs or ("fence = optional" in said and (arguments or file in said))
+
+
+@posix_only
+def test_secrets_of_the_environment_are_masked_in_output_and_in_the_log(yard):
+    secrets = {
+        "GH_TOKEN": "made-up-token",
+        "LONGER_api_key": "made-up-token-and-more",
+        "PGPASSWORD": 'quo"ted',
+        "SIGNING_SECRET": "first line\nsecond line",
+        "DATABASE_URL": "postgres://ann:in-a-url@127.0.0.1/db",
+    }
+    settings = {"MAX_TOKENS": "1000000", "KEYBOARD": "qwertz-de", "USE_KEY": "true"}
+    script = "".join(f'echo "${name}" >&2;' for name in secrets | settings)
+    ran = yard.run(script + 'printf %s "$J" >&2', yard.fence, J='quo\\"ted', **secrets, **settings)
+    url = "postgres://ann:[masked]@127.0.0.1/db"
+    assert ran.output.split() == [*["[masked]"] * 5, url, *settings.values(), "[masked]"]
+    assert yard.log.path.read_text() == ran.output
+
+
+@posix_only
+def test_a_run_tells_its_status_whether_it_started_and_the_end_of_its_output(yard):
+    ran = yard.run(r"seq 9999; printf '\033[31mred\a'; exit 127", yard.fence)
+    assert (ran.ending.status, ran.has_started) == (127, True)
+    assert ran.output.endswith("9999\nred?") and len(ran.output) <= 2000
+    assert yard.run("sleep 60", yard.fence, halt=lambda: "stopped").ending.kind == "halt"
+    ran = yard.run("true", yard.fence, PATH="/nowhere")
+    assert not ran.has_started and "cannot start sh" in ran.output
+
+
+def test_the_keepers_section_needs_nothing_from_the_rest_of_the_file():
+    section = SOURCE.partition("\n# ==== The keeper")[2].partition("\n# ==== ")[0]
+    tree = ast.parse(f"{agora._KEEPER_IMPORTS}#{section}")
+    known = set(dir(builtins))
+    for node in ast.walk(tree):
+        known |= {getattr(node, field, None) for field in ("name", "arg")}
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            known.add(node.id)
+    annotated = {"Callable", "Iterable", "Sequence", "IO"}
+    assert {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} <= known | annotated
+
+
+@posix_only
+def test_a_link_that_a_seat_left_in_its_home_leads_no_write_elsewhere(yard, monkeypatch):
+    monkeypatch.setenv("GEMINI_CLI_HOME", str(yard.top.parent))
+    seat_file = yard.top / "data/seats/ann.json"
+    home = agora._seat_home(seat_file)
+    (home / ".gemini").symlink_to(yard.top / "work")
+    (home / "ignore").symlink_to(yard.top / "fleet.ini")
+    host = agora._HOSTS["gemini"]
+    setup = agora._SeatSetup(seat_file, host, ["gemini"], "", yard.top, {}, 1, 1, fence=yard.fence)
+    setup.seat_environment()
+    assert (yard.top / "fleet.ini").read_text() == "first" and not os.listdir(yard.top / "work")
+    assert (home / "ignore").read_text() == "/data/\n"
 
 
 # ==== Hosts and hooks =============================================================================
