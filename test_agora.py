@@ -5777,7 +5777,7 @@ def test_a_seat_file_as_people_save_it(web, run):
 def test_a_huge_seat_file_is_refused_at_a_stated_size(run, tmp_path):
     with (path := tmp_path / "ann.json").open("wb") as file:
         file.truncate(2**21)
-    assert re.search(r"1 MiB|1,048,576", run("owed", "--seat", path, ok=False))
+    assert "is over 1048576 bytes" in run("owed", "--seat", path, ok=False)
 
 
 # ==== What a seat remembers =======================================================================
