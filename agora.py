@@ -8805,7 +8805,7 @@ import subprocess
 import tempfile
 from contextlib import nullcontext
 from dataclasses import asdict
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import groupby, islice
 from typing import IO
 from urllib.parse import SplitResult, unquote, urlencode, urlsplit
@@ -13306,6 +13306,780 @@ class _FilesWorkshop(_Workshop):
         if changed:
             self.herald.say(f"What changed in {out} during the check is now in {aside}.")
         _remember(self.plan.data, f"before the check in {out}", None)
+
+
+# ==== Git =========================================================================================
+# The fleet keeps work in a repository of its own, as trees, and moves it with git's plumbing. A
+# seat controls its directory, `.git` included, and git runs what a repository's settings name. So
+# git is only ever pointed at the fleet's repository and index, with none of the owner's settings.
+
+_OLDEST_GIT = (2, 38)  # for `merge-tree --write-tree`
+_GIT_SECONDS = 600  # for one command
+_GIT_SETTINGS = (
+    f"core.hooksPath={os.devnull}",
+    "core.fsmonitor=false",
+    "core.fsync=committed",
+    "core.quotePath=false",
+    "protocol.file.allow=always",
+    "protocol.version=2",  # in which a commit can be fetched with no ref
+)
+_FETCH = "fetch --no-tags --no-write-fetch-head --no-auto-gc --no-recurse-submodules".split()
+
+
+def _git(
+    directory: Path, *words: str | Path, feed: str = "", most_status: int = 0, **variables: str
+) -> str:
+    """Returns what it printed. It has a session of its own, so that Ctrl-C leaves no lock file."""
+    settings = [word for setting in _GIT_SETTINGS for word in ("-c", setting)]
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    try:
+        done = subprocess.run(
+            [_find_program("git"), "-C", directory, "--no-optional-locks", *settings, *words],
+            input=os.fsencode(feed),
+            capture_output=True,
+            env=inherited | variables,
+            timeout=_GIT_SECONDS,
+            start_new_session=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise SetupError(f"git {words[0]} takes too long in {directory}") from None
+    if not 0 <= done.returncode <= most_status:
+        raise SetupError(f"git {words[0]} fails: {_brief(os.fsdecode(done.stderr))}")
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def _erase(path: Path, above: Path) -> None:
+    """Whatever is there, even if a tool has made its contents read-only. No link is followed."""
+    with suppress(FileNotFoundError), tempfile.TemporaryDirectory(dir=above) as waste:
+        path.rename(Path(waste, "erased"))
+
+
+def _pathspecs(patterns: Iterable[str]) -> list[str]:
+    """As in .gitignore, a name with no slash before its end is found at any depth."""
+    globs = [("" if "/" in each[:-1] else "**/") + each.strip("/") for each in patterns]
+    return [f":(glob){glob}{below}" for glob in globs for below in ("", "/**")]
+
+
+class _OwnersRepo:
+    """The owner's repository. Nothing but `offer` writes there, and that only adds a branch."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.git = partial(_git, path)
+        version = re.findall(r"\d+", self.git("version"))[:2]
+        if tuple(map(int, version)) < _OLDEST_GIT:
+            raise SetupError(f"repo needs git 2.38 or newer, not {'.'.join(version)}; upgrade it")
+        asked = "--show-toplevel", "--git-common-dir", "--show-object-format"
+        try:
+            top, folder, self.format = self.git("rev-parse", *asked).split("\n")
+        except SetupError as error:
+            raise SetupError(f"{path} is no checkout; name one, or `git init` ({error})") from None
+        if not path.samefile(top):
+            raise SetupError(f"{path} is only a part of a repository; write `repo = {top}`")
+        self.folder = (path / folder).resolve()
+
+    def head(self) -> str:
+        """The commit that a commission would start from."""
+        if not (head := self.git("rev-parse", "--verify", "-q", "HEAD", most_status=1)):
+            raise SetupError(f"{self.path} has no commit; commit what the seats are to start from")
+        if re.search("(?m)^160000", self.git("ls-tree", "-r", head)):
+            raise SetupError(f"{self.path} has submodules; give a repository that has none")
+        if self.git("grep", "^[^#]*filter=lfs", head, "--", "*.gitattributes", most_status=1):
+            raise SetupError(f"{self.path} uses Git LFS; give a repository that does not")
+        return head
+
+    def offer(self, store: Path, commit: str, name: str, ours: Collection[str]) -> str:
+        """Makes a branch, and returns its name. It moves only one that is not checked out, and
+        whose tip is among `ours`."""
+        form = "--format=%(refname:lstrip=2) %(objectname) %(worktreepath)"
+        rows = [line.split(" ", 2) for line in self.git("branch", form).splitlines()]
+        taken = {
+            branch for branch, tip, place in rows if tip != commit and (place or tip not in ours)
+        }
+        name = ("agora-" if "agora" in taken else "agora/") + name
+        names = chain([name], (f"{name}-{number}" for number in range(2, len(taken) + 2)))
+        name = next(each for each in names if each not in taken)
+        if [name, commit] not in (row[:2] for row in rows):
+            self.git(*_FETCH, store, f"+{commit}:refs/heads/{name}")
+        return name
+
+
+class _Store:
+    """A repository of the fleet's. Its objects are named in notes, not by refs, so it is never pruned."""
+
+    def __init__(self, path: Path, source: _OwnersRepo) -> None:
+        self.path = path
+        self.source = source
+        self.git = partial(
+            _git, path, GIT_DIR=str(path), GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1"
+        )
+        (path / "info").mkdir(0o700, parents=True, exist_ok=True)
+        for lock in path.glob("*.lock"):  # of a git that was killed
+            lock.unlink()
+        self.git("init", "--bare", "--template=", f"--object-format={source.format}")
+        self.git("config", "gc.pruneExpire", "never")
+        self.empty = self.git("mktree")
+
+    def ignore(self, paths: Iterable[str] = ()) -> None:
+        """These, Python's caches, and the owner's patterns that no commit holds."""
+        usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
+        own = self.source.git("config", "--default", usual, "--type=path", "core.excludesFile")
+        files = self.source.path / own, self.source.folder / "info/exclude"
+        patterns = [b"__pycache__/", *(os.fsencode(f"/{path}") for path in paths)]
+        patterns += [file.read_bytes() for file in files if file.is_file()]
+        (self.path / "info/exclude").write_bytes(b"\n".join(patterns))
+
+    def borrow(self) -> None:
+        """Reads the owner's objects where they are, as one that is soon thrown away may."""
+        objects = os.fsencode(self.source.folder / "objects")
+        (self.path / "objects/info/alternates").write_bytes(objects)
+        with suppress(FileNotFoundError):
+            shutil.copy(self.source.folder / "shallow", self.path)
+
+    def fetch(self, commit: str) -> None:
+        """With the owner's settings, which say whose repositories may be read."""
+        ref = f"refs/starts/{time.time_ns()}"  # so that the next fetch brings only what is new
+        _git(self.path, "--bare", *_FETCH, "--update-shallow", self.source.path, f"{commit}:{ref}")
+
+    def commit(
+        self, tree: str, *parents: str, text: str = "", by: str = "agora", at: int = 0
+    ) -> str:
+        """The same arguments give the same commit."""
+        about = {"NAME": by, "EMAIL": f"{by}@agora.invalid", "DATE": f"@{at} +0000"}
+        variables: _Json = {
+            f"GIT_{who}_{key}": about[key] for who in ("AUTHOR", "COMMITTER") for key in about
+        }
+        flags = [f"-p{parent}" for parent in parents]
+        return self.git("commit-tree", tree, *flags, feed=text.replace("\0", ""), **variables)
+
+    def tree(self, commit: str) -> str:
+        return self.git("rev-parse", commit + "^{tree}")
+
+    def changes(self, old: str, new: str, *flags: str) -> list[str]:
+        return self.git("diff-tree", "-r", "--name-only", old, new, *flags).splitlines()
+
+    def merge(self, base: str, ours: str, theirs: str) -> tuple[str, list[str]]:
+        """Of three trees. Returns the merged one, with any marks in it, and the conflicts."""
+        if base in (ours, theirs):
+            return theirs if base == ours else ours, []
+        root = self.commit(base)
+        sides = self.commit(ours, root), self.commit(theirs, root)
+        flags = "--write-tree", "--name-only", "--no-messages"
+        tree, *conflicts = self.git("merge-tree", *flags, *sides, most_status=1).split("\n")
+        return tree, conflicts
+
+    def overlay(self, tree: str, other: str, pathspecs: list[str]) -> str:
+        """`tree`, but with these paths exactly as `other` has them."""
+        raw = self.git("diff-tree", "-r", "-z", tree, other, "--", *pathspecs)
+        entries = re.sub(r":\d+ (\d+) \w+ (\w+) \w\0([^\0]*)", r"\1 \2\t\3", raw)
+        git = partial(self.git, GIT_INDEX_FILE=str(self.path / "overlay.index"))
+        git("read-tree", tree)
+        git("update-index", "-z", "--index-info", feed=entries)
+        return git("write-tree")
+
+
+class _Checkout:
+    """A directory in which a seat or a check works. Its index stays in the fleet's repository."""
+
+    def __init__(self, store: _Store, path: Path) -> None:
+        self.store = store
+        self.path = path
+        self.index = store.path / f"{path.name}.index"
+        Path(f"{self.index}.lock").unlink(missing_ok=True)
+        self.git = partial(store.git, GIT_WORK_TREE=str(path), GIT_INDEX_FILE=str(self.index))
+
+    def fill(self, tree: str, head: str, start: str) -> None:
+        """Leaves the files of `tree`, and those that git ignores. They get a new `.git` of their
+        own, at `head`, which borrows the history up to `start` from the owner's."""
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        own = self.path / ".git"
+        _erase(own, self.path.parent)
+        self.git("read-tree", "--reset", "-u", tree)
+        self.git("clean", "-ffdq")
+        for folder in "objects/info", "objects/pack", "refs/heads", "info":
+            (own / folder).mkdir(parents=True)
+        for name in "config", "shallow", "info/exclude":
+            with suppress(FileNotFoundError):
+                shutil.copy(self.store.path / name, own / name)
+        shutil.copy2(self.index, own / "index")
+        texts = {
+            "HEAD": "ref: refs/heads/work",
+            "refs/heads/work": head,
+            "objects/info/alternates": str(self.store.source.folder / "objects"),
+            "config": "[core]\nbare = false\n[user]\nname = seat\nemail = seat@agora.invalid",
+        }
+        for name, text in texts.items():
+            with (own / name).open("ab") as file:
+                file.write(os.fsencode(f"{text}\n"))
+        wanted = f"{head}\n{tree}\n^{start}\n"
+        self.git("pack-objects", "--revs", own / "objects/pack/pack", feed=wanted)
+
+    def snapshot(self) -> str:
+        """The tree of every file that git does not ignore, and can read. A repository inside would
+        be recorded as a bare pointer, and its settings obeyed, so it becomes plain files first."""
+        while True:
+            changed = self.git("ls-files", "-z", "--others", "--modified", "--exclude-standard")
+            places = [self.path / name for name in changed.split("\0") if name]
+            inner = [p for p in places if os.path.lexists(p / ".git") and p.resolve() == p]
+            if not inner:
+                break
+            for place in inner:
+                _erase(place / ".git", self.path.parent)
+        self.git("add", "--all", "--ignore-errors", most_status=1)
+        return self.git("write-tree")
+
+
+# ==== A fleet that writes code ====================================================================
+# Each commission has a trunk: the owner's commit, and then one commit for each task that is done.
+# A task's work is a pair of trees, before and after, which can be merged onto any later trunk. The
+# hub alone says what is done, and `align` makes the trunks agree with it. All this is noted in one
+# file, which is replaced whole, so a kill at any moment loses nothing and merges nothing twice.
+
+_TESTS = "test/ tests/ __tests__/ spec/ test_* *_test.* *.test.* *.spec.* conftest.py".split()
+_RUNNER_SETTINGS = """pytest.* .pytest.* pyproject.toml setup.cfg tox.ini noxfile.py package.json
+    jest.config.* vitest.config.* .mocharc* .rspec Rakefile Makefile justfile Cargo.toml pom.xml
+    build.gradle*""".split()
+_MOST_CHANGED_MB = 50  # in the files that one task adds or changes
+_LISTED = 20  # the most files or commits that one list names
+_CONFLICT_MARK = "^(<{7,}|>{7,}) [0-9a-f]{40}"  # git labels each side with its commit
+_MEND_MARKS = "Mend each place between <<<<<<< and >>>>>>>, where the merged lines come first"
+_EDITABLE = ("open", "held", "waiting")
+_DONE = ("done", "delivered")
+_TREE_PROMPT = """\
+Your working directory is a checkout of your own, with the merged work in it. {purpose}
+Test with `{check}`. You need no git: the fleet records your files after each turn, and merges them \
+once you have finished and the check has passed. Keep the tests that are there passing."""
+_FOR_TASK = """\
+This turn edits for one task, whose work so far is there too: `take` it, edit, test, and finish it \
+with `claim`. Then end your turn."""
+_FOR_COMMISSION = """\
+If you hold the commission, your edits here go into its delivery, and no task sees them: do a small \
+job yourself, or `plan` tasks and end your turn. Other edits are not used."""
+
+
+@dataclass
+class _Trunk:
+    start: str  # the owner's commit
+    tip: str  # the commit of the latest work that is done
+    must_pass: bool  # false under --expect-failure, until the check first passes
+    offered: list[str] = field(default_factory=list)  # the commits that became branches
+    settled: int = 0  # the commission's version, if it was over when last aligned
+
+
+@dataclass
+class _Edits:
+    """Of a task, or of a commission's holder."""
+
+    before: str  # the trunk's tree, when this was last brought up to date
+    after: str  # and that tree with the work
+    edited_at: int = 0  # its commit's date, so that the one that passed can be made again
+    merges: list[list[str]] = field(default_factory=list)  # the trunk's tree, without it and with
+    judged: dict[str, list[str]] = field(default_factory=dict)  # by place: on what, and the outcome
+    passed: str = ""  # the commit, if its latest check passed
+    output: str = ""  # of that check
+    is_lost: bool = False  # whether its last turn could not be recorded
+
+
+@dataclass
+class _OpenTurn:
+    """From when a tree is ready until it is recorded."""
+
+    tree: str  # what the seat found there
+    commission: str
+    task_id: int  # of the task or commission that it edits for, or 0
+
+
+def _listed(lines: Sequence[str]) -> list[str]:
+    return [*lines[:_LISTED], *[f"and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)]
+
+
+def _sent_back(headline: str, lines: Sequence[str]) -> _Judgement:
+    return _Judgement("sent_back", "\n".join([headline, *_listed(lines)]))
+
+
+def _conflict(paths: Sequence[str]) -> _Judgement:
+    return _sent_back(f"It conflicts with the merged work. {_MEND_MARKS}, and finish again:", paths)
+
+
+class _CodeChecks(_Workshop):
+    """Runs the owner's commands in checkouts, which lie with the seats' trees in the user's cache."""
+
+    def __init__(self, plan: _FleetFile, herald: _Herald) -> None:
+        super().__init__(plan, herald)
+        assert plan.repo
+        self.source = _OwnersRepo(plan.repo)
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
+        self.root = cache / "agora" / _sha256(str(plan.data))[:12]
+        if self.root.is_relative_to(plan.repo):
+            raise SetupError(f"the seats' trees would lie in {plan.repo}; set XDG_CACHE_HOME")
+        self.vetted = (
+            self.root / "vetted.json"
+        )  # for the next commission, perhaps by another process
+
+    def trials(self) -> list[str]:
+        self.source.head()
+        return [f"The seats' trees are in {self.root}."]
+
+    def seat_setup(self, setup: _SeatSetup) -> _SeatSetup:
+        tree = self.root / f"seat-{setup.seat_file.stem}"
+        fence = setup.fence.adding([self.root], [tree], [self.source.path, self.source.folder])
+        commands = [self.plan.commands[key] for key in ("check", "task_check")]
+        return replace(setup, directory=tree, fence=fence, may_run=commands)
+
+    def protected(self) -> list[str]:
+        """As pathspecs. By default they also cover what says which tests run."""
+        if self.plan.protect is not None:
+            return _pathspecs(self.plan.protect)
+        named = [os.path.normpath(word) for word in self.plan.commands["check"]]
+        files = [name for name in named if (self.source.path / name).is_file()]
+        inside = [name for name in files if not (os.path.isabs(name) or name.startswith(".."))]
+        return _pathspecs(_TESTS + _RUNNER_SETTINGS) + [f":(literal){name}" for name in inside]
+
+    def tests_in(self, store: _Store, commit: str) -> list[str]:
+        patterns = _TESTS if self.plan.protect is None else self.plan.protect
+        return store.changes(store.empty, commit, "--", *_pathspecs(patterns)) if patterns else []
+
+    def set_up(self, checkout: _Checkout) -> _Judgement | None:
+        """Says what went wrong, if anything did."""
+        if "setup" not in self.plan.commands:
+            return None
+        judgement = self.run("setup", checkout.path, {}, [self.root])
+        return None if judgement.outcome == "accepted" else judgement._replace(outcome="not_judged")
+
+    def check(
+        self, key: str, checkout: _Checkout, commit: str, start: str, names: dict[str, str]
+    ) -> _Judgement:
+        """Between tasks the checkout keeps its ignored files. For `check` it is made from nothing."""
+        if key == "check":
+            _erase(checkout.path, self.root)
+        checkout.fill(commit, commit, start)
+        return self.set_up(checkout) or self.run(key, checkout.path, names, [self.root])
+
+    def vet_commission(self, expect_failure: bool) -> list[str]:
+        head = self.source.head()
+        self.root.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.root) as scratch:
+            store = _Store(Path(scratch, "store"), self.source)
+            store.borrow()
+            checkout = _Checkout(store, Path(scratch, "check"))
+            outcome, output = self.check("check", checkout, head, head, {})
+            if outcome == "not_judged" or (outcome == "sent_back" and not expect_failure):
+                remedy = "It runs in a clean checkout, so commit what it needs, or add `setup`."
+                if outcome == "sent_back":
+                    remedy += " If making it pass is the job, give --expect-failure."
+                raise SetupError(f"the check does not pass on {head[:10]}. {remedy}\n{output}")
+            litter = checkout.git("ls-files", "--others", "--exclude-standard", "--directory")
+            if outcome == "accepted":
+                self._vet_without_source(checkout, head)
+        _write_private(self.vetted, json.dumps([head, outcome == "accepted", litter]).encode())
+        lines = [f"The work starts from commit {head[:10]}. {output.splitlines()[0]}"]
+        if self.source.git("status", "--porcelain", "--untracked-files=no"):
+            lines += ["Your checkout has changes that are not in that commit, or in the work."]
+        return lines
+
+    def _vet_without_source(self, checkout: _Checkout, head: str) -> None:
+        store = checkout.store
+        if not self.tests_in(store, head):
+            if self.plan.protect:
+                raise SetupError(f"`protect` matches no file of {head[:10]}; check its patterns")
+            return
+        tests = store.commit(store.overlay(store.empty, head, self.protected()), head)
+        is_less = store.changes(tests, head)
+        if is_less and self.check("check", checkout, tests, head, {}).outcome == "accepted":
+            raise SetupError(
+                "the check passes with your tests and none of your source, so it judges something "
+                "else, such as the copy that `pip install -e` points to. Make it use the directory "
+                "that it runs in, as `check = env PYTHONPATH=src python -m pytest` does. If the "
+                "tests need no source yet, write `protect = none`"
+            )
+
+
+class _GitWorkshop(_CodeChecks):
+    def __init__(self, plan: _FleetFile, herald: _Herald) -> None:
+        super().__init__(plan, herald)
+        self.lock = threading.RLock()  # over what follows, which drivers' threads use too
+        self.notes = plan.data / "repo.json"
+        notes = json.loads(self.notes.read_bytes()) if self.notes.exists() else defaultdict(dict)
+        self.trunks = {id: _Trunk(**each) for id, each in notes["trunks"].items()}
+        self.works = {int(id): _Edits(**each) for id, each in notes["works"].items()}
+        self.turns = {seat: _OpenTurn(**each) for seat, each in notes["turns"].items()}
+        self.running: set[str] = set()  # the seats whose open turn is not over
+        self.unused: set[str] = set()  # those that are yet to hear that edits were left out
+        self.commissions: list[_Json] = []  # as the hub last listed them
+
+    @cached_property
+    def store(self) -> _Store:
+        return _Store(self.plan.data / "repo.git", self.source)
+
+    def equip(self, driver: _Driver) -> None:
+        driver.escort = _TreeEscort(self, driver.name)
+
+    def close(self) -> None:
+        if not self.turns and all(trunk.settled for trunk in self.trunks.values()):
+            _erase(self.root, self.root.parent)
+
+    def save(self) -> None:
+        notes = {"trunks": self.trunks, "works": self.works, "turns": self.turns}
+        _write_private(self.notes, json.dumps(notes, default=vars).encode())
+
+    # ---- Agreeing with the hub ----
+
+    def rows_of(self, commission: str) -> list[_Json]:
+        """Its tasks in the order of their finishing, and then itself."""
+        fields = {"room_id": commission.partition("#")[0], "commission": commission}
+        steward = partial(_as_steward, self.plan.data, **fields)
+        tasks: list[_Json] = []
+        page: _Json = {"more_after": ""}
+        while page["more_after"] is not None:
+            page = steward("rows", prefix="claim:", after=page["more_after"])
+            tasks += (row["value"] for row in page["rows"])
+        tasks.sort(key=lambda task: task.get("place", 0))
+        return [*tasks, *steward("digest")["commissions"]]
+
+    def align(self) -> None:
+        with self.lock:
+            for seat in self.turns.keys() - self.running:
+                self.record(seat)
+            self.commissions = _as_steward(self.plan.data, "overview")["commissions"]
+            for row in self.commissions:
+                is_over = row["status"] in ("delivered", "closed")
+                if (
+                    row["name"] not in self.trunks
+                    and row["room_id"] in self.plan.rooms
+                    and not is_over
+                ):
+                    self._begin(row["name"], row["room_id"])
+                trunk = self.trunks.get(row["name"])
+                if trunk and trunk.settled != row["version"]:
+                    for each in self.rows_of(row["name"]):
+                        self._follow(trunk, each, row)
+                    if trunk.settled or is_over:
+                        trunk.settled = row["version"] * is_over
+                        self.save()
+
+    def _begin(self, commission: str, room_id: str) -> None:
+        """One that was not posted by `fleet`, or whose start has moved since, is vetted now."""
+        try:
+            vetted = json.loads(self.vetted.read_bytes()) if self.vetted.exists() else ["", True]
+            if vetted[0] != self.source.head():
+                self.herald.say(*self.vet_commission(expect_failure=not vetted[1]))
+        except _CutOff:
+            raise
+        except SetupError as error:
+            text = f"{commission} is refused, since {error}"
+            self._as_owner("send", room_id=room_id, text=text, data={"resolves": [commission]})
+            self.herald.tell(_Tidings("refused", text, commission, room_id))
+            return
+        start, must_pass, litter = json.loads(self.vetted.read_bytes())
+        self.store.fetch(start)
+        self.store.ignore(litter.splitlines())
+        self.trunks[commission] = _Trunk(start, start, must_pass)
+        self.save()
+        self.vetted.unlink()
+
+    def _as_owner(self, operation: str, **fields: Any) -> None:
+        with closing(_Session(_owner_file(self.plan.data))) as owner:
+            owner.call(operation, **fields)
+
+    def _follow(self, trunk: _Trunk, row: _Json, commission: _Json) -> None:
+        """Merges work that is done, and takes out again what has been cancelled since."""
+        work = self.works.get(row["task_id"])
+        if work and row["status"] in _DONE and work.before != work.after:
+            commit, fault = self._candidate(trunk, work, row)
+            if fault:  # the owner accepted it by hand
+                fields = {"room_id": commission["room_id"], "ref": row["name"], "accept": False}
+                self._as_owner("verdict", reason=fault.reason, **fields)
+                return
+            work.merges.append([self.store.tree(trunk.tip), self.store.tree(commit)])
+            work.before = work.after = self.store.tree(commit)
+            trunk.must_pass |= commit == work.passed
+            trunk.tip = commit
+            self.save()
+        is_open = commission["status"] not in ("delivered", "closed")
+        while work and work.merges and row["status"] == "cancelled" and is_open:
+            without, within = work.merges.pop()
+            undoing = row | {"name": f"Take out {row['name']}", "result": "It was cancelled."}
+            commit, fault = self._candidate(
+                trunk, _Edits(within, without, int(time.time())), undoing
+            )
+            if fault:
+                text = (
+                    f"A cancelled task stays merged, since later work rests on it:\n{row['name']}"
+                )
+                self.herald.tell(_Tidings("stays_merged", text, row["name"], commission["room_id"]))
+            else:
+                trunk.tip = commit
+            self.save()
+
+    def _candidate(self, trunk: _Trunk, work: _Edits, row: _Json) -> tuple[str, _Judgement | None]:
+        """The trunk's next tip, were this work merged; and why it must not be."""
+        merged = self.store.tree(trunk.tip)
+        tree, conflicts = self.store.merge(work.before, merged, work.after)
+        conflicts = conflicts or self.store.changes(merged, tree, "-G", _CONFLICT_MARK)
+        text = f"{row['name']}\n\n{row.get('result', '')}\n"
+        commit = self.store.commit(
+            tree, trunk.tip, text=text, by=row["owner"] or _OWNER, at=work.edited_at
+        )
+        return trunk.tip if tree == merged else commit, _conflict(conflicts) if conflicts else None
+
+    def work_of(self, task_id: int, trunk: _Trunk) -> _Edits:
+        tree = self.store.tree(trunk.tip)
+        return self.works.setdefault(task_id, _Edits(tree, tree))
+
+    # ---- Judging ----
+
+    def judge(self, work: _Finishing) -> _Judgement:
+        with self.lock:
+            self.align()
+            trunk = self.trunks.get(work.id if work.is_delivery else work.commission)
+            if not trunk:
+                return _Judgement("accepted", "It has no commission, so no edit of it is merged.")
+            tip = trunk.tip
+            edits = self.work_of(work.row["task_id"], trunk)
+            commit, fault = self._candidate(trunk, edits, work.row | {"owner": work.by})
+        has_edits = commit != (trunk.start if work.is_delivery else tip)
+        if edits.is_lost:
+            return _Judgement(
+                "sent_back", "Its last turn's files were lost. Make those edits again."
+            )
+        if fault or has_edits or work.is_delivery:
+            judgement = fault or self._too_large(tip, commit) or self._test(trunk, commit, work)
+        else:
+            judgement = _Judgement("accepted", "It changes no file.")
+        with self.lock:
+            if trunk.tip != tip:  # the owner accepted something meanwhile
+                return self.judge(work)
+            if judgement.outcome == "not_judged":
+                return judgement
+            edits.passed = commit if judgement.outcome == "accepted" and has_edits else ""
+            edits.output = judgement.reason
+            if not (fault or trunk.must_pass or work.is_delivery or edits.passed):
+                judgement = _Judgement("accepted", "It is merged; the check does not pass yet.")
+            # Work in files is the same if they are, and an answer if its words are.
+            basis = self.store.tree(commit) if has_edits else _sha256(work.row.get("result", ""))
+            edits.judged[str(work.place)] = [basis, "conflict" if fault else judgement.outcome]
+            self.save()
+        return self._if_repeated(work, edits, judgement, is_merged=commit == tip)
+
+    def _too_large(self, tip: str, commit: str) -> _Judgement | None:
+        changed = set(self.store.changes(tip, commit))
+        listing = re.findall(r"(\d+)\t(.*)", self.store.git("ls-tree", "-r", "-l", commit))
+        sizes = sorted(
+            ((int(size), name) for size, name in listing if name in changed), reverse=True
+        )
+        if sum(size for size, _ in sizes) <= _MOST_CHANGED_MB * 2**20:
+            return None
+        headline = f"Its files have over {_MOST_CHANGED_MB} MB. Delete or ignore the largest:"
+        return _sent_back(headline, [f"{name}: {size:,} bytes" for size, name in sizes])
+
+    def _test(self, trunk: _Trunk, commit: str, work: _Finishing) -> _Judgement:
+        key = "check" if work.is_delivery else "task_check"
+        names = {"AGORA_COMMISSION": work.commission or work.id, "AGORA_BY": work.by}
+        names |= {} if work.is_delivery else {"AGORA_TASK": work.name}
+        checkout = _Checkout(self.store, self.root / key)
+        check = partial(self.check, key, checkout, start=trunk.start, names=names)
+        judgement = check(commit)
+        if judgement.outcome == "not_judged":
+            earlier = trunk.start if work.is_delivery else trunk.tip
+            if commit != earlier and check(earlier).outcome != "not_judged":
+                return _Judgement("sent_back", f"Since this work: {judgement.reason}")
+        elif judgement.outcome == "accepted" and work.is_delivery:
+            if changed := self._changed_tests(trunk, commit):
+                tree = self.store.overlay(commit, trunk.start, self.protected())
+                if (second := check(self.store.commit(tree, commit))).outcome != "accepted":
+                    headline = (
+                        "It passes only with its changes to these paths, which `protect` guards. "
+                        "Make it pass with them as they were. If the job must change what they "
+                        "expect, deliver again unchanged and say why; the owner then decides:"
+                    )
+                    return _sent_back(headline, [*_listed(changed), second.reason])
+        return judgement
+
+    def _changed_tests(self, trunk: _Trunk, commit: str) -> list[str]:
+        """Each as git shows it, after A for added, M for modified or D for deleted."""
+        if not self.tests_in(self.store, trunk.start):
+            return []
+        words = "diff-tree", "-r", "--name-status", trunk.start, commit, "--"
+        return self.store.git(*words, *self.protected()).replace("\t", " ").splitlines()
+
+    def _if_repeated(
+        self, work: _Finishing, edits: _Edits, judgement: _Judgement, is_merged: bool
+    ) -> _Judgement:
+        """Work that was sent back and comes again unchanged goes to the owner, unless it is the
+        check that has changed its mind."""
+        *earlier, (basis, _) = edits.judged.values()
+        if not (earlier and work.row.get("sent_back")):
+            return judgement
+        last_basis, last_outcome = earlier[-1]
+        if basis != last_basis and not (is_merged and edits.merges and not work.is_delivery):
+            return judgement
+        if judgement.outcome == "accepted" and last_outcome != "accepted":
+            if last_outcome == "sent_back":
+                text = (
+                    f"The check is flaky: it failed and then passed on the same work.\n{work.name}"
+                )
+                self.herald.tell(_Tidings("flaky", text, work.id, work.room_id))
+            return judgement
+        words = f"{work.by} says: {work.row.get('result', '')[:500]}"
+        headline = "It was sent back, and finished again with no change."
+        return _Judgement("halted", f"{headline}\n{words}\n{judgement.reason}")
+
+    # ---- Handing over ----
+
+    def hand_over(self, delivery: _Finishing, is_accepted: bool) -> list[str]:
+        with self.lock:
+            self.align()
+            if not (trunk := self.trunks.get(delivery.id)):
+                return []
+            work = self.work_of(delivery.row["task_id"], trunk)
+            commit, _ = self._candidate(trunk, work, delivery.row | {"owner": delivery.by})
+            if not self.store.changes(trunk.start, commit):
+                return ["It changes no file, so there is no branch."]
+            if commit not in trunk.offered:
+                trunk.offered.append(commit)
+                self.save()
+        name = delivery.id.replace("#", "-").replace(".", "-") + "-unchecked" * (not is_accepted)
+        branch = self.source.offer(self.store.path, commit, name, trunk.offered)
+        span = f"{trunk.start[:10]}..{commit}"
+        commits = self.store.git("log", "--reverse", "--format=%h %an: %s", span)
+        files = self.store.git("diff", "--stat=100", f"--stat-count={_LISTED}", span)
+        standing = "passed the check" if commit == work.passed else "has NOT passed the check"
+        parts = {
+            f"The branch {branch} {standing}. Its commits:": _listed(commits.splitlines()),
+            "Files changed:": files.splitlines(),
+            "Tests and their settings (`protect`) added, modified or deleted:": _listed(
+                self._changed_tests(trunk, commit)
+            ),
+            "The end of the check's output:": work.output.splitlines()[-10:],
+            "To see it, and to merge it:": [
+                _shell_line(["git", "-C", str(self.source.path), *words])
+                for words in (["diff", f"{trunk.start[:10]}..{branch}"], ["merge", branch])
+            ],
+        }
+        report: list[str] = []
+        for heading, lines in parts.items():
+            report += [heading, *(f"  {line.strip()}" for line in lines)] if lines else []
+        return report
+
+    # ---- A seat's tree ----
+
+    def tree_of(self, seat: str) -> _Checkout:
+        return _Checkout(self.store, self.root / f"seat-{seat}")
+
+    def prepare(self, commission: str, task_id: int) -> tuple[_Trunk, str, list[str]]:
+        """Returns the trunk as it is now, the tree of that work on it, and the conflicts there."""
+        if not (trunk := self.trunks.get(commission)):
+            self.store.fetch(head := self.source.head())
+            trunk = _Trunk(head, head, must_pass=True)
+        tree = merged = self.store.tree(trunk.tip)
+        conflicts: list[str] = []
+        if task_id:
+            work = self.work_of(task_id, trunk)
+            tree, conflicts = self.store.merge(work.before, merged, work.after)
+            work.before, work.after, work.is_lost = merged, tree, False
+        return replace(trunk), tree, conflicts
+
+    def record(self, seat: str) -> bool:
+        """Adds what the seat changed to the work that its turn was for. Says whether it did."""
+        turn = self.turns[seat]
+        checkout = self.tree_of(seat)
+        lock = self.plan.data / f"seats/{seat}.turn"  # which a killed fleet's turn holds as it ends
+        _take_lock(lock, SetupError(f"{seat}'s last turn has not ended"), _KEEPER_SECONDS).close()
+        work = self.works.get(turn.task_id)
+        try:
+            tree = checkout.snapshot()
+        except (SetupError, OSError) as error:
+            tree = turn.tree
+            self.herald.tell(_Tidings("failing", f"{seat}'s files cannot be read:\n{error}", seat))
+            with suppress(FileNotFoundError):
+                checkout.path.rename(f"{checkout.path}.{time.time_ns()}")
+            if work:
+                work.is_lost = True
+        is_changed = tree != turn.tree
+        if is_changed and work and self._had_task(seat, turn):
+            work.after, _ = self.store.merge(turn.tree, work.after, tree)
+            work.edited_at = int(time.time())
+        elif is_changed:
+            is_changed = False
+            ref = f"refs/unused/{time.time_ns()}"
+            commit = self.store.commit(tree, self.store.commit(turn.tree), by=seat)
+            self.store.git("update-ref", ref, commit)
+            self.unused.add(seat)
+            showing = _shell_line(["git", "--git-dir", str(self.store.path), "show", ref])
+            self.herald.say(f"{seat} made edits that belong to no task. To see them:", showing)
+        del self.turns[seat]
+        self.save()
+        return is_changed
+
+    def _had_task(self, seat: str, turn: _OpenTurn) -> bool:
+        """A seat that passed its task on in the turn had it. One that left an offer did not."""
+        (row,) = (row for row in self.rows_of(turn.commission) if row["task_id"] == turn.task_id)
+        if row["owner"] == seat or row["status"] in ("checking", "halted", *_DONE):
+            return bool(row["owner"] == seat)
+        fields = {"room_id": turn.commission.partition("#")[0], "commission": turn.commission}
+        timeline = _as_steward(self.plan.data, "scorecard", **fields)["timeline"]
+        return any((each["task_id"], each["seat"]) == (turn.task_id, seat) for each in timeline)
+
+
+class _TreeEscort(_Escort):
+    def __init__(self, workshop: _GitWorkshop, seat: str) -> None:
+        self.workshop = workshop
+        self.seat = seat
+        self.set_up_for: str | None = (
+            None  # the runners' settings that the tree had at its last `setup`
+        )
+
+    def before_turn(self, setup: _SeatSetup, owed: _Json) -> _TurnPlan:
+        workshop = self.workshop
+        rows = [row for row in owed["claims"] + owed["ready"] if "settle" in row]
+        with workshop.lock:
+            workshop.running.discard(self.seat)
+            workshop.align()
+            commission, task_id = self._subject(rows)
+            trunk, tree, conflicts = workshop.prepare(commission, task_id)
+        checkout = workshop.tree_of(self.seat)
+        check = _shell_line(workshop.plan.commands["task_check" if rows else "check"])
+        notes = [_TREE_PROMPT.format(purpose=_FOR_TASK if rows else _FOR_COMMISSION, check=check)]
+        settings = workshop.store.git("ls-tree", tree, *_RUNNER_SETTINGS)
+        is_new = settings != self.set_up_for or not checkout.path.exists()
+        checkout.fill(tree, trunk.tip, trunk.start)
+        if is_new and "setup" in workshop.plan.commands:
+            if workshop.set_up(checkout):
+                notes += ["The owner's `setup` command fails there, so the tests may not run."]
+            else:
+                self.set_up_for = settings
+            checkout.fill(tree, trunk.tip, trunk.start)  # what `setup` changed is not the seat's
+        if conflicts:  # whose names are seats' text, and so stay out of the prompt
+            (checkout.path / ".git/CONFLICTS").write_bytes(os.fsencode("\n".join(conflicts)))
+            notes += [
+                f"It conflicts with the merged work in the files that .git/CONFLICTS lists. {_MEND_MARKS}."
+            ]
+        with workshop.lock:
+            if self.seat in workshop.unused:
+                workshop.unused.remove(self.seat)
+                notes += ["Your last edits belonged to no task of yours, and are not used."]
+            workshop.turns[self.seat] = _OpenTurn(tree, commission, task_id)
+            workshop.running.add(self.seat)
+            workshop.save()
+        return _TurnPlan(setup, notes, only_task=rows[0]["task_id"] if rows else 0)
+
+    def _subject(self, tasks: list[_Json]) -> tuple[str, int]:
+        """The turn's commission, and the id of the work that its edits are for, or 0."""
+        workshop = self.workshop
+        if tasks:
+            commission = tasks[0].get("commission", "")
+            return commission, tasks[0]["task_id"] if commission in workshop.trunks else 0
+        known = [row for row in workshop.commissions if row["name"] in workshop.trunks]
+        for holder in self.seat, None:
+            for row in known:
+                if row["owner"] == holder and row["status"] in _EDITABLE:
+                    return row["name"], row["task_id"]
+        return next(reversed(workshop.trunks), ""), 0
+
+    def after_turn(self) -> bool:
+        with self.workshop.lock:
+            self.workshop.running.discard(self.seat)
+            return self.workshop.record(self.seat)
 
 
 _CHECK_RETRY_SECONDS = 60  # of one that cannot be started
