@@ -10748,7 +10748,7 @@ class _Fence(NamedTuple):
         hidden = _existing(self.hidden)
         shown = _existing([*self.shown, *_own_files()])
         read_only = _existing([*self.read_only, *self.protected, *_own_files()])
-        sealed = self._sealed()
+        sealed = self._sealed() - read_only
         named = hidden | shown | read_only | sealed
         steps = []
         for path in sorted(named.union(*(each.parents for each in named)))[1:]:

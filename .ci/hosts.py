@@ -86,20 +86,22 @@ def look(seat):
 
 
 class Stage:
-    """A folder with a space in its name, a stand-in that plays `script`, and seats to run."""
+    """A folder whose name looks like a pattern, a stand-in that plays `script`, and seats to run."""
 
     def __init__(self, folder, resources):
         self.resources = resources
-        self.work = folder / "my work"
+        self.work = folder / "my work [2026]"
         self.work.mkdir()
         self.data = self.work / "agora-data"
         self.home = folder / "home"
         self.script = look
+        self.machine = []  # the words that run a command as another kind of user
         self.model = resources.enter_context(closing(StandIn(lambda seat: self.script(seat))))
         self.environment = scratch_environment(self.home, self.model.url)
 
     def agora(self, *words):
-        return agora_process(*words, cwd=self.work, env=self.environment, seconds=150)
+        options = {"cwd": self.work, "env": self.environment, "machine": self.machine}
+        return agora_process(*words, seconds=150, **options)
 
     def fleet(self, seats, *flags, arguments=None, dollars=50):
         text = f"[fleet]\nrooms = lab\nconsent = yes\nturns = 60\ndollars = {dollars}\n"
