@@ -10800,9 +10800,7 @@ def _fence_around(
     for file in fence.protected if fence.is_raised() else ():
         folder = file.resolve().parent
         if folder in _common_folders() or _lies_in(folder, fence.hidden):
-            raise SetupError(
-                f"{file} cannot be kept from the seats in {folder}; move it to a directory of its own"
-            )
+            raise SetupError(f"{file} cannot be fenced there; move it to a directory of its own")
     return fence
 
 
@@ -11117,7 +11115,7 @@ class _SeatSetup:
     idle_seconds: float = math.inf  # with no sign of life, after which a named host is ended
     tools: str = "all"
     environment: Mapping[str, str] = field(default_factory=dict)  # beside the driver's own
-    fence: _Fence = _Fence()  # of its turns; its host's own rules are made from it too
+    fence: _Fence = field(default_factory=_Fence)  # its host's own rules are made from it too
     may_run: Sequence[Sequence[str]] = ()  # with a repo, the checks; it may also edit its directory
     is_plain: bool = False  # `drive -- COMMAND`: output is shown, and exit status 0 is success
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import socket
 import sys
 from pathlib import Path
 
@@ -201,11 +202,12 @@ def test_with_a_repo_a_host_may_edit_its_tree_and_run_the_check(seat, enter):
 
 
 def test_each_hosts_server_follows_the_proxy_variables(seat):
-    """The seat's file names a host that only the proxy knows. The hub itself plays the proxy."""
+    """The seat's file names a closed port, in a spelling of loopback that is not exempt from the
+    proxy. The hub itself plays the proxy."""
+    closed = seat.stage.resources.enter_context(socket.socket())
+    closed.bind(("127.0.0.1", 0))
     seat_file = seat.stage.data / f"seats/{seat.host}.json"
     address = json.loads(seat_file.read_text())
-    seat_file.write_text(json.dumps(address | {"url": "http://hub.invalid:8470"}))
-    seat.stage.environment["http_proxy"] = address["url"]
-    seat.stage.environment["no_proxy"] = "127.0.0.1"
-    seat.stage.call = lambda *words, **fields: None  # from here, that name leads nowhere
+    seat_file.write_text(json.dumps(address | {"url": f"http://127.1:{closed.getsockname()[1]}"}))
+    seat.stage.environment |= {"http_proxy": address["url"], "no_proxy": "127.0.0.1"}
     assert seat.turn(look).startswith("done")

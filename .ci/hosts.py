@@ -86,7 +86,7 @@ def look(seat):
 
 
 class Stage:
-    """A folder whose name looks like a pattern, a stand-in that plays `script`, and seats to run."""
+    """A folder with an awkward name, a stand-in that plays `script`, and seats to run."""
 
     def __init__(self, folder, resources):
         self.resources = resources
