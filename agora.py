@@ -11950,7 +11950,7 @@ _DRIVERS_CALLS = {"wake", "seat-status", "progress"}
 _PASSING_ERRORS = (OSError, sqlite3.Error, SetupError)  # such as of a disk that is full for now
 _REMEDIES = {  # of the failures that no wait mends
     "login": "{seat} cannot log in. Log in to {host} again; the seat then goes on by itself.",
-    "credit": "{seat} has no credit. Add some to {host}'s account; the seat then goes on by itself.",
+    "credit": "{seat} has no credit. Add some for {host}; the seat then goes on by itself.",
 }
 
 
@@ -12277,11 +12277,11 @@ class _Driver:
         return wake
 
     def _has_a_relief(self, wake: _Json) -> bool:
-        """Whether another seat that is in no trouble could take over what this one is wanted for."""
+        """Whether a seat that is in no trouble could take over what this one is wanted for."""
         for room_id in {reason.get("room_id") for reason in self._reasons(wake)} - {None}:
             for seat in self.client.request("participants", {"room_id": room_id})["participants"]:
                 is_other = seat["fellow_id"] != self.name and not seat.get("operator")
-                if is_other and seat["state"] in ("waiting", "working"):
+                if is_other and seat["state"] in ("waiting", "working", "connected"):
                     return True
         return False
 
@@ -12448,7 +12448,7 @@ class _Driver:
         return [*self.memory.turns, turn.booked_at][-self.setup.turns_per_hour :]
 
     def _note_success(self, turn: _Turn, was_summoned: bool) -> None:
-        """Also of a turn that met its cap. The hub is not told of that one, and so gives another."""
+        """Also of a turn that met its cap. The hub is not told of that, and so gives another."""
         self.pace.note_success()
         if was_summoned or turn.calls["progress"] or turn.changed_own_files:
             self.pace.fruitless_turns = 0

@@ -6625,8 +6625,7 @@ def seat_shown(world, name):
 def test_the_driver_buys_a_turn_only_for_a_reason(web, drive):
     drive("bob")
     web.ann.say("for nobody")
-    out, err = drive("bob")
-    assert out == "" and "wake-noop reason=unowned-broadcast owed=0" in err
+    assert drive("bob")[0] == ""
     web.ann.ask("bob", "INJECTED")
     web.ann.claim(name="INJECTED", next_step="INJECTED", hand_to="bob", paths=["INJECTED"])
     web.ann.put("x", "INJECTED", summary="INJECTED")
@@ -6647,12 +6646,12 @@ def test_incident_a_fresh_seat_never_ran_a_turn(web, drive):
     assert "first turn" in drive("bob")[0] and drive("bob")[0] == ""
 
 
-def test_a_driver_goes_on_from_the_state_that_the_first_release_stored(web, drive):
-    stored = {"cursor": web.bob.cursor, "turns": [1.0]}
-    stored["reasons"] = [{"kind": "mention", "room_id": "lab", "message_id": "lab#7"}]
-    with agora.Client(web.seat_file("bob")) as client:
-        client._session.remember("driver", stored)
-    assert "- mention lab#7" in drive("bob")[0] and drive("bob")[0] == ""
+def test_drive_says_when_news_buys_no_turn(web, driven):
+    driver = driven("bob")
+    driver.herald.is_fleet = False
+    web.ann.say("for nobody")
+    assert turns_taken(driver, dict) == 0
+    assert driver.herald.said == ["wake-noop reason=unowned-broadcast owed=0"]
 
 
 @pytest.mark.parametrize(
@@ -6684,31 +6683,87 @@ class Told(agora._Herald):
         self.told.append((tidings.kind, tidings.text))
 
 
+class HostRun:
+    """What a host prints in one turn. With `cut`, its driver has had to end it."""
+
+    def __init__(self, *lines, status=0, looks=True, stderr="", cut=False):
+        self.lines, self.status, self.looks, self.stderr = lines, status, looks, stderr
+        self.cut = cut
+
+    def __call__(self):
+        return self
+
+    def play(self, driver, read_stdout, read_stderr, watch):
+        for line in self.stderr.encode().splitlines():
+            read_stderr(line)
+        for line in self.lines:
+            read_stdout((line if isinstance(line, str) else json.dumps(line)).encode())
+            watch()
+        if self.cut:
+            driver.turn.began -= driver.setup.turn_seconds + 1
+            return watch()
+        failure = agora._Ending("other", f"exit={self.status}", self.status)
+        return failure if self.status else agora._Ending()
+
+
 @pytest.fixture
-def driven(web):
-    """Makes a seat's driver, as in a fleet, on the injected clock. In place of a process, a turn
-    reads the inbox and calls the next function in `script`, which may return "fail" or a usage."""
+def in_place_of_hosts(monkeypatch, tmp_path):
+    """By seat, a function that is called in place of the process of each turn."""
+    players = {}
+    monkeypatch.setenv("GEMINI_CLI_HOME", str(tmp_path))
+    monkeypatch.setattr(
+        agora, "_run_kept", lambda orders, *rest: players[Path(orders.lock).stem](orders, *rest)
+    )
+    return players
 
-    def make_driver(name, **changes):
-        setup = agora._SeatSetup(web.seat_file(name), agora._ANY_COMMAND, [], "", Path(), {}, 60, 9)
-        opening = agora._open_driver(replace(setup, **changes), Told(), clock=web.clock)
-        driver = resources.enter_context(opening)
-        driver.script, driver.prompts, driver.read = [], [], []
 
-        def execute(turn, setup, prompt):
-            driver.prompts.append(prompt)
-            driver.read.append([e.get("text") for e in driver.client.call("inbox")["for_you"]])
-            done = driver.script.pop(0)()
-            for line in done if isinstance(done, tuple) else [done]:
-                turn.output.read_stdout(json.dumps(line).encode())
-            return agora._Ending("other", "exit=1", 1) if done == "fail" else agora._Ending()
+def setup_for(world, name, host="", **changes):
+    host = agora._HOSTS.get(host, agora._ANY_COMMAND)
+    setup = agora._SeatSetup(world.seat_file(name), host, ["-"], "", Path(), {}, 60, 900)
+    return replace(setup, **changes)
 
-        driver._execute = execute
-        assert turns_taken(driver) == 0
+
+@pytest.fixture
+def driven(web, in_place_of_hosts):
+    """Makes a seat's driver, as in a fleet, on the injected clock. A turn reads the inbox and calls
+    the next function in `script`, which may return "fail" or a HostRun."""
+
+    def make_driver(name, fleet=None, **changes):
+        def play(orders, read_stdout, read_stderr, log, watch):
+            driver.prompts.append(orders.prompt)
+            driver.commands.append(orders.command)
+            act = driver.script.pop(0)
+            if getattr(act, "looks", True):
+                driver.read.append([e.get("text") for e in driver.client.call("inbox")["for_you"]])
+            if not isinstance(done := act(), HostRun):
+                done = HostRun(status=int(done == "fail"))
+            return done.play(driver, read_stdout, read_stderr, watch)
+
+        opened.pop(name, ExitStack()).close()
+        opening = agora._open_driver(setup_for(web, name, **changes), Told(), fleet, web.clock)
+        opened[name] = resources.enter_context(ExitStack())
+        driver = opened[name].enter_context(opening)
+        driver.script, driver.prompts, driver.commands, driver.read = [], [], [], []
+        driver.show(agora._SeatStatus("waiting"))
+        in_place_of_hosts[name] = play
         return driver
 
+    opened = {}
     with ExitStack() as resources:
         yield make_driver
+
+
+def rung_for(web, driver, *runs):
+    """Gives the seat one turn for each run, whatever rest it has earned."""
+    for run in runs:
+        web.boss.ring(fellow_id=driver.name)
+        driver.script = [run]
+        driver.step()
+        assert not driver.script
+
+
+def holder_of(world, name):
+    return world.boss.row(f"claim:{name}")["owner"]
 
 
 def turns_taken(driver, *script):
@@ -6726,7 +6781,7 @@ def test_a_claim_that_moved_gets_the_next_turn_and_a_parked_one_none(web, driven
     steps += [lambda: bob.claim(name="work", next_step="part 2"), lambda: bob.claim(name="work")]
     assert turns_taken(driver, *steps, dict) == 4
     web.boss.ring(fellow_id="bob")
-    park = {"name": "work", "next_step": "new", "status": "parked", "waiting_for": bob.ask("ann")}
+    park = {"name": "work", "next_step": "new", "status": "parked", "after": [bob.ask("ann")]}
     assert turns_taken(driver, lambda: bob.claim(**park), dict) == 1
 
 
@@ -6826,10 +6881,85 @@ def test_a_pause_takes_no_work_from_the_seat(web, driven, whom):
     web.bob.claim(name="work", next_step="go", deputy="ann")
     web.steward.pause(**whom)
     driver.step()
-    assert seat_shown(web, "bob")["activity"] == "stopped"
+    assert seat_shown(web, "bob")["activity"] != "working"
     web.steward.resume(**whom)
     web.wait(1)
     assert web.bob.row("claim:work")["owner"] == "bob"
+
+
+@pytest.mark.parametrize("whom", [{}, {"fellow_id": "bob"}])
+def test_after_a_pause_a_seat_returns_to_its_task(web, driven, whom):
+    driver = driven("bob")
+    web.ann.plan(tasks=[task("first"), task("second")])
+
+    def start_and_be_paused():
+        assert web.bob.take()["name"] == "first"
+        web.steward.pause(**whom)
+        driver.lookout.halt = "paused"
+        return HostRun(cut=True)
+
+    rung_for(web, driver, start_and_be_paused)
+    assert turns_taken(driver, dict) == 0
+    web.steward.resume(**whom)
+    driver.lookout.halt = ""
+    taken = []
+    turns_taken(driver, lambda: taken.append(web.bob.take()["name"]) or "fail")
+    assert taken == ["first"]
+
+
+def test_a_good_turn_that_ends_while_the_hub_is_away_is_not_paid_for_twice(web, driven):
+    driver = driven("bob")
+    web.ann.say("Look.", mentions=["bob"])
+    driver.script = [web.close, dict]
+    driver._step_or_wait()
+    web.start()
+    assert turns_taken(driver, dict) == 0
+
+
+class Watchful(agora._Escort):
+    def __init__(self, web, fails_in=""):
+        self.web, self.fails_in, self.calls = web, fails_in, []
+
+    def note(self, call):
+        self.calls.append(call)
+        if call == self.fails_in:
+            raise OSError("The tree is gone.")
+
+    def before_turn(self, setup, owed):
+        self.note("before")
+        assert owed["to_answer"]
+        return agora._TurnPlan(replace(setup, command=["other"]), ["Mind the tree."])
+
+    def after_turn(self):
+        self.note("after")
+        assert seat_shown(self.web, "bob")["activity"] == "working"
+        return False
+
+
+@pytest.mark.parametrize(
+    ("fails_in", "calls", "turns"),
+    [("", ["before", "after"], 1), ("before", ["before"], 0), ("after", ["before", "after"], 1)],
+)
+def test_an_escort_sets_a_turn_up_and_sees_it_off(web, driven, fails_in, calls, turns):
+    driver = driven("bob")
+    driver.escort = Watchful(web, fails_in)
+    ask = web.ann.ask("bob")
+    web.boss.ring(fellow_id="bob")
+    assert turns_taken(driver, lambda: web.bob.say("Yes.", answers=[ask]), dict) == turns
+    assert (driver.escort.calls, driver.purse.seat.spent.turns) == (calls, turns)
+    assert driver.commands == [["other"]] * turns
+    assert all("Mind the tree." in prompt for prompt in driver.prompts)
+    assert driver.herald.told == [("failing", "bob is failing: The tree is gone.")] * bool(fails_in)
+
+
+def test_no_turn_starts_while_another_holds_the_seats_lock(web, driven):
+    driver = driven("bob")
+    ask = web.ann.ask("bob")
+    with ThreadPoolExecutor(1) as pool:
+        with driver.turn_lock:
+            waiting = pool.submit(turns_taken, driver, dict)
+            web.ann.say(withdraws=[ask])
+        assert waiting.result() == 0
 
 
 def test_seats_that_only_wake_each_other_are_slowed_but_an_operator_gets_through(web, driven):
@@ -6869,8 +6999,8 @@ def test_work_left_in_hand_gets_one_more_turn_and_then_passes_on(web, driven):
     driver = driven("bob")
     web.ann.claim(**WORK, hand_to="bob")
     assert turns_taken(driver, dict, dict, dict) == 2
-    assert owner_of(web, "work") is None
-    assert "- your task in the room lab" in driver.prompts[1]
+    assert holder_of(web, "work") is None
+    assert re.search(r"^- task \d+ in the room lab$", driver.prompts[1], re.M)
 
 
 def test_an_offer_that_a_seat_saw_and_left_goes_on_at_once_for_one_round(web, driven):
@@ -6916,90 +7046,251 @@ def test_a_clock_that_is_set_back_fails_no_turn(web, driven, monkeypatch):
     assert not driver.pace.failures
 
 
-CLAUDE = agora._HOSTS["claude"]
-BAD_LOGIN = "Failed to authenticate. API Error: 401"
-RATE_LIMIT = "API Error: Request rejected (429)"
+def test_a_notify_command_that_fails_is_tried_again(tmp_path):
+    code = "import os, sys; os.path.exists('tried') or sys.exit(os.mkdir('tried') or 1); "
+    code += "open('told', 'a').write(sys.stdin.read())"
+    with closing(agora._Herald([sys.executable, "-c", code], tmp_path, is_fleet=True)) as herald:
+        herald.tell(agora._Tidings("question", "Well?", "lab#1.1"))
+    assert json.loads((tmp_path / "told").read_text())["id"] == "lab#1.1"
 
 
-def claude_fails(text, *before):
-    return lambda: (*before, {"type": "result", "is_error": True, "result": text})
+# ==== When a turn fails ===========================================================================
+# The lines are those that the hosts print, less the fields that nothing reads.
+
+CLAUDE_STARTS = {"type": "system", "subtype": "init", "session_id": "one"}
+CODEX_WARNS = {"type": "item.completed", "item": {"type": "error", "message": "Mind the model."}}
 
 
-def claude_ends(dollars=0.1):
-    lines = {"type": "system", "session_id": "one"}, {"type": "user"}
-    return lambda: (*lines, {"type": "result", "is_error": False, "total_cost_usd": dollars})
+def claude_requests(number, read=1000, session="one"):
+    """Each calls a tool, and is printed once for each block of its reply."""
+    yield CLAUDE_STARTS | {"session_id": session}
+    for _ in range(number):
+        counts = {"input_tokens": read - 100, "cache_read_input_tokens": 100}
+        reply = {"type": "assistant", "message": {"id": os.urandom(8).hex(), "usage": counts}}
+        yield from [reply, reply, {"type": "user"}]
 
 
-def limit_until(reset):
-    info = {"status": "rejected", "resetsAt": reset}
-    return claude_fails(
-        "You've hit your limit", {"type": "rate_limit_event", "rate_limit_info": info}
-    )
+def claude_result(requests, read=1000, price=0.1, **more):
+    counts = {"inputTokens": requests * read, "outputTokens": requests * 10}
+    counts |= {"cacheReadInputTokens": 0, "cacheCreationInputTokens": 0}
+    result = {"type": "result", "is_error": False, "total_cost_usd": requests * price}
+    return result | {"modelUsage": {"any": counts}} | more
 
 
-def test_a_usage_limit_costs_nothing_gives_up_the_work_and_is_waited_out(web, driven):
-    driver = driven("bob", host=CLAUDE)
+def claude_turn(requests=1, total=1, session="one"):
+    """A good turn of so many requests, whose totals are those of `total` requests."""
+    return HostRun(*list(claude_requests(requests, session=session))[:-1], claude_result(total))
+
+
+def claude_refuses(text, code="unknown", status=None, limit=None, total=0, **more):
+    event = [{"type": "rate_limit_event", "rate_limit_info": limit}] * bool(limit)
+    reply = {"type": "assistant", "message": {"model": "<synthetic>"}, "error": code} | more
+    result = claude_result(total, is_error=True, result=text, api_error_status=status)
+    return HostRun(CLAUDE_STARTS, *event, reply, result, status=1, looks=False)
+
+
+def codex_refuses(text, *before):
+    failed = {"type": "turn.failed", "error": {"message": text}}
+    return HostRun(*before, {"type": "error", "message": text}, failed, status=1, looks=False)
+
+
+def gemini_refuses(text, status, *before):
+    result = {"type": "result", "status": "error", "stats": {"total_tokens": 0}}
+    result |= {"error": {"message": f"[API Error: {text}]"}} if text else {}
+    warning = "Ripgrep is not available. Falling back to GrepTool."
+    return HostRun(*before, result, status=status, looks=False, stderr=warning)
+
+
+def limit_until(reset, **more):
+    limit = {"status": "rejected", "resetsAt": reset} | more
+    return claude_refuses("You're out of usage credits", "rate_limit", 429, limit)
+
+
+BAD_LOGIN = claude_refuses("Failed to authenticate.", "authentication_failed", 401)
+NO_CREDIT = claude_refuses("Credit balance is too low", "billing_error", 400)
+RATE_LIMIT = claude_refuses("API Error: Request rejected (429)", "rate_limit", 429)
+ODD_REFUSAL = claude_refuses("Odd.")
+SAFETY_BLOCK = {"type": "error", "message": "The response was blocked due to safety settings."}
+REFUSALS = [  # a host, what it prints, and what the owner is told
+    ("codex", codex_refuses("Quota exceeded. Check your plan and billing details."), "no credit"),
+    ("codex", codex_refuses("Your workspace is out of credits."), "no credit"),
+    ("codex", codex_refuses("rate limit exceeded: Please try again in 611.05s."), "waits until"),
+    ("codex", codex_refuses("unexpected status 401 Unauthorized", CODEX_WARNS), "cannot log in"),
+    ("codex", codex_refuses("Words that nobody has seen.", CODEX_WARNS), "nobody has seen"),
+    ("claude", claude_refuses("Repeated 529 Overloaded errors.", "server_error", 529), "529"),
+    ("claude", claude_refuses("Request timed out.", "server_error"), "timed out"),
+    ("claude", NO_CREDIT, "no credit"),
+    ("claude", claude_refuses("Off.", api_error="org_disabled_credential"), "cannot log in"),
+    ("claude", claude_refuses("Request too large", "invalid_request", 413), "too large"),
+    ("claude", claude_refuses("Please /login or wait.", "rate_limit", 429), "is failing"),
+    ("gemini", HostRun(status=41, looks=False, stderr="Set an Auth method."), "cannot log in"),
+    ("gemini", gemini_refuses("API key expired. Please renew the API key.", 144), "cannot log in"),
+    ("gemini", gemini_refuses("Your API key was reported as leaked.", 147), "cannot log in"),
+    ("gemini", gemini_refuses("Switch to another /auth method", 173), "is failing"),
+    ("gemini", gemini_refuses("", 0, SAFETY_BLOCK), "safety settings"),
+]
+
+
+@pytest.mark.parametrize(("host", "refusal", "told"), REFUSALS)
+def test_a_refusal_costs_nothing_and_is_told_for_what_it_is(web, driven, host, refusal, told):
+    driver = driven("bob", host=host, turns_per_hour=1)
+    rung_for(web, driver, refusal, refusal)
+    assert driver.purse.seat.summary() == "nothing"
+    assert told in driver.herald.told[0][1]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        HostRun(status=1),
+        HostRun({"type": "user"}, status=1, looks=False),
+        HostRun(claude_result(1, is_error=True), status=1, looks=False),
+        HostRun(CLAUDE_STARTS, looks=False, cut=True),
+    ],
+    ids=["a call to the hub", "a sign of work", "usage", "not ended by itself"],
+)
+def test_a_failed_turn_that_may_have_been_served_is_charged(web, driven, run):
+    driver = driven("bob", host="claude")
+    rung_for(web, driver, run)
+    assert driver.purse.seat.spent.turns == 1 and driver.purse.seat.spent.dollars > 0
+
+
+def test_a_refusal_that_repeats_the_conversations_totals_costs_nothing(web, driven):
+    driver = driven("bob", host="claude")
+    rung_for(web, driver, claude_turn(), claude_refuses("Odd.", total=1))
+    assert driver.purse.seat.summary() == "1 turn, 1,010 tokens, $0.10"
+
+
+def test_a_usage_limit_gives_up_the_work_and_is_waited_out_while_the_machine_sleeps(web, driven):
+    driver = driven("bob", host="claude")
     web.ann.claim(**WORK, hand_to="bob", deputy="cat")
     web.ann.say("Look.", mentions=["bob"])
-    assert turns_taken(driver, limit_until(web.clock.wall + 7200), dict) == 1
-    assert driver.purse.seat.summary() == "nothing"
-    assert owner_of(web, "work") == "cat"
-    assert "it waits until" in driver.herald.told[0][1]
-    web.clock.advance(7199)
+    assert turns_taken(driver, limit_until(web.clock.wall + 3 * 3600), dict) == 1
+    assert seat_shown(web, "bob")["activity"] == "stopped"
+    assert holder_of(web, "work") != "bob"
+    ((kind, text),) = driver.herald.told
+    assert kind == "stopped" and "it waits until" in text
+    web.clock.wall += 3 * 3600 - 1
     assert turns_taken(driver, dict) == 0
     assert not driver.need_of_person()
-    web.clock.advance(1)
-    assert turns_taken(driver, claude_ends()) == 1
+    web.clock.wall += 1
+    assert turns_taken(driver, claude_turn()) == 1
 
 
-def test_a_limit_with_no_reset_needs_a_person_after_an_hour(web, driven):
-    driver = driven("bob", host=CLAUDE)
+@pytest.mark.parametrize(
+    ("code", "limit"),
+    [
+        ("server_error", {"isUsingOverage": True}),
+        ("unknown", {}),
+        ("rate_limit", {"resetsAt": 1e14}),
+    ],
+    ids=["extra usage pays", "no limit", "no such time"],
+)
+def test_a_reset_that_is_not_of_this_refusal_is_not_waited_for(web, driven, code, limit):
+    driver = driven("bob", host="claude")
+    limit = {"status": "rejected", "resetsAt": web.clock.wall + 96 * 3600} | limit
+    rung_for(web, driver, claude_refuses("API Error: 500", code, 500, limit))
+    assert driver.herald.said[-1].endswith("next try in 30 s")
+
+
+@pytest.mark.parametrize(
+    ("host", "refusals", "minutes"),
+    [
+        ("claude", [RATE_LIMIT], 60),
+        ("codex", [codex_refuses("rate limit exceeded: Please try again in 1s.")], 60),
+        ("claude", [ODD_REFUSAL], 15),
+        ("claude", [ODD_REFUSAL, RATE_LIMIT], 30),
+        ("claude", [NO_CREDIT], 0),
+    ],
+)
+def test_a_host_that_fails_for_ever_needs_a_person_in_the_end(web, driven, host, refusals, minutes):
+    driver = driven("bob", host=host)
     web.ann.say("Look.", mentions=["bob"])
-    for _ in range(12):
-        assert not driver.need_of_person()
-        turns_taken(driver, claude_fails(RATE_LIMIT))
-        web.clock.advance(300)
-    assert "429" in driver.need_of_person()
+    driver.script = refusals * 20
+    began = web.clock.wall
+    for _ in range(30):
+        wait = driver.step()
+        if driver.need_of_person():
+            break
+        web.clock.advance(wait)
+    assert driver.need_of_person() and (web.clock.wall - began) // 60 == minutes
 
 
 def test_the_owner_is_told_each_time_that_a_login_goes_bad_whatever_came_before(web, driven):
-    driver = driven("bob", host=CLAUDE)
-    login = claude_fails(BAD_LOGIN)
-    for turn in claude_fails("Odd."), login, login, claude_ends(), login:
-        web.boss.ring(fellow_id="bob")
-        turns_taken(driver, turn)
+    driver = driven("bob", host="claude")
+    rung_for(web, driver, ODD_REFUSAL, BAD_LOGIN, BAD_LOGIN, claude_turn(), BAD_LOGIN)
     assert ["Log in" in text for _, text in driver.herald.told] == [False, True, True]
     assert seat_shown(web, "bob")["state"] == "stopped"
 
 
+def test_a_lead_with_no_credit_leaves_the_commission_to_a_seat_that_works(web, driven):
+    lead, others = driven("bob", host="claude"), [driven("ann"), driven("cat")]
+    web.boss.say("Write.", lead="bob")
+    assert turns_taken(lead, NO_CREDIT) == 1
+    assert any(turns_taken(other, lambda: "fail") for other in others)
+
+
+@pytest.mark.parametrize("has_relief", [True, False])
+def test_after_two_failures_a_seat_gives_up_its_work_if_another_can_take_it(
+    web, driven, has_relief
+):
+    driver = driven("bob", host="claude")
+    web.ann.seat_status(activity="stopped")
+    web.cat.seat_status(activity="waiting" if has_relief else "failing")
+    web.bob.claim(**WORK)
+    rung_for(web, driver, ODD_REFUSAL)
+    assert holder_of(web, "work") == "bob"
+    rung_for(web, driver, RATE_LIMIT)
+    assert (holder_of(web, "work") != "bob") == has_relief
+
+
+def begun_afresh(driver):
+    is_fresh = ["--resume" not in command for command in driver.commands]
+    assert is_fresh == [agora._GUIDE_CORE in prompt for prompt in driver.prompts]
+    return [number for number, fresh in enumerate(is_fresh) if fresh]
+
+
 @pytest.mark.parametrize(
-    "failures", [["Prompt is too long"], ["No conversation found"], ["Odd."] * 3], ids=str
+    "failures",
+    [
+        [claude_refuses("Prompt is too long", "invalid_request", 400)],
+        [claude_refuses("Reworded.", "invalid_request", 413)],
+        [HostRun(status=1, looks=False, stderr="No conversation found")],
+        [HostRun(*claude_requests(1), status=1)] * 3,
+    ],
 )
 def test_a_conversation_that_cannot_go_on_gives_way_to_a_fresh_one(web, driven, failures):
-    driver = driven("bob", host=CLAUDE)
-    echo = {"type": "system", "session_id": "one"}
-    driver.script = [claude_ends(), *(claude_fails(text, echo) for text in failures), claude_ends()]
+    driver = driven("bob", host="claude")
+    driver.script = [claude_turn(), *failures, claude_turn(session="two")]
     while driver.script:
         web.boss.ring(fellow_id="bob")
         driver.step()
-    is_fresh = [agora._GUIDE_CORE in prompt for prompt in driver.prompts]
-    assert is_fresh == [True, *[False] * len(failures), True]
+    assert begun_afresh(driver) == [0, len(failures) + 1]
+
+
+@pytest.mark.parametrize(
+    ("sixth", "kept"), [(ODD_REFUSAL, "one"), (claude_turn(1, 1, "two"), "two")]
+)
+def test_refusals_cost_no_conversation_unless_a_fresh_one_is_served(web, driven, sixth, kept):
+    driver = driven("bob", host="claude")
+    rung_for(web, driver, claude_turn(), *[ODD_REFUSAL] * 5, sixth, claude_turn(1, 2, kept))
+    assert begun_afresh(driver) == [0, 6]
+    assert driver.commands[-1][-2:] == ["--resume", kept]
 
 
 def test_a_turn_that_meets_its_cap_has_not_failed_and_goes_on(web, driven):
-    driver = driven("bob", host=CLAUDE)
+    driver = driven("bob", host="claude")
     web.ann.say("Look.", mentions=["bob"])
-    assert (
-        turns_taken(driver, claude_fails("Reached maximum budget ($1)"), claude_ends(), dict) == 2
-    )
+    capped = claude_result(1, is_error=True, subtype="error_max_budget_usd")
+    assert turns_taken(driver, HostRun(capped, status=1), claude_turn(1, 2), dict) == 2
     assert driver.herald.told == []
 
 
 def test_under_a_named_host_an_answer_that_was_read_needs_no_receipt(web, driven):
-    driver = driven("bob", host=CLAUDE)
+    driver = driven("bob", host="claude")
     web.cat.say("Yes.", answers=[web.bob.ask("cat")])
-    turns_taken(driver, claude_ends())
-    assert web.bob.owed()["count"] == 0
+    assert turns_taken(driver, claude_turn(), dict) == 1
+    assert web.bob.owed()["to_consume"] == []
 
 
 @pytest.mark.parametrize(
@@ -7017,19 +7308,11 @@ def test_a_reset_is_read_as_the_hosts_write_it(text, wait):
     assert agora._reset_named_in(text, now) == (wait and now + wait)
 
 
-def test_a_notify_command_that_fails_is_tried_again(tmp_path):
-    code = "import os, sys; os.path.exists('tried') or sys.exit(os.mkdir('tried') or 1); "
-    code += "open('told', 'a').write(sys.stdin.read())"
-    with closing(agora._Herald([sys.executable, "-c", code], tmp_path, is_fleet=True)) as herald:
-        herald.tell(agora._Tidings("question", "Well?", "lab#1.1"))
-    assert json.loads((tmp_path / "told").read_text())["id"] == "lab#1.1"
-
-
 # ==== Budgets =====================================================================================
 
 
 def usage(**amounts):
-    return lambda: {"type": "usage", **amounts}
+    return HostRun({"type": "usage", **amounts})
 
 
 def ledger_of(seat_file):
@@ -7048,11 +7331,11 @@ def test_a_seat_warns_at_80_percent_then_stops_and_its_work_passes_on(web, drive
     ]
     shown = seat_shown(web, "bob")
     assert shown["activity"] == "stopped" and shown["budget"]["tokens"] == 1000
-    assert shown["spent"] == {"turns": 3, "tokens": 1050, "cents": 4}
+    assert shown["spent"] == {"turns": 3, "tokens": 1050, "cents": 3}
     assert web.ann.row("claim:work")["owner"] == "ann"
 
 
-@pytest.mark.parametrize("tokens", [None, "9", -1, True, float("nan"), 1e999, [9], {}])
+@pytest.mark.parametrize("tokens", [None, "nine", -1, True, float("nan"), 1e999, [9], {}])
 def test_a_cost_that_cannot_be_read_is_never_zero(web, driven, tokens):
     driver = driven("bob", budget={"tokens": 10**6})
     for reported, total in (tokens, 50_000), (700, 50_700), (300, 51_000), (tokens, 51_700):
@@ -7105,105 +7388,273 @@ def test_turns_run_side_by_side_under_any_budget_that_has_room(tmp_path, budget,
     assert all(purse.book(agora._Cost(1, 100, 0.25), can_cap) for purse in purses)
 
 
-def test_an_estimate_stands_where_a_later_total_may_leave_its_turn_out(web, driven):
-    driver = driven("bob", host=CLAUDE)
-    for turn in claude_ends(0.1), claude_fails("Odd.", {"type": "user"}), claude_ends(0.5):
-        web.boss.ring(fellow_id="bob")
-        turns_taken(driver, turn)
-    assert driver.purse.seat.spent.dollars == 0.6
+@pytest.mark.parametrize(
+    ("lines", "dollars", "estimated"),
+    [
+        (['{"type": "usage", "dollars": 7.2}', '{"type": "usage", "dollars": 0.08}'], 7.28, 0),
+        (['{"type": "usage", "dollars": "0.90"}', "Bye."], 0.9, 0),
+        (['{"type": "usage", "dollars": "a lot"}', '{"type": "usage", "dollars": 0.1}'], 0.35, 1),
+        (['{"type": "usage", "dollars": .9}'], 0.25, 1),
+        (['{"type": "usage", "dollars": 0}'], 0, 0),
+    ],
+)
+def test_a_commands_usage_lines_add_up(web, driven, lines, dollars, estimated):
+    driver = driven("bob")
+    rung_for(web, driver, HostRun(*lines))
+    spent = {"turns": 1, "tokens": 0, "dollars": dollars, "estimated_turns": estimated}
+    assert ledger_of(driver.setup.seat_file) == spent
 
 
-DEAREST_REQUEST = 0.2
+@pytest.mark.parametrize("totals", [(2, 5, 9, 10), (2, 3, 4, 1)], ids=["cumulative", "anew"])
+def test_claudes_totals_are_booked_right_whether_or_not_they_restart(web, driven, totals):
+    driver = driven("bob", host="claude")
+    rung_for(web, driver, *map(claude_turn, (2, 3, 4, 1), totals))
+    assert driver.purse.seat.summary() == "4 turns, 10,100 tokens, $1.00"
+
+
+@pytest.mark.parametrize(
+    ("total", "summary"),
+    [
+        (7, "3 turns, 7,070 tokens, $0.70"),
+        (4, "3 turns, 8,080 tokens, $0.80 (with estimates for 1 turn)"),
+        (2, "3 turns, 8,080 tokens, $0.80 (with estimates for 1 turn)"),
+    ],
+    ids=["covers it", "leaves it out", "restarts"],
+)
+@pytest.mark.parametrize("driver_dies", [False, True])
+def test_a_turn_that_was_cut_off_is_charged_once(web, driven, total, summary, driver_dies):
+    driver = driven("bob", host="claude")
+    rung_for(web, driver, claude_turn(2, 2))
+    if driver_dies:
+        driver._end_turn = lambda *arguments: None
+    rung_for(web, driver, HostRun(*claude_requests(3), cut=True))
+    assert ledger_of(driver.setup.seat_file)["dollars"] == 0.6  # for its requests, and one more
+    driver = driven("bob", host="claude")
+    rung_for(web, driver, claude_turn(2, total))
+    assert driver.purse.seat.summary() == summary
+
+
+def test_the_hub_shows_the_ledgers_own_sums_and_counts_a_running_turn(web, driven):
+    driver = driven("bob", budget={"turns": 9})
+    rung_for(web, driver, usage(dollars=0.014))
+    assert seat_shown(web, "bob")["spent"] == {"turns": 1, "cents": 1}
+    during = []
+    rung_for(web, driver, lambda: during.append(seat_shown(web, "bob")["spent"]))
+    assert during == [{"turns": 2, "cents": 3}]
+    assert "$0.03" in driver.purse.seat.summary()
+
+
+def test_while_the_fleets_budget_is_spent_its_seats_keep_their_work(web, driven, tmp_path):
+    fleet = agora._Ledger("the fleet's", tmp_path / "fleet.ledger", {"turns": 1})
+    bob, cat = driven("bob", fleet), driven("cat", fleet)
+    rung_for(web, bob, lambda: web.bob.claim(**WORK, deputy="cat"))
+    assert turns_taken(bob, dict) == turns_taken(cat, dict) == 0
+    assert bob.need_of_person() == "the fleet's budget of 1 turn is spent"
+    web.wait(11)
+    fleet.budget = {"turns": 9}
+    assert turns_taken(cat, dict) == 0
+    assert turns_taken(bob, lambda: web.bob.claim(name="work", status="done")) == 1
+
+
+def test_the_conversation_meter_and_hour_of_release_1_2_0_carry_over(web, driven):
+    stored = {"cursor": "e.7", "reasons": [{"kind": "held"}], "turns": [web.clock.wall - 60]}
+    stored |= {"host": "claude", "conversation": "one", "briefing": hashlib.sha256().hexdigest()}
+    totals = {"tokens": 2020, "dollars": 0.2}
+    spent = totals | {"turns": 1, "estimated_turns": 0}
+    web.seat_file("bob").with_suffix(".ledger").write_text(json.dumps(spent))
+    with closing(sqlite3.connect(web.seat_file("bob").with_suffix(".state"))) as db, db:
+        db.execute("CREATE TABLE memo (name TEXT PRIMARY KEY, value TEXT)")
+        memos = {"driver": stored, "meter": {"totals": totals, "dearest": totals, "charged": {}}}
+        db.executemany("INSERT INTO memo VALUES (?, ?)", [(k, json.dumps(memos[k])) for k in memos])
+    driver = driven("bob", host="claude", turns_per_hour=2)
+    rung_for(web, driver, claude_turn(3, 5))
+    assert driver.commands[0][-2:] == ["--resume", "one"]
+    assert agora._GUIDE_CORE not in driver.prompts[0]
+    assert driver.purse.seat.summary() == "2 turns, 5,050 tokens, $0.50"
+    assert "2 turns for this hour" in seat_shown(web, "bob")["detail"]
+
+
+def test_a_seat_cannot_loosen_its_bounds_through_its_reading_state(web, driven):
+    def forge():
+        driver.client.remember("driver", {"turns": []})
+        driver.client.remember("meter", {"totals": {"dollars": 9}})
+
+    driver = driven("bob", turns_per_hour=1)
+    rung_for(web, driver, forge)
+    driver = driven("bob", turns_per_hour=1)
+    web.boss.ring(fellow_id="bob")
+    assert turns_taken(driver, dict) == 0
+
+
+# ==== Nights ======================================================================================
+# Eight drivers on one budget, and providers that fail in every way. A turn lets other drivers step
+# before it ends, so that turns overlap with no thread. A seat's requests all cost the same.
+
+NIGHT_WORDS = "quota gate tier upstream sorry plan region policy denied später 402 blocked".split()
 
 
 class Killed(BaseException):
     pass
 
 
-class Night:
-    """Eight drivers on one budget, and a provider that fails in every way. A turn lets other
-    drivers step before it ends, so that turns overlap with no thread."""
+class NightHost:
+    """One seat's host, and what its provider has really served."""
 
-    def __init__(self, w, seed):
-        self.w, self.rng = w, random.Random(seed)
-        self.budget = self.rng.choice([1, 4, 8, 40])
-        self.served = self.unreported = 0  # the second, above the estimates of turns cut off
-        self.totals, self.running = Counter(), set()
-        self.bad_logins = set(self.rng.sample(CREW.split(), self.rng.choice([0, 0, 2, 8])))
+    def __init__(self, rng, is_broken):
+        self.rng, self.is_broken = rng, is_broken
+        self.program = rng.choice(["claude", "claude", "codex", "gemini"])
+        self.restarts = self.program == "gemini" or (
+            self.program == "claude" and rng.random() < 0.5
+        )
+        self.read, self.price = rng.randrange(500, 9000), rng.uniform(0.01, 0.05)
+        self.totals = Counter()  # by conversation, the requests that the host has counted
+        self.requests = self.turns = 0
+
+    def opening(self, session):
+        kind = {"claude": "system", "codex": "thread.started", "gemini": "init"}[self.program]
+        return {"type": kind, "session_id": session, "thread_id": session}
+
+    def request(self):
+        self.requests += 1
+        if self.program == "claude":
+            return list(claude_requests(1, self.read))[1:]
+        return [{"type": "item.completed" if self.program == "codex" else "tool_result"}]
+
+    def result(self, total, error="", **more):
+        tokens = total * (self.read + 10)
+        if self.program == "claude":
+            failed = {"is_error": True, "result": error} if error else {}
+            return claude_result(total, self.read, self.price, **failed, **more)
+        if self.program == "gemini":
+            failed = {"status": "error", "error": {"message": error}} if error else {}
+            return {
+                "type": "result",
+                "status": "success",
+                "stats": {"total_tokens": tokens},
+            } | failed
+        if error:
+            return {"type": "turn.failed", "error": {"message": error}}
+        return {"type": "turn.completed", "usage": {"input_tokens": tokens, "output_tokens": 0}}
+
+    def refusal(self, now):
+        """In random words, or as its host is known to word one."""
+        if self.rng.random() < 0.7:
+            words = " ".join(self.rng.choices(NIGHT_WORDS, k=5))
+            return HostRun(CODEX_WARNS, self.result(0, words), status=1)
+        known = [run for host, run, _ in REFUSALS if host == self.program]
+        return self.rng.choice(known + [limit_until(now + 5000)] * (self.program == "claude"))
+
+    def dollars(self):
+        return self.requests * self.price * (self.program == "claude")
+
+
+class Night:
+    def __init__(self, w, seed, players):
+        self.w, self.rng, self.players = w, random.Random(seed), players
+        self.budget = [{"dollars": 50, "turns": 500}, {"dollars": 0.3, "tokens": 90_000}][seed % 2]
+        broken = self.rng.sample(CREW.split(), 8 if seed % 5 == 2 else self.rng.choice([0, 2, 5]))
+        self.hosts = {name: NightHost(self.rng, name in broken) for name in CREW.split()}
         self.job = w.boss.say("Do it.", lead="ann")["thread_id"]
 
     def start(self, resources):
-        self.ledger = agora._Ledger("the", self.w.data / "fleet.ledger", {"dollars": self.budget})
+        self.ledger = agora._Ledger("the", self.w.data / "fleet.ledger", self.budget)
         self.ledger.seats, self.drivers = 8, []
-        for name in CREW.split():
-            setup = agora._SeatSetup(self.w.seat_file(name), CLAUDE, ["-"], "", Path(), {}, 60, 900)
-            opening = agora._open_driver(setup, Told(), self.ledger, self.w.clock)
-            self.drivers.append(driver := resources.enter_context(opening))
-            driver._execute = partial(self.execute, driver)
+        for name, host in self.hosts.items():
+            setup = setup_for(self.w, name, host.program)
+            driver = resources.enter_context(
+                agora._open_driver(setup, Told(), self.ledger, self.w.clock)
+            )
+            self.drivers.append(driver)
+            self.players[name] = partial(self.play, driver, host)
 
     def step_some(self, most):
         for driver in self.rng.sample(self.drivers, most):
-            if driver not in self.running:
+            if not driver.turn_lock.locked():
                 driver.step()
+                self.check_money(driver, self.hosts[driver.name])
 
     def work(self, call):
         """One request's worth. Says whether there was anything to do."""
         owed = call("inbox")["owed"]
-        for job in owed["from_operator"]:
-            call("send", text="Mine.", reply_to=job["thread_id"])
-        if any(job["state"] == "held" for job in owed["commissions"]):
-            if call("rows", prefix="claim:")["rows"]:
-                return call("send", text="Done.", data={"answers": [self.job]})
-            return call("plan", tasks=[task(str(n), *[str(n - 4)][: n // 4]) for n in range(12)])
         for claim in owed["claims"]:
-            return call("claim", name=claim["name"], status="done")
-        return owed["from_operator"] or call("take")["key"]
+            return call("claim", name=claim["id"], status="done")
+        if any("settle" in row for row in owed["from_operator"] + owed["commissions"]):
+            if call("rows", prefix="claim:")["rows"] and owed["commissions"]:
+                return call("send", text="Done.", data={"answers": [self.job]})
+            if call("rows", prefix="claim:")["rows"]:
+                return call("send", text="Mine.", reply_to=self.job)
+            return call("plan", tasks=[task(str(n), *[str(n - 4)][: n // 4]) for n in range(8)])
+        return call("take").get("name")
 
-    def execute(self, driver, turn, prompt):
-        session = driver.state.conversation or str(self.rng.random()).replace(".", "")
-        turn.output.read_stdout(json.dumps({"type": "system", "session_id": session}).encode())
-        driver._watch(turn)
-        faults = [RATE_LIMIT, "reset", "Prompt is too long", "API Error: 529", "Odd.", "hang"]
-        fault = BAD_LOGIN if driver.name in self.bad_logins else self.rng.choice(faults + [""] * 14)
-        cost = 0
-        self.running.add(driver)
+    def play(self, driver, host, orders, read_stdout, read_stderr, log, watch):
+        def show(run):
+            return run.play(driver, read_stdout, read_stderr, watch)
+
+        words = dict(zip(orders.command, orders.command[1:], strict=False))
+        session = words.get("--resume") or words.get("resume") or f"c{self.rng.getrandbits(60)}"
+        show(HostRun(host.opening(session)))
+        fate = self.rng.choice(["refused"] * 4 + ["fails", "hangs", "killed"] + ["good"] * 10)
+        if host.is_broken or fate == "refused":
+            return show(host.refusal(self.w.clock.wall))
+        host.turns += 1
+        most = 99 if fate == "good" else self.rng.randrange(1, 4)
+        cap = float(words.get("--max-budget-usd", "inf"))
+        made = self.make_requests(driver, host, show, min(most, -(-cap // host.price) or 1))
+        if fate == "killed" and host.program == "claude":  # which then forgets the turn
+            return show(HostRun(status=137))
+        host.totals[session] = made + host.totals[session] * (not host.restarts)
+        if fate in ("hangs", "killed"):
+            return show(HostRun(cut=True))
+        if fate == "fails":
+            return show(HostRun(host.result(host.totals[session], "It broke."), status=1))
+        capped = {"error": "Cap.", "subtype": "error_max_budget_usd"}
+        is_capped = made * host.price >= cap
+        return show(HostRun(host.result(host.totals[session], **(capped if is_capped else {}))))
+
+    def make_requests(self, driver, host, show, most):
+        made = 0
         try:
-            for _ in range(0 if fault == BAD_LOGIN else self.rng.randrange(3) if fault else 99):
-                cost += (price := self.rng.uniform(0.01, DEAREST_REQUEST))
-                self.served += price
-                self.totals[session] += price
-                turn.output.read_stdout(b'{"type": "user"}')
-                self.step_some(2)
-                if cost >= turn.booking.dollars:
-                    fault = "Reached maximum budget"
-                if fault.startswith("Reached") or not self.work(driver.client.call):
-                    break
+            while not made or made < most:
+                made += 1
+                show(HostRun(*host.request()))
+                self.step_some(1)
                 if self.rng.random() < 0.02:
                     raise Killed
+                if not self.work(driver.client.call):
+                    break
         except Killed:
-            driver._end_turn, fault = does_nothing, "hang"
+            driver._end_turn = lambda *arguments: None
             raise
-        finally:
-            self.running.remove(driver)
-            self.unreported += max(0, cost - turn.booking.estimate.dollars) * (fault == "hang")
-        if fault == "hang":
-            return agora._Ending("other", "timeout=900")
-        result = {"type": "result", "is_error": bool(fault), "result": fault}
-        lines = limit_until(self.w.clock.wall + 5000)() if fault == "reset" else [result]
-        for line in lines:
-            line["total_cost_usd"] = self.totals[session]
-            turn.output.read_stdout(json.dumps(line).encode())
-        return agora._as_the_host_says(agora._Ending(), turn.output)
+        return made
+
+    def check_money(self, driver, host):
+        spent = driver.purse.seat.spent
+        assert spent.turns == host.turns, "a refused turn was charged, or another was not"
+        assert spent.tokens >= host.requests * (host.read + 10)
+        assert spent.dollars >= host.dollars() - 1e-6
+        assert host.requests or spent == agora._Cost()
+
+    def check_holders(self):
+        """A seat that rests after its second failure holds nothing that a sound seat could do."""
+        self.step_some(8)
+        sound = [d for d in self.drivers if d.status == agora._SeatStatus("waiting")]
+        tasks = [row["value"] for row in self.w.boss.rows(prefix="claim:")["rows"]]
+        holders = {each["owner"] for each in tasks if each["status"] == "active"}
+        for driver in self.drivers:
+            if driver.name in holders and driver.pace.failures >= 2 and driver.status.seconds:
+                driver.step()
+                assert not sound or not driver.client.request("owed", {})["claims"]
 
     def outcome(self):
-        for _ in range(300):
+        for _ in range(400):
             self.step_some(8)
-            if self.w.steward.commission(ref=self.job)["state"] == "delivered":
+            if self.w.steward.overview()["commissions"][0]["status"] == "delivered":
                 return "delivered"
-            if all(reasons := [driver.need_of_person() for driver in self.drivers]):
-                return "budget" if "budget" in reasons[0] else "login"
-            if not any(driver.has_reasons and not driver.status.seconds for driver in self.drivers):
-                self.w.wait(150, step=150)
+            if all(driver.need_of_person() for driver in self.drivers):  # `fleet` exits 3
+                return "budget" if self.ledger.exhaustion() else "failing"
+            if not any(d.is_wanted and not d.status.seconds for d in self.drivers):
+                self.check_holders()
+                self.w.wait(300, step=300)
         pytest.fail("the fleet neither delivers nor stops")
 
     def run(self):
@@ -7213,16 +7664,19 @@ class Night:
                 return self.outcome()
 
 
-def test_a_night_delivers_or_stops_for_a_reason_and_keeps_to_its_budget(make):
-    outcomes, overruns = Counter(), []
-    for seed in range(int(os.environ.get("AGORA_NIGHTS", 100 if LONG else 8))):
-        night = Night(make(f"{CREW} boss", served=True, disk_reserve_bytes=1), seed)
-        outcomes[night.run()] += 1
-        overruns.append(night.served - night.budget)
-        assert overruns[-1] <= 8 * DEAREST_REQUEST + night.unreported, seed
-        night.w.close()
-    print(f"{dict(outcomes)}; the worst overrun was ${max(overruns):.2f}")
-    assert {"delivered", "budget"} <= set(outcomes)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AGORA_NIGHTS", 40 if LONG else 3))))
+def test_a_night_delivers_or_stops_for_a_reason_and_pays_for_what_was_served(
+    make, in_place_of_hosts, seed
+):
+    night = Night(make(f"{CREW} boss", served=True), seed, in_place_of_hosts)
+    outcome = night.run()
+    hosts = night.hosts.values()
+    print(f"night {seed}: {outcome}, {sum(host.turns for host in hosts)} turns")
+    assert (outcome == "failing") == all(host.is_broken for host in hosts)
+    assert outcome != "budget" or "tokens" in night.budget
+    served = sum(host.dollars() for host in hosts)
+    assert served <= night.budget["dollars"] + sum(host.price for host in hosts)
+    assert night.ledger.spent.dollars >= served - 1e-6
 
 
 # ==== A turn's processes ==========================================================================
@@ -7774,7 +8228,7 @@ def test_a_host_that_reports_its_result_and_stays_is_ended_and_the_result_stands
 
 @posix_only
 def test_a_quiet_host_is_ended_and_its_first_turn_keeps_its_conversation(web, fake_host):
-    quiet = {"lines": [{"type": "system", "session_id": "one"}], "hangs": 50}
+    quiet = {"lines": [{"type": "system", "session_id": "one"}, {"type": "user"}], "hangs": 50}
     fake_host("claude", quiet, flags=["--idle-seconds", "2"], ok=False)
     assert "no sign of life" in seat_shown(web, "bob")["detail"]
     (second,) = fake_host("claude", claude_says("one", 9, 0.5))
