@@ -10984,6 +10984,9 @@ class _Host(NamedTuple):
     hook_takes_args: bool = False  # or else a shell reads it: on Windows, PowerShell
 
 
+# What the MCP server needs of the environment, for a host that passes on only what it is told to.
+_SERVER_VARIABLES = """http_proxy https_proxy all_proxy no_proxy SSL_CERT_FILE SSL_CERT_DIR
+  HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY AGORA_SEAT AGORA_TURN"""
 _HOSTS = {
     "claude": _Host(
         program="claude",
@@ -11009,7 +11012,7 @@ _HOSTS = {
         seat_words=(
             *("-c", "mcp_servers.agora.command=$server_program"),
             *("-c", "mcp_servers.agora.args=$server_arguments"),
-            *("-c", "mcp_servers.agora.env_vars=$network_variables"),
+            *("-c", f"mcp_servers.agora.env_vars={_compact(_SERVER_VARIABLES.split())}"),
             *("-c", "mcp_servers.agora.required=true"),
             *("-c", 'mcp_servers.agora.omit_tools_from=["deferred"]'),
             *("-c", 'mcp_servers.agora.default_tools_approval_mode="approve"'),
@@ -11035,7 +11038,8 @@ _HOSTS = {
         turn_environment={"GEMINI_CLI_TRUST_WORKSPACE": "true"},
         resume_words=("--resume", "$conversation"),
         unguarded_by="(^| )-y|yolo|auto_edit|allowed-tools|-policy|include-directories",
-        grant=r'(?i)"(allowed|core)"[^]]*(shell|replace|edit|write)|policyPaths|auto_edit|= *.allow',
+        grant=r"""(?ix) "(allowed|core)" [^]]* (shell|replace|edit|write)
+            | policyPaths | auto_edit | decision \s* = \s* .allow""",
         home_variable="GEMINI_CLI_HOME",
         home_folder=".gemini",
         home_unshared=("tmp", "history", "projects.json"),
@@ -11047,7 +11051,6 @@ _HOSTS = {
     ),
 }
 _ANY_COMMAND = _Host()
-_NETWORK_VARIABLE = re.compile(r"(?i)[a-z]+_proxy|SSL_CERT_\w+")
 
 
 def _hook_line(words: Sequence[str]) -> str:
@@ -11186,7 +11189,6 @@ class _SeatSetup:
         """Each is JSON, whose texts and lists are TOML as well."""
         server = self.server()
         data = "".join(map(_as_pattern, self.fence.hidden[:1]))
-        names = sorted({*os.environ, *self.environment})
         values = {
             "server_program": server["command"],
             "server_arguments": server["args"],
@@ -11194,7 +11196,6 @@ class _SeatSetup:
             "hooks": {event: [hooks] for event, hooks in self.hooks().items()},
             "hidden": f"{data}/**" if "?" in data else data,  # a pattern matches only files
             "permissions": self._permissions(),
-            "network_variables": [*filter(_NETWORK_VARIABLE.fullmatch, names)],
         }
         members = _compact(server)[1:-1]  # without their braces
         return {name: _compact(value) for name, value in values.items()} | {"server": members}
