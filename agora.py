@@ -10709,7 +10709,8 @@ class _Fence(NamedTuple):
     """What a turn or a check finds on disk. All else is as the owner has it."""
 
     setting: str = "off"  # one of _FENCE_SETTINGS
-    hidden: tuple[Path, ...] = ()  # directories that are empty, but for what is shown
+    data: Path | None = None  # the hub's directory, which is hidden
+    hidden: tuple[Path, ...] = ()  # further directories that are empty, but for what is shown
     shown: tuple[Path, ...] = ()  # what is there, though it lies in a hidden or read-only one
     read_only: tuple[Path, ...] = ()  # with all that they hold
     protected: tuple[Path, ...] = ()  # files: read-only, as is the top level of their directories
@@ -10745,7 +10746,7 @@ class _Fence(NamedTuple):
 
     def steps(self) -> list[tuple[str, str]]:
         """For _raise_fence: from the root down, so that nothing above a mount can be renamed."""
-        hidden = _existing(self.hidden)
+        hidden = _existing([self.data, *self.hidden])
         shown = _existing([*self.shown, *_own_files()])
         read_only = _existing([*self.read_only, *self.protected, *_own_files()])
         sealed = self._sealed() - read_only
@@ -10764,8 +10765,8 @@ class _Fence(NamedTuple):
         return [(step, str(path)) for step, path in steps]
 
 
-def _existing(paths: Iterable[Path]) -> set[Path]:
-    return {path.resolve() for path in paths if os.path.exists(path)}
+def _existing(paths: Iterable[Path | None]) -> set[Path]:
+    return {path.resolve() for path in paths if path and os.path.exists(path)}
 
 
 def _subdirectories(folder: Path) -> list[Path]:
@@ -10796,10 +10797,10 @@ def _fence_around(
     data: Path, setting: str, protected: Iterable[Path] = (), read_only: Iterable[Path] = ()
 ) -> _Fence:
     """What the turns and the checks of one hub have in common."""
-    fence = _Fence(setting, (data.resolve(),), (), tuple(read_only), tuple(protected))
+    fence = _Fence(setting, data.resolve(), read_only=tuple(read_only), protected=tuple(protected))
     for file in fence.protected if fence.is_raised() else ():
         folder = file.resolve().parent
-        if folder in _common_folders() or _lies_in(folder, fence.hidden):
+        if folder in _common_folders() or folder.is_relative_to(data.resolve()):
             raise SetupError(f"{file} cannot be fenced there; move it to a directory of its own")
     return fence
 
@@ -10958,7 +10959,7 @@ def _run_to_end(
 # ==== Agent hosts =================================================================================
 # A host is the program that runs a model. Each run gets an MCP server for its one seat, and nothing
 # is written to the user's own settings, so two seats can never speak as each other. To add a host,
-# add a row to _HOSTS: no code names one.
+# add a row to _HOSTS. Its own rules guard the hub where no fence can, so they must be true.
 
 
 class _Host(NamedTuple):
@@ -10979,14 +10980,15 @@ class _Host(NamedTuple):
     home_folder: str = ""  # holds those, in the user's home and in a project
     home_variable: str = ""  # for a host that takes settings only from a home directory
     home_unshared: Sequence[str] = ()  # what else in that folder a seat must have for itself
-    home_guard: Mapping[str, str] = {}  # by a list's place in the settings, what it gains
     hook_events: Sequence[str] = ()  # after a tool call, and before the model stops
     hook_takes_args: bool = False  # or else a shell reads it: on Windows, PowerShell
 
 
-# What the MCP server needs of the environment, for a host that passes on only what it is told to.
-_SERVER_VARIABLES = """http_proxy https_proxy all_proxy no_proxy SSL_CERT_FILE SSL_CERT_DIR
-  HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY AGORA_SEAT AGORA_TURN"""
+# Codex passes its server no variable that is not named here.
+_CODEX_SERVER = """mcp_servers.agora={command=$server_program, args=$server_arguments,
+  required=true, omit_tools_from=["deferred"], default_tools_approval_mode="approve",
+  env_vars=["http_proxy", "https_proxy", "all_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY",
+  "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR", "AGORA_SEAT", "AGORA_TURN"]}"""
 _HOSTS = {
     "claude": _Host(
         program="claude",
@@ -11010,12 +11012,7 @@ _HOSTS = {
     "codex": _Host(
         program="codex",
         seat_words=(
-            *("-c", "mcp_servers.agora.command=$server_program"),
-            *("-c", "mcp_servers.agora.args=$server_arguments"),
-            *("-c", f"mcp_servers.agora.env_vars={_compact(_SERVER_VARIABLES.split())}"),
-            *("-c", "mcp_servers.agora.required=true"),
-            *("-c", 'mcp_servers.agora.omit_tools_from=["deferred"]'),
-            *("-c", 'mcp_servers.agora.default_tools_approval_mode="approve"'),
+            *("-c", " ".join(_CODEX_SERVER.split())),
             *("-c", 'hooks.PostToolUse=[{hooks=[{type="command",command=$hook}]}]'),
             *("-c", 'hooks.Stop=[{hooks=[{type="command",command=$hook}]}]'),
         ),
@@ -11026,8 +11023,7 @@ _HOSTS = {
         coding_words=("-c", 'default_permissions=":workspace"', "-c", "allow_login_shell=false"),
         guard_words=(
             *("-c", 'default_permissions="agora"'),
-            *("-c", 'permissions.agora.extends=":read-only"'),
-            *("-c", 'permissions.agora.filesystem={$hidden="deny"}'),
+            *("-c", 'permissions.agora={extends=":read-only", filesystem={$hidden="deny"}}'),
         ),
         guard_probe=("sandbox", "--", "true"),
         unguarded_by="(^| )-(s|[a-z-]*sandbox|-full-auto|-yolo)|sandbox_mode|default_permissions",
@@ -11043,10 +11039,6 @@ _HOSTS = {
         home_variable="GEMINI_CLI_HOME",
         home_folder=".gemini",
         home_unshared=("tmp", "history", "projects.json"),
-        home_guard={
-            "context/fileFiltering/customIgnoreFilePaths": "$ignore_file",
-            "tools/exclude": "grep_search",  # which heeds no such file
-        },
         hook_events=("AfterTool", "AfterAgent"),
     ),
 }
@@ -11081,11 +11073,11 @@ def _users_host_settings(host: _Host) -> _Json:
     return _parse_file(path, re.sub(text_or_comment, r"\1", text, flags=re.DOTALL).encode())
 
 
-def _add_setting(settings: _Json, place: str, item: object) -> None:
+def _add_setting(settings: _Json, place: str, *items: object) -> None:
     *way, name = place.split("/")
     for key in way:
         settings = settings.setdefault(key, {})
-    settings.setdefault(name, []).append(item)
+    settings.setdefault(name, []).extend(items)
 
 
 def _find_program(name: str) -> str:
@@ -11146,7 +11138,7 @@ class _SeatSetup:
         if self.may_run or re.search(self.host.unguarded_by, " ".join(arguments)):
             return False
         probe = self.host.guard_probe
-        return bool(self.fence.hidden) and (not probe or _succeeds(program, *probe))
+        return bool(self.fence.data) and (not probe or _succeeds(program, *probe))
 
     def _granting_files(self) -> list[Path]:
         """The user's settings that give its model a shell, or as much."""
@@ -11164,11 +11156,11 @@ class _SeatSetup:
         ]
 
     def _permissions(self) -> _Json:
-        fence = self.fence
-        hidden = [each for each in fence.hidden if not self.directory.is_relative_to(each)]
-        kept = [*hidden, *fence.read_only, *fence.protected, *_own_files()] if hidden else []
-        deny = [f"Read(/{_as_pattern(path)}/**)" for path in hidden]
-        deny += [f"Edit(/{_as_pattern(path.resolve())})" for path in kept]
+        deny = []
+        if data := self.fence.data:
+            kept = [data, *self.fence.read_only, *self.fence.protected, *_own_files()]
+            deny = [f"Edit(/{_as_pattern(path.resolve())})" for path in kept]
+            deny.append(f"Read(/{_as_pattern(data)}/**)")
         return {"deny": deny, "allow": [f"Bash({line}:*)" for line in self._check_lines()]}
 
     def server(self) -> _Json:
@@ -11188,7 +11180,7 @@ class _SeatSetup:
     def values(self) -> dict[str, str]:
         """Each is JSON, whose texts and lists are TOML as well."""
         server = self.server()
-        data = "".join(map(_as_pattern, self.fence.hidden[:1]))
+        data = _as_pattern(self.fence.data or Path())
         values = {
             "server_program": server["command"],
             "server_arguments": server["args"],
@@ -11205,7 +11197,7 @@ class _SeatSetup:
         ours = list(self.host.seat_words)
         if self.may_run:
             ours += self.host.coding_words
-        elif self._takes_guard():
+        if self._takes_guard():
             ours += self.host.guard_words
         return [self.command[0], *first, *_fill_words(ours, **self.values()), *self.command[1:]]
 
@@ -11227,7 +11219,7 @@ class _SeatSetup:
         return environment
 
     def _make_home(self, home: Path) -> None:
-        """A home for one seat: the user's settings with this seat's added, and links to the rest
+        """A home for one seat of Gemini CLI: the user's settings with this seat's added, and links to the rest
         of the user's folder, so that their login and their policies still hold."""
         folder = home / self.host.home_folder
         if folder.is_symlink():  # the seat's doing, and this runs outside the fence
@@ -11241,18 +11233,17 @@ class _SeatSetup:
         settings.setdefault("mcpServers", {})["agora"] = self.server() | {"trust": True}
         for event, hooks in self.hooks().items():
             _add_setting(settings, f"hooks/{event}", hooks)
-        for tool in ("write_file", "replace") if self.may_run else ():
-            _add_setting(settings, "tools/allowed", tool)
-        for line in self._check_lines():
-            _add_setting(settings, "tools/allowed", f"run_shell_command({line})")
+        if self.may_run:
+            checks = [f"run_shell_command({line})" for line in self._check_lines()]
+            _add_setting(settings, "tools/allowed", "write_file", "replace", *checks)
         directory = self.directory.resolve()
-        for data in self.fence.hidden[:1]:
-            if data.is_relative_to(directory):  # it reads nothing outside
-                rule = f"/{_as_pattern(data.relative_to(directory))}/\n"
-                _write_private(home / "ignore", rule.encode())
-                ignore_file = os.path.relpath(home.resolve() / "ignore", directory)
-                for place, item in self.host.home_guard.items():
-                    _add_setting(settings, place, *_fill_words([item], ignore_file=ignore_file))
+        data = self.fence.data
+        if data and data.is_relative_to(directory):  # it reads nothing outside
+            rule = f"/{_as_pattern(data.relative_to(directory))}/\n"
+            _write_private(home / "ignore", rule.encode())
+            ignore_file = os.path.relpath(home.resolve() / "ignore", directory)
+            _add_setting(settings, "context/fileFiltering/customIgnoreFilePaths", ignore_file)
+            _add_setting(settings, "tools/exclude", "grep_search")  # which heeds no such file
         _write_private(folder / "settings.json", _encode(settings))
 
 

@@ -2,10 +2,13 @@
 
 import json
 import re
+import subprocess
+import sys
 import threading
 
 import pytest
 from hosts import HOSTS, look, only, seat, stage
+from released import write_released
 from stand_in import TOKENS_A_REPLY
 
 import agora
@@ -179,3 +182,33 @@ def test_a_slow_sub_agent_of_claudes_is_paid_for_in_the_turns_only_result(seat):
     seat.turn(script)
     assert seat.stage.log("claude").count('"type":"result"') == 1
     assert seat.ledger()["tokens"] == seat.served() + TOKENS_A_REPLY
+
+
+def test_seat_files_ledgers_and_conversations_of_the_last_release_go_on_in_the_fence(stage):
+    def one_turn_each(*program):
+        pipes = {"stdout": subprocess.PIPE, "text": True}
+        words = [sys.executable, *program, "fleet", "fleet.ini", "--port", "0"]
+        with subprocess.Popen(words, cwd=stage.work, env=stage.environment, **pipes) as fleet:
+            watchdog = threading.Timer(150, fleet.terminate)
+            watchdog.start()
+            try:
+                next(line for line in fleet.stdout if "YOUR COMMISSION" in line)
+                note = ["send", "--seat", "owner", "--text", "Wake up.", "--fyi", "--mentions"]
+                options = {"cwd": stage.work, "env": stage.environment, "check": True}
+                subprocess.run([sys.executable, *program, *note, *HOSTS], **options)
+                return [next(line for line in fleet.stdout if ": turn " in line) for _ in HOSTS]
+            finally:
+                watchdog.cancel()
+                fleet.terminate()
+                fleet.communicate()
+
+    seats = "".join(f"[seat {host}]\nhost = {host}\n" for host in HOSTS)
+    (stage.work / "fleet.ini").write_text(
+        f"[fleet]\nrooms = lab\nconsent = yes\nturns = 9\n{seats}"
+    )
+    lines = one_turn_each(write_released(stage.home)) + one_turn_each(agora.__file__)
+    assert all(" done " in line for line in lines), lines
+    for host in HOSTS:
+        assert stage.model.prompts[host] == [1, 2]  # one conversation
+        ledger = stage.ledger(host)
+        assert (ledger["turns"], ledger["tokens"]) == (2, stage.model.tokens[host])
