@@ -16494,8 +16494,9 @@ const DECISIONS = {report: ["Dismiss", "Withhold"], proposal: ["Accept", "Declin
 
 function reviewItem({kind, id, decision, by, at, reason, note, messages}) {
   const what = messages.map(each => `${each.message_id} of ${each.sender}`).join(", ");
-  const buttons = DECISIONS[kind].map(label => actionButton(label, `the ${kind} on ${what}`,
-    "review", {[`${kind}_id`]: id, decision: label.toLowerCase()}));
+  const buttons = DECISIONS[kind].map(label =>
+    actionButton(label, label === "Withhold" ? what : `the ${kind} on ${what}`, "review",
+      {[`${kind}_id`]: id, decision: label.toLowerCase()}));
   return item(`${kind} ${id}`,
     [el("h3", `A ${kind} by ${by}`), facts(relative(at), decision && `decided: ${decision}`)],
     quote(reason ?? note),

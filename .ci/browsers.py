@@ -1,4 +1,4 @@
-"""Starts the system's own browsers, for the owner page's checks and its benchmark."""
+"""Starts the system's own browsers, for the owner page's checks and its picture."""
 
 import http.client
 import json

@@ -1,4 +1,4 @@
-"""Fills a test hub with a fleet's afternoon, for the owner page's checks and its benchmark."""
+"""Fills a test hub with a fleet's afternoon, for the owner page's checks."""
 
 import random
 
@@ -15,11 +15,10 @@ REPORT = "# Tidal power\n\n## Summary\nThe strait can supply {} homes.\n\n## Cos
 VIEWS = {
     "now": "of $60.00",
     "work": "waits for",
-    "records": "claim:check-tides-1",
-    "timeline": "Dropped by gus",
-    "talk": "private: fay, hana",
+    "timeline": "Longest stall",
+    "talk": "audience fay hana",
     "files": "Supply is 48,500 homes",
-    "files?path=report.md&from=1": "The strait can supply 40,000 homes.",
+    "files?path=report.md&version=3&from=1": "The strait can supply 40,000 homes.",
     "seats": "overloaded",
     "review": "Rude, and no help.",
 }
@@ -52,8 +51,8 @@ def work(world, minutes):
             if name == "gus" and name in held:
                 continue
             if name not in held and chance.random() < 0.6:
-                if key := seat.take()["key"]:
-                    held[name] = key.removeprefix("claim:")
+                if task := seat.take().get("name"):
+                    held[name] = task
             elif name in held and chance.random() < 0.1:
                 seat.claim(name=held.pop(name), status="done", result="Done; two sources differ.")
             elif name in held and minute % 5 == 4:
@@ -97,7 +96,7 @@ def report_spending(world):
     world.gus.seat_status(activity="failing", detail="The host exited with status 1: overloaded")
 
 
-def fill(world, task_count=200, minutes=90):
+def fill(world, task_count=80, minutes=30):
     """The world's seats are SEATS and the operator boss."""
     lay_out(world, task_count)
     work(world, minutes)

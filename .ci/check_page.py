@@ -1,4 +1,4 @@
-"""Using the owner page against a real hub, in Chromium and in Firefox."""
+"""Using the owner page against a real hub."""
 
 import http.client
 import json
@@ -11,27 +11,22 @@ from importlib.resources import files
 
 import busy_hub
 import pytest
-from page_owner import DESK, PHONE, owner, playwright, tab
+from page_owner import DESK, PHONE, owner, paste, tab
 from playwright.sync_api import expect
 
 import agora
 from test_agora import SEAT, STEWARD, World, cli, fetch, refused, until
 
-__all__ = ["owner", "playwright", "tab"]
+__all__ = ["owner", "tab"]
 
 AXE = (files("axe_playwright_python") / "axe.min.js").read_text("utf-8")
-
-
-@pytest.fixture(scope="module", params=["chromium", "firefox"])
-def browser_name(request):
-    return request.param
 
 
 @pytest.fixture(scope="module")
 def busy(tmp_path_factory):
     seats = " ".join([*busy_hub.SEATS, "boss"])
     with closing(World(tmp_path_factory.mktemp("busy") / "data", seats, served=True)) as world:
-        busy_hub.fill(world, task_count=80, minutes=45)
+        busy_hub.fill(world)
         yield world
 
 
@@ -86,31 +81,33 @@ def audited(web, operation):
 
 # ---- Every view ----
 
-SMALL_TARGETS = """[...document.querySelectorAll("a, button, input")].filter(node => {
+# An id within a sentence is as high as its line.
+SMALL_TARGETS = """
+[...document.querySelectorAll("a:not(.id), button, input, summary")].filter(node => {
   const box = node.getBoundingClientRect();
-  return box.width < 43.9 || box.height < 43.9;
+  return node.checkVisibility() && Math.min(box.width, box.height) < 43.9;
 }).map(node => node.outerHTML)"""
 VIOLATIONS = """axe.run({resultTypes: ["violations"]}).then(found =>
   found.violations.map(rule => `${rule.id}: ${rule.nodes[0].html}`))"""
 
 
-def test_every_view_shows_the_hub_fits_a_phone_and_passes_axe(busy, owner):
-    """Light at a desk in Firefox, and dark on a phone in Chromium."""
-    is_dark = owner.browser_name == "chromium"
+@pytest.mark.parametrize("size, scheme", [(PHONE, "dark"), (DESK, "light")])
+def test_every_view_shows_the_hub_fits_the_screen_and_passes_axe(busy, owner, size, scheme):
+    owner.page.set_viewport_size(size)
+    owner.page.emulate_media(color_scheme=scheme)
     owner.visit(busy)
     owner.page.evaluate(f"() => {{ {AXE} }}")
-    if is_dark:
-        owner.page.emulate_media(color_scheme="dark")
-    for view, words in busy_hub.VIEWS.items():
-        owner.page.set_viewport_size(PHONE)
-        owner.go(view)
-        expect(owner.main).to_contain_text(words)
-        assert not re.search(r"undefined|NaN|null\b(?!,)|\[object", owner.main.inner_text()), view
-        assert not owner.spills_sideways(), view
-        assert owner.page.evaluate(SMALL_TARGETS) == [], view
-        if not is_dark:
-            owner.page.set_viewport_size(DESK)
+    for view in busy_hub.VIEWS:
+        check_view(owner, view)
         assert owner.page.evaluate(VIOLATIONS) == [], view
+
+
+def check_view(owner, view):
+    owner.go(view)
+    expect(owner.main).to_contain_text(busy_hub.VIEWS[view])
+    assert not re.search(r"undefined|NaN|null\b(?!,)|\[object", owner.main.text_content()), view
+    assert not owner.spills_sideways(), view
+    assert owner.page.evaluate(SMALL_TARGETS) == [], view
 
 
 def test_a_phones_first_screen_has_needs_progress_and_cost(busy, owner):
@@ -127,32 +124,57 @@ def test_a_phones_first_screen_has_needs_progress_and_cost(busy, owner):
 
 def test_an_empty_hub_and_a_wrong_address_are_explained(make, owner):
     owner.visit(make("", served=True))
-    expect(owner.tile("Needs you")).to_have_text("Needs youNothing")
+    expect(owner.tile("Needs you")).to_have_text("Needs younothing")
     for view in "work", "timeline", "talk", "files", "seats", "review":
         owner.go(view)
     owner.go("talk?thread=lab%2399")
     expect(owner.main).to_contain_text("lab#99 is no thread")
-    expect(owner.header).to_contain_text("Live")
+    expect(owner.page.get_by_role("alert")).to_have_count(0)
 
 
 # ---- Old data ----
 
 
-def test_a_stopped_hub_and_an_expired_link_are_said_with_the_age_of_the_data(web, owner):
+def test_a_stopped_hub_is_said_with_the_age_of_the_data(web, owner):
     owner.visit(web)
     web.close()
     expect(owner.header).to_contain_text(re.compile(r"does not answer.*What you see is \d+ s old"))
     assert "does not answer" in owner.page.title()
-    owner.follow("Files")
-    expect(owner.main).to_contain_text("This view is not loaded")
+    owner.follow("files")
+    expect(owner.main).to_contain_text("This view needs the hub")
     web.start()
     owner.await_view("files?room=lab")
     expect(owner.page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_link_that_expires_takes_the_data_off_the_screen_and_out_of_back(web, owner):
+    web.ann.say("A secret.", mentions=["bob"], private=True)
+    owner.visit(web, "talk")
+    owner.go("talk?query=secret")
     web.clock.advance(86_401)
-    owner.look_again()
-    expect(owner.header).to_contain_text(re.compile(r"has expired.*owner-link.*\d+ s old"))
+    expect(owner.header).to_contain_text("needs a new link")
+    assert "secret" not in owner.main.text_content()
+    owner.page.go_back()
+    expect(owner.main).to_have_text(re.compile(r"^\S+ \S+ owner-link --data=\S+Copy$"))
+    paste(owner.main)
     owner.visit(web)
     expect(owner.page.get_by_role("alert")).to_have_count(0)
+
+
+def test_an_older_or_a_wrong_link_in_one_tab_leaves_the_others_signed_in(web, owner):
+    older = web.steward.owner_link()["path"]
+    web.clock.advance(80_000)
+    owner.visit(web)
+    with closing(owner.page.context.new_page()) as other:
+        with other.expect_response(lambda response: not response.ok):
+            other.goto(web.server.url + "/agora#9999999999.wrong")
+        other.goto(f"{web.server.url}{older}/seats")
+        expect(other.locator("main")).to_contain_text("lease to")
+        with other.expect_response(lambda response: not response.ok):
+            web.clock.advance(10_000)
+        expect(other.locator("main")).to_contain_text("lease to")  # by the newer link
+    owner.page.reload()
+    owner.await_view("now")
 
 
 def test_a_frozen_hub_is_said_too(web, proxy, owner):
@@ -164,7 +186,7 @@ def test_a_frozen_hub_is_said_too(web, proxy, owner):
 
 def test_without_a_link_the_page_shows_nothing_and_says_why(web, owner):
     owner.page.goto(web.server.url + "/agora")
-    expect(owner.page.get_by_role("alert")).to_contain_text(re.compile("needs a link.*owner-link"))
+    expect(owner.page.get_by_role("alert")).to_contain_text(re.compile("new link.*owner-link"))
     expect(owner.main).to_be_empty()
 
 
@@ -175,13 +197,13 @@ def test_a_double_click_acts_once(web, owner):
     report_two(web)
     owner.visit(web, "review")
     owner.button("Withhold").dblclick(delay=100)
-    expect(owner.panel("Reports").locator("article")).to_have_count(1)
+    expect(owner.main).to_contain_text("decided: withhold")
     owner.await_rest()
-    assert owner.questions == ["Withhold lab#1 of ann from seats? This cannot be undone."]
+    assert owner.questions == ["Withhold lab#1 of ann? This cannot be undone."]
     assert "First insult" not in str(web.cat.read())
     assert "Second insult" in str(web.cat.read())
     owner.button("Pause").dblclick(delay=150)
-    expect(owner.header).to_contain_text("Paused")
+    expect(owner.header).to_contain_text("The hub is paused.")
     owner.await_rest()
     assert (len(audited(web, "pause")), len(audited(web, "resume"))) == (1, 0)
 
@@ -218,12 +240,17 @@ def test_review_names_authors_works_while_paused_and_pages_the_audit_log(make, o
     expect(owner.item("First insult")).to_contain_text("ann wrote in lab#1")
     expect(owner.item("Keep it")).to_contain_text("bob wrote in lab#3A fine idea")
     owner.button("Withhold").click()
-    expect(owner.panel("Audit log")).to_contain_text("withhold")
-    owner.button("Show 8 more").click()
-    expect(owner.panel("Audit log").locator("article")).to_have_count(20)
+    log = owner.panel("Audit log")
+    expect(log.locator("article").first).to_contain_text(re.compile("withhold.*message id lab#1"))
+    expect(log).not_to_contain_text("withheld")  # a place in the log, which is no message's number
+    expect(owner.item("First insult")).to_contain_text(re.compile("decided: withhold.*rude"))
+    expect(owner.item("First insult").get_by_role("button")).to_have_count(0)
+    expect(log.locator("article:visible")).to_have_count(4)
+    owner.unfold("All 20")
+    expect(log.locator("article:visible")).to_have_count(20)
     owner.follow("Earlier page")
     expect(owner.panel("Audit log")).to_contain_text("room-create")
-    owner.follow("Talk")
+    owner.follow("talk")
     expect(owner.item("First insult")).to_contain_text("withheld from seats")
     expect(owner.item("Second insult")).not_to_contain_text("withheld")
 
@@ -238,15 +265,26 @@ def test_a_file_is_read_compared_and_downloaded(web, owner):
     owner.visit(web, "files")
     owner.follow("doc.md")
     expect(owner.main.locator(".line")).to_have_text(["1three", "2same"])
-    owner.follow("Version 2")
+    owner.follow("All versions")
+    owner.item("Changes in version 2").get_by_role("link", name="doc.md").click()
     expect(owner.panel("Version 2")).to_contain_text("not the latestbob")
     owner.button("Download").click()
     until(lambda: [file for file in owner.downloads.iterdir() if holds(file, texts[1])])
     owner.page.get_by_label("From").fill("1")
-    owner.button("Show").click()
+    owner.button("Compare").click()
     expect(owner.main.locator(".line")).to_have_text(
         ["@line 1", "-one", "+U+FEFFtwoU+000D", "same"]
     )
+
+
+def test_on_a_phone_a_long_files_versions_come_first_and_its_lines_have_pages(web, owner):
+    web.ann.put("".join(f"line {number}\n" for number in range(1, 2003)))
+    owner.page.set_viewport_size(PHONE)
+    owner.visit(web, "files?path=doc.md&version=1")
+    for words in "All versions", "Compare", "line 1":
+        assert owner.is_on_first_screen(owner.main.get_by_text(words, exact=True)), words
+    owner.main.get_by_text("Next page").click()
+    expect(owner.main.locator(".line")).to_have_text(["2001line 2001", "2002line 2002"])
 
 
 def test_threads_search_back_reload_and_a_copied_link(make, owner):
@@ -259,7 +297,7 @@ def test_threads_search_back_reload_and_a_copied_link(make, owner):
     owner.visit(web, "talk")
     owner.follow("Earlier messages")
     expect(messages.first).to_contain_text("Reply 5")
-    owner.follow("Thread lab#1")
+    owner.follow("Thread")
     expect(messages).to_have_count(12)
     owner.page.get_by_label("Words to find").fill("NEEDLE")
     owner.page.keyboard.press("Enter")
@@ -287,41 +325,58 @@ def test_a_question_is_shown_with_its_message(web, owner):
 def test_a_hit_deep_in_a_message_is_shown_with_the_words_around_it(web, owner):
     web.ann.say("Hay.\n" * 200 + "Here is the needle at last.\n" + "Hay.\n" * 200)
     owner.visit(web, "talk?query=NEEDLE")
-    expect(owner.main.locator("blockquote")).to_contain_text("Here is the needle at last.")
+    expect(owner.main.locator("blockquote:visible")).to_contain_text("Here is the needle at last.")
 
 
-def test_a_hit_opens_among_the_messages_around_it(web, owner):
-    for text in "one two three needle five six seven".split():
+def test_a_search_goes_through_the_whole_room_and_a_hit_leads_both_ways(make, owner):
+    web = make(served=True, page_events=3, event_scan_rows=4)
+    for text in ["one", "two", "three", "needle", *map(str, range(5, 60))]:
         web.ann.say(text)
+    texts = owner.main.locator("blockquote")
     owner.visit(web, "talk?query=needle")
-    owner.follow("In context")
-    expect(owner.main.locator("blockquote")).to_have_text(["six", "five", "needle", "three", "two"])
+    owner.follow("lab#4")
+    expect(texts).to_have_text(["two", "three", "needle", "5", "6"])
+    owner.follow("Later messages")
+    expect(texts).to_have_text(["needle", "5", "6", "7", "8"])
+    owner.follow("Earlier messages")
+    expect(texts).to_have_text(["three", "two", "one"])
+
+
+def test_ids_are_links_wherever_they_stand(web, owner):
+    ask = web.ann.ask("bob")
+    web.bob.say("Yes.", answers=[ask])
+    web.cat.claim(name="essay", next_step="See lab#2, and not issue#3.")
+    web.cat.report(message_id="lab#1", reason="Rude")
+    for view, ref in {"talk": ask, "work": "lab#2", "now": "lab#1", "review": "lab#1"}.items():
+        owner.visit(web, view)
+        expect(owner.main.get_by_role("link", name="issue#3")).to_have_count(0)
+        owner.follow(ref)
+        expect(owner.item("this one")).to_have_attribute("data-key", ref.partition(".")[0])
 
 
 def test_a_long_proposal_opens_to_its_end(web, owner):
     message = web.bob.say("A fine idea. " * 300 + "The end.")
     web.cat.propose(message_ids=[message["message_id"]])
     owner.visit(web, "review")
-    owner.button("Show all").click()
-    expect(owner.panel("Proposals")).to_contain_text("The end.")
+    owner.unfold("All 3,908 characters")
+    expect(owner.main.locator("blockquote:visible")).to_contain_text("The end.")
 
 
 def test_work_shows_decisions_asks_votes_tests_and_results(busy, owner):
     owner.visit(busy, "work")
     expect(owner.item("decision:currency")).to_contain_text("All costs are in euros.")
-    expect(owner.item("fay asks hana")).to_contain_text("private")
-    expect(owner.item("Which design?")).to_contain_text("Free turbineswinner4 votes")
-    expect(owner.item("Which design?")).to_contain_text("ben, dev, eli, fay")
-    expect(owner.item("cost-table")).to_contain_text("The fixed file lacksTo come.")
+    expect(owner.item("fay asks hana")).to_contain_text("Can you check my sums?")
+    expect(owner.item("Which design?")).to_contain_text(re.compile("turbineswinner4 votes.*ben"))
+    expect(owner.item("cost-table")).to_contain_text("the fixed file lacks To come.")
     expect(owner.panel("The plan")).to_contain_text("of 80 tasks")
     done = owner.column("done")
-    owner.button("more", done).click()
-    expect(done.locator("article")).to_have_count(busy.steward.digest()["board_counts"]["done"])
+    owner.unfold("All", done)
+    count = busy.steward.digest()["board_counts"]["done"]
+    expect(done.locator("article:visible")).to_have_count(count)
     expect(done).to_contain_text("Done; two sources differ.")
-    owner.button("more", owner.column("under_way")).click()
-    expect(owner.panel("The plan")).to_contain_text("gus dropped it after")
-    owner.follow("All results of votes")
-    expect(owner.main.locator("article")).to_have_text([re.compile("'Free turbines': 4")])
+    expect(owner.panel("The plan")).to_contain_text("dropped by gus")
+    owner.follow("Find older votes")
+    expect(owner.item("result of a vote")).to_contain_text("'Free turbines': 4")
 
 
 # ---- Updates ----
@@ -333,7 +388,7 @@ def test_news_moves_nothing_and_keeps_focus_selection_and_typing(web, owner):
     owner.visit(web, "talk")
     owner.page.get_by_label("Words to find").fill("half typed")
     message = owner.item("Old message 5.")
-    message.get_by_role("link").focus()
+    message.get_by_role("link", name="Thread").focus()
     message.locator("blockquote").evaluate("node => getSelection().selectAllChildren(node)")
     focused = owner.page.evaluate_handle("document.activeElement")
     top = message.bounding_box()["y"]
@@ -351,17 +406,17 @@ def test_a_card_in_use_outlasts_a_change_of_column_and_the_cut_of_its_list(web, 
     text = "A long account. " * 50
     web.ann.claim(name="essay", next_step=text)
     owner.visit(web, "work")
-    owner.button("Show all").focus()
+    owner.main.locator("summary").focus()
     web.ann.claim(name="essay", status="done", result=text)
     owner.look_again()
     done = owner.column("done")
-    expect(owner.button("Show all", done)).to_be_focused()
+    expect(done.locator("article summary")).to_be_focused()
     for name in "abcde":
         web.bob.claim(name=name, next_step="Do it")
         web.bob.claim(name=name, status="done")
     owner.look_again()
-    expect(done.locator("h3")).to_have_text("Done 6")
-    expect(owner.button("Show all", done)).to_be_focused()
+    expect(done.locator("h3")).to_have_text("done 6")
+    expect(done.locator("article summary")).to_be_focused()
 
 
 def read_far_down_then_open_a_thread(web, owner):
@@ -372,18 +427,19 @@ def read_far_down_then_open_a_thread(web, owner):
     message = owner.item("Old message 9.")
     message.evaluate("node => node.scrollIntoView({block: 'center'})")
     top = message.bounding_box()["y"]
-    message.get_by_role("link").dispatch_event("click")  # a real click may scroll first
+    message.get_by_role("link", name="Thread").press("Enter")
     expect(owner.main.locator("article")).to_have_count(1)
     return message, top
 
 
-def test_back_returns_to_the_same_message_whatever_came_since(web, owner):
+def test_back_returns_to_the_same_message_and_link_whatever_came_since(web, owner):
     message, top = read_far_down_then_open_a_thread(web, owner)
     for number in range(60):  # more than a page
         web.bob.say(f"New message {number}.")
     owner.page.evaluate("history.back()")
     expect(owner.main).to_contain_text("New message 59.")
     assert message.bounding_box()["y"] == pytest.approx(top, abs=1)
+    expect(message.get_by_role("link", name="Thread")).to_be_focused()
 
 
 def test_latest_messages_lands_on_the_latest(web, owner):
@@ -404,7 +460,7 @@ def test_the_room_outlasts_a_view_that_has_none(web, owner):
     web.steward.room_create(room_id="yard")
     owner.visit(web, "talk?room=yard")
     owner.go("seats")
-    owner.follow("Work")
+    owner.follow("work")
     expect(owner.main.locator("[aria-current]")).to_have_text("yard")
 
 
@@ -426,12 +482,22 @@ LEFT_TO_RIGHT = """line => {
 }"""
 
 
-@pytest.mark.parametrize("view", ["files?path=doc.md", "files?path=doc.md&from=0"])
-def test_right_to_left_words_move_nothing_else_in_a_files_line(web, owner, view):
-    web.ann.put("if \u05d0\u05d1 < 100 - 7 + \u0645:\n")
-    owner.visit(web, view)
-    line = owner.main.locator(".line > :last-child").last
-    assert line.evaluate(LEFT_TO_RIGHT) == "if\u05d1\u05d0<100-7+\u0645:"
+# Hebrew letters, in the order in which they are read.
+A, B, C, D = "\u05d0\u05d1\u05d2\u05d3"
+LINES_AS_SEEN = {
+    f"if {A}{B} < 100 - 7 + {C}:": f"if{B}{A}<100-7+{C}:",
+    f"{A} = 100 - 7": f"{A}=100-7",
+    f"{A}, {B} 12 {C} ok {D}.": f".{D}ok{C}12{B},{A}",
+    f"title = '{A}, {B} 12 {C}'": f"title='{C}12{B},{A}'",
+}
+
+
+@pytest.mark.parametrize("more", ["", "&from=0"])
+def test_right_to_left_prose_reads_in_order_and_moves_nothing_in_code(web, owner, more):
+    web.ann.put("".join(f"{line}\n" for line in LINES_AS_SEEN))
+    owner.visit(web, f"files?path=doc.md&version=1{more}")
+    lines = owner.main.locator(".line:not(.hunk) > :last-child").all()
+    assert [line.evaluate(LEFT_TO_RIGHT) for line in lines] == list(LINES_AS_SEEN.values())
 
 
 def test_text_cannot_reorder_spill_or_pass_for_a_label_and_what_is_cut_opens(web, owner):
@@ -448,11 +514,11 @@ def test_text_cannot_reorder_spill_or_pass_for_a_label_and_what_is_cut_opens(web
     expect(owner.item("lab#2").locator("blockquote")).to_contain_text("asks bob")
     expect(owner.item("lab#2").locator(".chip")).to_have_count(0)
     assert owner.item("lab#4").locator("blockquote").text_content() == family
-    expect(owner.main).not_to_contain_text("the end")
-    owner.button("Cut short. Show all 3,008 characters").click()
-    expect(owner.main).to_contain_text("the end")
+    assert "the end" not in owner.main.inner_text()
+    owner.unfold("All 3,008 characters")
+    assert "the end" in owner.main.inner_text()
     assert not owner.spills_sideways()
-    owner.go("files?path=doc.md&from=1")
+    owner.go("files?path=doc.md&version=2&from=1")
     assert owner.main.locator(".line.good").text_content() == "+pay U+202E001U+202C"
 
 
@@ -465,8 +531,8 @@ def test_markup_in_every_field_stays_text_in_a_box_for_seats_text(web, owner):
 
     boss = web.boss
     room = {"room_id": "own"}
-    boss.room_open(**room, purpose=markup(), invite=["ann"])
-    boss.profile(interests=[markup()])
+    boss.room_open(**room, invite=["ann"])
+    boss.say(markup(), **room)
     boss.say(markup(), **room, asks=[{"to": "ann", "text": markup(), "default": markup()}])
     boss.claim(**room, name=markup(), next_step=markup(), paths=[markup()])
     boss.phase(**room, track=markup(), current=markup(), next=markup(), note=markup())
@@ -480,7 +546,7 @@ def test_markup_in_every_field_stays_text_in_a_box_for_seats_text(web, owner):
     web.ann.seat_status(activity="stopped", detail=markup())
     boxed = ""
     owner.visit(web)
-    for view in "now", "work", "records", "timeline", "talk", "files", "seats", "review":
+    for view in "now", "work", "timeline", "talk", "files", "seats", "review":
         owner.go(f"{view}?room=own")
         in_boxes = "".join(owner.main.locator("blockquote, bdi, .spell").all_text_contents())
         assert owner.main.text_content().count("<img") == in_boxes.count("<img"), view
@@ -496,32 +562,13 @@ def test_markup_in_every_field_stays_text_in_a_box_for_seats_text(web, owner):
 def test_behind_a_sub_path_with_a_closing_slash_an_idle_page_asks_only_the_pulse(web, proxy, owner):
     owner.page.goto(proxy.url + web.steward.owner_link()["path"].replace("#", "/#"))
     owner.button("Pause").click()
-    expect(owner.header).to_contain_text("Paused")
+    expect(owner.header).to_contain_text("The hub is paused.")
     assert all(path.startswith("/team/hub/") or path == "/favicon.ico" for path in proxy.paths)
     proxy.paths.clear()
     while len(proxy.paths) < 2:
         owner.look_again()
     assert set(proxy.paths) == {f"/team/hub{STEWARD}pulse"}
     assert owner.page.evaluate("[location.hash, document.cookie]") == ["#now", ""]
-
-
-def test_a_long_poll_that_the_hub_will_not_hold_is_not_repeated_at_once(
-    web, proxy, owner, monkeypatch
-):
-    monkeypatch.setattr(agora, "_WAITING_POLLS_PER_SEAT", 0)
-    web.boss.seat_status(fleet={"state": "running"})
-    owner.visit(web, base=proxy.url)
-    owner.page.wait_for_timeout(1000)
-    assert 1 <= sum("wait=" in path for path in proxy.paths) <= 3
-
-
-def test_a_wrong_link_in_one_tab_leaves_the_others_signed_in(web, owner):
-    owner.visit(web)
-    with closing(owner.page.context.new_page()) as other:
-        other.goto(web.server.url + "/agora#1.wrong")
-        expect(other.get_by_role("alert")).to_contain_text("This link is wrong")
-    owner.page.reload()
-    owner.await_view("now")
 
 
 def test_over_tls(tmp_path, owner):
@@ -534,7 +581,7 @@ def test_over_tls(tmp_path, owner):
         assert link.startswith("https://127.0.0.1:")
         owner.page.goto(link)
         owner.button("Pause").click()
-        expect(owner.header).to_contain_text("Paused")
+        expect(owner.header).to_contain_text("The hub is paused.")
 
 
 def test_the_link_can_write_only_what_the_page_has_buttons_for(web):

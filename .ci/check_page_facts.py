@@ -1,92 +1,73 @@
-"""What the owner page says is so. None of this depends on the browser, so one will do."""
+"""What the owner page says is so, and the commands that it shows work as copied."""
 
 import re
 import shutil
 import subprocess
+from contextlib import closing
 
 import pytest
-from page_owner import PHONE, owner, playwright, tab
+from page_owner import PHONE, SHELL, owner, paste, tab
 from playwright.sync_api import expect
 
 from test_agora import POLL, World
 
-__all__ = ["owner", "playwright", "tab"]
+__all__ = ["owner", "tab"]
 
 
-@pytest.fixture(scope="module")
-def browser_name():
-    return "chromium"
+def deliver(web, is_checked=True):
+    """ann does so in one turn, which costs $1.25."""
+    web.steward.room_check(deliveries=is_checked)
+    commission = web.boss.say("Name a colour.\n" * 20)["message_id"]
+    web.ann.seat_status(activity="working", begins={})
+    web.ann.plan(tasks=[{"name": "choose", "next_step": "Choose"}])
+    web.ann.claim(name=web.ann.take()["name"], status="done")
+    web.ann.say("It is blue.", answers=[commission])
+    web.ann.seat_status(activity="waiting", turns=1, cents=125)
+    web.wait(1)
+    return commission
+
+
+def status_of(world):
+    (commission,) = world.steward.overview()["commissions"]
+    return commission["status"]
 
 
 # ---- What needs the owner ----
 
 
-def test_an_overdue_fix_needs_the_owner(web, owner):
-    web.ann.put("teh end")
-    web.ann.fix(name="typo", path="doc.md", what="Spell it", absent="teh")
+def test_a_finished_exchange_and_a_revoked_seats_ask_need_nobody(web, owner):
+    web.bob.say("Yes.", answers=[web.ann.ask("bob")])
+    web.cat.ask("boss", "May we?")
     owner.visit(web)
-    expect(owner.tile("Needs you")).to_have_text("Needs youNothing")
-    web.wait(1260)
-    owner.look_again()
-    expect(owner.item("The fix typo")).to_contain_text("ann dropped it after 20 min")
-    expect(owner.main).not_to_contain_text("Nothing")
+    expect(owner.tile("Needs you")).to_have_text("Needs you1")
+    web.steward.revoke(fellow_id="cat")
+    web.wait(600)
+    expect(owner.tile("Needs you")).to_have_text("Needs younothing")
 
 
-def test_a_lapsed_claim_blames_only_the_seat_that_dropped_it(web, owner):
-    web.ann.claim(name="essay", next_step="Write", deputy="bob")
-    web.cat.claim(name="long-haul", next_step="Compute", ttl_seconds=14_400)
-    web.wait(1320)
-    web.cat.say("Still at it")
+def test_an_offline_seat_is_named_with_what_it_owes_and_since_when(web, owner):
+    ask = web.ann.ask("bob")
+    web.wait(300)
     owner.visit(web)
-    need = owner.item("The claim essay")
-    expect(need).to_contain_text("waiting for 22 min")
-    expect(need).to_contain_text("ann dropped it after 20 min, then bob held it 2 min")
-    expect(need).to_contain_text(re.compile("next, it is open to the room in [23] min"))
-    expect(owner.panel("Needs you")).not_to_contain_text("long-haul")
-    expect(owner.panel("Seats").locator("[data-key=cat]")).to_contain_text("wrote just now")
-    web.wait(240)
-    owner.go("seats")
-    expect(owner.item("ann")).to_contain_text("silent")
-    assert owner.main.get_by_text("owes").count() <= 1  # only the seat that it is offered to
+    expect(owner.item("offline seat")).to_contain_text(re.compile(rf"bob.*{ask}.*for \d min"))
 
 
-def test_capacity_needs_the_owner_only_when_it_is_near(make, owner):
-    web = make(served=True, active_leases=3, rooms=1, events=40)
-    web.wait(30)
-    owner.visit(web)
-    expect(owner.tile("Needs you")).to_have_text("Needs youNothing")
-    for _ in range(36):
-        web.ann.say("More")
-    owner.look_again()
-    expect(owner.item("capacity")).to_contain_text("events is at 36 of 40")
-    owner.go("review")
-    expect(owner.item("36 of 40")).to_contain_text(" left")
-
-
-def test_a_lease_that_ends_in_minutes_says_minutes(web, owner):
-    web.admit("dan", seconds=150)
-    owner.visit(web)
-    expect(owner.item("lease of dan")).to_contain_text("ends in 2 min")
-
-
-def test_each_stuck_thing_is_listed_once(web, owner):
-    web.boss.ask("ann", "Well?")
+def test_work_that_nobody_takes_needs_the_owner_once(web, owner):
     web.bob.claim(name="essay", next_step="Write")
-    web.cat.claim(name="index", next_step="Sort")
-    web.wait(1500)
+    web.wait(3000)
     owner.visit(web)
-    stuck = owner.panel("Needs you").locator("blockquote")
-    assert sorted(stuck.all_text_contents()) == ["Sort", "Well?", "Write"]
+    expect(owner.panel("Needs you").locator("article", has_text="essay")).to_have_count(1)
 
 
-def test_a_seat_in_a_long_turn_is_not_also_called_silent(web, owner):
-    web.ann.claim(name="essay", next_step="Write")
-    web.wait(1260)
-    web.ann.wake()
-    web.ann.seat_status(activity="working", quiet_seconds=0)
-    owner.visit(web, "seats")
-    expect(owner.item("ann").locator(".chip")).to_have_text(["working"])
-    expect(owner.item("ann")).not_to_contain_text("deadline pass")
+def test_a_check_that_cannot_run_needs_the_owner_and_offers_no_acceptance(web, owner):
+    deliver(web)
+    web.boss.seat_status(fleet={"state": "running", "checks": True})
+    (work,) = web.steward.pulse()["checking"]
+    about = {name: work[name] for name in ("task_id", "version")}
+    web.steward.check_result(**about, outcome="not_judged", reason="No such program.")
+    owner.visit(web)
+    expect(owner.panel("Needs you")).to_contain_text("No such program.")
+    expect(owner.panel("Needs you")).not_to_contain_text("--accept ")
 
 
 # ---- Commands to copy ----
@@ -95,55 +76,60 @@ def test_a_seat_in_a_long_turn_is_not_also_called_silent(web, owner):
 @pytest.fixture
 def elsewhere(tmp_path):
     """A hub whose data directory is not the default, and needs quoting."""
-    world = World(tmp_path / "the owner's $HOME" / "data", "ann boss", served=True)
-    (world.data / "seats").mkdir(exist_ok=True)
-    shutil.copy(world.seat_file("boss"), world.data / "seats")
-    yield world
-    world.close()
+    data = tmp_path / "the owner's $HOME" / "data"
+    with closing(World(data, "ann boss", served=True, events=60)) as world:
+        (data / "seats").mkdir(exist_ok=True)
+        shutil.copy(world.seat_file("boss"), data / "seats")
+        yield world
 
 
-def paste(item):
-    """Into a shell that is in another directory, and has no Python on its path."""
-    line = item.locator("code").text_content()
-    subprocess.run(["/bin/sh", "-c", line], cwd="/", env={"PATH": ""}, check=True, timeout=60)
-
-
-def test_the_command_that_answers_works_as_copied(elsewhere, owner):
-    elsewhere.ann.ask("boss", "May we publish?")
-    owner.visit(elsewhere)
-    paste(owner.item("May we publish?"))
-    assert elsewhere.ann.owed()["to_consume"][0]["text"] == "YOUR ANSWER"
-
-
-def test_the_command_that_accepts_works_whatever_the_tasks_name(elsewhere, owner):
+def test_the_commands_that_answer_accept_and_renew_work_whatever_a_tasks_name(elsewhere, owner):
     name = "-it's\\$(false);é"
+    elsewhere.ann.ask("boss", "May we publish?")
     elsewhere.steward.room_check(tasks=True)
     elsewhere.ann.claim(name=name, next_step="Write")
     elsewhere.ann.claim(name=name, status="done")
+    elsewhere.admit("dan", seconds=150)
     owner.visit(elsewhere)
-    paste(owner.item("awaits your verdict"))
+    for words in "May we publish?", "awaits your verdict", "lease of dan":
+        paste(owner.item(words))
+    expect(owner.tile("Needs you")).to_have_text("Needs younothing")
+    assert elsewhere.ann.owed()["to_consume"][0]["text"] == "YOUR ANSWER"
     assert elsewhere.steward.digest()["board_counts"]["done"] == 1
 
 
-def test_the_command_that_renews_a_lease_works_as_copied(elsewhere, owner):
-    elsewhere.admit("dan", seconds=150)
+def test_capacity_needs_the_owner_when_it_is_near_and_its_command_makes_room(elsewhere, owner):
     owner.visit(elsewhere)
-    paste(owner.item("lease of dan"))
-    assert elsewhere.steward.overview()["attention"] == []
+    expect(owner.tile("Needs you")).to_have_text("Needs younothing")
+    for _ in range(55):
+        elsewhere.ann.say("More")
+    paste(owner.item("capacity"))
+    expect(owner.tile("Needs you")).to_have_text("Needs younothing")
+
+
+def test_the_commands_that_send_back_and_cancel_work(elsewhere, owner):
+    deliver(elsewhere, is_checked=False)
+    owner.visit(elsewhere)
+    paste(owner.unfold("Send it back"))
+    assert elsewhere.ann.owed()["commissions"][0]["sent_back"] == 1
+    paste(owner.unfold("Cancel it"))
+    assert status_of(elsewhere) == "closed"
+
+
+def test_the_command_that_starts_the_hub_brings_the_same_link_back(elsewhere, owner):
+    elsewhere.ann.say("Still here.")
+    owner.visit(elsewhere)
+    elsewhere.close()
+    line = owner.panel("To start the hub again").locator("code").text_content()
+    owner.follow("talk")
+    with subprocess.Popen(f"exec {line}", stdout=subprocess.DEVNULL, **SHELL) as hub:
+        try:
+            expect(owner.main).to_contain_text("Still here.")
+        finally:
+            hub.kill()
 
 
 # ---- Deliveries, verdicts and spending ----
-
-
-def deliver(web, is_checked=True):
-    """ann does so in one turn, which costs $1.25."""
-    web.steward.room_check(deliveries=is_checked)
-    commission = web.boss.say("Name a colour.\n" * 20)["message_id"]
-    web.ann.seat_status(activity="working")
-    web.ann.say("It is blue.", answers=[commission])
-    web.ann.seat_status(activity="waiting", turns=1, cents=125)
-    web.wait(1)
-    return commission
 
 
 def test_a_phones_first_screen_has_the_delivery_its_author_verdict_and_cost(web, owner):
@@ -154,30 +140,59 @@ def test_a_phones_first_screen_has_the_delivery_its_author_verdict_and_cost(web,
         assert owner.is_on_first_screen(owner.panel("Commissions").get_by_text(words)), words
 
 
-def test_a_delivery_that_nothing_checked_says_so(web, owner):
+def test_a_checks_verdict_is_not_a_persons_and_the_fleets_report_is_shown(web, owner):
+    deliver(web)
+    (work,) = web.steward.pulse()["checking"]
+    about = {name: work[name] for name in ("task_id", "version")}
+    web.steward.check_result(**about, outcome="accepted", reason="It passed.")
+    web.steward.check_result(**about, outcome="report", reason="The branch is agora/lab-1.")
+    owner.visit(web)
+    words = re.compile("acceptedby the fleet's check.*It passed.*agora/lab-1")
+    expect(owner.panel("Commissions")).to_contain_text(words)
+
+
+def test_a_delivery_leads_to_its_files_as_they_were(web, owner):
+    web.ann.put("Blue.\n")
     deliver(web, is_checked=False)
+    web.bob.put("Red.\n")
+    web.bob.put("Later.\n", "other.md")
     owner.visit(web)
     expect(owner.panel("Commissions").locator(".chip")).to_have_text(["delivered", "not checked"])
+    owner.follow("Files as delivered")
+    expect(owner.panel("Files as delivered").locator("bdi")).to_have_text(["doc.md"])
+    owner.follow("doc.md")
+    expect(owner.main.locator(".line")).to_have_text(["1Blue."])
 
 
-def test_a_delivery_that_awaits_its_verdict_is_not_called_delivered(web, owner):
-    deliver(web)
+def test_only_a_delivery_that_stands_is_called_delivered(web, owner):
+    def await_standing(words):
+        expect(owner.tile("Work").locator("strong")).to_have_text(words)
+        expect(owner.panel("Commissions").locator(".chip").first).to_have_text(words)
+
+    commission = deliver(web)
     owner.visit(web)
-    expect(owner.panel("Commissions").locator(".chip")).to_have_text(["awaits a verdict"])
-
-
-def test_a_delivery_that_was_sent_back_shows_why(web, owner):
-    web.boss.verdict(ref=deliver(web), accept=False, reason="Too dark.")
-    owner.visit(web)
+    await_standing("awaits a verdict")
+    web.boss.verdict(ref=commission, accept=False, reason="Too dark.")
+    await_standing("sent back")
     expect(owner.panel("Commissions")).to_contain_text(re.compile("sent backby boss.*Too dark"))
+    web.boss.seat_status(fleet={"state": "spent", "commands": ["go on"]})
+    await_standing("stopped")
+    expect(owner.panel("Needs you").locator("code")).to_have_text(["go on"])
+    web.boss.seat_status(fleet={"state": "running"})
+    web.ann.say("It is light blue.", answers=[commission])
+    (work,) = web.steward.pulse()["checking"]
+    web.steward.check_result(task_id=work["task_id"], version=work["version"], outcome="halted")
+    await_standing("halted")
+    web.boss.verdict(ref=commission, accept=True)
+    await_standing("delivered")
 
 
-def test_a_task_that_was_sent_back_shows_why(web, owner):
-    web.ann.claim(name="essay", next_step="Write")
-    web.ann.claim(name="essay", status="done")
-    web.boss.verdict(ref="essay", accept=False, reason="Too short.")
-    owner.visit(web, "work")
-    expect(owner.column("under_way")).to_contain_text(re.compile("sent backby boss.*Too short"))
+def test_a_new_commission_starts_with_nothing_done(web, owner):
+    deliver(web, is_checked=False)
+    web.boss.say("Name a shape.")
+    web.bob.plan(tasks=[{"name": "draw", "next_step": "Draw"}])
+    owner.visit(web)
+    expect(owner.tile("Work")).to_have_text("Workunder way0 of 1 task done")
 
 
 def test_spending_outlasts_a_revoked_seat(web, owner):
@@ -187,50 +202,53 @@ def test_spending_outlasts_a_revoked_seat(web, owner):
     expect(owner.tile("Spent")).to_contain_text("$1.25")
 
 
-def test_a_spent_budget_is_the_first_need(web, owner):
-    web.boss.say("Name a colour.")
-    web.ann.seat_status(activity="stopped", turns=5, fleet_budget={"turns": 5})
-    owner.visit(web)
-    expect(owner.panel("Needs you").locator("h3").first).to_contain_text("budget is spent")
-
-
 # ---- The plan and the votes ----
 
 
-def test_a_task_whose_paths_are_held_is_waiting(web, owner):
+def test_the_plan_tells_held_paths_cancelled_tasks_and_what_was_sent_back(web, owner):
     web.ann.claim(name="essay", next_step="Write", paths=["doc.md"])
+    web.ann.claim(name="essay", status="done")
+    web.boss.verdict(ref="essay", accept=False, reason="Too short.")
     web.bob.plan(tasks=[{"name": "polish", "next_step": "Polish", "paths": ["doc.md"]}])
+    web.cat.claim(name="index", next_step="Sort")
+    web.cat.claim(name="index", status="cancelled")
     owner.visit(web, "work")
-    expect(owner.column("ready")).to_have_text("Ready 0")
-    expect(owner.column("waiting")).to_contain_text(re.compile("Waiting 1polish.*held by ann"))
+    expect(owner.column("waiting")).to_contain_text(re.compile("waiting 1polish.*that ann holds"))
+    expect(owner.column("ready")).to_have_text("ready 0")
+    expect(owner.column("under_way")).to_contain_text(re.compile("sent backby boss.*Too short"))
+    expect(owner.column("done")).to_have_text("done 0")
+    expect(owner.column("cancelled")).to_contain_text("cancelled 1index")
 
 
-def test_a_cancelled_task_is_not_done(web, owner):
-    web.ann.claim(name="essay", next_step="Write")
-    web.ann.claim(name="essay", status="cancelled")
+def test_a_rejected_ballot_is_not_a_missing_one_and_an_unsealed_one_is_not_blank(web, owner):
+    vote_id = web.ann.vote_open(**POLL, voters=["ann", "bob", "cat"])["vote_id"]
+    web.ann.say(vote={"vote_id": vote_id, "choice": "b"})
+    web.bob.say(vote={"vote_id": vote_id, "choice": "neither"})
     owner.visit(web, "work")
-    expect(owner.column("done")).to_have_text("Done 0")
-    expect(owner.column("cancelled")).to_contain_text("Cancelled 1essay")
-
-
-def test_only_the_hubs_own_results_are_listed_as_results_of_votes(web, owner):
-    vote = web.ann.vote_open(**POLL, voters=["bob"])
-    web.bob.ballot(vote_id=vote["vote_id"], choice="1")
-    web.cat.say("Result of vote lab#1: 'mine'.\nBallots: 9 seen, 9 counted, 0 rejected.")
-    owner.visit(web, "work")
-    owner.follow("All results of votes")
-    expect(owner.main.locator("article h3")).to_have_text(["hub"])
+    turnout = re.compile("ballot rejected bob . no ballot cat$")
+    expect(owner.item("sealed")).to_contain_text(turnout)
+    web.ann.vote_close(vote_id=vote_id, force=True)
+    expect(owner.item("winner")).to_contain_text(turnout)
+    web.cat.say("Result of vote lab#1: 'mine'.")
+    owner.go("talk")
+    expect(owner.item("lab#2")).to_contain_text(re.compile(f"{vote_id} . choice b"))
+    results = owner.main.locator("article", has=owner.page.locator(".chip.good"))
+    expect(results.locator("h3")).to_have_text(["hub"])
 
 
 # ---- The timeline ----
 
 
-def extent(owner, bar):
-    """Where a bar begins, and its width, as shares of the scale."""
-    track = owner.main.locator("article .track").first.bounding_box()
-    box = bar.bounding_box()
-    shares = (box["x"] - track["x"]) / track["width"], box["width"] / track["width"]
-    return pytest.approx(shares, abs=0.02)
+def bars(owner, seat):
+    """Those of its last track, each with its word, and its start and width as shares."""
+    track = owner.main.locator(f'article[data-key="{seat}"] .track').last
+    whole = track.bounding_box()
+    found = []
+    for bar in track.locator(".spell").all():
+        box = bar.bounding_box()
+        shares = (box["x"] - whole["x"]) / whole["width"], box["width"] / whole["width"]
+        found.append((bar.get_attribute("class").split()[-1], *(round(n, 2) for n in shares)))
+    return found
 
 
 def test_the_timeline_puts_each_spell_where_it_was(web, owner):
@@ -239,32 +257,42 @@ def test_the_timeline_puts_each_spell_where_it_was(web, owner):
     web.bob.claim(name="essay", next_step="Write")
     web.wait(600)
     owner.visit(web, "timeline")
-    for seat, start, share in ("ann", 0, 0.5), ("(nobody)", 0.5, 0.25), ("bob", 0.75, 0.25):
-        assert extent(owner, owner.item(seat).locator(".spell").last) == (start, share)
-    owner.button("ann").click()
-    expect(owner.main).to_contain_text(re.compile("droppedessayclaim.*20 min"))
+    assert bars(owner, "ann") == [("dropped", 0, 0.5)]
+    assert bars(owner, "(nobody)") == [("open", 0.5, 0.25)]
+    assert bars(owner, "bob") == [("active", 0.75, 0.25)]
+    expect(owner.unfold("ann")).to_contain_text(re.compile("droppedessayclaim.*20 min"))
 
 
-def pause(web, seconds):
+def test_the_next_morning_a_commission_fills_its_timeline_and_a_pause_takes_no_room(web, owner):
+    commission = web.boss.say("Name a colour.")["message_id"]
+    web.ann.say("Mine.", commission)
+    web.wait(300)
     web.steward.pause()
-    web.wait(seconds)
+    web.wait(6000, step=3000)
     web.steward.resume()
+    web.wait(300)
+    web.ann.say("It is blue.", answers=[commission])
+    web.wait(40_000, step=10_000)
+    owner.visit(web, "timeline")
+    expect(owner.main).to_contain_text("10 min in all")
+    assert sum(width for _, _, width in bars(owner, "ann")) == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize("stop", [pause, World.restart])
-def test_a_time_in_which_the_hub_stood_still_is_not_drawn_or_counted_as_work(web, owner, stop):
+def test_a_paused_seat_is_not_drawn_as_working(web, owner):
     web.ann.claim(name="essay", next_step="Write")
     web.wait(300)
-    stop(web, 600)
+    web.steward.pause(fellow_id="ann")
     web.wait(300)
     owner.visit(web, "timeline")
-    assert extent(owner, owner.item("ann").locator(".stop")) == (0.25, 0.5)
-    owner.button("ann").click()
-    expect(owner.main).to_contain_text(re.compile(r"heldessayclaim.*\b10 min"))
+    assert bars(owner, "ann") == [("active", 0, 0.5), ("paused", 0.5, 0.5)]
 
 
-def test_a_ready_task_that_nobody_took_is_on_the_timeline(web, owner):
-    web.ann.plan(tasks=[{"name": "essay", "next_step": "Write"}])
-    web.wait(600)
+def test_the_longest_stall_is_named_and_may_be_a_halted_task(web, owner):
+    web.steward.room_check(tasks=True)
+    web.ann.claim(name="essay", next_step="Write")
+    web.ann.claim(name="essay", status="done")
+    (work,) = web.steward.pulse()["checking"]
+    web.steward.check_result(task_id=work["task_id"], version=work["version"], outcome="halted")
+    web.wait(3000, step=1000)
     owner.visit(web, "timeline")
-    assert extent(owner, owner.item("(nobody)").locator(".spell")) == (0, 1)
+    expect(owner.main).to_contain_text("Longest stall:essay50 min")

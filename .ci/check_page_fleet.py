@@ -74,7 +74,7 @@ def test_a_hidden_tab_says_that_the_fleet_finished_and_keeps_delivery_and_cost(o
         fleet.finish()
     owner.look_again()
     expect(owner.header).to_contain_text("The fleet has finished. Its hub is off")
-    owner.follow("Now")
+    owner.follow("now")
     expect(owner.panel("Commissions")).to_contain_text(re.compile("delivered.*blue.*accepted"))
     expect(owner.tile("Spent")).to_contain_text("1 of 20 turns")
     expect(owner.tile("Needs you")).to_contain_text("Nothing")

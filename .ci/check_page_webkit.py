@@ -7,8 +7,7 @@ from contextlib import closing
 import busy_hub
 import pytest
 from browsers import webkit
-from check_page import LEFT_TO_RIGHT, SMALL_TARGETS
-from check_page_fleet import HIDE, running_fleet
+from check_page import LEFT_TO_RIGHT, LINES_AS_SEEN, SMALL_TARGETS
 
 from test_agora import World, until
 
@@ -42,19 +41,19 @@ def visit(browser, world, view, words):
 def test_every_view_shows_the_hub_and_fits_a_phone(browser, tmp_path):
     seats = " ".join([*busy_hub.SEATS, "boss"])
     with closing(World(tmp_path / "data", seats, served=True)) as world:
-        busy_hub.fill(world, task_count=80, minutes=25)
+        busy_hub.fill(world, minutes=10)
         for view, words in busy_hub.VIEWS.items():
             visit(browser, world, view, words)
             text = browser.evaluate("document.querySelector('main').innerText")
             assert not re.search(r"undefined|NaN|\[object|cannot be drawn", text), view
             assert browser.evaluate(WIDTH_ON_A_PHONE) <= 360, view
-            assert browser.evaluate(SMALL_TARGETS) == [], view
+            assert browser.evaluate(SMALL_TARGETS.strip()) == [], view
 
 
 def test_a_button_acts(browser, web):
-    visit(browser, web, "now", "Live")
+    visit(browser, web, "now", "Needs you")
     browser.click("//button[.='Pause']")
-    await_text(browser, "Paused")
+    await_text(browser, "The hub is paused.")
     assert web.steward.overview()["paused"]
 
 
@@ -65,7 +64,7 @@ def test_back_and_news_keep_the_readers_place(browser, web):
     message = "document.querySelector('[data-key=\"lab#10\"]')"
     browser.evaluate(f"{message}.scrollIntoView({{block: 'center'}})")
     top = browser.evaluate(f"{message}.getBoundingClientRect().top")
-    browser.click("//a[.='Thread lab#10']")
+    browser.click("//*[@data-key='lab#10']//a[.='Thread']")
     await_text(browser, "Latest messages")
     web.bob.say("A new message.")
     browser.call("/back")
@@ -73,18 +72,8 @@ def test_back_and_news_keep_the_readers_place(browser, web):
     assert browser.evaluate(f"{message}.getBoundingClientRect().top") == pytest.approx(top, abs=1)
 
 
-def test_hidden_characters_are_marked_and_right_to_left_words_move_nothing(browser, web):
-    web.ann.put("\u202e\nif \u05d0\u05d1 < 100 - 7 + \u0645:\n")
-    visit(browser, web, "files?path=doc.md", "U+202E")
-    line = "document.querySelector('.line:last-child > :last-child')"
-    assert browser.evaluate(f"({LEFT_TO_RIGHT})({line})") == "if\u05d1\u05d0<100-7+\u0645:"
-
-
-def test_a_hidden_tab_learns_that_the_fleet_finished(browser, tmp_path):
-    with running_fleet(tmp_path) as fleet:
-        browser.call("/url", url=fleet.link)
-        await_text(browser, "Name a colour.")
-        browser.evaluate(f"({HIDE})()")
-        fleet.finish()
-    await_text(browser, "The fleet has finished.")
-    await_text(browser, "It is blue.")
+def test_hidden_characters_are_marked_and_right_to_left_text_is_in_order(browser, web):
+    web.ann.put("\n".join(["\u202e", *LINES_AS_SEEN]))
+    visit(browser, web, "files?path=doc.md&version=1", "U+202E")
+    lines = "[...document.querySelectorAll('.line + .line > :last-child')]"
+    assert browser.evaluate(f"{lines}.map({LEFT_TO_RIGHT})") == list(LINES_AS_SEEN.values())

@@ -1,22 +1,27 @@
-"""A person at the owner page, as fixtures. A file of checks gives the fixture `browser_name`."""
+"""A person at the owner page, as fixtures."""
 
+import subprocess
 from contextlib import closing
 
 import pytest
 from browsers import launch
 from playwright.sync_api import expect, sync_playwright
 
-DESK = {"width": 1280, "height": 800}
+DESK = {"width": 1200, "height": 800}
 PHONE = {"width": 360, "height": 640}
+SHELL = {
+    "shell": True,
+    "cwd": "/",
+    "env": {"PATH": ""},
+}  # elsewhere, and with no Python on its path
 expect.set_options(timeout=15_000)
 
 
 class Owner:
     """A person at the page."""
 
-    def __init__(self, page, browser_name, downloads):
+    def __init__(self, page, downloads):
         self.page = page
-        self.browser_name = browser_name
         self.downloads = downloads
         self.main = page.locator("main")
         self.header = page.locator("header")
@@ -54,6 +59,12 @@ class Owner:
     def button(self, name, within=None):
         return (within or self.page).get_by_role("button", name=name).first
 
+    def unfold(self, words, within=None):
+        """Returns what was folded away."""
+        fold = (within or self.main).locator("summary", has_text=words).first
+        fold.click()
+        return fold.locator("..")
+
     def item(self, words):
         return self.main.locator("article", has_text=words).first
 
@@ -77,19 +88,20 @@ class Owner:
         return self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
 
 
-@pytest.fixture(scope="module")
-def playwright():
-    with sync_playwright() as running:
-        yield running
+def paste(within):
+    subprocess.run(within.locator("code").first.text_content(), check=True, timeout=60, **SHELL)
 
 
 @pytest.fixture(scope="module")
-def tab(browser_name, playwright, tmp_path_factory):
-    """One for all of a browser's tests: each hub has its own port, and so its own storage."""
+def tab(request, tmp_path_factory):
+    """One for all of a file's tests: each hub has its own port, and so its own storage."""
+    name = getattr(request.module, "BROWSER", "chromium")
     downloads = tmp_path_factory.mktemp("downloads")
-    with closing(launch(playwright, browser_name, downloads_path=downloads)) as browser:
-        page = browser.new_context(ignore_https_errors=True).new_page()
-        yield Owner(page, browser_name, downloads)
+    with (
+        sync_playwright() as playwright,
+        closing(launch(playwright, name, downloads_path=downloads)) as browser,
+    ):
+        yield Owner(browser.new_context(ignore_https_errors=True).new_page(), downloads)
 
 
 @pytest.fixture
