@@ -11263,7 +11263,7 @@ class _Dialect(NamedTuple):
 
     conversation_at: str = ""  # the place of the conversation's id
     work_line: str = "."  # a pattern of the lines that show its model at work
-    step_line: str = ""  # of those after which the model is asked again
+    step_line: str = ""  # of one line for each tool call
     last_types: Sequence[str] = ()  # of the line that ends a turn
     usage_at: Mapping[str, Sequence[str]] = {}  # by measure, the places that add up to it
     is_cumulative: bool = False  # whether those may count the whole conversation
@@ -11323,7 +11323,7 @@ _DIALECTS = {
     "codex": _Dialect(  # which prints no codes
         conversation_at="thread.started/thread_id",
         work_line='"type": ?"item[.](?!.*"type": ?"error")',  # such an item is only a warning
-        step_line='"type": ?"item.completed"',
+        step_line='"type": ?"item.started"',
         last_types=["turn.completed", "turn.failed"],
         usage_at={
             "tokens": ("turn.completed/usage/input_tokens", "turn.completed/usage/output_tokens")
@@ -11500,11 +11500,18 @@ class _HostOutput:
                     return kind
         return "other"
 
+    def _says_success(self) -> bool:
+        success = self.dialect.success
+        return not success or self.at(success[0]) == success[1]
+
+    def requests(self) -> int:
+        """About how many were served: one for each tool call, and a last unless that failed."""
+        has_failed = self.finished_at < math.inf and not self._says_success()
+        return self.steps + (not has_failed)
+
     def judge(self, ending: _Ending) -> _Ending:
         """An exit status says little. A turn has ended well only if its host says so too."""
-        success = self.dialect.success
-        says_success = not success or self.at(success[0]) == success[1]
-        if ending.kind == "halt" or (ending.kind == "good" and says_success):
+        if ending.kind == "halt" or (ending.kind == "good" and self._says_success()):
             return ending
         error = self._account() or (self.complaints[-1] if self.complaints else "")
         detail = _brief(f"{ending.detail} {error}") or "the host did not say how the turn ended"
@@ -11548,7 +11555,7 @@ class _Cost:
 
 
 # Stands for a seat's dearest turn until it has reported one.
-_FIRST_ESTIMATE = {"tokens": 50_000, "dollars": 0.25, "steps": 5}
+_FIRST_ESTIMATE = {"tokens": 50_000, "dollars": 0.25, "requests": 5}
 
 
 def _amount(measure: str, value: float) -> str:
@@ -11719,12 +11726,12 @@ class _Meter:
         return self.dearest.get(measure) or _FIRST_ESTIMATE[measure]
 
     def estimate(self, output: _HostOutput, purse: _Purse) -> _Cost:
-        """The seat's dearest turn, or more for one that has run to more steps. A measure that it
+        """The seat's dearest turn, or more for one that has made more requests. A measure that it
         has no means to report is not made up, but for tokens under a budget that must stop it."""
         known = {*output.dialect.usage_at, *_filled(**self.dearest)}
         if any("tokens" in ledger.budget for ledger in purse.ledgers):
             known.add("tokens")
-        scale = max(1, (output.steps + 1) / self._usual("steps"))
+        scale = max(1, output.requests() / self._usual("requests"))
         tokens = max(self._usual("tokens") * scale, output.seen_read) if "tokens" in known else 0
         dollars = self._usual("dollars") * scale if "dollars" in known else 0
         return _Cost(1, math.ceil(tokens), dollars, estimated_turns=int(bool(tokens or dollars)))
@@ -11749,9 +11756,6 @@ class _Meter:
         used = output.usage()
         if output.dialect.is_cumulative and any(used.values()):
             used = self._growth(used, output.seen_read)
-        if any(used.values()) and "estimated_turns" not in used:  # so it is one turn's alone
-            for name, amount in (used | {"steps": max(1, output.steps)}).items():
-                self.dearest[name] = max(amount, self.dearest.get(name, 0))
         guessed = {}
         for name in "tokens", "dollars":
             if output.unreadable[name]:
@@ -11761,6 +11765,9 @@ class _Meter:
         if guessed:
             guessed |= {"estimated_turns": 1, "read": output.seen_read}
             self.charged = _summed(self.charged, guessed)
+        if any(used.values()) and "estimated_turns" not in used:  # so it is one turn's alone
+            for name, amount in (used | {"requests": output.requests()}).items():
+                self.dearest[name] = max(amount, self.dearest.get(name, 0))
         cost = _summed(used, guessed)
         return _Cost(
             turns=int(any([estimate.turns, *used.values()])),
@@ -12098,7 +12105,8 @@ class _TurnPlan(NamedTuple):
 class _Escort:
     """What is done around each turn, on the driver's thread. An error of either fails the turn."""
 
-    def before_turn(self, setup: _SeatSetup, owed: _Json) -> _TurnPlan:
+    def before_turn(self, setup: _SeatSetup, owed: _Json) -> _TurnPlan | None:
+        """None if there is to be no turn after all."""
         return _TurnPlan(setup)
 
     def after_turn(self) -> bool:
@@ -12116,7 +12124,7 @@ class _Turn:
     conversation: str  # the one that it goes on with, if any
     booked_at: float  # on the wall clock
     began: float = field(default_factory=time.monotonic)
-    ending: _Ending = field(default_factory=lambda: _Ending("halt", "it did not start"))
+    ending: _Ending = field(default_factory=lambda: _Ending("halt", "its driver failed"))
     has_started: bool = False
     has_looked: bool = False  # at the hub
     was_cut_off: bool = False  # by its driver
@@ -12248,7 +12256,9 @@ class _Driver:
                 self.show(_SeatStatus("waiting", "running turns have booked all of the budget"))
                 return _RETRY_SECONDS
             self._take_turn(turn, wake)
-        return self.step() if turn.conversation and turn.ending.kind == "conversation" else 0
+        if turn.conversation and turn.ending.kind == "conversation":
+            return self.step()
+        return 0 if turn.has_started else _RETRY_SECONDS
 
     def _reasons(self, reply: _Json) -> list[_Json]:
         is_new = self.setup.is_plain and not self.memory.is_oriented
@@ -12326,6 +12336,8 @@ class _Driver:
         except _PASSING_ERRORS as error:
             turn.ending = _Ending("other", _brief(str(error)))
             self._report(self.client, begins={})  # or a ring would end every rest that follows
+            return
+        if not plan:
             return
         try:
             self._run_planned(turn, plan)
@@ -12429,7 +12441,8 @@ class _Driver:
         elif turn.ending.kind != "halt":
             self._note_success(turn, was_summoned)
         self.turn = None
-        self._say_turn(turn, cost)
+        if turn.has_started or turn.ending.is_failure:
+            self._say_turn(turn, cost)
         for warning in warnings:
             self._tell("budget", warning)
         self.purse.save()

@@ -7514,11 +7514,13 @@ class NightHost:
         kind = {"claude": "system", "codex": "thread.started", "gemini": "init"}[self.program]
         return {"type": kind, "session_id": session, "thread_id": session}
 
-    def request(self):
+    def request(self, calls_a_tool=True):
         self.requests += 1
         if self.program == "claude":
-            return list(claude_requests(1, self.read))[1:]
-        return [{"type": "item.completed" if self.program == "codex" else "tool_result"}]
+            return list(claude_requests(1, self.read))[1 : 3 + calls_a_tool]
+        return [
+            {"type": "item.started" if self.program == "codex" else "tool_result"}
+        ] * calls_a_tool
 
     def result(self, total, error="", **more):
         tokens = total * (self.read + 10)
@@ -7600,6 +7602,10 @@ class Night:
         most = 99 if fate == "good" else self.rng.randrange(1, 4)
         cap = float(words.get("--max-budget-usd", "inf"))
         made = self.make_requests(driver, host, show, min(most, -(-cap // host.price) or 1))
+        is_capped = made * host.price >= cap
+        if fate == "good" and not is_capped:
+            made += 1
+            show(HostRun(*host.request(calls_a_tool=False)))
         if fate == "killed" and host.program == "claude":  # which then forgets the turn
             return show(HostRun(status=137))
         host.totals[session] = made + host.totals[session] * (not host.restarts)
@@ -7608,7 +7614,6 @@ class Night:
         if fate == "fails":
             return show(HostRun(host.result(host.totals[session], "It broke."), status=1))
         capped = {"error": "Cap.", "subtype": "error_max_budget_usd"}
-        is_capped = made * host.price >= cap
         return show(HostRun(host.result(host.totals[session], **(capped if is_capped else {}))))
 
     def make_requests(self, driver, host, show, most):

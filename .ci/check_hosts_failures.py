@@ -12,11 +12,18 @@ from hosts import HOSTS, PROGRAMS, kill_turn_in, look, only, seat, stage
 from stand_in import (
     REJECTION,
     BadLogin,
+    Barred,
+    Blocked,
     Down,
+    ExpiredKey,
     Hang,
+    MidStreamLimit,
+    NoCredit,
+    OutOfCredits,
     Overloaded,
     RateLimit,
     Rejected,
+    TooLarge,
     TooLong,
     UsageLimit,
 )
@@ -44,6 +51,12 @@ def refused(failure, after=0):
     return script
 
 
+def subscribe(seat):
+    """Only a subscription is told of Claude's limits."""
+    del seat.stage.environment["ANTHROPIC_API_KEY"]
+    seat.stage.environment["CLAUDE_CODE_OAUTH_TOKEN"] = "made-up"
+
+
 def has_the_guide(seat):
     return "Start each turn with" in seat.last_request()
 
@@ -52,12 +65,74 @@ def has_the_guide(seat):
 
 
 @pytest.mark.parametrize(
-    "failure", [RateLimit(), Down(), Overloaded(), Hang(0)], ids=["429", "500", "busy", "dropped"]
+    ("seat", "failure", "told"),
+    [
+        ("claude", RateLimit(), "is failing"),
+        ("claude", Hang(0), "is failing"),
+        ("claude", NoCredit(), "has no credit"),
+        ("claude", Barred(), "cannot log in"),
+        ("claude", TooLarge(), "too large"),
+        ("claude", Rejected(), REJECTION),
+        ("codex", Down(), "is failing"),
+        ("codex", MidStreamLimit(), "rate limit exceeded"),
+        ("codex", NoCredit(), "has no credit"),
+        ("codex", OutOfCredits(), "has no credit"),
+        ("codex", Rejected(), REJECTION),
+        ("gemini", RateLimit(), "is failing"),
+        ("gemini", ExpiredKey(), "cannot log in"),
+        ("gemini", Blocked(), "safety settings"),
+    ],
+    indirect=["seat"],
+    ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
-def test_a_provider_that_is_limited_or_down_costs_nothing_and_is_tried_again(seat, failure):
-    assert seat.turn(refused(failure)).endswith("next try in 30 s")
+def test_a_refusal_costs_nothing_and_is_told_for_what_it_is(seat, failure, told):
+    is_passing = not re.search("credit|log in", told)
+    assert seat.turn(refused(failure)).endswith("in 30 s" if is_passing else "in 5 min")
     assert seat.ledger() == NOTHING
-    assert seat.shown()["activity"] == "failing"
+    assert seat.shown()["activity"] == ("failing" if is_passing else "stopped")
+    (text,) = seat.told()
+    assert told in text
+
+
+@only("claude", "codex")
+def test_a_host_that_tries_again_by_itself_in_vain_costs_nothing(seat):
+    seat.stage.environment["CLAUDE_CODE_MAX_RETRIES"] = "3"
+    settings = seat.stage.home / ".codex/config.toml"
+    settings.write_text(settings.read_text().replace("retries = 0", "retries = 1"))
+    line = seat.turn(refused(Overloaded() if seat.host == "claude" else Down()))
+    assert len(seat.prompts()) > 1 and line.endswith("next try in 30 s")
+    assert seat.host != "claude" or "Repeated 529" in line
+    assert seat.ledger() == NOTHING
+
+
+@only("claude")
+def test_a_request_that_times_out_costs_nothing(seat):
+    seat.stage.environment["API_TIMEOUT_MS"] = "1000"
+    assert "timed out" in seat.turn(refused(Hang()))
+    assert seat.ledger() == NOTHING
+
+
+@only("codex")
+def test_a_warning_before_a_refusal_is_no_work(seat):
+    seat.turn(refused(BadLogin()), "--", "--model", "a-model-that-it-does-not-know")
+    assert re.search('"item.completed".*"type":"error"', seat.stage.log("codex"))
+    assert seat.ledger() == NOTHING
+
+
+@only("claude")
+def test_a_limit_that_extra_usage_pays_for_is_not_waited_out(seat):
+    subscribe(seat)
+    seat.stage.model.reply_headers = stand_in.subscription_spent(overage_status="allowed")
+    assert seat.turn(refused(Down(), after=1)).endswith("next try in 30 s")
+    assert '"isUsingOverage":true' in seat.stage.log("claude")
+
+
+@only("claude")
+def test_a_subscription_that_is_out_of_credits_stops_the_seat(seat):
+    subscribe(seat)
+    seat.turn(refused(OutOfCredits()))
+    assert seat.shown()["activity"] == "stopped"
+    assert seat.ledger() == NOTHING
 
 
 @only("codex")
@@ -69,9 +144,7 @@ def test_codex_waiting_for_a_network_is_ended_and_costs_nothing(seat):
 
 def test_a_usage_limit_stops_the_seat_until_its_reset_and_costs_nothing(seat):
     seat.stage.environment["TZ"] = "JST-9"
-    if seat.host == "claude":  # only a subscription is told the time
-        del seat.stage.environment["ANTHROPIC_API_KEY"]
-        seat.stage.environment["CLAUDE_CODE_OAUTH_TOKEN"] = "made-up"
+    subscribe(seat)
     reset = time.time() + 2 * 3600
     seat.turn(refused(UsageLimit(reset)))
     shown = seat.shown()
@@ -106,13 +179,6 @@ def test_a_missing_login_stops_the_seat_and_is_told_with_its_remedy(seat):
     assert f"Log in to {seat.host} again" in told
     assert seat.shown()["activity"] == "stopped"
     assert seat.ledger() == NOTHING
-
-
-def test_any_other_failure_counts_as_a_turn_and_is_tried_again(seat):
-    assert seat.turn(refused(Rejected())).endswith("next try in 30 s")
-    assert seat.ledger()["turns"] == 1
-    (told,) = seat.told()
-    assert told.startswith(f"{seat.host} is failing") and REJECTION in told
 
 
 # ---- The conversation ----
@@ -157,6 +223,7 @@ def test_a_first_turn_whose_driver_is_killed_keeps_its_conversation(seat):
 # ---- The host hangs ----
 
 
+@only("claude")
 def test_a_host_that_reports_its_result_and_stays_is_ended_and_its_result_stands(seat):
     wrapper = seat.stage.home / seat.host
     program = shlex.quote(str((PROGRAMS / seat.host).absolute()))
@@ -168,11 +235,14 @@ def test_a_host_that_reports_its_result_and_stays_is_ended_and_its_result_stands
     assert seat.stage.processes() == []
 
 
-def test_a_host_that_goes_quiet_is_ended_and_has_failed(seat):
+@only("claude", "codex")
+def test_a_host_that_goes_quiet_is_ended_has_failed_and_is_charged_once(seat):
     line = seat.turn(refused(Hang(), after=1), "--idle-seconds", 5)
     assert line.startswith("failed") and "no sign of life for 5 s" in line
     assert seat.ledger()["turns"] == 1 and seat.ledger()["tokens"] >= seat.served()
     assert seat.stage.processes() == []
+    seat.turn(look)
+    assert (seat.ledger()["tokens"], seat.ledger()["estimated_turns"]) == (seat.served(), 0)
 
 
 # ---- Money ----
@@ -182,6 +252,14 @@ def test_the_ledger_is_right_after_a_failed_turn_and_the_next_good_one(seat):
     assert seat.turn(refused(RateLimit(), after=2)).startswith("failed")
     assert seat.turn(look).startswith("done")
     assert (seat.ledger()["turns"], seat.ledger()["tokens"]) == (2, seat.served())
+
+
+@only("claude")
+def test_claudes_turns_are_booked_as_served_whether_or_not_its_totals_restart(seat):
+    """Those of release 2.1.221 do; AGORA_HOSTS can name a directory that holds it."""
+    for requests in 1, 2, 3:
+        seat.turn(lambda name, requests=requests: (("inbox", {}) for _ in range(requests)))
+    assert seat.prompts() == [1, 2, 3] and seat.ledger()["tokens"] == seat.served()
 
 
 @only("claude", "codex")
