@@ -10205,6 +10205,8 @@ class _Bridge:
 # What the steward's commands and `fleet` do to a hub on this machine. The steward's key goes only
 # to the hub that holds the data directory, and never through a proxy.
 
+_COMMAND_WAIT_SECONDS = 60
+
 
 class _Admission(NamedTuple):
     seat_file: Path | None  # None if the live lease's file is not in the data directory
@@ -10225,7 +10227,7 @@ def _hub_is_running(data: Path) -> bool:
 def _hub_address(data: Path) -> _Json:
     """Only while the hub holds its lock: a stranger on its old port must not get the key."""
     if not _hub_is_running(data):
-        remedy = "start `python agora.py`, or give its --data"
+        remedy = f"start `{_program()} serve --port 0 {_shell_line(['--data', str(data)])}`"
         raise SetupError(f"no hub is running on {data}; {remedy}")
     return _read_address(data / "hub.json")
 
@@ -10247,17 +10249,42 @@ def _as_steward(data: Path, operation: str, /, **fields: Any) -> _Json:
         return steward(operation, **fields)
 
 
+class _StillClock:
+    """The work clock runs on the monotonic one, so under this no deadline moves."""
+
+    time = staticmethod(time.time)
+
+    def monotonic(self) -> float:
+        return 0
+
+
+def _hub_to_oneself(data: Path) -> "closing[sqlite3.Connection]":
+    """While one command has the directory open, no other may take that for a running hub."""
+    busy = SetupError(f"another command has {data} open; try again when it has ended")
+    return closing(_take_lock(data / "command.lock", busy, _COMMAND_WAIT_SECONDS))
+
+
 @contextmanager
 def _reachable_hub(data: Path) -> Iterator[None]:
-    """For one command. If no hub is running, this is one whose deadlines stand still."""
-    with ExitStack() as resources:
+    """For one command. If no hub is running, this is one, as the last was set up."""
+    if not (data / _DATABASE).exists():
+        raise SetupError(
+            f"no hub is running on {data}; start `python agora.py`, or give its --data"
+        )
+    with _hub_to_oneself(data):
         if not _hub_is_running(data):
-            if not (data / _DATABASE).exists():
-                raise SetupError(
-                    f"{data} holds no hub; start `python agora.py`, or give its --data"
-                )
-            resources.enter_context(serve(data, port=0))
-        yield
+            address = _last_address(data)
+            named = data / "config.path"
+            config = os.fsdecode(named.read_bytes()).strip() if named.exists() else ""
+            config = config if os.path.exists(config) else ""
+            with serve(data, port=0, config=config, clock=_StillClock()):
+                try:
+                    yield
+                finally:
+                    if address:
+                        _publish_address(data, address)
+            return
+    yield
 
 
 def _create_missing_rooms(data: Path, rooms: Sequence[str]) -> None:
@@ -10310,7 +10337,7 @@ def _admit_seat(data: Path, name: str, rooms: Sequence[str], operator: bool, con
     _create_missing_rooms(data, rooms)
     seat_file = _admit_to_rooms(data, name, rooms, operator, consent).seat_file
     if not seat_file:
-        remedy = f"for a new one, run `revoke --fellow-id {name}` first"
+        remedy = f"for a new one, run `revoke --fellow-id {name} --bar false` first"
         raise SetupError(f"{name} has a lease whose seat file is not in {data / 'seats'}; {remedy}")
     return seat_file
 
@@ -10342,7 +10369,7 @@ def _set_limits(data: Path, values: dict[str, int]) -> None:
     """Writes DATA/agora.json, and has a running hub read it. A refusal leaves both as they were."""
     own = data / "agora.json"
     source = _discovery_in_use(data)
-    before = source.read_bytes()
+    before = _read_small(source)
     _read_limits(source, before)
     discovery = _parse_file(source, before)
     for name, value in values.items():
@@ -13249,7 +13276,7 @@ class _FilesWorkshop(_Workshop):
         files: list[_Json] = []
         page: _Json = {"more_after": ""}
         while page["more_after"] is not None:
-            fields = {"room_id": work.room_id, "as_of": work.place, "after": page["more_after"]}
+            fields = {"room_id": work.room_id, "place": work.place, "after": page["more_after"]}
             page = _as_steward(self.plan.data, "files", **fields)
             files += page["files"]
         return {(file["path"], file["sha256"]): file["version"] for file in files}
