@@ -16750,6 +16750,7 @@ function followAddress() {
     mainNode().replaceChildren(...visit.nodes);
     visit.focused.focus();
     scrollTo(0, visit.top);
+    draw();
   }
   refresh();
 }
