@@ -8658,14 +8658,14 @@ def _certificates(path: str | Path) -> list[str]:
     return found
 
 
-def _load_tls(cert: str | Path | None, key: str | Path | None) -> ssl.SSLContext:
+def _load_tls(cert: str, key: str) -> ssl.SSLContext:
     def refuse_to_ask() -> NoReturn:
         """OpenSSL would ask at the terminal, and on `reload` the whole hub would wait."""
         raise SetupError(f"{key or cert} is encrypted; decrypt it, as with `openssl pkey`")
 
     with _explained("give --tls-cert and --tls-key a matching pair of PEM files"):
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        tls.load_cert_chain(cert or "", key, password=refuse_to_ask)
+        tls.load_cert_chain(cert, key or None, password=refuse_to_ask)
     return tls
 
 
@@ -8699,12 +8699,13 @@ class _Site(NamedTuple):
 
     data: Path
     host: str
-    config: Path | None  # the discovery file, if one was named
-    tls_cert: str | Path | None
-    tls_key: str | Path | None
+    config: str  # the discovery file; this and the next two are empty unless they were named
+    tls_cert: str
+    tls_key: str
+    allow_plain_http: bool
 
     def discovery_file(self) -> Path:
-        return self.config or _default_discovery(self.data)
+        return Path(self.config) if self.config else _default_discovery(self.data)
 
     def url(self, port: int) -> str:
         """How a program on this machine reaches the hub."""
@@ -8735,17 +8736,25 @@ class _Site(NamedTuple):
     def put_in_force(self, listener: _Listener, settings: _Settings) -> None:
         listener.settings = settings
         listener.hub.set_limits(settings.limits)
+        port = listener.server_address[1]
+        flags = _filled(**_picked(self._asdict(), "host config tls_cert tls_key allow_plain_http"))
         listener.hub.scratch.config = {
             "config": str(self.discovery_file()),
             "pinned": bool(self.config),
             "data": str(self.data),
             "python": sys.executable,
             "program": os.path.abspath(__file__),
+            "serve": flags | {"port": port},
         }
-        address: _Json = {"url": self.url(listener.server_address[1])}
+        address: _Json = {"url": self.url(port)}
         if self.tls_cert:  # so that a local client knows the hub by its certificate
             address |= {"ca": _certificates(self.tls_cert)[0], "pinned": True}
         _publish_address(self.data, address)
+        record = self.data / "config.path"  # for the steward's commands, while no hub runs
+        if self.config:
+            _write_private(record, os.fsencode(self.config))
+        else:
+            record.unlink(missing_ok=True)
 
     def reload(self, listener: _Listener) -> tuple[_Limits, Callable[[], None]]:
         settings = self.load()
@@ -8769,7 +8778,10 @@ def serve(
     if not (tls_cert or allow_plain_http or re.fullmatch(r"localhost|::1|127(\.\d+){3}", host)):
         remedy = "to serve beyond loopback, give --tls-cert and --tls-key, or --allow-plain-http"
         raise SetupError(f"--host {host} is no loopback address, such as 127.0.0.1; {remedy}")
-    site = _Site(data, host, Path(config).absolute() if config else None, tls_cert, tls_key)
+    config, cert, key = (
+        os.path.abspath(path) if path else "" for path in (config, tls_cert, tls_key)
+    )
+    site = _Site(data, host, config, cert, key, allow_plain_http)
     _forget_origin(data / "agora.json")
     settings = site.load()
     with ExitStack() as resources:  # closed in reverse order
