@@ -14922,6 +14922,8 @@ def _run_fleet(options: argparse.Namespace) -> Iterator[str]:
 
     plan = read_plan()
     commission = _read_commission(options)
+    for seat in plan.seats:
+        seat.setup.require_fence()
     yield from plan.notes
     if options.check:
         for seat in plan.seats:
