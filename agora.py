@@ -12779,8 +12779,9 @@ def _read_command(directory: Path | None, text: str) -> list[str]:
             raise SetupError(
                 f"{program} cannot be run; make it executable, or name its interpreter"
             )
-        if not os.path.exists(program) and len(words) > 1:
-            raise SetupError(f"cannot find the program {program}; quote a path that has spaces")
+    if " " in text and not shutil.which(program):
+        remedy = "check its name and PATH, and quote a path that has spaces, but not the whole line"
+        raise SetupError(f"cannot find the program {program}; {remedy}")
     return [_find_program(program), *words[1:]]
 
 
