@@ -9103,8 +9103,9 @@ class _SeatState:
         with self.explained():
             path = _file_at_home(seat_file, "state")
             for ending in "-journal", "":  # until 2.0.0 the state lay beside the seat file
-                with suppress(FileNotFoundError):
-                    seat_file.with_suffix(f".state{ending}").replace(f"{path}{ending}")
+                if (old := seat_file.with_suffix(f".state{ending}")).exists():
+                    with suppress(FileNotFoundError):  # another process has just moved it
+                        old.replace(f"{path}{ending}")
             self.db = _connect_database(path, timeout=_STATE_WAIT_SECONDS)
             if not self._one("PRAGMA user_version"):
                 self.db.executescript(_STATE_SCHEMA)
