@@ -97,7 +97,6 @@ import inspect
 import io
 import json
 import math
-import operator
 import os
 import queue
 import re
@@ -121,7 +120,7 @@ from copy import copy
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cache, cached_property, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import chain, compress, count, pairwise
+from itertools import chain, count, islice
 from pathlib import Path
 from socketserver import TCPServer
 from string import Template
@@ -256,10 +255,11 @@ def _is_nearly_full(used: int, limit: int) -> bool:
 
 _CODES_BY_STATUS = {
     400: "invalid unknown_ref bad_cursor",
-    403: "unauthorized lease_invalid consent_required out_of_scope not_joined not_permitted",
+    403: "unauthorized lease_invalid consent_required out_of_scope not_joined not_permitted "
+    "room_closed",
     404: "not_found",
     405: "wrong_method",
-    409: "key_conflict key_retired room_exists room_closed version_conflict claim_held vote_open "
+    409: "key_conflict key_retired room_exists version_conflict claim_held vote_open "
     "edit_conflict fix_not_in_file",
     429: "rate_limited",
     500: "internal",
@@ -416,289 +416,115 @@ def _read_small(path: Path) -> bytes:
     return content
 
 
-# ==== Schema and migrations =======================================================================
-# One SQLite file, one writing connection, and a sync at every commit. Each format is a function
-# that leads there from the one before; a new database runs them all. To change the schema, add one.
-# Never change what a released one does. The tables, as the last format leaves them:
-#
-# THE CORE'S
-#   hub            one row. epoch names this log in cursors and event ids; work is the work clock,
-#                  and wall the time at which it was stored
-#   stops          the times in which the work clock stood still, so that wall time ran ahead of it
-#   fellows, leases, rooms    and the view `seats`, of fellows whose lease is not revoked
-#   members        a row is a scope. joined is NULL until the seat first joins, and 0 once it left
-#   keys           the reply to each idempotency key; NULL if resolve-send has retired the key
-#   events         the log. body is the JSON that is served; audience is ' ann bob ', or empty for
-#                  the whole room; asker is the seat whose ask a message makes or answers
-#   audit          after_seq, the last event before a row, gives it its place in the head hash
-#   spent_numbers  message numbers that a database used before a restore replaced it
-#   warned         the caps of which the operators have been warned
-# THE RULES'
-#   work, last_writes, debts, votes, ballots, waits    each has a record below, which explains it
-#   alarms         those due together run in the order of setting. failure is why a try failed
-#   rings          why a seat should wake, by the event that gave the reason; see _ring
-#   threads        only those with something to remember. asked is the event of the latest debt in
-#                  it; left_by is the track whose completed phase left it open
-#   rows           state is the hub's own notes on a row; path is the file that a fix is checked in
-#   spells         who held what: began and ended on the work clock, began_at and ended_at in wall
-#   paths          those of started claims, each ending in a slash
-#   operator_posts operators' messages, which every inbox leads with
-#   usage_marks    the use of each cap, hourly for the last day
-#   files, watches, mutes, reports, proposals, checked_rooms, statuses
+# ==== The schema, and the files on disk ===========================================================
+# One SQLite file, one writing connection, and a sync at every commit. Times are seconds: on the
+# work clock, unless a name ends in _at. To change the schema, raise _FORMAT and see Migrations.
 
 _DATABASE = "agora.db"
 _RESTORING = "restoring.db"  # a backup on its way into place
+_FORMAT = 4
 
-_FORMAT_1 = """
-CREATE TABLE hub (epoch TEXT, paused INT, work REAL);
-INSERT INTO hub VALUES (lower(hex(randomblob(6))), 0, 0);
-CREATE TABLE fellows (fellow_id TEXT PRIMARY KEY, operator INT DEFAULT 0,
-  interests TEXT DEFAULT '[]', powers TEXT DEFAULT '', powers_until REAL DEFAULT 0) WITHOUT ROWID;
-CREATE TABLE leases (lease_id TEXT UNIQUE, fellow_id TEXT, secret_hash TEXT, expires_at REAL,
-  revoked INT DEFAULT 0);
-CREATE UNIQUE INDEX one_lease ON leases (fellow_id) WHERE NOT revoked;
-CREATE VIEW seats AS SELECT * FROM fellows JOIN leases USING (fellow_id) WHERE NOT revoked;
-CREATE TABLE rooms (room_id TEXT PRIMARY KEY, purpose TEXT, owner TEXT, closed INT) WITHOUT ROWID;
-CREATE TABLE members (fellow_id TEXT, room_id TEXT, joined INT,
-  PRIMARY KEY (fellow_id, room_id)) WITHOUT ROWID;
-CREATE TABLE mutes (fellow_id TEXT, room_id TEXT, thread_id TEXT,
-  PRIMARY KEY (fellow_id, room_id, thread_id)) WITHOUT ROWID;
-CREATE TABLE keys (fellow_id TEXT, key TEXT, operation TEXT, sha256 TEXT, reply BLOB,
-  UNIQUE (fellow_id, key));
-CREATE TABLE events (seq INTEGER PRIMARY KEY, room_id TEXT, sender TEXT, audience TEXT,
-  message_id TEXT, thread_id TEXT, asker TEXT, acknowledges INT, withheld INT DEFAULT 0,
-  hash BLOB, body BLOB);
-CREATE UNIQUE INDEX message_ids ON events (message_id) WHERE message_id NOT NULL;
-CREATE INDEX room_messages ON events (room_id) WHERE message_id NOT NULL;
-CREATE INDEX replies ON events (thread_id) WHERE thread_id != message_id;
-CREATE TABLE spent_numbers (room_id TEXT PRIMARY KEY, last INT) WITHOUT ROWID;
-CREATE TABLE threads (thread_id TEXT PRIMARY KEY, room_id TEXT, author TEXT, track TEXT,
-  asked INT, left_by TEXT, nudged INT, resolved INT DEFAULT 0) WITHOUT ROWID;
-CREATE INDEX authors ON threads (author, asked) WHERE NOT resolved;
-CREATE INDEX loose_ends ON threads (room_id, left_by, asked) WHERE NOT resolved;
-CREATE TABLE debts (debt_id INTEGER PRIMARY KEY, kind TEXT, room_id TEXT, thread_id TEXT, ref TEXT,
-  debtor TEXT, creditor TEXT, seq INT, opened REAL, due REAL, closed REAL, outcome TEXT);
-CREATE INDEX debtors ON debts (debtor, kind) WHERE outcome IS NULL;
-CREATE INDEX debt_refs ON debts (ref) WHERE outcome IS NULL;
-CREATE INDEX debt_threads ON debts (thread_id) WHERE outcome IS NULL;
-CREATE INDEX room_debts ON debts (room_id, kind, creditor) WHERE outcome IS NULL;
-CREATE TABLE rings (fellow_id TEXT, seq INT, room_id TEXT, debt_id INT, reason TEXT);
-CREATE INDEX rung ON rings (fellow_id, seq);
-CREATE TABLE alarms (room_id TEXT, ref TEXT, kind TEXT, on_wall INT, due REAL, seconds REAL,
-  round INT, PRIMARY KEY (room_id, ref, kind)) WITHOUT ROWID;
-CREATE INDEX deadlines ON alarms (on_wall, due);
-CREATE TABLE rows (room_id TEXT, key TEXT, kind TEXT, live INT, path TEXT, version INT,
-  updated_by TEXT, updated_at TEXT, state TEXT, value BLOB, UNIQUE (room_id, key));
-CREATE INDEX live_rows ON rows (room_id, kind, live);
-CREATE INDEX fixed_paths ON rows (room_id, path) WHERE path NOT NULL;
-CREATE TABLE votes (vote_id TEXT UNIQUE, room_id TEXT, chair TEXT, topic TEXT, options TEXT,
-  closes REAL, closed INT DEFAULT 0, early INT DEFAULT 0);
-CREATE INDEX room_votes ON votes (room_id, closed);
-CREATE TABLE ballots (vote_id TEXT, voter TEXT, tries INT DEFAULT 0, choice INT, unmatched TEXT,
-  in_message INT, PRIMARY KEY (vote_id, voter)) WITHOUT ROWID;
-CREATE TABLE files (room_id TEXT, path TEXT, version INT, live INT, about BLOB, packed BLOB,
-  UNIQUE (room_id, path, version));
-CREATE INDEX live_files ON files (room_id, path) WHERE live;
-CREATE TABLE watches (room_id TEXT, fellow_id TEXT, path TEXT,
-  PRIMARY KEY (room_id, fellow_id, path)) WITHOUT ROWID;
-CREATE TABLE reports (id INTEGER PRIMARY KEY, decision TEXT, body BLOB);
-CREATE TABLE proposals (id INTEGER PRIMARY KEY, decision TEXT, body BLOB);
-CREATE TABLE audit (id INTEGER PRIMARY KEY, at TEXT, actor TEXT, operation TEXT, detail BLOB);
-CREATE TABLE warned (cap TEXT PRIMARY KEY) WITHOUT ROWID;
-"""
+_SCHEMA = (
+    # The core's tables.
+    # One row. `epoch` names this log in cursors and event ids, and `work` is the work clock.
+    "CREATE TABLE hub (epoch TEXT, paused INT, work REAL)",
+    "INSERT INTO hub VALUES (lower(hex(randomblob(6))), 0, 0)",
+    # _Seat explains these columns.
+    """CREATE TABLE fellows (fellow_id TEXT PRIMARY KEY, operator INT DEFAULT 0,
+      interests TEXT DEFAULT '[]', powers TEXT DEFAULT '', powers_until REAL DEFAULT 0,
+      paused INT DEFAULT 0) WITHOUT ROWID""",
+    """CREATE TABLE leases (lease_id TEXT UNIQUE, fellow_id TEXT, secret_hash TEXT, expires_at REAL,
+      revoked INT DEFAULT 0)""",
+    "CREATE UNIQUE INDEX one_lease ON leases (fellow_id) WHERE NOT revoked",
+    "CREATE VIEW seats AS SELECT * FROM fellows JOIN leases USING (fellow_id) WHERE NOT revoked",
+    # `owner` is the seat that opened it, or NULL for a room of the steward's.
+    "CREATE TABLE rooms (room_id TEXT PRIMARY KEY, purpose TEXT, owner TEXT, closed INT)",
+    # A row is a scope. `joined` is NULL until the seat first joins, and 0 once it has left.
+    """CREATE TABLE members (fellow_id TEXT, room_id TEXT, joined INT,
+      PRIMARY KEY (fellow_id, room_id)) WITHOUT ROWID""",
+    # What `remove` took away, or with no room `revoke`, so that no fleet file gives it back.
+    "CREATE TABLE bars (fellow_id TEXT, room_id TEXT, PRIMARY KEY (fellow_id, room_id))",
+    # The reply to each idempotency key; NULL if resolve-send has retired the key.
+    """CREATE TABLE keys (fellow_id TEXT, key TEXT, operation TEXT, sha256 TEXT, reply BLOB,
+      UNIQUE (fellow_id, key))""",
+    # The log. `body` is the JSON that is served, and `hash` covers it and the hash before.
+    # `audience` is ' ann bob ', or empty for the whole room.
+    """CREATE TABLE events (seq INTEGER PRIMARY KEY, room_id TEXT, sender TEXT, audience TEXT,
+      message_id TEXT, thread_id TEXT, withheld INT DEFAULT 0, hash BLOB, body BLOB)""",
+    "CREATE UNIQUE INDEX message_ids ON events (message_id) WHERE message_id NOT NULL",
+    "CREATE INDEX room_messages ON events (room_id) WHERE message_id NOT NULL",
+    "CREATE INDEX replies ON events (thread_id) WHERE thread_id != message_id",
+    # `after_seq`, the last event before a row, gives it its place in the head hash.
+    """CREATE TABLE audit (id INTEGER PRIMARY KEY, at TEXT, actor TEXT, operation TEXT, detail BLOB,
+      after_seq INT DEFAULT 0)""",
+    # The message numbers that a database used before a restore replaced it.
+    "CREATE TABLE spent_numbers (room_id TEXT PRIMARY KEY, last INT) WITHOUT ROWID",
+    # The caps of which the operators have been warned.
+    "CREATE TABLE warned (cap TEXT PRIMARY KEY) WITHOUT ROWID",
+    # The rules' tables.
+    # See _set_alarm. `failure` is why the last try failed.
+    """CREATE TABLE alarms (room_id TEXT, ref TEXT, kind TEXT, on_wall INT, due REAL,
+      round INT DEFAULT 1, failure TEXT, UNIQUE (room_id, ref, kind))""",
+    "CREATE INDEX deadlines ON alarms (on_wall, due)",
+    # `record` is a _Standing, as JSON.
+    "CREATE TABLE standings (fellow_id TEXT PRIMARY KEY, record TEXT)",
+    # `record` is a _Task, as JSON. The other columns are for finding it; see _Task.index.
+    """CREATE TABLE tasks (task_id INTEGER PRIMARY KEY, room_id TEXT, key TEXT, kind TEXT, live INT,
+      state TEXT, commission TEXT, track TEXT, seat TEXT, priority INT, due REAL, unmet TEXT,
+      paths TEXT, record TEXT, UNIQUE (room_id, key))""",
+    "CREATE INDEX task_kinds ON tasks (room_id, kind, live)",
+    "CREATE INDEX task_commissions ON tasks (room_id, commission, state)",
+    "CREATE INDEX task_queues ON tasks (room_id, seat, unmet, priority DESC) WHERE live",
+    "CREATE INDEX task_paths ON tasks (room_id, kind, paths) WHERE paths != ''",
+    # _Debt explains these columns.
+    """CREATE TABLE debts (debt_id INTEGER PRIMARY KEY, kind TEXT, room_id TEXT, thread_id TEXT,
+      ref TEXT, debtor TEXT, creditor TEXT, seq INT, opened REAL, due REAL, closed REAL,
+      outcome TEXT, overdue INT DEFAULT 0, stand_in TEXT DEFAULT '')""",
+    "CREATE INDEX debt_refs ON debts (ref)",
+    "CREATE INDEX open_debts ON debts (room_id, debtor) WHERE outcome IS NULL",
+    # See _ring.
+    """CREATE TABLE rings (fellow_id TEXT, seq INT, room_id TEXT, reason TEXT, urgency INT,
+      debt_id INT, task_id INT)""",
+    "CREATE INDEX rung ON rings (fellow_id, seq)",
+    # Only the threads that are tied to a track, or have drawn the advice to fork.
+    "CREATE TABLE threads (thread_id TEXT PRIMARY KEY, track TEXT, nudged INT) WITHOUT ROWID",
+    # _Vote and _StoredBallot explain these columns.
+    """CREATE TABLE votes (vote_id TEXT UNIQUE, room_id TEXT, chair TEXT, topic TEXT, options TEXT,
+      closes REAL, closed INT DEFAULT 0, early INT DEFAULT 0)""",
+    "CREATE INDEX room_votes ON votes (room_id, closed)",
+    """CREATE TABLE ballots (vote_id TEXT, voter TEXT, tries INT DEFAULT 0, choice INT,
+      unmatched TEXT, in_message INT, PRIMARY KEY (vote_id, voter)) WITHOUT ROWID""",
+    # Each version of each file: the event that logged it, what that says, and its text, compressed.
+    """CREATE TABLE files (room_id TEXT, path TEXT, version INT, seq INT, about BLOB, packed BLOB,
+      UNIQUE (room_id, path, version))""",
+    # The latest version of what `store` wrote; `value` is JSON.
+    """CREATE TABLE rows (room_id TEXT, key TEXT, version INT, updated_by TEXT, updated_at TEXT,
+      value BLOB, UNIQUE (room_id, key))""",
+    # A mute with no thread is of the whole room.
+    """CREATE TABLE mutes (fellow_id TEXT, room_id TEXT, thread_id TEXT,
+      PRIMARY KEY (fellow_id, room_id, thread_id)) WITHOUT ROWID""",
+    """CREATE TABLE watches (room_id TEXT, fellow_id TEXT, path TEXT,
+      PRIMARY KEY (room_id, fellow_id, path)) WITHOUT ROWID""",
+    # Whether a room's finished tasks, and its deliveries, wait for a verdict.
+    "CREATE TABLE checked_rooms (room_id TEXT PRIMARY KEY, tasks INT, deliveries INT)",
+    # `decision` is NULL until the steward has reviewed it; `body` is JSON.
+    "CREATE TABLE reports (id INTEGER PRIMARY KEY, decision TEXT, body BLOB)",
+    "CREATE TABLE proposals (id INTEGER PRIMARY KEY, decision TEXT, body BLOB)",
+)
 
-# Its end carries over what format 1 holds. Claims, tracks and fixes follow in _migrate_to_2.
-_FORMAT_2 = """
-ALTER TABLE fellows ADD paused INT DEFAULT 0;
-ALTER TABLE audit ADD after_seq INT DEFAULT 0;
-ALTER TABLE alarms RENAME TO alarms_1;
-DROP INDEX deadlines;
-CREATE TABLE alarms (room_id TEXT, ref TEXT, kind TEXT, on_wall INT, due REAL, round INT DEFAULT 1,
-  failure TEXT, UNIQUE (room_id, ref, kind));
-CREATE INDEX deadlines ON alarms (on_wall, due);
-ALTER TABLE rings ADD kind TEXT;
-ALTER TABLE rings ADD work_id INT;
-ALTER TABLE rings ADD tenure INT;
-ALTER TABLE rings ADD bare INT DEFAULT 0;
-CREATE TABLE news (room_id TEXT, fellow_id TEXT, kind TEXT, text TEXT, ids TEXT, debt_id INT,
-  work_id INT, tenure INT, bare INT);
-CREATE TABLE work (work_id INTEGER PRIMARY KEY, room_id TEXT, ref TEXT, kind TEXT, state TEXT,
-  holder TEXT, deputy TEXT, offered_to TEXT, dropped_by TEXT, ttl INT, due REAL, clock_from REAL,
-  still_since REAL, longest_stall REAL DEFAULT 0, stage INT DEFAULT 0, tenure INT DEFAULT 0,
-  clock_seq INT DEFAULT 0, accepted INT DEFAULT 1, priority INT DEFAULT 0, track TEXT,
-  steps INT DEFAULT 0, outcome TEXT, settled_seq INT, UNIQUE (room_id, ref));
-CREATE INDEX work_queue ON work (room_id, kind, state, priority DESC, work_id)
-  WHERE state != 'settled';
-CREATE INDEX work_holders ON work (holder, room_id, kind, state) WHERE state != 'settled';
-CREATE INDEX work_deputies ON work (deputy, room_id) WHERE deputy NOT NULL;
-CREATE INDEX work_offers ON work (offered_to, room_id) WHERE offered_to NOT NULL;
-CREATE INDEX work_settled ON work (room_id, kind, settled_seq) WHERE state = 'settled';
-CREATE TABLE standings (fellow_id TEXT PRIMARY KEY, wrote_at REAL, wrote_work REAL DEFAULT 0,
-  wrote_seq INT DEFAULT 0, silent INT DEFAULT 0) WITHOUT ROWID;
-CREATE TABLE spells (work_id INT, room_id TEXT, fellow_id TEXT, state TEXT, began REAL, ended REAL,
-  began_at REAL, ended_at REAL, dropped INT DEFAULT 0);
-CREATE INDEX spells_of_work ON spells (work_id);
-CREATE INDEX spells_of_room ON spells (room_id, ended_at);
-CREATE TABLE waits (room_id TEXT, key TEXT, ref TEXT, target TEXT, seen TEXT, stirred INT,
-  UNIQUE (room_id, key, ref));
-CREATE INDEX waiters ON waits (room_id, target);
-CREATE INDEX stirred_waits ON waits (room_id) WHERE stirred;
-CREATE TABLE claimed_paths (room_id TEXT, path TEXT, key TEXT, owner TEXT,
-  PRIMARY KEY (room_id, path, key)) WITHOUT ROWID;
-CREATE INDEX paths_of_claim ON claimed_paths (room_id, key);
-CREATE TABLE operator_posts (seq INTEGER PRIMARY KEY);
-CREATE TABLE usage_marks (at REAL, usage TEXT);
-ALTER TABLE debts ADD overdue INT DEFAULT 0;
-DROP INDEX debt_refs;
-CREATE INDEX debt_refs ON debts (ref, outcome);
-CREATE INDEX creditors ON debts (creditor, room_id, kind) WHERE outcome IS NULL;
-CREATE INDEX unreviewed_reports ON reports (id) WHERE decision IS NULL;
-CREATE INDEX unreviewed_proposals ON proposals (id) WHERE decision IS NULL;
-
-INSERT INTO alarms (room_id, ref, kind, on_wall, due, round)
-  SELECT room_id, ref, replace(kind, 'departure', 'seat'), on_wall, due, round FROM alarms_1
-  WHERE kind IN ('lease_ended', 'lease_ending', 'vote', 'departure');
-INSERT INTO alarms (room_id, ref, kind, on_wall, due)
-  SELECT room_id, '', 'review', 0, work FROM rooms, hub WHERE NOT closed;
-UPDATE rings SET kind = substr(reason, 11, instr(substr(reason, 11), '"') - 1);
-REPLACE INTO alarms (room_id, ref, kind, on_wall, due) SELECT room_id, ref, 'ask', 0, due FROM debts
-  WHERE outcome IS NULL AND kind IN ('from_operator', 'to_answer');
-INSERT INTO standings (fellow_id, wrote_work, wrote_seq)
-  SELECT sender, work, max(seq) FROM events JOIN fellows ON fellow_id = sender, hub GROUP BY sender;
-INSERT INTO operator_posts SELECT seq FROM events JOIN fellows ON fellow_id = sender
-  WHERE operator AND message_id NOT NULL;
-INSERT INTO work (room_id, ref, kind, state, still_since)
-  SELECT room_id, ref, 'commission', 'open', opened FROM debts
-  WHERE outcome IS NULL AND debtor = '*';
-INSERT INTO work (room_id, ref, kind, state, holder)
-  SELECT d.room_id, ref || '/' || debtor, 'ask', 'waiting', debtor
-  FROM debts d JOIN events USING (seq) JOIN fellows ON fellow_id = debtor
-  WHERE outcome IS NULL AND kind = 'from_operator' AND audience = '' AND NOT operator;
-"""
-
-# Stored work belongs to the latest commission that was open when it began, if that is known. Format
-# 2 could be left amid the consequences of a write; the last statements finish them.
-_FORMAT_3 = """
-ALTER TABLE standings RENAME TO last_writes;
-ALTER TABLE work RENAME stage TO passes;
-ALTER TABLE work RENAME tenure TO moves;
-ALTER TABLE rings RENAME tenure TO moves;
-ALTER TABLE rings RENAME bare TO quiet;
-ALTER TABLE waits RENAME stirred TO may_be_over;
-CREATE TABLE paths (room_id TEXT, path TEXT, ref TEXT, PRIMARY KEY (room_id, ref, path));
-CREATE INDEX path_order ON paths (room_id, path);
-INSERT INTO paths SELECT room_id, path, key FROM claimed_paths;
-DROP TABLE claimed_paths;
-ALTER TABLE work ADD asked TEXT DEFAULT '';
-ALTER TABLE work ADD commission TEXT;
-ALTER TABLE work ADD returns INT DEFAULT 0;
-ALTER TABLE work ADD verdicts TEXT DEFAULT '[]';
-ALTER TABLE work ADD spent TEXT DEFAULT '{}';
-CREATE INDEX work_states ON work (room_id, state) WHERE state != 'settled';
-CREATE INDEX work_commissions ON work (room_id, commission, kind);
-UPDATE work SET commission = (SELECT ref FROM work c
-  WHERE (c.room_id, c.kind) = (work.room_id, 'commission') AND c.commission IS NULL
-    AND c.work_id < work.work_id AND (c.state != 'settled' OR c.settled_seq >= work.settled_seq)
-  ORDER BY c.work_id DESC) WHERE kind IN ('claim', 'task', 'phase') AND settled_seq IS NOT 0;
-CREATE TABLE checked_rooms (room_id TEXT PRIMARY KEY, tasks INT, deliveries INT);
-CREATE TABLE statuses (fellow_id TEXT PRIMARY KEY, status TEXT);
-ALTER TABLE hub ADD wall REAL;
-CREATE TABLE stops (began_at REAL, ended_at REAL);
-CREATE TRIGGER stop AFTER UPDATE ON hub WHEN new.wall - new.work > old.wall - old.work + 5
-  BEGIN INSERT INTO stops VALUES (old.wall, new.wall - new.work + old.work); END;
-
-INSERT INTO rings (fellow_id, seq, room_id, kind, reason, quiet) SELECT DISTINCT fellow_id,
-  (SELECT max(seq) FROM events), room_id, 'owed', '{"kind": "owed"}', 1 FROM news;
-DROP TABLE news;
-UPDATE debts SET outcome = 'withdrawn' WHERE outcome IS NULL
-  AND thread_id IN (SELECT ref FROM alarms WHERE kind = 'resolved');
-UPDATE waits SET may_be_over = 1;
-DELETE FROM alarms WHERE kind IN ('resolved', 'review');
-INSERT INTO alarms (room_id, ref, kind, on_wall, due)
-  SELECT room_id, '', 'follow_up', 0, work FROM rooms, hub WHERE NOT closed;
-REPLACE INTO alarms (room_id, ref, kind, on_wall, due)
-  SELECT room_id, fellow_id, 'seat', 0, work FROM last_writes JOIN members USING (fellow_id), hub
-  WHERE silent;
-"""
+# The last section of the core adds the function that brings an earlier format to this one.
+_MIGRATIONS: list[Callable[[sqlite3.Connection, int], None]] = []
 
 
-def _run_script(db: sqlite3.Connection, script: str) -> None:
-    """Statement by statement, since executescript would commit."""
-    statement = ""
-    for line in script.splitlines(keepends=True):
-        statement += line
-        if sqlite3.complete_statement(statement):
-            db.execute(statement)
-            statement = ""
+def _create_schema(db: sqlite3.Connection) -> None:
+    for statement in _SCHEMA:
+        db.execute(statement)
 
 
 @cache
 def _insert_statement(verb: str, table: str, *columns: str) -> str:
     return f"{verb} INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
 
-
-def _work_of_format_1(kind: str, value: _Json, due: float | None) -> _Json:
-    """Work with no clock is entered as waiting. A follow-up starts what clocks it should."""
-    if kind == "fix":
-        return {"state": "waiting", "holder": value["raised_by"]}
-    holder = value["owner" if kind == "claim" else "steward"]
-    if value["status"] == "done" or (value["status"] == "complete" and not value["next"]):
-        return {"state": "settled", "outcome": "done", "settled_seq": 0}
-    if not holder:
-        return {"state": "open"}
-    state = "waiting" if due is None else "held"
-    return {"state": state, "holder": holder, "deputy": value["deputy"], "due": due}
-
-
-def _carry_over_claim(db: sqlite3.Connection, row: sqlite3.Row) -> None:
-    claim = json.loads(row["value"])
-    for path in {path.rstrip("/") + "/" for path in claim["paths"]}:
-        entry = [row["room_id"], path, row["key"], claim["owner"]]
-        db.execute("INSERT INTO claimed_paths VALUES (?, ?, ?, ?)", entry)
-    if ref := claim["waiting_for"]:
-        wait = [row["room_id"], row["key"], ref, ref, json.loads(row["state"])["awaited"]]
-        db.execute("INSERT INTO waits VALUES (?, ?, ?, ?, ?, 1)", wait)
-
-
-def _migrate_to_2(db: sqlite3.Connection) -> None:
-    _run_script(db, _FORMAT_2)
-    query = """SELECT r.*, a.due FROM rows r LEFT JOIN alarms_1 a
-      ON (a.room_id, a.ref, a.kind) = (r.room_id, r.key, 'lapse')
-      WHERE r.room_id IN (SELECT room_id FROM rooms WHERE NOT closed)
-      AND (live OR r.kind = 'claim')"""
-    for row in db.execute(query):
-        value = json.loads(row["value"])
-        notes = json.loads(row["state"])
-        work = _work_of_format_1(row["kind"], value, row["due"])
-        work |= {"room_id": row["room_id"], "ref": row["key"], "kind": row["kind"]}
-        work |= {"ttl": value.get("ttl_seconds"), "steps": notes.get("progress", 0)}
-        work["track"] = value.get("track")
-        work |= {"still_since": notes.get("moved"), "longest_stall": notes.get("stood", 0)}
-        db.execute(_insert_statement("INSERT", "work", *work), [*work.values()])
-        if row["kind"] == "claim" and row["live"]:
-            _carry_over_claim(db, row)
-    db.execute("DROP TABLE alarms_1")
-    db.execute("""UPDATE rows SET live = 0 WHERE (room_id, key) IN
-      (SELECT room_id, ref FROM work WHERE state = 'settled')""")
-    db.execute("UPDATE work SET clock_from = ifnull(still_since, (SELECT work FROM hub))")
-    db.execute("""INSERT INTO alarms (room_id, ref, kind, on_wall, due)
-      SELECT room_id, ref, 'work', 0, due FROM work WHERE due NOT NULL""")
-    now = time.time()
-    query = """INSERT INTO spells (work_id, room_id, fellow_id, state, began, began_at)
-      SELECT work_id, room_id, holder, state, clock_from, ? FROM work WHERE holder NOT NULL"""
-    db.execute(query, [now])
-    # From this format on, `verify` wants an audit row for whatever is withheld.
-    if withheld := [seq for (seq,) in db.execute("SELECT seq FROM events WHERE withheld")]:
-        query = "INSERT INTO audit (at, actor, operation, detail) VALUES (?, ?, 'migrate', ?)"
-        db.execute(query, [_timestamp(now), _HUB, _encode({"withheld": withheld})])
-
-
-# The format's number is the length of this list.
-_MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [
-    partial(_run_script, script=_FORMAT_1),
-    _migrate_to_2,
-    partial(_run_script, script=_FORMAT_3),
-]
 
 _connect_database = partial(sqlite3.connect, isolation_level=None, check_same_thread=False)
 
@@ -753,27 +579,32 @@ def _format_of(db: sqlite3.Connection, path: Path) -> int:
     if sqlite3.sqlite_version_info < (3, 30):
         raise SetupError(f"this needs a Python with SQLite 3.30, not {sqlite3.sqlite_version}")
     version: int = db.execute("PRAGMA user_version").fetchone()[0]
-    if version > len(_MIGRATIONS):
+    if version > _FORMAT:
         raise SetupError(f"{path} has format {version}, newer than this agora.py; upgrade it")
     return version
 
 
 def _migrate(db: sqlite3.Connection, version: int) -> None:
     """All the way or not at all."""
-    if version == len(_MIGRATIONS):
+    if version == _FORMAT:
         return
     with db:
         db.execute("BEGIN IMMEDIATE")
-        for migration in _MIGRATIONS[version:]:
-            migration(db)
-        db.execute(f"PRAGMA user_version = {len(_MIGRATIONS)}")
+        if version:
+            _MIGRATIONS[0](db, version)
+        else:
+            _create_schema(db)
+        db.execute(f"PRAGMA user_version = {_FORMAT}")
+
+
+def _wal_bytes(limits: _Limits) -> int:
+    """database_bytes counts the database alone, so the WAL stays a small share of it."""
+    return max(16, min(2000, limits.database_bytes // _PAGE_BYTES // 4)) * _PAGE_BYTES
 
 
 def _keep_wal_small(db: sqlite3.Connection, limits: _Limits) -> None:
-    """database_bytes counts the database alone, so the WAL stays a small share of it."""
-    pages = max(8, min(1000, limits.database_bytes // _PAGE_BYTES // 8))
-    db.execute(f"PRAGMA wal_autocheckpoint = {pages}")
-    db.execute(f"PRAGMA journal_size_limit = {2 * pages * _PAGE_BYTES}")
+    db.execute(f"PRAGMA wal_autocheckpoint = {_wal_bytes(limits) // _PAGE_BYTES // 2}")
+    db.execute(f"PRAGMA journal_size_limit = {_wal_bytes(limits)}")
 
 
 def _open_database(path: Path, limits: _Limits, keep_old: bool = True) -> sqlite3.Connection:
@@ -787,7 +618,7 @@ def _open_database(path: Path, limits: _Limits, keep_old: bool = True) -> sqlite
         on_failure.callback(db.close)
         db.row_factory = sqlite3.Row
         version = _format_of(db, path)
-        if keep_old and 0 < version < len(_MIGRATIONS):
+        if keep_old and 0 < version < _FORMAT:
             _copy_database(db, path.with_name(f"format-{version}.db"))
         db.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
         db.execute("PRAGMA journal_mode = WAL")
@@ -1027,12 +858,13 @@ _Key = Annotated[str, "Any text of yours, new for each write. A repeat returns t
 # effect   is                      when paused or full        past audit_rows
 # read     a GET                   runs
 # session  a POST, to memory only  runs
+# report   a driver's status       runs
 # write    any other POST          is refused                 is refused
 # receipt  resolve-send            is refused if it would write
 # upkeep   the steward's chores    runs                       may use half the reserve
 # exit     a way out               runs                       may use all of it
 # rescue   the way back            runs                       runs
-_Effect = Literal["read", "session", "write", "receipt", "upkeep", "exit", "rescue"]
+_Effect = Literal["read", "session", "report", "write", "receipt", "upkeep", "exit", "rescue"]
 _REQUESTS = ("requests_per_minute_fellow",)
 
 _OPERATIONS: dict[str, "_Operation"] = {}  # by route
@@ -1048,7 +880,7 @@ class _Operation:
     caller: Literal["anyone", "seat", "steward"] = "seat"
     power: str = ""  # that the caller must have
     rates: tuple[str, ...] = ()  # that it spends, beside the request rate
-    audited: bool = False  # as all of the steward's writes are
+    audited: bool = False  # as all of the steward's core operations are
     heavy: bool = False  # a read that runs on a snapshot, while the hub goes on
     for_steward_too: bool = False
     like: str = ""  # takes the arguments of the seat's operation of this name
@@ -1060,7 +892,8 @@ class _Operation:
         self.method = "GET" if self.effect == "read" else "POST"
         self.writes = self.effect not in ("read", "session")
         self.path = (_STEWARD_PATH if self.caller == "steward" else _SEAT_PATH) + self.name
-        if self.writes and not self.rates:
+        self.takes_key = self.writes and self.effect != "report"
+        if self.takes_key and not self.rates:
             self.rates = ("writes_per_minute_fellow",)
         _OPERATIONS[self.path] = self
         if self.for_steward_too:
@@ -1074,7 +907,7 @@ class _Operation:
         fields = _declare_members(self.function)
         if self.room and "vote_id" not in fields:  # a vote's id names its room
             fields = {"room_id": _declare(_RoomId)} | fields
-        if self.writes:
+        if self.takes_key:
             fields["idempotency_key"] = _declare(_Key, required=self.name == "send")
         return fields
 
@@ -1095,7 +928,7 @@ class _Moment(NamedTuple):
 
     now: float  # wall time, for leases, tokens and delegations
     tick: float  # monotonic time, for rates and presence
-    work: float  # the work clock, for asks, votes and held work
+    work: float  # the work clock, for asks, votes and tasks
 
 
 _HEARTBEAT_SECONDS = 0.5
@@ -1151,7 +984,7 @@ class _Seat(NamedTuple):
 # message it sees the ids, so that its thread can go on, but no body.
 _SEES_ALL = f"viewer() IN ('{_STEWARD}', '{_HUB}')"
 _VISIBLE = f"""CREATE TEMP VIEW visible AS
-  SELECT seq, room_id, sender, audience, message_id, thread_id, asker, acknowledges, withheld,
+  SELECT seq, room_id, sender, audience, message_id, thread_id, withheld,
     CASE WHEN NOT withheld OR {_SEES_ALL} THEN body END AS body
   FROM events
   WHERE {_SEES_ALL} OR (
@@ -1160,10 +993,10 @@ _VISIBLE = f"""CREATE TEMP VIEW visible AS
 
 # A rule may read and write the first, and read the second. Every other table is the core's alone.
 _RULE_TABLES = frozenset(
-    """alarms ballots checked_rooms debts files last_writes mutes operator_posts paths proposals
-    reports rings rows spells statuses threads usage_marks votes waits watches work""".split()
+    """alarms ballots checked_rooms debts files mutes proposals reports rings rows standings tasks
+    threads votes watches""".split()
 )
-_OPEN_TO_RULES = _RULE_TABLES | {"hub", "members", "rooms", "stops", "visible"}
+_OPEN_TO_RULES = _RULE_TABLES | {"bars", "members", "rooms", "visible"}
 
 _Privilege = Literal["core", "core-read", "rule", "rule-read"]
 _ROW_CHANGES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
@@ -1213,11 +1046,8 @@ class _Scratch:
     """What the rules keep in memory, and a restart forgets. None of it grants anything."""
 
     polled: dict[str, float] = field(default_factory=dict)  # each seat's last poll, as a tick
-    statuses: dict[str, Any] = field(default_factory=dict)  # what each seat's driver says of it
     calls: Counter[tuple[str, str]] = field(default_factory=Counter)  # served, by seat and name
-    alarms: set[tuple[str, str]] = field(default_factory=set)  # a kind and a ref, set by no write
     config: _Json = field(default_factory=dict)  # the discovery file and the data directory
-    usage_marked_at: float = -math.inf
     commits: int = 0
 
 
@@ -1237,11 +1067,10 @@ class _Call:
     appended: int = 0  # events since then
     made_progress: bool = False  # whether it changed a file, a task or a debt
     may_wait: bool = False  # whether a long poll may go on waiting
-    has_waited: bool = False  # whether it is a long poll that looks again
+    has_alarms: bool = False  # whether it may have changed what is due
     payload_sha256: str = ""
     advisories: list[_Json] = field(default_factory=list)
     for_audit: _Json = field(default_factory=dict)  # beside the call's own fields
-    news: list[Any] = field(default_factory=list)  # for the notices that end the transaction
 
 
 _PAGE_ENVELOPE_BYTES = 160  # of a page of events, beside the events
@@ -1259,19 +1088,10 @@ def _index_of(event: _Json) -> _Json:
     }
 
 
-def _index_of_row(key: str, value: Any) -> _Json:
-    """The same for a row. A claim, a phase or a fix is live while something is left to do."""
-    kind, colon, _ = key.partition(":")
-    if not (colon and kind in ("claim", "phase", "fix")):
-        return {"kind": "", "live": False}
-    is_over = value["status"] in ("done", "cancelled", "merged", "dropped", "complete")
-    return {"kind": kind, "live": not is_over or bool(value.get("next"))}
-
-
 class _Tx:
     """One caller's turn at the database, in one room. Any query may use :me, :room, :now, :work
-    and :most, which is the limit list_rows unless it is given. `+column`, CROSS JOIN and a needless
-    `state != 'settled'` only steer SQLite to an index."""
+    and :most, which is the limit list_rows unless it is given. `+column` and CROSS JOIN only
+    steer SQLite to an index."""
 
     def __init__(self, db: _Database, privilege: _Privilege, call: _Call, caller: _Seat) -> None:
         self.__db = db
@@ -1372,9 +1192,7 @@ class _Tx:
         found = self.__run(self.__core, query, values).fetchone()
         return found[0] if found else None
 
-    def append(
-        self, kind: str, fields: _Json, audience: Collection[str] = (), **marks: Any
-    ) -> _Json:
+    def append(self, kind: str, fields: _Json, audience: Collection[str] = ()) -> _Json:
         """Adds an event from the caller to the log, chained to the one before it by hash."""
         query = "SELECT seq, hash FROM events ORDER BY seq DESC LIMIT 1"
         seq, last_hash = self.__run(self.__core, query, {}).fetchone() or (0, b"")
@@ -1390,7 +1208,6 @@ class _Tx:
         if self.me != _HUB and len(body) + _PAGE_ENVELOPE_BYTES > self.limits.page_json_bytes:
             raise _invalid("text", "shorten it, so that it fits a page (the limit page_json_bytes)")
         row = _index_of(event)
-        row |= {"asker": marks.get("asker"), "acknowledges": marks.get("acknowledges")}
         row |= {"hash": hashlib.sha256(last_hash + body).digest(), "body": body}
         self.__insert(self.__core, "INSERT", "events", row)
         self.call.appended += 1
@@ -1412,8 +1229,8 @@ class _Alarm(NamedTuple):
 
 
 # The only ways in which the core calls a rule, beside its operations. An alarm that is due goes to
-# the handler of its kind. "write" follows a seat's write, "invited" an invitation and "room_closed"
-# a room's end; "notices" ends every write and sweep.
+# the handler of its kind. "write" comes before a seat's write, in its transaction; "invited"
+# follows an invitation, and "room_closed" a room's end.
 _HANDLERS: dict[str, Callable[[_Tx, _Alarm], None]] = {}
 
 
@@ -1432,10 +1249,7 @@ def _set_alarm(
     work clock; or `on_wall`, where no pause puts it off."""
     timing = {"on_wall": on_wall, "due": due, "round": round}
     tx.insert("alarms", "REPLACE", room_id=tx.room, ref=ref, kind=kind, **timing)
-
-
-def _clear_alarms(tx: _Tx, ref: str) -> None:
-    tx.run("DELETE FROM alarms WHERE room_id = :room AND ref = :ref", ref=ref)
+    tx.call.has_alarms = True
 
 
 def _live_seats(tx: _Tx) -> dict[str, _Seat]:
@@ -1581,11 +1395,16 @@ def _note_seat_change(tx: _Tx, fellow_id: str, rooms: Iterable[str] = ()) -> Non
         _set_alarm(tx.within(room_id), "seat", fellow_id, tx.after(0))
 
 
+def _lift_bar(tx: _Tx, fellow_id: str) -> None:
+    tx.run("DELETE FROM bars WHERE fellow_id = :id AND room_id = :room", id=fellow_id)
+
+
 def _grant(tx: _CoreTx, fellow_id: str, rooms: Sequence[str]) -> None:
     for room_id in rooms:
         if not tx.one("SELECT 1 FROM rooms WHERE room_id = :id", id=room_id):
             raise Refusal("unknown_ref", f"rooms: there is no room {room_id}; use room-create")
         tx.insert("members", "INSERT OR IGNORE", fellow_id=fellow_id, room_id=room_id)
+        _lift_bar(tx.within(room_id), fellow_id)
 
 
 def _take_out_of_scope(tx: _Tx, fellow_id: str) -> None:
@@ -1646,6 +1465,7 @@ def _lease(tx: _CoreTx, fellow_id: _FellowId, rooms: _Rooms, seconds: _Term = 0)
     tx.insert("leases", fellow_id=fellow_id, **lease)
     for room_id in set(_scope(tx, fellow_id)) - set(rooms):
         _take_out_of_scope(tx.within(room_id), fellow_id)
+    _lift_bar(tx, fellow_id)
     _grant(tx, fellow_id, rooms)
     return _start_term(tx, fellow_id, seconds) | {"renewal_secret": secret}
 
@@ -1665,7 +1485,11 @@ def _current_fellows(tx: _CoreTx) -> list[str]:
 
 @_CoreOperation("extend", "upkeep", caller="steward")
 def _extend(
-    tx: _CoreTx, fellow_id: _FellowId | None = None, rooms: _Rooms = (), seconds: _Term = 0
+    tx: _CoreTx,
+    fellow_id: _FellowId | None = None,
+    rooms: _Rooms = (),
+    seconds: _Term = 0,
+    only: Annotated[bool, "Take its other rooms away, but for those that seats opened."] = False,
 ) -> _Json:
     """Approve a lease for another term and add rooms; with no fellow, every lease that is live
     or has just run out."""
@@ -1674,19 +1498,28 @@ def _extend(
         raise Refusal("unknown_ref", f"fellow_id: {fellow_id} has no lease to extend; use admit")
     fellows = [fellow_id] if fellow_id else _current_fellows(tx)
     for each in fellows:
+        for room_id in set(_scope(tx, each)) - set(rooms):
+            if only and not _room_owner(tx.within(room_id)):
+                _take_out_of_scope(tx.within(room_id), each)
         _grant(tx, each, rooms)
     return {"leases": [_start_term(tx, each, seconds) for each in fellows]}
 
 
 @_CoreOperation("revoke", "exit", caller="steward")
-def _revoke(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
+def _revoke(
+    tx: _CoreTx,
+    fellow_id: _FellowId,
+    bar: Annotated[bool, "False lets a fleet file admit it again."] = True,
+) -> _Json:
     """End a seat's lease, tokens and delegated powers. Its asks go back and its work passes on."""
     _require_fellow(tx, fellow_id)
     tx.run("UPDATE fellows SET powers = '' WHERE fellow_id = :id AND powers != ''", id=fellow_id)
     query = "UPDATE leases SET revoked = 1 WHERE fellow_id = :id AND NOT revoked"
     if tx.run(query, id=fellow_id).rowcount:
-        _clear_alarms(tx, fellow_id)
+        tx.run("DELETE FROM alarms WHERE room_id = '' AND ref = :id", id=fellow_id)
         _note_seat_change(tx, fellow_id)
+    if bar:
+        tx.insert("bars", "INSERT OR IGNORE", fellow_id=fellow_id, room_id="")
     return {"fellow_id": fellow_id, "revoked": True}
 
 
@@ -1716,7 +1549,7 @@ def _set_paused(tx: _CoreTx, fellow_id: str | None, paused: bool) -> _Json:
     _require_fellow(tx, fellow_id)
     query = "UPDATE fellows SET paused = :paused WHERE fellow_id = :id AND paused != :paused"
     if tx.run(query, id=fellow_id, paused=paused).rowcount:
-        _set_alarm(tx, "status" if paused else "resumed", fellow_id, tx.after(0))
+        _note_seat_change(tx, fellow_id)
     return {"fellow_id": fellow_id, "paused": paused}
 
 
@@ -1917,6 +1750,7 @@ def _remove(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
     if tx.call.seats[fellow_id].operator:
         raise Refusal("not_permitted", "only the steward can change an operator's scope")
     _take_out_of_scope(tx, fellow_id)
+    tx.insert("bars", "INSERT OR IGNORE", fellow_id=fellow_id, room_id=tx.room)
     return {"room_id": tx.room, "fellow_id": fellow_id, "removed": True}
 
 
@@ -2060,6 +1894,12 @@ class _DataDirectory:
             reader.connection.close()
             self.readers.put(reader)
 
+    def is_wal_long(self, limits: _Limits) -> bool:
+        """Snapshots that overlap would keep it from ever being reused, so then none begins."""
+        with suppress(OSError):
+            return os.stat(f"{self.file}-wal").st_size > _wal_bytes(limits)
+        return False
+
     def free_bytes(self) -> int | None:
         """On its disk. None: the open files have lost their names, so no restart would see them."""
         with suppress(OSError):
@@ -2091,7 +1931,7 @@ class _Hub:
         self.free_bytes: int | None = None
         # Copies of what the database holds, renewed at each commit.
         self.seats, self.is_closed = _read_roster(self.db)
-        self.schedule = _Schedule(*self.db.execute(_SCHEDULE).fetchone())
+        self.schedule = self._read_schedule()
         self.usage = {"events": 0}
         self.usage = self._begin(_Seat(_HUB), self.work_clock.last, writes=False).usage()
         with self.lock:
@@ -2189,6 +2029,9 @@ class _Hub:
         self.scratch.calls[tx.me, "progress"] += tx.call.made_progress
         return reply
 
+    def _read_schedule(self) -> _Schedule:
+        return _Schedule(*self.db.execute(_SCHEDULE).fetchone())
+
     def _read_clock(self) -> _Moment:
         if self.closed:
             raise Refusal("busy", "the hub is stopping; try again shortly")
@@ -2211,7 +2054,6 @@ class _Hub:
             tx.bearer = request.bearer
             tx.key = request.key
             call.payload_sha256 = request.sha256
-            call.has_waited = request.has_waited
             call.may_wait = not self.closing and time.monotonic() < request.give_up
         return tx
 
@@ -2227,25 +2069,29 @@ class _Hub:
 
     def _run(self, request: _Request, tx: _CoreTx, caller: _Seat, fields: _Json) -> Any:
         op = request.op
-        if request.reader:  # its first read fixes the snapshot, so it sees what the gate judged
+        if request.reader and not self.store.is_wal_long(self.limits):
+            # Its first read fixes the snapshot, so it sees what the gate judged.
             request.reader.connection.execute("BEGIN").execute("SELECT 1 FROM hub").fetchall()
             snapshot = _Tx(request.reader, "rule-read", tx.call, caller)
             return partial(op.function, snapshot.within(tx.room), **fields)
         own_tx = tx if isinstance(op, _CoreOperation) else tx.for_rules
         if not op.writes:
             return op.function(own_tx, **fields)
+        if own_tx is tx:
+            self.usage = tx.usage()  # leases may have run out since the last commit
         with self._transaction(tx, op.effect):
+            if op.effect == "write" and op.caller == "seat":
+                _HANDLERS["write"](tx.for_rules, _Alarm())
             changes = self.db.total_changes
             reply = op.function(own_tx, **fields)
             assert isinstance(reply, dict)
-            has_changed = self.db.total_changes > changes or tx.call.for_audit or tx.call.news
-            if has_changed and (op.audited or tx.me == _STEWARD):
+            is_audited = op.audited or (own_tx is tx and tx.me == _STEWARD)
+            if is_audited and (self.db.total_changes > changes or tx.call.for_audit):
                 _write_audit_row(tx, op.name, _filled(room_id=tx.room) | fields | tx.call.for_audit)
             if own_tx is tx:
                 tx.call.seats, tx.call.is_closed = _read_roster(self.db)
+                tx.call.has_alarms = True
             if op.effect == "write":  # any other may run on a stopped hub, and leaves it to a sweep
-                if op.caller == "seat":
-                    _HANDLERS["write"](tx.for_rules, _Alarm())
                 self._run_due_alarms(tx)
             if op.effect in ("write", "upkeep"):
                 reply["advisories"] = tx.call.advisories
@@ -2262,15 +2108,13 @@ class _Hub:
         changes = self.db.total_changes
         try:
             self.db.execute("BEGIN IMMEDIATE")
-            before = tx.usage()
             yield
-            usage = _check_caps(tx, effect, before)
-            schedule = _Schedule(*self.db.execute(_SCHEDULE).fetchone())
-            # With no deadline pending, a crash may set the work clock back by under a second.
-            is_stale = tx.moment.work > self.stored_work + (1 if schedule.work_due == _NEVER else 0)
+            usage = _check_caps(tx, effect, self.usage)
+            schedule = self._read_schedule() if tx.call.has_alarms else self.schedule
+            is_stale = tx.moment.work > self.stored_work + 1  # so a crash sets it back by less
             stores_clock = is_stale and self.db.total_changes > changes
             if stores_clock:
-                tx.run("UPDATE hub SET work = :work, wall = :now")
+                tx.run("UPDATE hub SET work = :work")
             self.db.execute("COMMIT")
         except sqlite3.OperationalError as error:
             if "full" in str(error):
@@ -2328,14 +2172,12 @@ class _Hub:
         """Reads the time, and runs the alarms that are due by then."""
         moment = self._read_clock()
         is_late = moment.work >= self.schedule.work_due or moment.now >= self.schedule.wall_due
-        if (is_late or self.scratch.alarms) and not self.stoppage:
+        if is_late and not self.stoppage:
             tx = self._begin(_Seat(_HUB), moment, writes=True)
+            tx.call.has_alarms = True
             try:
                 with self._transaction(tx, "write"):
-                    for kind, ref in sorted(self.scratch.alarms):
-                        _set_alarm(tx, kind, ref, tx.after(0))
                     self._run_due_alarms(tx)
-                self.scratch.alarms.clear()
             except Refusal as refusal:  # it did not fit: the hub stops, and so its clocks stand
                 self.jam = refusal.with_traceback(None)
                 self._update_stoppage()
@@ -2343,18 +2185,16 @@ class _Hub:
 
     def _run_due_alarms(self, tx: _CoreTx) -> None:
         """The one loop that draws consequences. An alarm may set another that is due at once."""
-        query = """SELECT rowid, * FROM alarms WHERE on_wall = :on_wall AND due <= :due
-          ORDER BY due, rowid LIMIT 1"""
-        now, _, work = tx.moment
-        while alarm := tx.one(query, on_wall=1, due=now) or tx.one(query, on_wall=0, due=work):
+        query = """SELECT rowid, * FROM alarms
+          WHERE on_wall = 1 AND due <= :now OR on_wall = 0 AND due <= :work
+          ORDER BY on_wall DESC, due, rowid LIMIT 1"""
+        while tx.call.has_alarms and (alarm := tx.one(query)):
             self._run_alarm(tx, alarm)
-        _HANDLERS["notices"](tx.for_rules, _Alarm())
 
     def _run_alarm(self, tx: _CoreTx, alarm: sqlite3.Row) -> None:
         """An alarm that fails is undone alone, shown to the steward, and tried again later."""
         hub = _Tx(self.store.writer, "rule", tx.call, _Seat(_HUB)).within(alarm["room_id"])
         appended = tx.call.appended
-        news = len(tx.call.news)
         tx.run("SAVEPOINT alarm")
         try:
             tx.run("DELETE FROM alarms WHERE rowid = :id", id=alarm["rowid"])
@@ -2365,7 +2205,6 @@ class _Hub:
             traceback.print_exc()
             tx.run("ROLLBACK TO alarm")
             tx.call.appended = appended
-            del tx.call.news[news:]
             query = """UPDATE alarms SET failure = :failure,
               due = :pause + CASE WHEN on_wall THEN :now ELSE :work END WHERE rowid = :id"""
             pause = self.limits.sweep_seconds
@@ -2376,7 +2215,7 @@ class _Hub:
         """Between writes too, or each restart would give every deadline more time."""
         if self.schedule.work_due < _NEVER and moment.work - self.stored_work > after_seconds:
             with suppress(sqlite3.OperationalError):
-                self.db.execute("UPDATE hub SET work = ?, wall = ?", [moment.work, moment.now])
+                self.db.execute("UPDATE hub SET work = ?", [moment.work])
                 self.stored_work = moment.work
 
     def tend(self) -> float:
@@ -3012,334 +2851,174 @@ def _forget_origin(discovery: Path) -> None:
 
 
 # ==== Seats, rings and notices ====================================================================
-# Whether a seat can act is judged from facts: a pause, a driver's status, a clock that ran out.
+# Whether a seat can act is judged from facts: a pause, its driver's word, a clock that ran out.
 # Presence never takes work from a seat, since a driver keeps polling while its model is dead.
-# A ring wakes a seat for an event. To say what no event says, a rule calls _notify, and at the end
-# of the transaction each seat gets all its news in one notice.
+# A ring points a seat at an event. To say what no event says, a rule posts a notice.
 
-_NOTICE_LINES = 20
-_ONLY_INFORMS: _Json = {"for": []}
-
-
-_Count = Annotated[int | None, _Bound(2**53, 0)]
-
-
-@dataclass(frozen=True)
-class _Budget:
-    turns: _Count = None
-    tokens: _Count = None
-    cents: _Count = None
-
-
-@dataclass(frozen=True)
-class _FleetState:
-    state: Literal["running", "finished", "stopped"]
-    detail: Annotated[str, _Bound(1000), "How it ended."] = ""
-    checks: Annotated[bool, "Whether it gives the verdicts on finished work."] = False
-
-
-@dataclass(frozen=True)
-class _GoodTurn:
-    outcome: Annotated[
-        Literal["wrote", "idle", "stuck"],
-        "idle: it wrote nothing. stuck: one more turn for the work that it holds changed nothing.",
-    ]
-    read_to: Annotated[int, _Bound(2**53, 0), "It consumes the answers up to this event."] = 0
+# How urgent a ring is.
+_TO_READ = 0  # `inbox` shows its event
+_INFORMS = 1  # and it ends a `wake`
+_BUYS_TURN = 2  # and it buys a turn
 
 
 @dataclass
-class _DriverStatus:
-    """What a driver last said of its seat. The hub cannot check it."""
-
-    # These outlive the hub's process, and the seat's lease.
-    role: str | None = None
-    spent: _Json | None = None  # each as a _Budget
-    budget: _Json | None = None
-    fleet_budget: _Json | None = None
-    fleet: _Json | None = None  # as a _FleetState; only an operator's counts
-    # These do not.
-    activity: str | None = None  # waiting, working, failing or stopped
-    detail: str | None = None  # why
-    turn_began: float = math.inf  # its latest turn, on the work clock
-    turn_seq: float = math.inf  # and in the log
-    alive_at: float = -math.inf  # when that turn last showed a sign of life
-    good_turn: _GoodTurn | None = None  # how it ended
-
-    def lasting(self) -> _Json:
-        return _picked(vars(self), "role spent budget fleet_budget fleet")
-
-
-@dataclass
-class _LastWrite:
-    """A row of the table `last_writes`: when a seat last wrote, in any room."""
+class _Standing:
+    """How a seat stands, in all its rooms. A `seq`, or a name that ends in _to, is an event's."""
 
     fellow_id: str
-    wrote_at: float | None = None  # in wall time
-    wrote_work: float = 0  # on the work clock
-    wrote_seq: int = 0  # the first event of its last write that logged any
-    silent: bool = False  # a clock ran out on it, and it has written nothing since that began
+    wrote: float = 0  # when it last wrote, to the second
+    wrote_at: float = 0  # the same in wall time
+    silent: bool = False  # a clock ran out on it after it had long written nothing
+    passes: int = 0  # how often it has let a task pass since it last took one
+    rest_until: float = 0  # it is offered nothing before then, unless it writes
+
+    # What its driver says. The hub cannot check it.
+    role: str = ""
+    activity: str = ""  # waiting, working, failing or stopped; empty if it has no driver
+    detail: str = ""  # why
+    spent: _Json | None = None  # this and the next two are each a _Budget
+    budget: _Json | None = None
+    fleet_budget: _Json | None = None
+    fleet: _Json | None = None  # a _FleetState; only an operator's counts
+
+    # Its latest turn.
+    turn_began: float = 0
+    turn_seq: int = 0
+    alive_at: float = 0  # its last sign of life, on the work clock
+    progress: int = 0  # the count of its calls that changed something, when that turn began
+    consumes: bool = False  # whether reading an answer consumes it
+    only_task: int | None = None  # the one task that it can work on
+
+    # What its good turns have shown.
+    is_watched: bool = True  # whether its work ends with its turn
+    looked_to: int = 0  # where the last one began
+    dealt_to: int = 0  # how far that one read
+    ended_seq: int = 0  # where it ended
+    stuck_to: int = 0  # what it had by then, it has kept through a turn that changed nothing
 
     def save(self, tx: _Tx) -> None:
-        tx.insert("last_writes", "REPLACE", **vars(self))
+        tx.insert("standings", "REPLACE", fellow_id=self.fellow_id, record=_compact(vars(self)))
+
+    def is_in_live_turn(self, tx: _Tx) -> bool:
+        is_alive = tx.moment.work - self.alive_at < tx.limits.claim_accept_seconds
+        return is_alive and self.activity == "working"
 
 
-class _Member(NamedTuple):
-    """A live seat that has the room in its scope."""
-
-    name: str
-    is_operator: bool
-    has_joined: bool
-    has_left: bool
-    is_polling: bool
-    is_paused: bool
-    is_stopped: bool  # by its driver, as when its budget is spent
-    last_write: _LastWrite
-
-    @property
-    def can_write(self) -> bool:
-        return not (self.has_left or self.is_paused or self.is_stopped)
-
-    @property
-    def can_inherit(self) -> bool:
-        return self.can_write and not self.last_write.silent
-
-    @property
-    def can_be_offered_work(self) -> bool:
-        return self.can_write and self.has_joined and not self.is_operator
+def _standing(tx: _Tx, seat: str) -> _Standing:
+    stored = tx.one("SELECT record FROM standings WHERE fellow_id = :seat", seat=seat)
+    return _Standing(**json.loads(stored[0])) if stored else _Standing(seat)
 
 
-def _driver_status(tx: _Tx, seat: str) -> _DriverStatus:
-    return tx.call.scratch.statuses.get(seat) or _stored_status(tx, seat)
-
-
-def _stored_status(tx: _Tx, seat: str) -> _DriverStatus:
-    stored = tx.one("SELECT status FROM statuses WHERE fellow_id = :seat", seat=seat)
-    return _DriverStatus(**json.loads(stored[0])) if stored else _DriverStatus()
-
-
-def _is_in_live_turn(tx: _Tx, seat: str) -> bool:
-    status = _driver_status(tx, seat)
-    is_alive = tx.moment.work - status.alive_at < tx.limits.claim_accept_seconds
-    return is_alive and status.activity == "working"
-
-
-def _last_write(tx: _Tx, seat: str) -> _LastWrite:
-    row = tx.one("SELECT * FROM last_writes WHERE fellow_id = :seat", seat=seat)
-    return _LastWrite(*row) if row else _LastWrite(seat)
-
-
-def _is_paused(tx: _Tx, seat: str) -> bool:
-    return seat in tx.call.seats and bool(tx.call.seats[seat].paused)
-
-
-def _shown_activity(tx: _Tx, seat: str) -> str | None:
-    """A paused seat has stopped once its driver reports that no turn is running."""
-    activity = _driver_status(tx, seat).activity
-    is_paused = tx.call.is_paused or _is_paused(tx, seat)
-    return "stopped" if is_paused and activity in ("waiting", "failing") else activity
-
-
-def _presence(tx: _Tx, seat: str) -> _Json:
+def _presence(tx: _Tx, seat: str) -> str:
     unheard = tx.moment.tick - tx.call.scratch.polled.get(seat, -math.inf)
-    activity = _shown_activity(tx, seat)
     if unheard > tx.limits.presence_offline_seconds:
-        return {"presence": "offline", "activity": activity if activity == "stopped" else None}
-    presence = "connected" if unheard <= tx.limits.presence_idle_seconds else "idle"
-    return {"presence": presence, "activity": activity}
+        return "offline"
+    return "connected" if unheard <= tx.limits.presence_idle_seconds else "idle"
 
 
-def _is_member(tx: _Tx, seat: _Seat) -> bool:
-    return seat.is_live(tx.moment.now) and tx.room in seat.scope
+def _members(tx: _Tx) -> list[str]:
+    """The live seats that have the room in their scope."""
+    return [name for name, seat in _live_seats(tx).items() if tx.room in seat.scope]
 
 
-def _member_names(tx: _Tx) -> list[str]:
-    return [name for name, seat in tx.call.seats.items() if _is_member(tx, seat)]
-
-
-def _as_member(tx: _Tx, name: str) -> _Member:
-    seat = tx.call.seats[name]
-    return _Member(
-        name=name,
-        is_operator=bool(seat.operator),
-        has_joined=seat.scope[tx.room] == 1,
-        has_left=seat.scope[tx.room] == 0,
-        is_polling=_presence(tx, name)["presence"] != "offline",
-        is_paused=bool(seat.paused),
-        is_stopped=_driver_status(tx, name).activity == "stopped",
-        last_write=_last_write(tx, name),
-    )
-
-
-def _members(tx: _Tx) -> dict[str, _Member]:
-    return {name: _as_member(tx, name) for name in _member_names(tx)}
-
-
-def _member(tx: _Tx, name: str | None) -> _Member | None:
-    seat = tx.call.seats.get(name or "")
-    return _as_member(tx, seat.fellow_id) if seat and _is_member(tx, seat) else None
-
-
-def _has_gone(member: _Member | None) -> bool:
-    """Its work then passes on at once. A paused seat keeps its work until its clocks run out."""
-    return not member or member.has_left or (member.is_stopped and not member.is_paused)
-
-
-def _require_members(tx: _Tx, **wanted: str | None) -> None:
-    members = _member_names(tx)
-    for name, seat in wanted.items():
-        _require_among(name, [seat], members)
-
-
-def _why_unavailable(member: _Member) -> str | None:
-    if member.is_paused:
-        return "paused"
-    if member.is_stopped:
-        return "stopped or out of budget"
-    if member.is_operator:  # a person, who is not expected to poll
-        return None
-    if member.last_write.silent:
-        return "silent: it has let a deadline pass, and written nothing since"
-    return None if member.is_polling else "offline"
-
-
-def _warn_if_unavailable(tx: _Tx, seats: Iterable[str]) -> None:
-    for seat in sorted(set(seats) - {tx.me}):
-        member = _as_member(tx, seat)
-        if member.has_left:
-            tx.advise("addressee_left", f"{seat} has left this room, and must join it to answer")
-        elif why := _why_unavailable(member):
-            tx.advise("addressee_unavailable", f"{seat} is {why}; consider another seat")
-
-
-def _mark_changed(tx: _Tx) -> None:
-    """Schedules _follow_up_room, after the alarms that are due already."""
-    _set_alarm(tx, "follow_up", "", tx.after(0))
-
-
-def _mark_if_silent(tx: _Tx, seat: str, clock_from: float, clock_seq: int) -> None:
-    """Called when a clock that began then has run out on the seat. Nobody is late for a time in
-    which they were paused, or were seen to be at work."""
-    last = _last_write(tx, seat)
-    has_written = last.wrote_work > clock_from or last.wrote_seq > clock_seq
-    if not (has_written or _is_paused(tx, seat) or _is_in_live_turn(tx, seat)):
-        last.silent = True
-        last.save(tx)
-        _note_seat_change(tx, seat)
-
-
-def _note_progress(tx: _Tx) -> None:
-    """A driver tells work from chatter by this."""
-    tx.call.made_progress |= tx.me != _HUB
+def _present(tx: _Tx) -> list[str]:
+    """Those of them that have not left it."""
+    return [name for name in _members(tx) if tx.call.seats[name].scope[tx.room] != 0]
 
 
 def _operators(tx: _Tx) -> list[str]:
-    return [name for name, seat in _live_seats(tx).items() if seat.operator]
+    """Of the room; or, outside one, of the hub."""
+    names = _members(tx) if tx.room else _live_seats(tx)
+    return [name for name in names if tx.call.seats[name].operator]
 
 
-def _operators_here(tx: _Tx) -> list[str]:
-    return [name for name in _member_names(tx) if tx.call.seats[name].operator]
+def _rooms_of(tx: _Tx, seat: str) -> list[_Tx]:
+    return [tx.within(room_id) for room_id in tx.call.seats[seat].scope]
 
 
-def _ring(tx: _Tx, seats: Iterable[str], kind: str, ids: _Json, **marks: Any) -> None:
-    """Makes the latest event a reason for these seats to wake. Nobody's own write wakes them.
-
-    The marks make it lapse with a `debt_id`, or once a `work_id` has had more `moves`. A `quiet`
-    ring is not about that event, and only borrows its place in the log. If the ids have `for`, it
-    only informs the seats that are not listed there, and a driver buys them no turn."""
-    reason = json.dumps({"kind": kind, "room_id": tx.room or None, **ids})
-    for seat in sorted(set(seats) - {tx.me}):
-        ring = {"fellow_id": seat, "room_id": tx.room, "kind": kind, "reason": reason}
-        tx.insert("rings", seq=tx.head(), **ring, **marks)
+def _require_members(tx: _Tx, **wanted: str | None) -> None:
+    for name, seat in _filled(**wanted).items():
+        _require_among(name, [seat], _members(tx))
 
 
-class _News(NamedTuple):
-    """One line of a notice, and the ring that goes with it."""
+def _workers(tx: _Tx) -> list[_Standing]:
+    """The seats that may be offered work, best first: not silent, least often asked in vain,
+    polling, and in a turn that is paid for already."""
 
-    kind: str
-    text: str
-    ids: _Json
-    marks: _Json
+    def rank(seat: _Standing) -> tuple[bool, int, bool, bool]:
+        is_offline = _presence(tx, seat.fellow_id) == "offline"
+        return seat.silent, seat.passes, is_offline, not seat.is_in_live_turn(tx)
 
-
-def _notify(
-    tx: _Tx, seats: Iterable[str | None], kind: str, text: str, ids: _Json, **marks: Any
-) -> None:
-    """With `by` among the ids, the text is the caller's own, and the notice comes from it. The
-    marks are the ring's. A quiet one needs no notice, as `owed` says it all."""
-    news = _News(kind, text, ids, marks)
-    tx.call.news += [(tx.room, seat, news) for seat in seats if seat and seat != tx.me]
+    able = [
+        _standing(tx, name)
+        for name, seat in _live_seats(tx).items()
+        if seat.scope.get(tx.room) and not (seat.operator or seat.paused)
+    ]
+    return sorted((seat for seat in able if seat.activity != "stopped"), key=rank)
 
 
-def _post_notice(tx: _Tx, seats: list[str], items: list[_News]) -> str:
-    """Returns its event's id."""
-    first = items[0]
-    lines = [item.text for item in items[:_NOTICE_LINES]]
-    if len(items) > _NOTICE_LINES:
-        lines.append(f"And {len(items) - _NOTICE_LINES} more; see `owed`.")
-    notice = {"reason": first.kind, "text": "\n".join(lines), **first.ids}
-    if len(items) > 1:
-        notice["items"] = [{"reason": item.kind, **item.ids} for item in items[:_NOTICE_LINES]]
-    sender = tx if "by" in first.ids else tx.as_hub()
-    return str(sender.append("notice", notice, seats)["event_id"])
-
-
-@_on("notices")
-def _post_notices(tx: _Tx, alarm: _Alarm) -> None:
-    """One notice for each seat in each room. Seats with the same news share it."""
-    news_of: dict[tuple[str, str], dict[str, _News]] = defaultdict(dict)  # each text once
-    for room_id, seat, news in tx.call.news:
-        # A ring needs an event that no cursor has passed, so with none a quiet one gets a notice.
-        if news.marks.get("quiet") and tx.call.appended:
-            _ring(tx.as_hub().within(room_id), [seat], news.kind, news.ids, **news.marks)
-        else:
-            news_of[room_id, seat][news.text] = news
-    readers = defaultdict(list)
-    for (room_id, seat), by_text in news_of.items():
-        readers[room_id, tuple(by_text)].append(seat)
-    for (room_id, _), seats in readers.items():
-        room = tx.within(room_id)
-        event_id = _post_notice(room, seats, [*news_of[room_id, seats[0]].values()])
-        for seat in seats:
-            for kind, _, ids, marks in news_of[room_id, seat].values():
-                ids = {"event_id": event_id} | ids
-                _ring(room.as_hub(), [seat], kind, ids, **dict(marks, quiet=False))
-
-
-def _describe_seat(tx: _Tx, seat: _Seat) -> _Json:
-    last = _last_write(tx, seat.fellow_id)
-    status = _driver_status(tx, seat.fellow_id)
-    powers = seat.powers_at(tx.moment.now)
-    shown = {
-        "fellow_id": seat.fellow_id,
-        "role": status.role,
-        **_presence(tx, seat.fellow_id),
-        "detail": status.detail,
-        "interests": json.loads(seat.interests),
-        "operator": bool(seat.operator),
-        "powers": powers,
-        "powers_expire_at": _timestamp(seat.powers_until) if powers and not seat.operator else None,
-        "silent": bool(last.silent),
-        "paused": bool(seat.paused),
-        "last_write_at": last.wrote_at and _timestamp(last.wrote_at),
-        "spent": status.spent,
-        "budget": status.budget,
-    }
-    return shown | {"state": _one_word_for(tx, seat, shown)}
-
-
-def _one_word_for(tx: _Tx, seat: _Seat, shown: _Json) -> str:
-    """The first that is true, so that no two labels of a seat contradict each other."""
-    activity = shown["activity"]
+def _state_of(tx: _Tx, standing: _Standing) -> str:
+    """The first word that is true, so that no two labels of a seat contradict each other."""
+    seat = tx.call.seats[standing.fellow_id]
+    presence = _presence(tx, seat.fellow_id)
     states = {
         "expired": not seat.is_live(tx.moment.now),
         "paused": seat.paused or tx.call.is_paused,
         "operator": seat.operator,
-        "failing": activity == "failing",
-        "stopped": activity == "stopped",
-        "working": _is_in_live_turn(tx, seat.fellow_id),
-        "silent": shown["silent"],
+        "stopped": standing.activity == "stopped",
+        "silent": standing.silent and not standing.is_in_live_turn(tx),
+        "offline": presence == "offline",
     }
-    return next((word for word in states if states[word]), activity or shown["presence"])
+    return next((word for word in states if states[word]), standing.activity or presence)
+
+
+def _warn_if_unavailable(tx: _Tx, seats: Iterable[str | None]) -> None:
+    for seat in sorted(set(filter(None, seats)) - {tx.me}):
+        state = _state_of(tx, _standing(tx, seat))
+        if seat not in _present(tx):
+            tx.advise("addressee_left", f"{seat} has left this room, and must join it to answer")
+        elif state in ("paused", "stopped", "silent", "offline"):
+            tx.advise("addressee_unavailable", f"{seat} is {state}; consider another seat")
+
+
+def _note_progress(tx: _Tx) -> None:
+    """A turn that changes no file, task or debt is only chatter."""
+    tx.call.made_progress |= tx.me != _HUB
+
+
+def _ring(
+    tx: _Tx, seats: Iterable[str], kind: str, ids: _Json, urgency: int = _BUYS_TURN, **marks: Any
+) -> None:
+    """Points these seats at the latest event. Nobody's own write rings them. With the mark
+    `debt_id` the ring lapses with that debt, and with `task_id` once that task is off the seat's
+    clock."""
+    reason = {"kind": kind, "room_id": tx.room or None, **ids}
+    reason |= _filled(informs=urgency == _INFORMS, operator=tx.is_operator)
+    ring = {"seq": tx.head(), "room_id": tx.room, "reason": _compact(reason), "urgency": urgency}
+    for seat in sorted(set(seats) - {tx.me, ""}):
+        tx.insert("rings", fellow_id=seat, **ring, **marks)
+
+
+def _notify(tx: _Tx, seats: Iterable[str], kind: str, text: str, ids: _Json, **marks: Any) -> None:
+    """With `by` among the ids, the text is the caller's own, and the notice comes from it."""
+    sender = tx if "by" in ids else tx.as_hub()
+    if audience := set(seats) - {tx.me, ""}:
+        sender.append("notice", {"reason": kind, "text": text, **ids}, audience)
+        _ring(sender, audience, kind, ids, **marks)
+
+
+def _show_seat(tx: _Tx, seat: _Seat) -> _Json:
+    standing = _standing(tx, seat.fellow_id)
+    return {
+        **_picked(vars(standing), "fellow_id role activity detail silent spent budget"),
+        "state": _state_of(tx, standing),
+        "presence": _presence(tx, seat.fellow_id),
+        "interests": json.loads(seat.interests),
+        "operator": bool(seat.operator),
+        "powers": seat.powers_at(tx.moment.now),
+        "paused": bool(seat.paused),
+        "last_write_at": _timestamp(standing.wrote_at) if standing.wrote_at else None,
+    }
 
 
 @_Operation("participants")
@@ -3350,65 +3029,10 @@ def _participants(tx: _Tx, room_id: _RoomId = "") -> _Json:
     shown = []
     for seat in _neighbours(tx).values():
         if not room_id or room_id in seat.scope:
-            shown.append(_describe_seat(tx, seat))
+            shown.append(_show_seat(tx, seat) | {"spent": None, "budget": None})
             if seat.scope.keys() - tx.call.seats[tx.me].scope:  # these may tell of its other rooms
-                shown[-1] |= {"detail": None, "last_write_at": None}
+                shown[-1] |= {"detail": "", "last_write_at": None}
     return {"participants": shown}
-
-
-_Activity = Annotated[Literal["waiting", "working", "failing", "stopped"] | None, "For drivers."]
-_Amount = Annotated[_Count, "Spent so far."]
-
-
-def _update(record: object, **given: Any) -> None:
-    """Sets the fields that the caller sent. An empty text clears its field."""
-    for name, value in given.items():
-        if value is not None:
-            setattr(record, name, None if value == "" else value)
-
-
-def _record_status(tx: _Tx, status: _DriverStatus) -> None:
-    """No write is open, so the next sweep draws the consequences."""
-    last = _driver_status(tx, tx.me)
-    if status.activity == "working" and last.activity != "working":
-        status.turn_began = tx.moment.work
-        status.turn_seq = tx.head()
-    changes = {
-        "status": (last.activity == "stopped") != (status.activity == "stopped"),
-        "lasting_status": last.lasting() != status.lasting(),
-        "good_turn": status.good_turn is not last.good_turn,
-    }
-    tx.call.scratch.alarms |= {(kind, tx.me) for kind in changes if changes[kind]}
-    tx.call.scratch.statuses[tx.me] = status
-
-
-@_Operation("seat-status", "session")
-def _seat_status(
-    tx: _Tx,
-    activity: _Activity = None,
-    detail: Annotated[str, _Bound(1000), "Why it is failing or stopped."] = "",
-    turns: _Amount = None,
-    tokens: _Amount = None,
-    cents: _Amount = None,
-    budget: Annotated[_Budget | None, "The seat's."] = None,
-    fleet_budget: Annotated[_Budget | None, "Of all seats together."] = None,
-    role: Annotated[str | None, "A line on what the seat is for."] = None,
-    quiet_seconds: Annotated[_Count, "Since its running turn's last sign of life."] = None,
-    good_turn: Annotated[_GoodTurn | None, "A turn has just ended well."] = None,
-    fleet: Annotated[_FleetState | None, "From the owner's seat."] = None,
-) -> _Json:
-    """For a driver: say what its seat is doing, and has spent. This is no write."""
-    status = replace(_driver_status(tx, tx.me), detail=detail or None)
-    _update(status, activity=activity, role=role, good_turn=good_turn)
-    spent = _Budget(turns, tokens, cents)
-    records = {"budget": budget, "fleet_budget": fleet_budget, "fleet": fleet}
-    records["spent"] = None if spent == _Budget() else spent
-    _update(status, **{name: vars(record) for name, record in records.items() if record})
-    if quiet_seconds is not None:
-        status.alive_at = tx.moment.work - quiet_seconds
-    _record_status(tx, status)
-    calls = {name: n for (seat, name), n in tx.call.scratch.calls.items() if seat == tx.me}
-    return {"fellow_id": tx.me, "activity": status.activity, "calls": calls}
 
 
 @_Operation("ring", "write", "joined", power="operational", rates=("rings_per_minute_fellow",))
@@ -3416,7 +3040,7 @@ def _ring_seat(tx: _Tx, fellow_id: _FellowId, note: Annotated[_Note, "Why."] = "
     """Wake a seat now, even out of a back-off (operators and delegates)."""
     _require_members(tx, fellow_id=fellow_id)
     _notify(tx, [fellow_id], "ring", note or "Check `owed`.", {"by": tx.me})
-    return {"fellow_id": fellow_id, **_presence(tx, fellow_id)}
+    return {"fellow_id": fellow_id, "presence": _presence(tx, fellow_id)}
 
 
 @_on("invited")
@@ -3438,399 +3062,13 @@ def _warn_of_lease(tx: _Tx, alarm: _Alarm) -> None:
 
 
 @_on("lease_ended")
-@_on("status")
-def _look_at_seat_again(tx: _Tx, alarm: _Alarm) -> None:
+def _note_lease_end(tx: _Tx, alarm: _Alarm) -> None:
     _note_seat_change(tx, alarm.ref)
 
 
-# ==== Held work ===================================================================================
-# Why nothing stalls. A claim, a task, a track, a fix, a commission and an operator's ask are each a
-# _Work, in one of these states:
-#
-#   held      one seat has it, on a clock    until it is settled, or its clock runs out
-#   waiting   for something that is moving   until that is done or fails; then it is held again
-#   open      any seat may take it           while the hub rings one seat after another
-#   checking  finished, in a checked room    until a verdict settles it or sends it back
-#   halted    sent back too often            until an operator moves it on
-#   settled
-#
-# So within its TTL and one claim_accept_seconds of its holder's last write, work has been put to
-# three seats, of which two may be dead. A task has no clock while no seat is free to take it.
-# To add a kind of work, subclass _Work.
-
-_ONE_SEAT = 1  # after so many passes, work is with its deputy or offered to one seat
-_THE_ROOM = 2  # and from so many on, it is the whole room's, and the operators are told
-_MOST_ASKED = 64  # names that a piece of work remembers
-_WORK_KINDS: dict[str, type["_Work"]] = {}
-
-
-@dataclass
-class _Work:
-    """A row of the table `work`. A method that changes it saves it."""
-
-    ref: str  # a row's key, a commission's thread, or ASK/ADDRESSEE
-    kind: str
-    room_id: str = ""
-    work_id: int | None = None
-    state: str = "settled"
-    holder: str | None = None
-    deputy: str | None = None  # inherits it from the holder
-    offered_to: str | None = None  # the one seat that is named for it while it is open
-    dropped_by: str | None = None  # its last holder, if that lost it or gave it up
-    accepted: bool = True  # whether its holder has written on it since getting it
-    ttl: int | None = None  # the silence after which it passes on; by default claim_ttl_seconds
-    due: float | None = None  # when it passes on; or, while it is open, when the hub next rings
-    clock_from: float = 0  # when that clock began, or a task became ready, on the work clock
-    clock_seq: int = 0  # and in the log
-    passes: int = 0  # how often it has passed on since a seat last wrote on it
-    moves: int = 0  # rises with each move, which makes earlier rings stale
-    still_since: float | None = None  # when its stall began; passing on does not reset this
-    longest_stall: float = 0
-    steps: int = 0  # writes that moved it forward; of a commission, its deliveries
-    priority: int = 0  # of a task
-    track: str | None = None  # of a claim or a task
-    outcome: str | None = None  # how it was settled; of a delivered commission, the message
-    settled_seq: int | None = None
-    asked: str = ""  # the seats that have dropped or been offered it since a seat last wrote on it
-    commission: str | None = None  # that a claim, a task or a track belongs to
-    returns: int = 0  # how often it has been sent back
-    verdicts: str = "[]"  # the latest, in JSON
-    spent: str = "{}"  # by all seats while a commission was open, in JSON
-
-    NOUN: ClassVar[str] = ""
-    HOW_TO_TAKE: ClassVar[str] = ""
-    OFFER_REASON: ClassVar[str] = "claim_open"
-    IS_REMINDED: ClassVar[bool] = True  # whether its holder is rung half way to its deadline
-
-    def __init_subclass__(cls, kind: str) -> None:
-        _WORK_KINDS[kind] = cls
-
-    # What each kind says for itself.
-
-    def ids(self) -> _Json:
-        return {"name": self.ref.partition(":")[2]}
-
-    def public_id(self) -> str:
-        """The name or id by which seats know it."""
-        (only,) = self.ids().values()
-        return str(only)
-
-    def label(self) -> str:
-        return f"{self.NOUN} {self.public_id()!r}"
-
-    def choose_heir(self, tx: _Tx) -> str | None:
-        return self.deputy
-
-    def record_holder(self, tx: _Tx) -> None:
-        """Writes a change of hands into the row that seats read."""
-
-    # The moves, which are the same for every kind.
-
-    def save(self, tx: _Tx) -> None:
-        self.room_id = tx.room
-        self.work_id = tx.insert("work", "REPLACE", **vars(self))
-
-    def stall(self, tx: _Tx) -> float:
-        return 0 if self.still_since is None else tx.moment.work - self.still_since
-
-    def due_at(self, tx: _Tx) -> str | None:
-        return tx.shown(self.due) if self.due else None
-
-    def end_stall(self, tx: _Tx) -> None:
-        self.longest_stall = max(self.longest_stall, self.stall(tx))
-        self.still_since = None
-        self.passes = 0
-        self.asked = ""
-
-    def set_clock(self, tx: _Tx, seconds: float | None) -> None:
-        """Starts its one alarm, or with None stops it."""
-        _clear_alarms(tx, self.ref)
-        self.due = None
-        if seconds is None:
-            return
-        self.due = tx.after(seconds)
-        self.clock_from = tx.moment.work
-        self.clock_seq = tx.call.first_head + 1
-        if self.still_since is None:
-            self.still_since = tx.moment.work
-        is_long = self.state == "held" and not self.passes and seconds > self.whole_ttl(tx) / 2
-        first = tx.after(seconds / 2) if is_long and self.IS_REMINDED else self.due
-        _set_alarm(tx, "work", self.ref, first)
-
-    def whole_ttl(self, tx: _Tx) -> int:
-        return self.ttl or tx.limits.claim_ttl_seconds
-
-    def _move(self, tx: _Tx, state: str, holder: str | None, seconds: float | None = None) -> None:
-        has_moved = (state, holder) != (self.state, self.holder)
-        if has_moved and self.work_id:
-            query = """UPDATE spells SET ended = :work, ended_at = :now
-              WHERE work_id = :id AND ended IS NULL"""
-            tx.run(query, id=self.work_id)
-        if has_moved:
-            self.clock_from = tx.moment.work
-        self.state = state
-        self.holder = holder
-        self.offered_to = None
-        self.moves += 1
-        if holder == self.deputy:
-            self.deputy = None
-        self.set_clock(tx, seconds)
-        self.save(tx)
-        if has_moved:
-            self._start_spell(tx)
-            _mark_changed(tx)
-
-    def _start_spell(self, tx: _Tx) -> None:
-        if self.state != "settled" and (self.kind, self.state) != ("task", "waiting"):
-            spell = {"work_id": self.work_id, "fellow_id": self.holder, "state": self.state}
-            tx.insert(
-                "spells", room_id=tx.room, began=tx.moment.work, began_at=tx.moment.now, **spell
-            )
-
-    def give(self, tx: _Tx, seat: str) -> None:
-        """On purpose, so with its whole TTL. Given to the caller, it is taken or renewed."""
-        self.end_stall(tx)
-        self.accepted = seat == tx.me
-        self._move(tx, "held", seat, self.whole_ttl(tx))
-
-    def wait(self, tx: _Tx, holder: str | None, state: str = "waiting") -> None:
-        self.end_stall(tx)
-        self._move(tx, state, holder)
-
-    def time_left_for(self, tx: _Tx, seat: str, since: float = 0) -> float:
-        """Of its TTL, counted from that seat's last write."""
-        return max(_last_write(tx, seat).wrote_work, since) + self.whole_ttl(tx) - tx.moment.work
-
-    def resume(self, tx: _Tx, holder: str) -> None:
-        """Clocks do not add up: a busy seat is not robbed, and a dead one gets no fresh TTL."""
-        seconds = max(self.time_left_for(tx, holder), tx.limits.claim_accept_seconds)
-        self._move(tx, "held", holder, seconds)
-
-    def open(self, tx: _Tx) -> None:
-        """The room's follow-up offers it."""
-        self._move(tx, "open", None)
-
-    def settle(self, tx: _Tx, outcome: str) -> None:
-        self.end_stall(tx)
-        self.outcome = outcome
-        self.settled_seq = tx.head()
-        self.deputy = None
-        self._move(tx, "settled", None)
-
-    def is_forfeit(self, tx: _Tx) -> bool:
-        """Whether its holder has gone, or is silent. A short ask that went unanswered does not cost
-        a seat what it has written on in time."""
-        member = _member(tx, self.holder)
-        if not member or _has_gone(member):
-            return True
-        is_in_hand = self.state == "held" and self.accepted
-        is_in_time = is_in_hand and self.time_left_for(tx, member.name) > 0
-        return member.last_write.silent and not is_in_time
-
-    def pass_on(self, tx: _Tx) -> None:
-        """From a holder that has let its clock run out, or cannot go on."""
-        former = str(self.holder)
-        query = "UPDATE spells SET dropped = :is_to_blame WHERE work_id = :id AND ended IS NULL"
-        tx.run(query, id=self.work_id, is_to_blame=not _is_paused(tx, former))
-        member = _member(tx, None if self.passes else self.choose_heir(tx))
-        heir = member.name if member and member.can_inherit else None
-        self.dropped_by = former
-        self.asked += f" {former}"
-        self.deputy = self.deputy if heir else None
-        self.accepted = False
-        if self.state == "waiting" and self.kind in ("claim", "task"):  # which go on waiting
-            self._move(tx, "waiting", heir)
-        elif heir:
-            self.passes = _ONE_SEAT
-            self._move(tx, "held", heir, tx.limits.claim_accept_seconds)
-        else:
-            self.open(tx)
-        self.record_holder(tx)
-        self.notify_of_loss(tx, former)
-        keep = f"{self.HOW_TO_TAKE} within {tx.limits.claim_accept_seconds} s to keep it."
-        if self.due:
-            self.notify(tx, [heir], "claim_handed", f"is yours now. {keep}")
-
-    def notify(
-        self, tx: _Tx, seats: Iterable[str | None], kind: str, news: str, quiet: bool = False
-    ) -> None:
-        """News that lapses once the work moves again."""
-        marks = {"work_id": self.work_id, "moves": self.moves, "quiet": quiet}
-        _notify(tx, seats, kind, f"The {self.label()} {news}", self.ids(), **marks)
-
-    def notify_of_loss(self, tx: _Tx, seat: str | None, why: str = "is no longer yours") -> None:
-        text = f"The {self.label()} {why}. Stop work on it."
-        _notify(tx, [seat], "claim_lost", text, self.ids() | _ONLY_INFORMS)
-
-    def awaits_something(self, tx: _Tx) -> bool:
-        """Of a kind that waits by itself: whether its holder has something to wait for."""
-        return False
-
-    def wait_or_resume(self, tx: _Tx) -> None:
-        """An heir that has not accepted it stays on the clock."""
-        if not self.holder or self.passes:
-            return
-        if self.state == "held" and self.awaits_something(tx):
-            self.wait(tx, self.holder)
-        elif self.state == "waiting" and not self.awaits_something(tx):
-            self.resume(tx, self.holder)
-            self.notify(tx, [self.holder], "claim_unparked", "waits for nothing more.", quiet=True)
-
-
-_WORK_COLUMNS = ", ".join(_Work.__match_args__)  # the record's fields, in their order
-
-
-def _find_work(tx: _Tx, where: str, **values: Any) -> list[_Work]:
-    rows = tx.run(f"SELECT {_WORK_COLUMNS} FROM work WHERE room_id = :room AND {where}", **values)
-    return [_WORK_KINDS[row["kind"]](*row) for row in rows]
-
-
-def _unsettled_work(tx: _Tx, where: str, **values: Any) -> list[_Work]:
-    return _find_work(tx, f"state != 'settled' AND {where}", **values)
-
-
-def _work_of(tx: _Tx, ref: str) -> _Work:
-    """The stored work; or a blank of the kind that a row's key names, which counts as settled."""
-    for work in _find_work(tx, "ref = :ref", ref=ref):
-        return work
-    kind = ref.partition(":")[0]
-    return _WORK_KINDS.get(kind, _Work)(ref, kind)
-
-
-def _count_unsettled(tx: _Tx, where: str, **values: Any) -> int:
-    query = f"SELECT count(*) FROM work WHERE room_id = :room AND state != 'settled' AND {where}"
-    return int(tx.one(query, **values)[0])
-
-
-def _open_commissions(tx: _Tx) -> dict[str, _Work]:
-    """By id, oldest first."""
-    return {work.ref: work for work in _unsettled_work(tx, "kind = 'commission' ORDER BY work_id")}
-
-
-def _commission_for(tx: _Tx, named: str = "") -> str | None:
-    """For new work: the one named; or the latest that the caller holds, is offered or works for; or
-    the room's only one."""
-    commissions = _open_commissions(tx)
-    if named and named not in commissions:
-        raise Refusal("unknown_ref", f"commission: {named} is not open here; `digest` lists them")
-    own = [ref for ref, work in commissions.items() if tx.me in (work.holder, work.offered_to)]
-    served = [work.commission for work in _unsettled_work(tx, "holder = :me ORDER BY work_id")]
-    only = list(commissions) if len(commissions) == 1 else []
-    choices = [named, *reversed(own), *reversed(served), *only]
-    return next((ref for ref in choices if ref in commissions), None)
-
-
-def _is_checked(tx: _Tx, what: str) -> bool:
-    """Whether the room is checked for `tasks`, for `deliveries`, or `tasks OR deliveries`."""
-    return bool(tx.one(f"SELECT 1 FROM checked_rooms WHERE room_id = :room AND ({what})"))
-
-
-@_on("work")
-def _follow_work_clock(tx: _Tx, alarm: _Alarm) -> None:
-    """Work has one alarm: half way through its holder's time, at its end, or at an offer's."""
-    work = _work_of(tx, alarm.ref)
-    assert work.due is not None
-    if (left := tx.left(work.due)) > 0:
-        _set_alarm(tx, "work", work.ref, work.due)
-        work.notify(
-            tx, [work.holder], "claim_halfway", f"passes on in {left} s. {work.HOW_TO_TAKE}."
-        )
-    elif not work.holder:
-        _withdraw_offer(tx, work)
-    elif _is_being_worked_on(tx, work, work.holder):
-        work.due = tx.after(tx.limits.sweep_seconds)
-        work.save(tx)
-        _set_alarm(tx, "work", work.ref, work.due)
-    else:
-        _mark_if_silent(tx, work.holder, work.clock_from, work.clock_seq)
-        work.pass_on(tx)
-
-
-def _is_being_worked_on(tx: _Tx, work: _Work, holder: str) -> bool:
-    """Work outlasts its clock only for the one turn that was running by then."""
-    began_in_time = _driver_status(tx, holder).turn_began < work.clock_from + work.whole_ttl(tx)
-    return began_in_time and _is_in_live_turn(tx, holder)
-
-
-def _withdraw_offer(tx: _Tx, work: _Work) -> None:
-    work.offered_to = None
-    work.set_clock(tx, None)
-    work.save(tx)
-    _mark_changed(tx)
-
-
-def _candidates(tx: _Tx) -> list[_Member]:
-    """Those who may be offered work, best first: polling, holding least, and in a turn that is paid
-    for already. Silent seats count only when all are silent, since one may merely be slow."""
-
-    def rank(member: _Member) -> tuple[bool, int, bool]:
-        claims = _count_unsettled(tx, "holder = :seat AND kind = 'claim'", seat=member.name)
-        return not member.is_polling, claims, not _is_in_live_turn(tx, member.name)
-
-    able = sorted((m for m in _members(tx).values() if m.can_be_offered_work), key=rank)
-    return [member for member in able if not member.last_write.silent] or able
-
-
-def _least_asked(work: _Work, seats: Iterable[str]) -> str | None:
-    """The first of them, so all that one seat dropped together goes to one seat. Work does not go
-    straight back to the seat that dropped it."""
-    others = (seat for seat in seats if work.passes or seat != work.dropped_by)
-    return min(others, key=work.asked.split().count, default=None)
-
-
-def _name_seat(tx: _Tx, work: _Work, seat: str | None) -> None:
-    work.passes += 1
-    work.offered_to = seat
-    work.asked = " ".join([*work.asked.split()[-_MOST_ASKED:], seat or ""])
-    work.set_clock(tx, tx.limits.claim_accept_seconds * 2 ** min(work.passes - 1, 20))
-    work.save(tx)
-
-
-def _offer(tx: _Tx, work: _Work, seat: str | None) -> None:
-    """Passes open work on once more, to one seat. To ring all would cost a turn of each, and make
-    nobody responsible."""
-    _name_seat(tx, work, seat)
-    news = f"has nobody on it, and is offered to you. {work.HOW_TO_TAKE}."
-    if work.kind == "task":  # `take` may give it another, so this holds while any is offered
-        _notify(tx, [seat], "work_offered", "A task is ready: call `take`.", {}, quiet=True)
-    else:
-        work.notify(tx, [seat], work.OFFER_REASON, news, quiet=not work.dropped_by)
-    if work.passes == _THE_ROOM:
-        work.notify(tx, _operators_here(tx), "work_unheld", "has nobody on it.")
-
-
-def _held_by(tx: _Tx, work: _Work) -> list[_Json]:
-    """Its latest holders, each with its own time on the clock, so no heir is blamed for another."""
-    query = """SELECT fellow_id, state, ifnull(ended, :work) - began AS seconds, dropped FROM spells
-      WHERE work_id = :id AND fellow_id NOT NULL ORDER BY rowid DESC LIMIT :most"""
-    holders: list[_Json] = []
-    for spell in reversed(tx.run(query, id=work.work_id, most=tx.limits.page_events).fetchall()):
-        if not holders or holders[-1]["fellow_id"] != spell["fellow_id"]:
-            holders.append({"fellow_id": spell["fellow_id"], "seconds": 0})
-        holders[-1]["seconds"] += round(spell["seconds"]) if spell["state"] == "held" else 0
-        holders[-1]["dropped"] = bool(spell["dropped"])
-    return holders
-
-
-def _droppers(tx: _Tx, work: _Work) -> list[str]:
-    return [held["fellow_id"] for held in _held_by(tx, work) if held["dropped"]]
-
-
-def _show_holding(tx: _Tx, work: _Work) -> _Json:
-    """What every list says of a piece of work, beside its own fields."""
-    return {
-        **_picked(vars(work), "state offered_to"),
-        "waited_seconds": round(work.stall(tx)),
-        "held_by": [] if work.kind == "task" else _held_by(tx, work),
-        "sent_back": work.returns,
-        "verdicts": json.loads(work.verdicts),
-    }
-
-
-# ==== Messages, debts and rows ====================================================================
+# ==== Messages and debts ==========================================================================
 # What the later rules are built from. A debt is what a seat owes for a message. It is stored when
-# it arises, never derived again, so `owed` costs the same however long the log is. A row is a
-# versioned record that a room shares; each version is logged.
+# it arises, never derived again, so `owed` costs the same however long the log is.
 
 _Ref = Annotated[str, _Bound(80, tidy=lambda text: _tidy_name(text).lower(), pattern=_LINE_PATTERN)]
 _Text = Annotated[str, _Bound("message_utf8_bytes")]
@@ -3838,7 +3076,9 @@ _Seconds = Annotated[int, _Bound("claim_max_seconds")]
 _Version = Annotated[int, _Bound(2**31, 0), "The version you read; 0 if new."]
 _After = Annotated[str, _Bound(300), "Go on from the last reply's `more_after`."]
 _SENDS = ("sends_per_minute_fellow", "sends_per_minute_room", "sends_per_minute_global")
-_EVERYONE = "*"  # the debtor of a commission that has had no reply
+_FEW = 5  # rows of a list that is only a hint
+_THREAD = """SELECT * FROM visible WHERE message_id = :id
+  UNION ALL SELECT * FROM visible WHERE thread_id = :id AND thread_id != message_id"""
 
 
 def _message(tx: _Tx, name: str, message_id: str, starts_thread: bool = False) -> sqlite3.Row:
@@ -3853,24 +3093,16 @@ def _message(tx: _Tx, name: str, message_id: str, starts_thread: bool = False) -
     return message
 
 
-def _message_id_of(ref: str) -> str:
-    """Of an ask's id, or of a message's own."""
-    return ref.partition(".")[0]
-
-
-def _seen(tx: _Tx, ref: str | None) -> Any:
-    """The row of a message, or of an ask's message. None if the caller cannot see it."""
-    return tx.one("SELECT * FROM visible WHERE message_id = :id", id=_message_id_of(ref or ""))
-
-
-def _audience_of(tx: _Tx, ref: str) -> list[str] | None:
-    """Empty if it is public."""
-    found = _seen(tx, ref)
-    return found["audience"].split() if found else None
+def _read_message(tx: _Tx, ref: str) -> _Json:
+    """A message, or an ask's message. Empty if the caller cannot see it."""
+    query = "SELECT body FROM visible WHERE message_id = :id AND body NOT NULL"
+    found = tx.one(query, id=ref.partition(".")[0])
+    return dict(json.loads(found[0])) if found else {}
 
 
 def _is_public(tx: _Tx, ref: str) -> bool:
-    return _audience_of(tx, ref) == []
+    message = _read_message(tx, ref)
+    return bool(message) and "audience" not in message
 
 
 def _words_of(message: _Json) -> str:
@@ -3879,39 +3111,30 @@ def _words_of(message: _Json) -> str:
     return "\n".join(filter(None, [message["text"], *asks]))
 
 
-def _post(
-    tx: _Tx, message_id: str, given: _Json, audience: Collection[str] = (), **marks: Any
-) -> _Json:
+def _quote_message(tx: _Tx, message_id: str) -> _Json:
+    message = _read_message(tx, message_id)
+    if not message:
+        return {"message_id": message_id, "sender": "", "at": "", "text": "(withheld)"}
+    return _picked(message, "message_id sender at") | {"text": _words_of(message)}
+
+
+def _post(tx: _Tx, message_id: str, given: _Json, audience: Collection[str] = ()) -> _Json:
     blank: _Json = {"message_id": message_id, "thread_id": message_id, "reply_to": None}
     blank |= {"text": "", "mentions": (), "source_refs": (), "data": {}}
-    message = tx.append("message", blank | given, audience, **marks)
-    if tx.is_operator:
-        tx.insert("operator_posts", seq=tx.head())
-    return message
+    return tx.append("message", blank | given, audience)
 
 
-def _mark_thread(tx: _Tx, thread_id: str, **marks: Any) -> None:
-    changes = ", ".join(f"{name} = :{name}" for name in marks)
-    query = f"""INSERT INTO threads (thread_id, room_id, author, {", ".join(marks)})
-      SELECT thread_id, room_id, sender, :{", :".join(marks)} FROM visible WHERE message_id = :id
-      ON CONFLICT (thread_id) DO UPDATE SET {changes}"""
-    tx.run(query, id=thread_id, **marks)
+class _Debt(NamedTuple):
+    """Open until it has an outcome. Its kind is the list of `owed` that shows it.
 
+    kind           is owed for                         and ends as
+    from_operator  an operator's ask                   answered, declined, defaulted or withdrawn;
+    to_answer      a seat's ask                        or returned, if its debtor has gone
+    to_vote        a vote                              voted, missed or returned
+    to_consume     an answer, a delivery or a result   consumed, or withdrawn with its thread
 
-# A debt is open until it has an outcome. Its kind is the list of `owed` that shows it.
-#
-#   kind           is owed for                          and ends as
-#   from_operator  an operator's ask, or a commission   answered, declined, defaulted or withdrawn;
-#   to_answer      a seat's ask                         or returned, unless it is held work
-#   to_vote        a vote                               voted, missed or returned
-#   to_consume     an answer, a delivery or a result    consumed, or withdrawn with its thread
-#
-# Any of them also ends as withheld or room_closed.
-_IS_ASK = "kind IN ('from_operator', 'to_answer')"
+    Any of them also ends as withheld or room_closed."""
 
-
-@dataclass
-class _Debt:
     debt_id: int
     kind: str
     room_id: str
@@ -3920,198 +3143,51 @@ class _Debt:
     debtor: str
     creditor: str
     seq: int  # the event that made it
-    opened: float  # on the work clock, as are the next two
+    opened: float
     due: float
     closed: float | None
     outcome: str | None
     overdue: bool  # it has gone back to its asker, though its debtor may still answer
+    stand_in: str  # the seat to which an operator's ask is put in its debtor's place
 
-    @property
-    def work_ref(self) -> str:
-        """Of the held work that an operator's ask or commission is."""
-        return self.ref if self.debtor == _EVERYONE else f"{self.ref}/{self.debtor}"
+
+_IS_ASK = "kind IN ('from_operator', 'to_answer')"
 
 
 def _debts(tx: _Tx, where: str, **values: Any) -> list[_Debt]:
-    rows = tx.run(f"SELECT * FROM debts WHERE outcome IS NULL AND {where}", **values)
-    return [_Debt(*row) for row in rows]
-
-
-def _visible_debts(tx: _Tx, where: str, **values: Any) -> list[tuple[_Debt, _Json]]:
-    """The oldest open debts whose message the caller may see, each with that message."""
-    query = f"""SELECT d.*, body FROM debts d CROSS JOIN visible USING (seq)
-      WHERE outcome IS NULL AND {where} AND body NOT NULL LIMIT :most"""
-    rows = tx.run(query, **values)
-    return [(_Debt(*debt), json.loads(body)) for *debt, body in rows]
+    """The room's open ones."""
+    query = f"SELECT * FROM debts WHERE room_id = :room AND outcome IS NULL AND {where}"
+    return [_Debt(*row) for row in tx.run(query, **values)]
 
 
 def _owe(tx: _Tx, kind: str, debtor: str, ref: str, thread_id: str, seconds: int = 0) -> int:
     """Records that the latest event, the caller's, leaves `debtor` with something to do."""
-    seq = tx.head()
-    _mark_thread(tx, thread_id, asked=seq, resolved=False)
     _note_progress(tx)
     debt = {"kind": kind, "debtor": debtor, "creditor": tx.me, "ref": ref, "thread_id": thread_id}
-    timing = {"seq": seq, "opened": tx.moment.work, "due": tx.after(seconds)}
+    timing = {"seq": tx.head(), "opened": tx.moment.work, "due": tx.after(seconds)}
     return tx.insert("debts", room_id=tx.room, **debt, **timing)
 
 
-def _mark_waiters(tx: _Tx, target: str) -> None:
-    """Whatever waits for this ask, vote, claim or track is looked at in the room's follow-up."""
-    tx.run("UPDATE waits SET may_be_over = 1 WHERE room_id = :room AND target = :ref", ref=target)
-    _mark_changed(tx)
+def _note_question(tx: _Tx, ref: str) -> None:
+    """An ask or a vote has begun or may have ended, so tasks may wait or go on."""
+    _set_alarm(tx, "waits", f"?{ref}", tx.after(0))
 
 
 def _settle(tx: _Tx, debts: Sequence[_Debt], outcome: str) -> None:
     for debt in debts:
-        query = "UPDATE debts SET outcome = :outcome, closed = :work WHERE debt_id = :debt_id"
-        tx.run(query, outcome=outcome, debt_id=debt.debt_id)
+        query = "UPDATE debts SET outcome = :outcome, closed = :work WHERE debt_id = :id"
+        tx.run(query, outcome=outcome, id=debt.debt_id)
         _note_progress(tx)
-        is_taken_up = debt.debtor == _EVERYONE and outcome == "answered"  # which delivers nothing
-        if debt.kind == "from_operator" and not is_taken_up:
-            for work in _unsettled_work(tx, "ref = :ref", ref=debt.work_ref):
-                work.settle(tx, outcome)
-    for ref in {debt.ref for debt in debts if debt.kind != "to_consume"}:
-        _mark_waiters(tx, ref)
-        if not _debts(tx, "ref = :ref AND kind != 'to_consume'", ref=ref):
-            # Nobody is left to wait for. So an ask has no deadline, and a vote's is now.
-            alarm = "room_id = :room AND ref = :ref"
-            tx.run(f"DELETE FROM alarms WHERE {alarm} AND kind = 'ask'", ref=ref)
-            tx.run(f"UPDATE alarms SET due = :work WHERE {alarm} AND kind = 'vote'", ref=ref)
+        if debt.kind != "to_consume":
+            _note_question(tx, debt.ref)
+        if debt.kind == "to_vote" and not _debts(tx, "ref = :id", id=debt.ref):
+            _set_alarm(tx, "vote", debt.ref, tx.after(0))  # nobody is left to wait for
 
 
-def _is_waiting_for_replies(tx: _Tx, seat: str | None) -> bool:
+def _awaits_replies(tx: _Tx, seat: str) -> bool:
     """Whether it has a vote open in this room, or an ask that has not come back to it."""
-    query = f"""SELECT 1 FROM debts WHERE creditor = :seat AND room_id = :room AND {_IS_ASK}
-        AND outcome IS NULL AND NOT overdue AND debtor != '{_EVERYONE}'
-      UNION ALL SELECT 1 FROM votes WHERE room_id = :room AND closed = 0 AND chair = :seat"""
-    return bool(tx.one(query, seat=seat))
-
-
-def _take_up(tx: _Tx, work: _Work) -> None:
-    """The caller now holds an open commission, or an operator's ask."""
-    _settle(tx, _debts(tx, f"ref = :id AND debtor = '{_EVERYONE}'", id=work.ref), "answered")
-    work.give(tx, tx.me)
-    how = f"send with answers: [{work.public_id()}]"
-    tx.advise("commission_held", f"you now hold the {work.label()}; to deliver it, {how}")
-
-
-_ROW_STAMP = "key version updated_by updated_at"
-_ROW_KINDS: dict[str, type["_Row"]] = {}
-
-
-@dataclass(kw_only=True)
-class _Row:
-    """A subclass adds the fields of its value. Only its own operation writes its keys."""
-
-    key: str  # KIND:NAME
-    version: int = 0  # 0: not stored yet
-    updated_by: str = ""
-    updated_at: str = ""
-
-    KIND: ClassVar[str] = ""
-    NOTES: ClassVar[tuple[str, ...]] = ()  # fields that the hub keeps for itself
-
-    def __init_subclass__(cls, kind: str) -> None:
-        cls.KIND = kind
-        _ROW_KINDS[kind] = cls
-
-    @property
-    def name(self) -> str:
-        return self.key.partition(":")[2]
-
-    def value(self) -> Any:
-        value = vars(self).copy()
-        for name in *_ROW_STAMP.split(), *self.NOTES:
-            del value[name]
-        return value
-
-    def is_live(self) -> bool:
-        return bool(_index_of_row(self.key, vars(self))["live"])
-
-    def watched_path(self) -> str | None:
-        """The file whose writes it is checked against."""
-        return None
-
-    def notes(self) -> str:
-        return json.dumps({name: getattr(self, name) for name in self.NOTES})
-
-    def save(self, tx: _Tx) -> None:
-        """Writes the next version, and logs it, so that no earlier value is lost."""
-        self.version += 1
-        self.updated_by = tx.me
-        self.updated_at = _timestamp(tx.moment.now)
-        value = self.value()
-        columns = _picked(vars(self), _ROW_STAMP)
-        columns |= _index_of_row(self.key, value) | {"path": self.watched_path()}
-        tx.insert(
-            "rows", "REPLACE", room_id=tx.room, value=_encode(value), state=self.notes(), **columns
-        )
-        tx.append("row", {"key": self.key, "version": self.version, "value": value})
-
-    def shown(self, tx: _Tx) -> _Json:
-        value = self.value()
-        if self.KIND in ("claim", "phase"):
-            work = _work_of(tx, self.key)
-            value["expires_at"] = work.holder and work.due_at(tx)
-            value["commission"] = work.commission
-        return _picked(vars(self), _ROW_STAMP) | {"value": value}
-
-
-@dataclass(kw_only=True)
-class _Fact(_Row, kind=""):
-    """A row under any other key, which `store` writes."""
-
-    content: Any = None
-
-    def value(self) -> Any:
-        return self.content
-
-
-_AnyRow = typing.TypeVar("_AnyRow", bound=_Row)
-
-
-def _stored_row(row: sqlite3.Row) -> Any:
-    kind = _ROW_KINDS[row["kind"]]
-    value = json.loads(row["value"])
-    fields = {"content": value} if kind is _Fact else value
-    if kind.NOTES:
-        fields |= {
-            name: note for name, note in json.loads(row["state"]).items() if name in kind.NOTES
-        }
-    return kind(**_picked(row, _ROW_STAMP), **fields)
-
-
-def _find_rows(tx: _Tx, where: str, **values: Any) -> list[Any]:
-    rows = tx.run(f"SELECT * FROM rows WHERE room_id = :room AND {where}", **values)
-    return [_stored_row(row) for row in rows]
-
-
-def _row(tx: _Tx, kind: type[_AnyRow], key: str) -> _AnyRow:
-    """The stored row, or a blank one at version 0."""
-    found: list[_AnyRow] = _find_rows(tx, "key = :key", key=key)
-    return found[0] if found else kind(key=key)
-
-
-def _live_rows(tx: _Tx, kind: type[_AnyRow]) -> list[_AnyRow]:
-    return _find_rows(tx, "kind = :kind AND live = 1", kind=kind.KIND)
-
-
-def _check_row_caps(tx: _Tx, kind: str) -> None:
-    """Before a seat adds a live claim, track or fix. Each kind is counted apart, so that fixes
-    which a rewrite has reopened stop nobody from claiming."""
-    mine = _count_unsettled(tx, "holder = :me AND kind = :kind", kind=kind)
-    if kind == "fix":  # a fix is held by whoever claims its file, who did not ask for it
-        mine = sum(fix.raised_by == tx.me for fix in _find_rows(tx, "kind = 'fix' AND live = 1"))
-    if mine >= tx.limits.live_rows_per_fellow:
-        raise _full("live_rows_per_fellow", f"finish one {kind} of yours first, or ")
-    if _count_unsettled(tx, "kind = :kind", kind=kind) >= tx.limits.live_rows_per_room:
-        raise _full("live_rows_per_room", f"finish one {kind} here first, or ")
-
-
-def _expect_version(tx: _Tx, row: _Row, expected: int | None) -> None:
-    if expected not in (None, row.version):
-        message = f"the row is at version {row.version}; read it, and send that as expect_version"
-        raise Refusal("version_conflict", message, current=row.shown(tx) if row.version else None)
+    where = "creditor = :seat AND kind != 'to_consume' AND NOT overdue LIMIT 1"
+    return bool(seat and _debts(tx, where, seat=seat))
 
 
 def _listing(tx: _Tx, name: str, items: list[_Json], position: str) -> _Json:
@@ -4121,30 +3197,10 @@ def _listing(tx: _Tx, name: str, items: list[_Json], position: str) -> _Json:
     return {name: items[:most], "more_after": more_after}
 
 
-@_Operation("store", "write", "joined")
-def _store(
-    tx: _Tx,
-    key: Annotated[_Name, "Such as decision:title."],
-    value: Annotated[object, "Text, or any JSON."],
-    expect_version: _Version,
-) -> _Json:
-    """Write a versioned row: a fact that the room shares."""
-    kind, colon, _ = key.partition(":")
-    if colon and kind and kind in _ROW_KINDS:
-        raise _invalid("key", f"only the operation `{kind}` writes this row; use that")
-    fact = _row(tx, _Fact, key)
-    _expect_version(tx, fact, expect_version)
-    fact.content = value
-    fact.save(tx)
-    return fact.shown(tx)
-
-
-@_Operation("rows", room="scope", for_steward_too=True)
-def _rows(tx: _Tx, prefix: Annotated[_Name, "Such as claim:."] = "", after: _After = "") -> _Json:
-    """Read rows: claims, phases, fixes and stored facts."""
-    where = "key BETWEEN max(:prefix, :after) AND :prefix || char(1114111) AND key != :after"
-    rows = _find_rows(tx, f"{where} ORDER BY key LIMIT :most + 1", prefix=prefix, after=after)
-    return _listing(tx, "rows", [row.shown(tx) for row in rows], "key")
+def _expect_version(expected: int | None, version: int, current: object) -> None:
+    if expected not in (None, version):
+        message = f"it is at version {version} now; read it again, and send that as expect_version"
+        raise Refusal("version_conflict", message, version=version, current=current)
 
 
 def _toggle(tx: _Tx, table: str, limit: str, wanted: bool, **entry: str) -> None:
@@ -4177,26 +3233,19 @@ def _plain(text: str) -> str:
     return re.sub(r"[^\S\n]+", " ", unicodedata.normalize("NFKC", text).casefold()).strip(" \n.!")
 
 
-@dataclass
-class _Vote:
-    """A row of the table `votes`.
-
-    open    to closed: at its deadline, or when all have voted; or early, by its chair
-    closed  for good
-    """
-
+class _Vote(NamedTuple):
     vote_id: str  # that of its message
     room_id: str
     chair: str
     topic: str
     options: list[str]
-    closes: float
+    closes: float  # its deadline; it closes sooner when all have voted
     closed: bool
-    early: bool
+    early: bool  # whether its chair closed it
 
 
 class _StoredBallot(NamedTuple):
-    """A row of the table `ballots`. Every voter has one from the start."""
+    """Every voter has one from the start."""
 
     voter: str
     tries: int
@@ -4305,13 +3354,13 @@ def _outcome(vote: _Vote, counted: Mapping[str, str], unread: list[_StoredBallot
 def _tally(tx: _Tx, vote_id: _VoteId) -> _Json:
     """Show a vote's turnout and, once it is closed, its result."""
     vote = _find_vote(tx, vote_id)
-    query = f"SELECT {', '.join(_StoredBallot._fields)} FROM ballots WHERE vote_id = :id"
+    query = "SELECT voter, tries, choice, unmatched, in_message FROM ballots WHERE vote_id = :id"
     ballots = [_StoredBallot(*row) for row in tx.run(query, id=vote_id)]
     counted = {each.voter: vote.options[each.choice] for each in ballots if each.choice is not None}
     unread = [each for each in ballots if each.unmatched is not None]
     seen = sum(each.tries > 0 for each in ballots)
     turnout = {
-        **_picked(vars(vote), "vote_id topic options chair"),
+        **_picked(vote._asdict(), "vote_id topic options chair"),
         "closed": bool(vote.closed),
         "voters": len(ballots),
         "ballots_seen": seen,
@@ -4322,9 +3371,8 @@ def _tally(tx: _Tx, vote_id: _VoteId) -> _Json:
     if not vote.closed:
         names = [each.voter for each in unread]
         return turnout | {"rejected_ballots": names, "closes_at": tx.shown(vote.closes)}
-    return (
-        turnout | _outcome(vote, counted, unread) | {"mismatch": seen > len(counted) + len(unread)}
-    )
+    turnout["mismatch"] = seen > len(counted) + len(unread)
+    return turnout | _outcome(vote, counted, unread)
 
 
 def _result_text(result: _Json) -> str:
@@ -4348,9 +3396,8 @@ def _publish_result(tx: _Tx, vote_id: str, early: bool = False) -> None:
     query = "UPDATE votes SET closed = 1, early = :early WHERE vote_id = :id AND NOT closed"
     if not tx.run(query, id=vote_id, early=early).rowcount:
         return
-    _settle(tx, _debts(tx, "ref = :id AND kind = 'to_vote'", id=vote_id), "missed")
-    _clear_alarms(tx, vote_id)
-    _mark_waiters(tx, vote_id)
+    _settle(tx, _debts(tx, "ref = :id", id=vote_id), "missed")
+    _note_question(tx, vote_id)
     result = _tally(tx, vote_id)
     message_id = tx.next_message_id()
     message = {"thread_id": vote_id, "reply_to": vote_id, "text": _result_text(result)}
@@ -4366,12 +3413,8 @@ def _close_vote_on_time(tx: _Tx, alarm: _Alarm) -> None:
 
 
 def _choose_voters(tx: _Tx, named: Sequence[str]) -> list[str]:
-    members = _members(tx)
-    _require_among("voters", named, members)
-    everyone = {
-        name for name, member in members.items() if not (member.has_left or member.is_operator)
-    }
-    voters = sorted(set(named) or everyone - {tx.me})
+    _require_among("voters", named, _members(tx))
+    voters = sorted(set(named) or set(_present(tx)) - {tx.me, *_operators(tx)})
     if not voters:
         raise _invalid("voters", "there is nobody else here to vote; name the voters")
     return voters
@@ -4409,7 +3452,7 @@ def _vote_open(
         debt_id = _owe(tx, "to_vote", voter, vote_id, vote_id, seconds)
         _ring(tx, [voter], "vote", {"vote_id": vote_id}, debt_id=debt_id)
     _set_alarm(tx, "vote", vote_id, closes)
-    _mark_changed(tx)
+    _note_question(tx, vote_id)
     return poll | {"message_id": vote_id}
 
 
@@ -4419,11 +3462,7 @@ def _cast(tx: _Tx, vote_id: str, choice: object, in_message: bool) -> _Json:
     mine = "WHERE vote_id = :id AND voter = :me"
     last_try = tx.one(f"SELECT unmatched FROM ballots {mine}", id=vote_id)
     if vote.closed or not last_try:
-        why = (
-            "late: the vote is closed"
-            if vote.closed
-            else "ineligible: you are not among its `voters`"
-        )
+        why = "late: the vote is closed" if vote.closed else "ineligible: you are no voter in it"
         tx.advise("ballot_not_counted", f"your ballot in {vote_id} is {why}")
         return {"vote_id": vote_id, "counted": False, "reason": why}
     option = _match_choice(str(choice), vote.options) if type(choice) in (str, int) else None
@@ -4432,9 +3471,7 @@ def _cast(tx: _Tx, vote_id: str, choice: object, in_message: bool) -> _Json:
       unmatched = :unmatched, in_message = :in_message {mine}"""
     tx.run(query, id=vote_id, option=option, unmatched=unmatched, in_message=in_message)
     if option is not None:
-        _settle(
-            tx, _debts(tx, "ref = :id AND kind = 'to_vote' AND debtor = :me", id=vote_id), "voted"
-        )
+        _settle(tx, _debts(tx, "ref = :id AND debtor = :me", id=vote_id), "voted")
         return {"vote_id": vote_id, "counted": True, "choice": vote.options[option]}
     receipt = {"vote_id": vote_id, "unmatched": unmatched, "accepted": _numbered(vote.options)}
     text = f"Your ballot in {vote_id} named no single option. Send one of `accepted`."
@@ -4472,9 +3509,10 @@ def _vote_close(
     return _tally(tx, vote_id)
 
 
-# ==== Claims, the plan and phases =================================================================
-# A task is a claim that nobody has started. A path never has two owners, and nothing waits in a
-# circle. A track is a line of phases; its steward is an ordinary seat, not the hub's steward.
+# ==== Tasks =======================================================================================
+# A claim, a commission, a track and a fix are each one _Task, which is the only truth about it.
+# The log records each change. Seats move a task by the verbs in _VERBS; everything else about who
+# has it is decided in the next section. To add a kind, subclass _Task.
 
 
 def _tidy_path(text: str) -> str:
@@ -4490,688 +3528,1077 @@ def _tidy_path(text: str) -> str:
 _PATH_PATTERN = r"^[A-Za-z0-9_\[-][A-Za-z0-9_.\[\]-]*(/[A-Za-z0-9_\[-][A-Za-z0-9_.\[\]-]*)*"
 _Path = Annotated[str, _Bound(256, tidy=_tidy_path, pattern=_PATH_PATTERN + r"(/\*{0,2})?$")]
 _Paths = Annotated[Sequence[_Path] | None, _Bound(16), "Files, or directories like src/."]
-_Deputy = Annotated[_Slug | None, "Inherits it on silence. Yourself: nobody."]
+_Deputy = Annotated[_Slug | None, "Inherits it on silence."]
+_CommissionId = Annotated[_Ref, "Its commission; by default the one that you hold or work for."]
+_UNDER_WAY = "state IN ('started', 'checking', 'halted')"
+_UNFINISHED = "state IN ('unstarted', 'started', 'checking', 'halted')"
+_READY = "live AND unmet = '' AND +kind = 'claim'"
+_BEST_FIRST = "ORDER BY priority DESC, task_id"
+_TIME_RAN_OUT = "its time ran out"
+_AWAIT_VERDICT = "Your finished task is being checked. Start no other, and end your turn."
+
+
+def _covers(paths: Iterable[str], path: str) -> bool:
+    """With one ending for all, a path covers another exactly when it is the other's start."""
+    return f"{path}/".startswith(tuple(each.rstrip("/") + "/" for each in paths))
+
+
+def _overlap(first: Sequence[str], second: Sequence[str]) -> bool:
+    return any(_covers(first, path) for path in second) or any(_covers(second, p) for p in first)
+
+
+def _path_holders(tx: _Tx, paths: Sequence[str]) -> dict[int, str]:
+    """The seat of each claim that holds some of these paths, by its task id."""
+    query = """SELECT task_id, seat, paths FROM tasks
+      WHERE room_id = :room AND kind = 'claim' AND paths != '' AND paths > ''"""
+    rows = tx.run(query) if paths else ()
+    return {task_id: seat for task_id, seat, held in rows if _overlap(paths, held.split("\n"))}
+
+
+def _any_task(tx: _Tx, where: str, **values: Any) -> bool:
+    return bool(tx.one(f"SELECT 1 FROM tasks WHERE room_id = :room AND {where}", **values))
+
+
+def _note_task_change(tx: _Tx) -> None:
+    """Has _decide_who_has_what run, after the alarms that are due already."""
+    _set_alarm(tx, "tasks", "changed", tx.after(0))
+
+
+@dataclass
+class _Task:
+    """A plain task, or claim. The other kinds add to it."""
+
+    key: str  # KIND:NAME
+    task_id: int | None = None  # None until it is stored
+    state: str = "unstarted"  # or started, checking, halted, done or cancelled
+    commission: str = ""  # the id of the one that it belongs to
+    planner: str = ""  # who made it
+
+    # What it is.
+    next_step: str = ""  # what whoever takes it should do
+    paths: Sequence[str] = ()
+    priority: int = 0
+    ttl_seconds: int = 0  # the silence after which it passes on; by default claim_ttl_seconds
+    track: str = ""
+    phase: str = ""  # of that track, which it is for
+    after: Sequence[str] = ()  # its prerequisites, as the room may see them
+    needs: Sequence[str] = ()  # the same, as waits; see _progress_of
+    unmet: Sequence[str] = ()  # those that it still waits for
+
+    # Who has it, and until when.
+    seat: str = ""  # once it is finished, its finisher
+    is_offer: bool = False  # the hub has offered it to that seat; or else a seat chose
+    deputy: str = ""  # who is offered it first, when it is dropped
+    is_waiting: bool = False
+    paused: bool = False  # its seat is, or its fleet's budget is spent
+    wrote: float = 0  # when its seat was given it, or last wrote on it
+    due: float | None = None  # when its clock runs out, if it has one
+    seq: int = 0  # the log's head when that clock began
+    is_fresh: bool = False  # its seat has not written on it since then
+    is_reminded: bool = False  # half way to `due`
+    offers: int = 0  # made in vain since a seat last took it
+    dropped_by: str = ""
+    dropped_why: str = ""
+
+    # How it was finished.
+    result: str = ""
+    place: int = 0  # in the log: a verdict is on the files as they were there
+    verdicts: Sequence[_Json] = ()  # the latest
+    sent_back: int = 0
+    unjudged: str = ""  # why its check could not be run
+    report: str = ""  # a fleet's, on what it delivered
+
+    version: int = 0
+    updated_by: str = ""
+    updated_at: str = ""
+    logged: str = ""  # the hash of the value that was last logged
+
+    NOUN: ClassVar[str] = "task"
+    OWN_FIELDS: ClassVar[str] = "next_step result after priority track phase"
+
+    @property
+    def kind(self) -> str:
+        return self.key.partition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.key.partition(":")[2]
+
+    @property
+    def label(self) -> str:
+        return f"{self.NOUN} {self.name!r}"
+
+    @property
+    def owner(self) -> str:
+        return "" if self.is_offer else self.seat
+
+    @property
+    def is_live(self) -> bool:
+        return self.state not in ("done", "cancelled")
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.state in ("unstarted", "started")
+
+    @property
+    def is_in_hand(self) -> bool:
+        """Of a plain task: whether it holds its paths."""
+        is_started = self.state == "started" and self.owner and not self.is_waiting
+        return self.kind == "claim" and bool(is_started or self.state == "checking")
+
+    def ttl(self, tx: _Tx) -> int:
+        return self.ttl_seconds or tx.limits.claim_ttl_seconds
+
+    def rivals(self, tx: _Tx, seat: str) -> dict[int, str]:
+        """The other claims on its paths that seats other than this one hold."""
+        holders = _path_holders(tx, self.paths).items()
+        return {task: holder for task, holder in holders if task != self.task_id and holder != seat}
+
+    def waits(self, tx: _Tx) -> bool:
+        return bool(self.unmet or self.rivals(tx, self.seat))
+
+    def status(self) -> str:
+        """The word that seats and the owner know."""
+        if not self.is_unfinished:
+            return self.state
+        if self.state == "started" and self.owner:
+            return "parked" if self.is_waiting else "active"
+        if self.is_waiting:
+            return "waiting"
+        return "released" if self.dropped_why == "released" and not self.owner else "open"
+
+    def value(self) -> _Json:
+        """What the room sees of it, and the log records."""
+        shared = "paths ttl_seconds deputy planner commission dropped_by dropped_why paused place"
+        return {
+            "kind": self.kind,
+            "name": self.name,
+            "status": self.status(),
+            "owner": self.owner or None,
+            **_filled(offered_to=self.is_offer and self.seat, sent_back=self.sent_back),
+            **_filled(**_picked(vars(self), f"{self.OWN_FIELDS} {shared}")),
+        }
+
+    def index(self) -> _Json:
+        """Its columns. `paths` are those that it holds; of a merged fix, the one that it guards."""
+        has_paths = self.is_in_hand or (self.kind, self.state) == ("fix", "done")
+        return {
+            **_picked(vars(self), "task_id key state commission track seat priority due"),
+            "kind": self.kind,
+            "live": self.is_live,
+            "unmet": "".join(f"\n{wait}" for wait in self.unmet),
+            "paths": "\n".join(self.paths) if has_paths else "",
+        }
+
+    def store(self, tx: _Tx) -> None:
+        record = _compact(_filled(**vars(self)))
+        self.task_id = tx.insert("tasks", "REPLACE", room_id=tx.room, record=record, **self.index())
+
+    def save(self, tx: _Tx) -> None:
+        """Stores it as it now stands, and logs it if the room can see a change."""
+        self.is_waiting = self.is_unfinished and self.waits(tx)
+        if self.is_waiting or not self.is_unfinished:
+            self.due = None
+            if self.is_offer:
+                self.seat = ""
+                self.is_offer = False
+        value = self.value()
+        logged = _sha256(_compact(value))[:16]
+        has_changed = logged != self.logged
+        if has_changed:
+            self.logged = logged
+            self.version += 1
+            self.updated_by = tx.me
+            self.updated_at = _timestamp(tx.moment.now)
+        self.store(tx)
+        if has_changed:
+            stamp = _picked(vars(self), "key version task_id") | {"work": round(tx.moment.work, 2)}
+            tx.append("row", stamp | {"value": value})
+            _note_progress(tx)
+            _note_task_change(tx)
+
+
+@dataclass
+class _Commission(_Task):
+    """An operator's thread to nobody. Its name is the thread's id, and its text stays there."""
+
+    delivery: str = ""  # the message
+    corrections: Sequence[str] = ()  # operators' replies that no delivery has heeded
+    is_urgent: bool = False  # it was corrected or sent back, and its seat has not written since
+    spent: _Json | None = None  # by all seats while it was open
+
+    NOUN = "commission"
+    OWN_FIELDS = ""
+
+    def waits(self, tx: _Tx) -> bool:
+        """Whatever its tasks wait for has a clock of its own."""
+        if self.state == "unstarted" or self.is_urgent:
+            return False
+        where = f"commission = :id AND {_UNFINISHED} AND +kind = 'claim'"
+        return _any_task(tx, where, id=self.name) or _awaits_replies(tx, self.owner)
+
+    def status(self) -> str:
+        words = {"active": "held", "parked": "waiting", "done": "delivered", "cancelled": "closed"}
+        return words.get(super().status(), super().status())
+
+
+@dataclass
+class _Track(_Task):
+    """The duty to run a line of phases. Its seat is its steward. No phase opens by itself."""
+
+    current: str = ""
+    is_complete: bool = False  # that phase; with no `next`, the track is then done
+    next: str = ""
+    note: str = ""
+    declared_by: str = ""
+    declared_at: str = ""
+    moves: int = 0  # how often a phase has opened or been completed
+    past: Sequence[str] = ()  # the latest phases before the current one
+    opened_seq: int = 0  # the log's head when that one opened
+    to_close: Sequence[int] = (0, 0)  # the stretch of the log that the last completed one took
+
+    NOUN = "track"
+    OWN_FIELDS = "current next note declared_by declared_at"
+
+    def waits(self, tx: _Tx) -> bool:
+        """While a task waits for this very track, only those count that move without it."""
+        where = """kind = 'claim' AND live = 1
+          AND (track = :track OR track = '' AND +commission = :commission)"""
+        if _any_task(tx, "live AND instr(unmet, :wait)", wait=f"\n{self.task_id} "):
+            where += " AND (unmet = '' OR instr(unmet, char(10) || '?'))"
+        has_tasks = _any_task(tx, where, track=self.name, commission=self.commission)
+        return has_tasks or _awaits_replies(tx, self.owner)
+
+    def value(self) -> _Json:
+        status = "complete" if self.is_complete or not self.is_live else "open"
+        own = {"status": status, "track": self.name, "steward": self.owner or None}
+        return super().value() | own | {"turn": self.status()}
+
+
+@dataclass
+class _Fix(_Task):
+    """A change that the file at its one path needs."""
+
+    what: str = ""
+    present: str = ""  # text that the fixed file holds
+    absent: str = ""  # text that it lacks
+    reason: str = ""  # why it was dropped
+
+    NOUN = "fix"
+    OWN_FIELDS = "what present absent reason"
+
+    def waits(self, tx: _Tx) -> bool:
+        return False
+
+    def status(self) -> str:
+        return {"done": "merged", "cancelled": "dropped"}.get(self.state, "queued")
+
+    def value(self) -> _Json:
+        return super().value() | {"path": self.paths[0], "raised_by": self.planner}
+
+    def fault_in(self, text: str) -> str | None:
+        if self.present not in text:
+            return "lacks the text `present`"
+        if self.absent and self.absent in text:
+            return "still holds the text `absent`"
+        return None
+
+
+_KINDS = {"claim": _Task, "commission": _Commission, "phase": _Track, "fix": _Fix}
+
+
+def _each_task(tx: _Tx, where: str, **values: Any) -> Iterator[Any]:
+    query = f"SELECT task_id, kind, record FROM tasks WHERE room_id = :room AND {where}"
+    for task_id, kind, record in tx.run(query, **values):
+        yield _KINDS[kind](**json.loads(record) | {"task_id": task_id})
+
+
+def _tasks(tx: _Tx, where: str, **values: Any) -> list[Any]:
+    return list(_each_task(tx, where, **values))
+
+
+def _task(tx: _Tx, kind: str, name: str) -> Any:
+    """The stored one, or else a blank."""
+    key = f"{kind}:{name}"
+    return next(iter(_tasks(tx, "key = :key", key=key)), None) or _KINDS[kind](key)
+
+
+def _task_by_id(tx: _Tx, task_id: int | str) -> Any:
+    return next(iter(_tasks(tx, "task_id = :id", id=int(task_id))), None)
+
+
+def _live_tasks(tx: _Tx, kind: str) -> list[Any]:
+    return _tasks(tx, "kind = :kind AND live = 1", kind=kind)
+
+
+def _tasks_of(tx: _Tx, seat: str, where: str = "1") -> list[Any]:
+    """The live ones that it has or is offered."""
+    return _tasks(tx, f"live AND seat = :seat AND {where}", seat=seat)
+
+
+def _commission_for(tx: _Tx, named: str = "") -> str:
+    """For new work: the one named; or the latest that the caller holds, is offered or works for; or
+    the room's only one."""
+    commissions = {each.name: each.seat for each in _live_tasks(tx, "commission")}
+    if named and named not in commissions:
+        raise Refusal("unknown_ref", f"commission: {named} is not open here; `digest` lists them")
+    own = [name for name, seat in commissions.items() if seat == tx.me]
+    served = [task.commission for task in _tasks_of(tx, tx.me, _UNDER_WAY)]
+    only = list(commissions) if len(commissions) == 1 else []
+    choices = [named, *reversed(own), *served, *only]
+    return next((name for name in choices if name in commissions), "")
+
+
+def _check_task_caps(tx: _Tx, kind: str) -> None:
+    """After a seat has started a claim, a track or a fix. A fix is counted against its raiser."""
+    where = f"kind = :kind AND live = 1 AND {_UNDER_WAY}"
+    started = _tasks(tx, where, kind=kind)
+    mine = [task for task in started if tx.me == (task.planner if kind == "fix" else task.seat)]
+    if len(mine) > tx.limits.live_rows_per_fellow:
+        raise _full("live_rows_per_fellow", f"finish one {kind} of yours first, or ")
+    if len(started) > tx.limits.live_rows_per_room:
+        raise _full("live_rows_per_room", f"finish one {kind} here first, or ")
+
+
+# The verbs, and who may use each.
+
+
+def _may_take(tx: _Tx, task: _Task) -> bool:
+    """Any seat may take an offer, unless it is the deputy's."""
+    return task.seat in ("", tx.me) or (task.is_offer and task.seat != task.deputy)
+
+
+def _may_hand_over(tx: _Tx, task: _Task) -> bool:
+    return _may_take(tx, task) or tx.has_power("operational")
+
+
+def _leads(tx: _Tx, task: _Task) -> bool:
+    return tx.me in (task.planner, _task(tx, "commission", task.commission).owner)
+
+
+def _may_revise(tx: _Tx, task: _Task) -> bool:
+    return task.owner == tx.me or tx.has_power("operational") or _leads(tx, task)
+
+
+def _may_send_back(tx: _Tx, task: _Task) -> bool:
+    return tx.has_power("ruling") or (task.kind == "claim" and _leads(tx, task))
+
+
+def _may_accept(tx: _Tx, task: _Task) -> bool:
+    return tx.is_operator
+
+
+class _Verb(NamedTuple):
+    sources: str  # the states that it applies to
+    target: str  # empty: it keeps the state
+    may: Callable[[_Tx, _Task], bool]  # the hub and a check always may
+    who: str = ""  # for a refusal; empty if what stands in the way is that another seat has it
+
+
+_REVISERS = "its seat, its planner, its commission's holder or an `operational` delegate"
+_JUDGES = "its planner, its commission's holder or a `ruling` delegate"
+_VERBS = {
+    "take": _Verb("unstarted started", "started", _may_take),
+    "hand over": _Verb("unstarted started", "", _may_hand_over),
+    "release": _Verb("unstarted started", "", _may_take),
+    "finish": _Verb("unstarted started checking", "checking", _may_take),
+    "revise": _Verb("unstarted started", "", _may_revise, _REVISERS),
+    "cancel": _Verb("unstarted started checking halted", "cancelled", _may_revise, _REVISERS),
+    "reopen": _Verb("done cancelled", "unstarted", lambda tx, task: True),
+    "accept": _Verb("checking halted done", "done", _may_accept, "an operator"),
+    "send back": _Verb("checking halted done", "started", _may_send_back, _JUDGES),
+    "halt": _Verb("started", "halted", _may_accept, "an operator"),
+}
+
+
+def _held_refusal(tx: _Tx, task: _Task, lead: str = "") -> Refusal:
+    left = None if task.due is None else tx.left(task.due)
+    state = task.status() if left is None else f"{left} s left"
+    message = f"{lead}{task.seat} holds the {task.label} ({state}); ask, or work elsewhere"
+    return Refusal("claim_held", message, name=task.name, owner=task.seat, seconds_left=left)
+
+
+def _move(tx: _Tx, task: _Task, verb: str) -> None:
+    """The only way in which a task changes its state. Its caller saves it."""
+    sources, target, may, who = _VERBS[verb]
+    if task.state not in sources.split():
+        raise _invalid("name", f"cannot {verb} the {task.label}: it is {task.status()}; see `owed`")
+    if tx.me not in (_HUB, _STEWARD):
+        if task.state == "halted" and not tx.is_operator:
+            raise Refusal("not_permitted", f"the {task.label} is halted; only an operator moves it")
+        if not may(tx, task):
+            refusal = Refusal("not_permitted", f"only {who} may {verb} the {task.label}; ask them")
+            raise refusal if who else _held_refusal(tx, task)
+    if task.state == "done" and target != "done":
+        _wait_again_for(tx, task)
+    task.state = target or task.state
+    if not task.is_live:
+        task.unmet = ()
+        _set_alarm(tx, "waits", str(task.task_id), tx.after(0))
+
+
+def _wait_again_for(tx: _Tx, task: _Task) -> None:
+    """The unstarted tasks after one that is no longer done; the seats of started ones are told."""
+    wait = f"{task.task_id} "
+    for later in _live_tasks(tx, "claim"):
+        if wait in later.needs and later.state == "unstarted":
+            later.unmet = [*later.unmet, wait]
+            later.save(tx)
+        elif wait in later.needs:
+            text = f"The {later.label} rests on {task.name!r}, which is no longer done."
+            _notify(tx, [later.owner], "prerequisite_reopened", text, {"task_id": later.task_id})
+
+
+def _tell_of_loss(tx: _Tx, task: _Task, why: str) -> None:
+    """Only a seat that is at work on it. Nothing is lost if a fix is merged twice."""
+    if task.state == "started" and not task.is_waiting and task.kind != "fix":
+        text = f"The {task.label} is no longer yours ({why}). Stop work on it."
+        _notify(tx, [task.owner], "claim_lost", text, {"task_id": task.task_id}, urgency=_INFORMS)
+
+
+def _give(tx: _Tx, task: _Task, seat: str) -> None:
+    """By a seat's choice. Given to the caller, it is taken or renewed; another seat's clock begins
+    in _wind_clocks, which rings it."""
+    if task.owner != seat:
+        _tell_of_loss(tx, task, f"{seat} has it")
+    if task.owner != seat == tx.me:
+        replace(_standing(tx, seat), passes=0).save(tx)
+    if task.owner != seat or task.due is None:
+        task.seq = tx.head()
+    task.seat = seat
+    task.is_offer = task.is_fresh = task.is_reminded = False
+    task.offers = 0
+    task.wrote = tx.moment.work
+    task.due = tx.after(task.ttl(tx)) if seat == tx.me else None
+    if task.deputy == seat:
+        task.deputy = ""
+    if seat != tx.me:
+        _note_task_change(tx)
+
+
+def _drop(tx: _Tx, task: _Task, why: str) -> None:
+    """Leaves it with no seat."""
+    if task.owner:
+        _tell_of_loss(tx, task, why)
+        task.dropped_by = task.owner
+        task.dropped_why = why
+    if task.deputy == task.seat:
+        task.deputy = ""
+    task.seat = ""
+    task.is_offer = task.paused = False
+    task.due = None
+    task.save(tx)
+
+
+def _cancel(tx: _Tx, task: _Task) -> list[str]:
+    """With the unstarted tasks after it, directly or not. Returns their names."""
+    fallen = [task]
+    for each in fallen:
+        _tell_of_loss(tx, each, "it is cancelled")
+        _move(tx if each is task else tx.as_hub(), each, "cancel")
+        each.save(tx)
+        known = [other.task_id for other in fallen]
+        later = _waiters(tx, str(each.task_id))
+        fallen += [one for one in later if one.state == "unstarted" and one.task_id not in known]
+    return [each.name for each in fallen[1:]]
+
+
+def _cancel_tasks_of(tx: _Tx, commission: _Task) -> None:
+    for task in _tasks(tx, f"commission = :id AND {_UNFINISHED}", id=commission.name):
+        _tell_of_loss(tx, task, "its commission has ended")
+        _move(tx.as_hub(), task, "cancel")
+        task.save(tx)
+
+
+def _has_tasks_under_way(tx: _Tx, task: _Task) -> bool:
+    where = f"commission = :id AND {_UNDER_WAY} AND +kind = 'claim'"
+    return task.kind == "commission" and _any_task(tx, where, id=task.name)
+
+
+def _needs_verdict(tx: _Tx, task: _Task) -> bool:
+    """Where only tasks are checked, a delivery still waits for those that are under way."""
+    query = "SELECT tasks, deliveries FROM checked_rooms WHERE room_id = :room"
+    of_tasks, of_deliveries = tx.one(query) or (False, False)
+    if task.kind == "commission":
+        return bool(of_deliveries or (of_tasks and _has_tasks_under_way(tx, task)))
+    return task.kind == "claim" and bool(of_tasks)
+
+
+def _finish(tx: _Tx, task: _Task) -> None:
+    """Records the place that a verdict is on. Unless the room is checked, it counts at once."""
+    _move(tx, task, "finish")
+    _give(tx, task, tx.me)
+    task.place = tx.head()
+    task.unmet = ()
+    task.unjudged = task.dropped_by = task.dropped_why = ""
+    if not _needs_verdict(tx, task):
+        _move(tx.as_hub(), task, "accept")
+    task.save(tx)
+    if task.state == "checking":
+        _ring(tx, _operators(tx), "to_check", {"task_id": task.task_id})
+        tx.advise(
+            "checking", "it counts once it is checked; start no other task, and end your turn"
+        )
+    commission = _task(tx, "commission", task.commission)
+    if commission.state == "checking":  # its delivery takes this work in
+        commission.place = tx.head()
+        commission.save(tx)
+
+
+# What a task waits for. A wait is its target, a space and a condition:
+#   "12 "     task 12 is done           "12 =v2"  that track has completed its phase v2
+#   "?lab#3 " that ask or vote is over  "12 @4"   that track has moved more than 4 times
+
+
+def _waiters(tx: _Tx, target: str) -> list[Any]:
+    return _tasks(tx, "live AND seat >= '' AND instr(unmet, :wait)", wait=f"\n{target} ")
+
+
+_Progress = Literal["open", "done", "failed"]
+
+
+def _progress_of_question(tx: _Tx, ref: str) -> _Progress:
+    for vote in _votes(tx, "vote_id = :id", id=ref):
+        return "done" if vote.closed else "open"
+    debts = [_Debt(*row) for row in tx.run("SELECT * FROM debts WHERE ref = :id", id=ref)]
+    if any(not (debt.outcome or debt.overdue) for debt in debts):
+        return "open"
+    return "done" if any(debt.outcome in ("answered", "defaulted") for debt in debts) else "failed"
+
+
+def _progress_of(tx: _Tx, wait: str) -> _Progress:
+    target, _, condition = wait.partition(" ")
+    if target.startswith("?"):
+        return _progress_of_question(tx, target[1:])
+    task = _task_by_id(tx, target)
+    if condition.startswith("="):
+        is_met = task.is_complete if condition[1:] == task.current else condition[1:] in task.past
+    elif condition:
+        is_met = task.moves > int(condition[1:]) or not task.is_live
+    else:
+        is_met = task.state == "done"
+    if is_met:
+        return "done"
+    return "open" if task.is_live else "failed"
+
+
+@_on("waits")
+def _end_waits(tx: _Tx, alarm: _Alarm) -> None:
+    """A wait that fails gives the task back to its seat, or else to its planner."""
+    for task in _waiters(tx, alarm.ref):
+        waits = [wait for wait in task.unmet if wait.startswith(f"{alarm.ref} ")]
+        progress = {wait: _progress_of(tx, wait) for wait in waits}
+        task.unmet = [wait for wait in task.unmet if progress.get(wait, "open") == "open"]
+        if "failed" in progress.values():
+            if task.state == "started":
+                task.unmet = ()
+            elif not task.seat and task.planner in [seat.fellow_id for seat in _workers(tx)]:
+                task.seat = task.planner
+        task.save(tx)
+    _note_task_change(tx)
+
+
+# ==== Who has a task, and until when ==============================================================
+# Why nothing stalls. _decide_who_has_what applies four rules after each change and at each
+# deadline, again and again until they change nothing. Nothing else takes a task from a seat that
+# has died, or offers it to another.
+#
+# A dead seat's clock runs out after claim_ttl_seconds (20 minutes). The next seat may be dead too,
+# and costs claim_accept_seconds (5). So within 25 minutes a third has been rung. A task that waits
+# has no clock, since what it waits for has one.
+
+
+def _fleet_of(tx: _Tx) -> _Json:
+    """What a fleet last said of itself."""
+    said = (_standing(tx, name).fleet for name in _operators(tx))
+    return next(filter(None, said), {})
+
+
+def _is_declined(task: _Task, seat: _Standing) -> bool:
+    """Its seat has had a whole good turn since the offer."""
+    return task.is_offer and task.due is not None and task.seq <= seat.looked_to
+
+
+def _is_stuck(tx: _Tx, task: _Task, seat: _Standing) -> bool:
+    """Its seat has had one more turn for it, which changed nothing."""
+    has_usual_time = task.ttl(tx) <= tx.limits.claim_ttl_seconds
+    return has_usual_time and task.due is not None and task.seq < seat.stuck_to
+
+
+def _let_rest(tx: _Tx, seat: _Standing) -> None:
+    """A seat that lets a task pass is asked again after a pause, which doubles each time."""
+    if seat.rest_until <= tx.moment.work:
+        pause = tx.limits.claim_accept_seconds * 2 ** min(seat.passes, 20)
+        seat.rest_until = tx.after(min(pause, tx.limits.claim_max_seconds))
+        seat.passes += 1
+    seat.save(tx)
+
+
+class _Desk:
+    """What the four rules look at in one room: its seats, and the tasks that may need a clock."""
+
+    def __init__(self, tx: _Tx) -> None:
+        self.tx = tx
+        self.tasks: list[_Task] = _tasks(tx, f"seat > '' AND {_READY} {_BEST_FIRST}")
+        self.tasks += _tasks(tx, "kind IN ('commission', 'phase', 'fix') AND live = 1")
+        self.is_fleet_spent = _fleet_of(tx).get("state") == "spent"
+        self.workers = {seat.fellow_id: seat for seat in _workers(tx)}
+
+    def standing(self, seat: str) -> _Standing:
+        return self.workers.get(seat) or _standing(self.tx, seat)
+
+    def is_unpaid(self, seat: str) -> bool:
+        """While a fleet's budget is spent none of its seats can go on, so nothing passes."""
+        return self.is_fleet_spent and bool(self.standing(seat).activity)
+
+    def is_paused(self, seat: str) -> bool:
+        return seat in self.tx.call.seats and bool(self.tx.call.seats[seat].paused)
+
+    def with_work(self) -> set[str]:
+        """The seats that have chosen a plain task, and can go on with it or await its check."""
+        plain = [task for task in self.tasks if task.kind == "claim" and task.state != "halted"]
+        return {task.owner for task in plain if not task.is_waiting}
+
+    def askable(self, is_plain: bool) -> list[_Standing]:
+        """Best first. A plain task needs a free seat, which has no other work or offer."""
+        taken = self.with_work() | {
+            task.seat for task in self.tasks if task.kind == "claim" and task.is_offer
+        }
+        seats = [
+            seat
+            for name, seat in self.workers.items()
+            if seat.rest_until <= self.tx.moment.work and not self.is_unpaid(name)
+        ]
+        free = [seat for seat in seats if seat.fellow_id not in taken]
+        if not is_plain:
+            free += [seat for seat in seats if seat.fellow_id in taken]
+        return sorted(free, key=lambda seat: seat.silent)
+
+
+def _start_clock(tx: _Tx, task: _Task, seat: _Standing) -> None:
+    """Clocks do not add up: a seat that was busy is not robbed, and a dead one gets no new TTL."""
+    task.due = tx.after(tx.limits.claim_accept_seconds)
+    if not task.is_offer:
+        task.due = max(task.due, max(task.wrote, seat.wrote) + task.ttl(tx))
+    task.seq = tx.head()
+    task.is_fresh = True
+    task.save(tx)
+    _ring(tx, [task.seat], "task", {"task_id": task.task_id}, task_id=task.task_id)
+
+
+def _wind_clocks(desk: _Desk) -> None:
+    """A task has a clock while its seat can act on it. Of the unstarted tasks in a seat's queue
+    one has, and none while that seat is busy."""
+    tx = desk.tx
+    unfinished = [task for task in desk.tasks if task.is_unfinished]
+    for task in unfinished:
+        is_paused = bool(task.seat) and (desk.is_paused(task.seat) or desk.is_unpaid(task.seat))
+        if (task.is_waiting, task.paused) != (task.waits(tx), is_paused):
+            task.paused = is_paused
+            task.save(tx)
+    busy = {task.seat for task in desk.tasks if task.is_in_hand and not task.is_fresh}
+    ready = [task for task in unfinished if task.seat and not task.is_waiting]
+    first_in_queue: dict[str, _Task] = {}
+    for task in sorted(ready, key=lambda task: task.due is None):
+        needs_clock = not desk.is_unpaid(task.seat)
+        if task.kind == "claim" and task.state == "unstarted" and task.owner:
+            is_first = first_in_queue.setdefault(task.seat, task) is task
+            needs_clock &= is_first and task.seat not in busy
+        if needs_clock and task.due is None:
+            _start_clock(tx, task, desk.standing(task.seat))
+        elif task.due is not None and not needs_clock:
+            task.due = None
+            task.save(tx)
+
+
+def _let_pass(desk: _Desk, task: _Task, why: str) -> None:
+    tx = desk.tx
+    _let_rest(tx, desk.standing(task.seat))
+    task.offers += task.is_offer
+    is_second_offer = task.is_offer and task.offers == 2
+    _drop(tx, task, why)
+    if is_second_offer:
+        text = f"The {task.label} has been offered twice, and has nobody on it."
+        _notify(tx, _operators(tx), "work_unheld", text, {"task_id": task.task_id})
+
+
+def _run_out_clocks(desk: _Desk) -> None:
+    """Rule 1. When its clock runs out, a task has no seat; and a seat that has long written nothing
+    is then silent. A turn that was running by then, and is alive, keeps its tasks."""
+    tx = desk.tx
+    long = tx.limits.claim_ttl_seconds - tx.limits.claim_accept_seconds
+    for task in desk.tasks:
+        if task.due is None:
+            continue
+        seat = desk.standing(task.seat)
+        is_kept = seat.is_in_live_turn(tx) and seat.turn_began <= task.due
+        if task.due <= tx.moment.work and not is_kept:
+            if tx.moment.work - seat.wrote >= long and not (task.paused or seat.silent):
+                seat.silent = True
+                seat.save(tx)
+                _note_seat_change(tx, task.seat)
+            _let_pass(desk, task, _TIME_RAN_OUT)
+        elif task.owner and _is_stuck(tx, task, seat):
+            _let_pass(desk, task, "a turn changed nothing")
+
+
+def _relieve_seats(desk: _Desk) -> None:
+    """Rule 2. A silent seat loses what it has not started and what waits. One that has gone or
+    stopped loses the rest too. So the room learns of a death once."""
+    tx = desk.tx
+    # After a restore, a seat has a while to be admitted again.
+    awaited = tx.column("SELECT ref FROM alarms WHERE room_id = :room AND kind = 'seat'")
+    present = _present(tx) + awaited
+    query = "SELECT DISTINCT seat FROM tasks WHERE room_id = :room AND live AND seat > ''"
+    for name in tx.column(query):
+        seat = desk.standing(name)
+        has_gone = name not in present or (seat.activity == "stopped" and not desk.is_unpaid(name))
+        if not (has_gone or seat.silent):
+            continue
+        tasks = [task for task in desk.tasks if task.seat == name] + _tasks_of(
+            tx, name, "unmet > ''"
+        )
+        for task in tasks:
+            is_idle = task.owner and (task.state == "unstarted" or task.is_waiting)
+            if task.is_unfinished and (has_gone or is_idle):
+                _drop(tx, task, "its seat has gone" if has_gone else "its seat is silent")
+
+
+def _ready_tasks(desk: _Desk) -> Iterator[_Task]:
+    """The plain ones with no seat, best first, but for those whose paths are held or on offer."""
+    offers = [task for task in desk.tasks if task.is_offer and task.kind == "claim"]
+    spoken_for = [path for task in offers for path in task.paths]
+    for task in _each_task(desk.tx, f"seat = '' AND {_READY} {_BEST_FIRST}"):
+        if not (task.waits(desk.tx) or _overlap(task.paths, spoken_for)):
+            spoken_for += task.paths
+            yield task
+
+
+def _offer(desk: _Desk, task: _Task, seats: Sequence[_Standing]) -> None:
+    """To one seat. To ring all would cost a turn of each, and make nobody responsible."""
+    deputy = desk.workers.get(task.deputy)
+    is_inherited = task.dropped_by or task.kind == "commission"  # whose deputy is the lead
+    if deputy and is_inherited and not (deputy.silent or desk.is_unpaid(task.deputy)):
+        seats = [deputy]
+    if seats:
+        task.seat = seats[0].fellow_id
+        task.is_offer = True
+        task.save(desk.tx)
+
+
+def _make_offers(desk: _Desk) -> None:
+    """Rule 3. A ready task with no seat is offered to its deputy, once; or else to the best seat."""
+    for task in desk.tasks:
+        if task.is_unfinished and not (task.seat or task.is_waiting):
+            _offer(desk, task, [] if task.kind == "claim" else desk.askable(is_plain=False))
+    free = desk.askable(is_plain=True)
+    for task in list(islice(_ready_tasks(desk), len(free))):
+        _offer(desk, task, free)
+        free = [seat for seat in free if seat.fellow_id != task.seat]
+
+
+def _end_offers(desk: _Desk) -> None:
+    """Rule 4. An offer ends when its seat ends a good turn without taking it, finds other work or
+    is paused; and one to a silent seat, when a better seat is free."""
+    for task in [task for task in desk.tasks if task.is_offer]:
+        seat = desk.standing(task.seat)
+        is_plain = task.kind == "claim"
+        has_other_work = is_plain and task.seat != task.deputy and task.seat in desk.with_work()
+        is_bettered = seat.silent and not all(other.silent for other in desk.askable(is_plain))
+        if _is_declined(task, seat):
+            _let_pass(desk, task, "")
+        elif has_other_work or is_bettered or task.seat not in desk.workers:
+            _drop(desk.tx, task, "")
+
+
+def _remind(tx: _Tx, task: _Task) -> float:
+    """Rings a seat half way to its deadline. Returns when the task must next be looked at."""
+    assert task.due is not None
+    half_way = task.due - task.ttl(tx) / 2
+    if not (task.is_fresh or task.is_reminded):
+        if half_way > tx.moment.work:
+            return half_way
+        task.is_reminded = True
+        task.save(tx)
+        text = f"The {task.label} passes on in {tx.left(task.due)} s, unless you write on it."
+        ids = {"task_id": task.task_id}
+        _notify(tx, [task.seat], "claim_halfway", text, ids, task_id=task.task_id)
+    return task.due if task.due > tx.moment.work else tx.after(tx.limits.sweep_seconds)
+
+
+@_on("tasks")
+def _decide_who_has_what(tx: _Tx, alarm: _Alarm) -> None:
+    desk = _Desk(tx)
+    _wind_clocks(desk)
+    _run_out_clocks(desk)
+    _relieve_seats(desk)
+    _end_offers(desk)
+    _make_offers(desk)
+    times = [_remind(tx, task) for task in desk.tasks if task.due is not None]
+    times += [seat.rest_until for seat in desk.workers.values() if seat.rest_until > tx.moment.work]
+    if times:
+        _set_alarm(tx, "tasks", "deadline", min(times))
+    for task in desk.tasks:
+        if task.state == "checking" and not _needs_verdict(tx, task):
+            _set_alarm(tx, "unchecked", str(task.task_id), tx.after(0))
+
+
+@_on("write")
+def _note_write(tx: _Tx, alarm: _Alarm) -> None:
+    """Any write shows that a seat is alive, and is one on the commissions that it holds here."""
+    seat = _standing(tx, tx.me)
+    is_back = seat.silent or seat.rest_until > tx.moment.work or seat.activity == "stopped"
+    if is_back:
+        seat.silent = False
+        seat.rest_until = 0
+        seat.activity = seat.activity.replace("stopped", "")
+        _note_seat_change(tx, tx.me)
+    if is_back or abs(tx.moment.now - seat.wrote_at) >= 1:
+        replace(seat, wrote=tx.moment.work, wrote_at=tx.moment.now).save(tx)
+    for commission in _tasks(tx, "kind = 'commission' AND live = 1 AND +seat = :me"):
+        if commission.owner and commission.is_unfinished:
+            commission.is_urgent = False
+            _give(tx, commission, tx.me)
+            commission.save(tx)
+
+
+# ==== Claims, the plan and phases =================================================================
+# These operations only translate their fields into the verbs of a task. A path never has two
+# holders, and no tasks wait for each other in a circle.
+
 _Awaited = Annotated[str, _Bound(300, tidy=_tidy_name, pattern=_LINE_PATTERN)]
 _AwaitedRefs = Annotated[
     Sequence[_Awaited] | None,
     _Bound("refs_per_plan", lone=True),
     "Task names, ask or vote ids, phase:TRACK or phase:TRACK=v2.",
 ]
-_CommissionId = Annotated[_Ref, "Its commission; by default the one that you hold or work for."]
 _Priority = Annotated[int | None, _Bound(10**6, -(10**6)), "Highest first; by default 0."]
 _Ttl = Annotated[_Seconds | None, "Silence after which it passes on."]
-_PRIVATE_ASK = "(a private ask)"  # what a public row says in place of its id
-_AWAIT_VERDICT = "Your finished task is being checked. Start no other, and end your turn."
-_NO_TASK = "No task is ready for you. End your turn; the hub rings you when one is."
-_FINISHED = ("checking", "halted", "done")  # as far as a plan is concerned
+_ID = re.compile(r"[\w-]+#[0-9]+(\.[0-9]+)?")
 _PHASES_REMEMBERED = 64
-_FINISHED_TRACKS_SHOWN = 8
-_LAST_CHARACTER = chr(sys.maxunicode)
+_NO_TASK = "No task is ready for you. End your turn; the hub rings you when one is."
+_NEXT_TURN = "Your files are not this task's. End your turn now; your next one has them."
 
 
-def _as_directory(path: str) -> str:
-    """With one ending for all, a path covers another exactly when it is the other's start."""
-    return path.rstrip("/") + "/"
+def _update(record: object, **given: Any) -> None:
+    """Sets the fields that the caller sent."""
+    for name, value in given.items():
+        if value is not None:
+            setattr(record, name, value)
 
 
-def _covers(paths: Iterable[str], path: str) -> bool:
-    return _as_directory(path).startswith(tuple(map(_as_directory, paths)))
+def _receipt(task: _Task) -> _Json:
+    return _picked(task.value(), "name status owner") | {"version": task.version}
 
 
-@dataclass(kw_only=True)
-class _Claim(_Row, kind="claim"):
-    """A piece of work that one seat does.
-
-    status     its work  is                                       and becomes
-    waiting    waiting   a task that is not ready, or is assigned open, or active with its owner
-    open       open      a ready task, or a claim that lapsed     active, when a seat takes it
-    released   open      given up by its owner                    the same
-    active     held      on its owner's clock                     parked, done, released or open
-    parked     waiting   its owner's, with its paths              active, when its wait ends
-    checking   checking  finished, and still has its paths        done; or active, if sent back
-    halted     halted    sent back too often                      whatever an operator makes it
-    done       settled                                            active, if it is reopened
-    cancelled  settled   from any status above `done`             waiting or open again, by `plan`
-    """
-
-    status: str = "cancelled"  # so a claim that does not exist is not live
-    owner: str | None = None  # of a task, the seat that it is assigned to
-    next_step: str | None = None  # what whoever takes it should do
-    deputy: str | None = None
-    ttl_seconds: int = 0
-    paths: Sequence[str] = ()  # that its owner alone may claim, once it is started
-    track: str | None = None
-    phase: str | None = None  # of that track, which it is for
-    after: list[str] = field(default_factory=list)  # its prerequisites, met or not
-    waiting_for: str | None = None  # the first that it still waits for
-    priority: int = 0
-    planner: str | None = None  # who laid it out, and so may revise or cancel it
-    result: str | None = None  # what it leaves for those after it
-    took_seconds: int | None = None  # from its start until it was done
-
-    def shown(self, tx: _Tx) -> _Json:
-        shown = super().shown(tx)
-        if self.waiting_for:  # no version is logged when one wait of several ends
-            shown["value"]["waiting_for"] = next(iter(_awaited_by(tx, self.key)), None)
-        return shown
+def _track_wait(tx: _Tx, name: str, ref: str, task: _Task) -> str:
+    track = _task(tx, "phase", ref)
+    if track.task_id:
+        return f"{track.task_id} @{track.moves}"
+    track_name, _, phase = ref.partition("=")
+    track = _task(tx, "phase", track_name)
+    if not track.task_id:
+        raise _invalid(name, f"there is no track {track_name!r} yet; start it with `phase` first")
+    if task.phase == phase and task.track in ("", track_name):
+        meaning = f"phase:{ref} waits until that phase is complete, and {task.name!r} is part of it"
+        raise _invalid(name, f"{meaning}; name the phase before")
+    return f"{track.task_id} ={phase}"
 
 
-@dataclass(kw_only=True)
-class _Phase(_Row, kind="phase"):
-    """A track.
-
-    open                    its steward holds it
-    complete, with a next   its steward holds it, until it opens the next: that never opens itself
-    complete, with no next  settled
-    """
-
-    current: str | None = None
-    status: str = "complete"  # so a track that does not exist is not live
-    next: str | None = None
-    steward: str | None = None
-    deputy: str | None = None
-    paths: Sequence[str] = ()  # a write to one of these is work on the open phase
-    note: str | None = None
-    declared_by: str | None = None
-    declared_at: str | None = None
-    since: int = 0  # the log's head when the current phase opened
-    past: Sequence[str] = ()  # the latest phases before the current one
-
-    NOTES = ("since", "past")
-
-    def position(self) -> str:
-        return f"{self.current} {self.status}"
-
-    def has_completed(self, phase: str) -> bool:
-        return self.status == "complete" if phase == self.current else phase in self.past
-
-
-def _tracks(tx: _Tx) -> list[_Phase]:
-    """Those with work left, and the last few that were finished."""
-    where = "kind = 'phase' AND live = 0 ORDER BY rowid DESC LIMIT :most"
-    finished: list[_Phase] = _find_rows(tx, where, most=_FINISHED_TRACKS_SHOWN)
-    return _live_rows(tx, _Phase) + finished
-
-
-# What a claim waits for.
-
-
-class _Wait(NamedTuple):
-    """A row of the table `waits`."""
-
-    ref: str  # claim:NAME, phase:TRACK, phase:TRACK=PHASE, or the id of an ask or a vote
-    target: str  # the ref less its =PHASE
-    seen: str | None = None  # a track's position when the wait began
-
-    @property
-    def phase(self) -> str:
-        return self.ref[len(self.target) + 1 :]
-
-
-def _wait_for(tx: _Tx, ref: str) -> _Wait:
-    """Reads a ref as a seat wrote it."""
+def _wait_for(tx: _Tx, name: str, ref: str, task: _Task) -> str:
+    """Reads a ref as a seat wrote it, in the field `name`."""
     if ref.startswith("phase:"):
-        track = _row(tx, _Phase, ref)
-        if not track.version:
-            track = _row(tx, _Phase, ref.rpartition("=")[0] or ref)
-        return _Wait(ref, track.key, track.position())
-    if not ref.startswith("claim:"):
-        is_id = re.fullmatch(r"[\w-]+#[0-9]+(\.[0-9]+)?", ref)
-        ref = (
-            ref.lower()
-            if is_id and not _row(tx, _Claim, f"claim:{ref}").version
-            else f"claim:{ref}"
-        )
-    return _Wait(ref, ref)
+        return _track_wait(tx, name, ref.removeprefix("phase:"), task)
+    refusal = f"{task.name!r} cannot wait for {ref!r}"
+    if _ID.fullmatch(ref):
+        query = "SELECT 1 FROM debts WHERE ref = :id AND +room_id = :room AND kind != 'to_consume'"
+        if not (tx.one(query, id=ref.lower()) and _read_message(tx, ref.lower())):
+            raise _invalid(name, f"{refusal}, which is no ask or vote here")
+        return f"?{ref.lower()} "
+    earlier = _task(tx, "claim", ref.removeprefix("claim:"))
+    if not earlier.task_id:
+        refusal += _nearest(ref, (each.name for each in _live_tasks(tx, "claim")))
+        raise _invalid(name, f"{refusal}; name a task, an ask or a vote here, or phase:TRACK")
+    if earlier.state == "cancelled":
+        raise _invalid(name, f"{refusal}, which is cancelled; `plan` it anew, or leave it out")
+    return f"{earlier.task_id} "
 
 
-_Progress = Literal["unknown", "open", "done", "failed"]
+def _name_wait(tx: _Tx, wait: str) -> str:
+    """As the room may see it."""
+    target, _, condition = wait.partition(" ")
+    if target.startswith("?"):
+        return target[1:] if _is_public(tx, target[1:]) else "(a private ask)"
+    key: str = tx.one("SELECT key FROM tasks WHERE task_id = :id", id=int(target))[0]
+    return key.removeprefix("claim:") + (condition if condition.startswith("=") else "")
 
 
-def _progress_of_claim(tx: _Tx, wait: _Wait) -> _Progress:
-    work = _work_of(tx, wait.ref)
-    if work.state != "settled":
-        return "open"
-    if not work.work_id:
-        return "unknown"
-    return "done" if work.outcome == "done" else "failed"
+def _waits_for(tx: _Tx, task: _Task) -> list[str]:
+    holders = set(task.rivals(tx, task.seat).values()) if task.kind == "claim" else ()
+    paths = [f"paths that {seat} holds" for seat in sorted(holders)]
+    return [_name_wait(tx, wait) for wait in task.unmet] + paths
 
 
-def _progress_of_phase(tx: _Tx, wait: _Wait) -> _Progress:
-    track = _row(tx, _Phase, wait.target)
-    if not track.version:
-        return "unknown"
-    if wait.ref == wait.target:
-        return "open" if track.is_live() and track.position() == wait.seen else "done"
-    if track.has_completed(wait.phase):
-        return "done"
-    return "open" if track.is_live() else "failed"
+def _set_waits(tx: _Tx, task: _Task, name: str, refs: Sequence[str]) -> None:
+    task.needs = list(dict.fromkeys(_wait_for(tx, name, ref, task) for ref in refs))
+    task.after = [_name_wait(tx, wait) for wait in task.needs]
+    task.unmet = [wait for wait in task.needs if _progress_of(tx, wait) == "open"]
 
 
-def _progress_of_question(tx: _Tx, wait: _Wait) -> _Progress:
-    for vote in _votes(tx, "vote_id = :id", id=wait.ref):
-        return "done" if vote.closed else "open"
-    query = f"SELECT outcome, overdue FROM debts WHERE ref = :id AND +room_id = :room AND {_IS_ASK}"
-    debts = tx.run(query, id=wait.ref).fetchall()
-    if not debts or _audience_of(tx, wait.ref) is None:  # missing and hidden read alike
-        return "unknown"
-    if any(not (debt["outcome"] or debt["overdue"]) for debt in debts):
-        return "open"
-    is_answered = any(debt["outcome"] in ("answered", "defaulted") for debt in debts)
-    return "done" if is_answered else "failed"
-
-
-def _progress_of(tx: _Tx, wait: _Wait) -> _Progress:
-    if wait.ref.startswith("claim:"):
-        return _progress_of_claim(tx, wait)
-    if wait.ref.startswith("phase:"):
-        return _progress_of_phase(tx, wait)
-    return _progress_of_question(tx, wait)
-
-
-def _waits_of(tx: _Tx, key: str) -> list[_Wait]:
-    query = (
-        "SELECT ref, target, seen FROM waits WHERE room_id = :room AND key = :key ORDER BY rowid"
-    )
-    return [_Wait(*row) for row in tx.run(query, key=key)]
-
-
-def _drop_waits(tx: _Tx, key: str) -> None:
-    tx.run("DELETE FROM waits WHERE room_id = :room AND key = :key", key=key)
-
-
-def _public_ref(tx: _Tx, ref: str) -> str:
-    is_private = not ref.startswith(("claim:", "phase:")) and not _is_public(tx, ref)
-    return _PRIVATE_ASK if is_private else ref
-
-
-def _awaited_by(tx: _Tx, key: str) -> list[str]:
-    """What a claim still waits for, as the room may see it."""
-    return [_public_ref(tx, wait.ref) for wait in _waits_of(tx, key)]
-
-
-def _explain_phase_wait(tx: _Tx, claim: _Claim, name: str, wait: _Wait) -> None:
-    """Seats read `phase:T=v2` both as "when v2 opens" and as "when v2 is complete"."""
-    if wait.ref == wait.target:
-        return
-    meaning = f"{wait.ref} waits until that phase is complete, not until it opens"
-    track = wait.target.removeprefix("phase:")
-    if claim.phase == wait.phase and claim.track in (None, track):
-        raise _invalid(name, f"{meaning}, and {claim.name!r} is part of it; name the phase before")
-    tx.advise("waits_for_phase", meaning)
-
-
-def _set_waits(
-    tx: _Tx, claim: _Claim, name: str, refs: Sequence[str], planned: Collection[str] = ()
-) -> None:
-    """Replaces its prerequisites, which the field `name` gave. `planned` has the keys that this
-    call will store. One that is over already is no error, and draws an advisory."""
-    _drop_waits(tx, claim.key)
-    claim.after = []
-    for ref in dict.fromkeys(refs):
-        wait = _wait_for(tx, ref)
-        is_task = wait.ref.startswith("claim:")
-        progress = "open" if wait.ref in planned else _progress_of(tx, wait)
-        refusal = f"{claim.name!r} cannot wait for {ref!r}"
-        if progress == "unknown":
-            keys = [*planned, *(task.key for task in _live_rows(tx, _Claim))]
-            refusal += _nearest(ref, (key.removeprefix("claim:") for key in keys))
-            raise _invalid(name, f"{refusal}; name a task, an ask or a vote here, or phase:TRACK")
-        if progress == "failed" and is_task:
-            raise _invalid(name, f"{refusal}, which is cancelled; `plan` it anew, or leave it out")
-        if progress == "open":
-            _explain_phase_wait(tx, claim, name, wait)
-            tx.insert("waits", "REPLACE", room_id=tx.room, key=claim.key, **wait._asdict())
-        elif not (planned and is_task):  # which is usual in a plan
-            how = "is already done or answered" if progress == "done" else "has ended unanswered"
-            tx.advise("wait_over", f"{ref} {how}, so {claim.name!r} does not wait for it")
-        claim.after.append(ref if is_task else _public_ref(tx, wait.ref))
-
-
-@contextmanager
-def _checking_waits(tx: _Tx, name: str) -> Iterator[None]:
-    """Refuses the waits that are set within it, if they pass a cap or close a circle."""
-    query = "SELECT key, target FROM waits WHERE room_id = :room"
-    before = len(tx.column(query))
-    yield
-    waits = tx.run(query).fetchall()
-    if len(waits) > max(before, tx.limits.waits_per_room):
+def _check_waits(tx: _Tx, name: str) -> None:
+    """Refuses the waits that have just been saved, if they pass a cap or close a circle."""
+    query = "SELECT task_id, unmet FROM tasks WHERE room_id = :room AND live AND unmet != ''"
+    graph = {f"{task_id} ": unmet.split("\n")[1:] for task_id, unmet in tx.run(query)}
+    if sum(map(len, graph.values())) > tx.limits.waits_per_room:
         raise _full("waits_per_room", "name only the direct prerequisites of each task, or ")
-    graph: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
-    for key, target in waits:
-        graph.add(key, target)
     try:
-        graph.prepare()
+        graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
-        way = " after ".join(repr(key.removeprefix("claim:")) for key in error.args[1][:-13:-1])
-        remedy = f"that would wait in a circle: {way}; take one of those waits out"
-        raise _invalid(name, remedy) from None
-
-
-# Paths, and claims as held work.
-
-
-def _spans_over(path: str, within_it: bool) -> Iterator[tuple[str, str]]:
-    """Where the claimed paths that cover a path, or also lie within it, stand in sorted order."""
-    path = _as_directory(path)
-    yield path, path + _LAST_CHARACTER if within_it else path
-    while path := path[: path.rfind("/", 0, -1) + 1]:
-        yield path, path
-
-
-def _claims_on(tx: _Tx, path: str, within_it: bool = False) -> Iterator[tuple[str, str]]:
-    """The ref and holder of each started claim that covers a path, or also that lies within it."""
-    query = """SELECT ref, holder FROM paths CROSS JOIN work USING (room_id, ref)
-      WHERE room_id = :room AND path BETWEEN :first AND :last"""
-    for first, last in _spans_over(path, within_it):
-        yield from tx.run(query, first=first, last=last).fetchall()
-
-
-def _rivals(tx: _Tx, claim: _Claim, seat: str | None) -> dict[str, str]:
-    """The claims of seats other than `seat` whose paths overlap this one's, with their holders."""
-    others = (other for path in claim.paths for other in _claims_on(tx, path, within_it=True))
-    return {
-        key: holder for key, holder in others if key != claim.key and holder not in (None, seat)
-    }
-
-
-def _held_refusal(tx: _Tx, key: str, lead: str = "") -> Refusal:
-    work = _work_of(tx, key)
-    left = None if work.due is None else tx.left(work.due)
-    state = work.state if left is None else f"{left} s left"
-    message = f"{lead}{work.holder} holds the {work.label()} ({state}); ask, or work elsewhere"
-    return Refusal("claim_held", message, **work.ids(), owner=work.holder, seconds_left=left)
-
-
-def _refuse_rivals(tx: _Tx, claim: _Claim, seat: str | None) -> None:
-    for key in _rivals(tx, claim, seat):
-        raise _held_refusal(tx, key, f"the paths of {claim.name!r}: paths overlap: ")
-
-
-def _status_of(work: _Work) -> str:
-    if work.state == "settled":
-        return str(work.outcome)
-    if (work.kind, work.state) == ("claim", "waiting"):
-        return "parked"
-    return "active" if work.state == "held" else work.state
-
-
-def _store_claim(tx: _Tx, claim: _Claim, work: _Work) -> None:
-    """The work alone says who has a claim and how it stands. This shows that in the claim's row."""
-    if (claim.status, work.state) != ("released", "open"):
-        claim.status = _status_of(work)
-    if claim.is_live():
-        claim.owner = work.holder
-        claim.deputy = work.deputy
-    claim.waiting_for = next(iter(_awaited_by(tx, claim.key)), None)
-    claim.save(tx)
-    tx.run("DELETE FROM paths WHERE room_id = :room AND ref = :key", key=claim.key)
-    if work.kind == "claim" and claim.is_live():
-        for path in set(map(_as_directory, claim.paths)):
-            tx.insert("paths", room_id=tx.room, path=path, ref=claim.key)
-    _mark_changed(tx)
-
-
-class _ClaimWork(_Work, kind="claim"):
-    """Its kind is `claim` while it is started and holds its paths, and `task` while it does not."""
-
-    NOUN = "claim"
-    HOW_TO_TAKE = "Call `claim`"
-
-    def choose_heir(self, tx: _Tx) -> str | None:
-        """A path has one owner, so a seat that holds some of its paths comes before its deputy."""
-        if self.kind == "task":  # one that is ready goes to whichever seat is free
-            return self.deputy if _waits_of(tx, self.ref) else None
-        rivals = _rivals(tx, _row(tx, _Claim, self.ref), None)
-        owners = {holder for key, holder in rivals.items() if not self._lapses_too(tx, key)}
-        if not owners:
-            return self.deputy
-        if len(owners) > 1 or self.holder in owners:  # no one seat can have all its paths yet
-            return None
-        return owners.pop()
-
-    def _lapses_too(self, tx: _Tx, key: str) -> bool:
-        other = _work_of(tx, key)
-        if other.holder != self.holder:
-            return False
-        is_due = other.due is not None and tx.left(other.due) <= 0
-        return is_due or (other.state != "checking" and other.is_forfeit(tx))
-
-    def record_holder(self, tx: _Tx) -> None:
-        if self.state == "waiting" and not self.holder:  # so it is a task again, and holds no paths
-            self.kind = "task"
-            self.save(tx)
-        _store_claim(tx, _row(tx, _Claim, self.ref), self)
-
-
-_WORK_KINDS["task"] = _ClaimWork
-
-
-def _clear_way(tx: _Tx, work: _Work, seat: str | None) -> None:
-    """For work that a _Backlog found startable: the parked claims on its paths give them up. Each
-    is then a task, assigned to the same owner."""
-    for key, holder in _rivals(tx, _row(tx, _Claim, work.ref), seat).items():
-        parked = _work_of(tx, key)
-        parked.kind = "task"
-        parked.wait(tx, holder)
-        parked.record_holder(tx.as_hub())
-
-
-class _Backlog:
-    """Claims or tasks that nobody has started, and what stands in the way of each.
-
-    One claim on src/ can block a whole plan, so each fact is read only once, for all tasks and all
-    seats. The backlog changes nothing, and is out of date once a claim has been started."""
-
-    def __init__(self, tx: _Tx, where: str, **values: Any) -> None:
-        self.tx = tx
-        self.entries = _unsettled_work(tx, where, **values)
-        self.claim = cache(partial(_row, tx, _Claim))
-        self.claims_on = cache(lambda path: list(_claims_on(tx, path, within_it=True)))
-        self.causes = cache(self._direct_causes)
-        self.all_causes = cache(self._all_causes)
-        self.blockers: dict[str, str] = {}  # by key: a seat whose claim was found in the way
-
-    def startable(self, seat: str | None) -> Iterator[_Work]:
-        """What this seat, or with None any seat, could start after _clear_way."""
-        for work in self.entries:
-            is_blocked = self.blockers.get(work.ref, seat) != seat
-            if work.holder in (None, seat) and not is_blocked and self.can_start(work, seat):
-                yield work
-
-    def _rivals_of(self, key: str, seat: str | None) -> Iterator[tuple[str, str]]:
-        for path in self.claim(key).paths:
-            yield from (rival for rival in self.claims_on(path) if rival[1] not in (None, seat))
-
-    def can_start(self, work: _Work, seat: str | None) -> bool:
-        for rival, holder in self._rivals_of(work.ref, seat):
-            if not self.would_make_way(rival, work):
-                self.blockers[work.ref] = holder
-                return False
-        return True
-
-    def would_make_way(self, rival: str, work: _Work) -> bool:
-        """A parked claim keeps its paths, unless it could then wait for ever. That is so when it
-        waits, through any chain of causes, for one of these."""
-        that_work = work.ref
-        its_phase = f"phase:{work.track or ''}"  # which is not complete before that work is done
-        its_own_paths = rival
-        return not self.all_causes(rival).isdisjoint([that_work, its_phase, its_own_paths])
-
-    def _all_causes(self, key: str) -> set[str]:
-        reached: set[str] = set()
-        pending = [wait.target for wait in _waits_of(self.tx, key)]
-        while pending:
-            if (target := pending.pop()) not in reached:
-                reached.add(target)
-                pending += self.causes(target)
-        return reached
-
-    def _direct_causes(self, target: str) -> list[str]:
-        """A claim is held up by what it waits for, or else by the claims on its paths. Any phase
-        is held up by the work that has no track, for which `phase:` stands."""
-        if not target.startswith("claim:"):
-            return ["phase:"] if target.startswith("phase:") else []
-        if waits := _waits_of(self.tx, target):
-            return [wait.target for wait in waits]
-        return [key for key, _ in self._rivals_of(target, self.claim(target).owner)]
-
-
-def _claim_and_work(tx: _Tx, name: str) -> tuple[_Claim, _Work]:
-    """By its name, or by its key."""
-    claim = _row(tx, _Claim, f"claim:{name}")
-    if name.startswith("claim:") and not claim.version:
-        claim = _row(tx, _Claim, name)
-    claim.ttl_seconds = claim.ttl_seconds or tx.limits.claim_ttl_seconds
-    return claim, _work_of(tx, claim.key)
-
-
-def _unused_name(tx: _Tx, name: str) -> str:
-    names = chain([name], (f"{name}-{number}" for number in count(2)))
-    return next(each for each in names if not _row(tx, _Claim, f"claim:{each}").version)
-
-
-def _claim_for(tx: _Tx, name: str, commission: str | None) -> tuple[_Claim, _Work]:
-    """The claim that this name means in a commission. One that ended in an earlier commission
-    makes way for a blank, and stays readable as `NAME (COMMISSION)`."""
-    claim, work = _claim_and_work(tx, name)
-    if work.work_id and not claim.is_live() and work.commission != commission:
-        if claim.status == "done" and work.commission in _open_commissions(tx):
-            taken = f"{claim.name!r} is a finished task of the commission {work.commission}"
-            raise _invalid("name", f"{taken}; call this one {_unused_name(tx, claim.name)!r}")
-        work.ref = "claim:" + _unused_name(tx, f"{claim.name} ({work.commission or 'earlier'})")
-        work.save(tx)
-        replace(claim, key=work.ref, version=0).save(tx)
-        claim = _Claim(key=claim.key, version=claim.version)
-        claim.ttl_seconds = tx.limits.claim_ttl_seconds
-        work = _ClaimWork(claim.key, "claim")
-    if not claim.is_live():
-        work.commission = commission
-    return claim, work
-
-
-def _copy_terms(claim: _Claim, work: _Work) -> None:
-    work.ttl = claim.ttl_seconds
-    work.deputy = claim.deputy
-    work.priority = claim.priority
-    work.track = claim.track
-
-
-def _lay_out(tx: _Tx, work: _Work, owner: str | None) -> None:
-    """Makes it a task: open if it is ready and nobody's. A follow-up hands out an assigned one."""
-    work.kind = "task"
-    if owner or _waits_of(tx, work.ref):
-        work.wait(tx, owner)
-    elif work.state == "open":
-        work.save(tx)
-    else:
-        work.open(tx)
-
-
-def _is_being_checked(tx: _Tx, seat: str) -> bool:
-    where = "holder = :seat AND kind = 'claim' AND state = 'checking'"
-    return bool(_count_unsettled(tx, where, seat=seat))
-
-
-def _start(tx: _Tx, claim: _Claim, work: _Work, seat: str) -> None:
-    """Makes it a seat's started claim: parked if it has something to wait for, or else active."""
-    _refuse_rivals(tx, claim, seat)
-    is_new = work.kind == "task" or work.state == "settled"
-    if is_new and tx.me != _HUB:
-        _check_row_caps(tx, "claim")
-    former = work.holder
-    if seat == tx.me and (is_new or former != seat) and _is_being_checked(tx, seat):
-        raise Refusal("claim_held", _AWAIT_VERDICT, name=claim.name, owner=seat, seconds_left=None)
-    work.kind = "claim"
-    if _waits_of(tx, claim.key):
-        work.wait(tx, seat)
-    else:
-        work.give(tx, seat)
-    if former != seat:
-        work.notify_of_loss(tx, None if is_new else former)
-    if former != seat and work.state == "held":
-        work.notify(tx, [seat], "claim_handed", f"is yours now, from {tx.me}.")
-
-
-def _end_claim(tx: _Tx, claim: _Claim, work: _Work, status: str) -> None:
-    if work.kind == "claim" and work.state != "checking":
-        work.notify_of_loss(tx, work.holder, f"was marked {status} by {tx.me}")
-    work.kind = "claim"
-    work.settle(tx, status)
-    _drop_waits(tx, claim.key)
-    _mark_waiters(tx, claim.key)
-
-
-def _finish(tx: _Tx, claim: _Claim, work: _Work) -> None:
-    query = """SELECT ifnull(:work - min(began), 0) FROM spells
-      WHERE work_id = :id AND fellow_id NOT NULL"""
-    claim.took_seconds = round(tx.one(query, id=work.work_id)[0])
-    claim.owner = tx.me
-    if not _is_checked(tx, "tasks"):
-        _end_claim(tx, claim, work, "done")
-        return
-    _drop_waits(tx, claim.key)
-    _refuse_rivals(tx, claim, tx.me)
-    work.kind = "claim"
-    work.wait(tx, tx.me, "checking")
-    work.notify(tx, _operators_here(tx), "to_check", "awaits a verdict.", quiet=True)
-    tx.advise("checking", _AWAIT_VERDICT)
-
-
-def _reopen(tx: _Tx, claim: _Claim) -> None:
-    """What follows whenever a finished claim is taken up again, in any way: the unstarted tasks
-    after it wait again, and the holders of started ones are told."""
-    claim.deputy = claim.result = claim.took_seconds = None
-    for later in _live_rows(tx, _Claim) if claim.status == "done" else ():
-        if claim.name in later.after or claim.key in later.after:
-            work = _work_of(tx, later.key)
-            if work.kind == "task":
-                wait = _Wait(claim.key, claim.key)._asdict()
-                tx.insert("waits", "REPLACE", room_id=tx.room, key=later.key, **wait)
-                _lay_out(tx, work, work.holder)
-                work.record_holder(tx)
-            else:
-                news = f"rests on {claim.name!r}, which {tx.me} has reopened."
-                work.notify(tx, [work.holder], "prerequisite_reopened", news)
-
-
-def _cancel_after(tx: _Tx, key: str) -> list[str]:
-    """Cancels the unstarted tasks that wait for a claim, directly or not. Returns their names."""
-    where = """+kind = 'task' AND NOT steps
-      AND ref IN (SELECT key FROM waits WHERE room_id = :room AND target = :key)"""
-    fallen = [key]
-    for each in fallen:
-        for work in _find_work(tx, where, key=each):
-            task = _row(tx, _Claim, work.ref)
-            _end_claim(tx, task, work, "cancelled")
-            _store_claim(tx, task, work)
-            fallen.append(task.key)
-    return [each.removeprefix("claim:") for each in fallen[1:]]
-
-
-def _release(tx: _Tx, claim: _Claim, work: _Work) -> None:
-    """What it waits for stays with it, so that nobody takes it too early."""
-    work.dropped_by = work.holder
-    work.deputy = None
-    work.end_stall(tx)
-    if work.kind == "task" or _waits_of(tx, claim.key):
-        _lay_out(tx, work, None)
-    else:
-        claim.status = "released"
-        work.open(tx)
-
-
-def _may_revise(tx: _Tx, claim: _Claim) -> bool:
-    return tx.me in (claim.planner, claim.owner) or tx.has_power("operational")
-
-
-def _require_reviser(tx: _Tx, claim: _Claim) -> None:
-    if not _may_revise(tx, claim):
-        _require_power(tx, "operational", f"the planner or the owner of {claim.name!r}, ")
-
-
-def _check_phase_of(tx: _Tx, claim: _Claim) -> None:
-    if not claim.phase:
-        return
-    tracks = [track for track in _tracks(tx) if claim.track in (None, track.name)]
-    if claim.phase not in [track.current for track in tracks if track.status == "open"]:
-        tx.advise(
-            "phase_mismatch", f"{claim.phase!r} is not the open phase; see `phases` in `owed`"
+        way = " after ".join(repr(_name_wait(tx, wait)) for wait in error.args[1][:-13:-1])
+        raise _invalid(name, f"that would wait in a circle: {way}; take one out") from None
+
+
+def _results_before(tx: _Tx, task: _Task) -> list[_Json]:
+    """The result of each task and vote before it, and whatever it waited for in vain."""
+    results = []
+    for wait in task.needs:
+        name = _name_wait(tx, wait)
+        if _progress_of(tx, wait) == "failed":
+            results.append({"name": name, "failed": True})
+        elif wait[0] != "?" and (result := _task_by_id(tx, wait.split()[0]).result):
+            results.append({"name": name, "result": result})
+        elif _votes(tx, "vote_id = :id AND closed", id=name):
+            results.append({"name": name, "result": _tally(tx, name)["winner"] or _NO_WINNER})
+    return results
+
+
+def _refuse_rivals(tx: _Tx, task: _Task, seat: str) -> None:
+    for rival in task.rivals(tx, seat):
+        raise _held_refusal(tx, _task_by_id(tx, rival), f"the paths of {task.name!r} overlap: ")
+
+
+def _claim_named(tx: _Tx, name: str, commission: str) -> _Task:
+    """The task that this name means for new work in a commission. One that has ended in another
+    makes way for a blank, and is kept as `NAME (COMMISSION)`."""
+    task: _Task = _task(tx, "claim", name)
+    if not task.is_live and task.commission != commission:
+        kept = f"{name} ({task.commission or 'earlier'})"
+        task.key = (
+            f"claim:{kept} {task.task_id}" if _task(tx, "claim", kept).task_id else f"claim:{kept}"
         )
-        text = f"The claim {claim.name!r} of {tx.me} is for {claim.phase!r}, not the open phase."
-        stewards = [track.steward for track in tracks]
-        _notify(tx, stewards, "phase_mismatch", text, {"name": claim.name})
+        task.save(tx)
+        task = _Task(f"claim:{name}")
+    if not task.task_id:
+        if _ID.fullmatch(name) or name.startswith(("claim:", "phase:")):
+            raise _invalid("name", f"{name!r} could be read as an id; give the task another name")
+        task.commission = commission
+        task.planner = tx.me
+    return task
 
 
-class _ClaimCall(NamedTuple):
-    """What a call of `claim` asks for, beside new values for the row's own fields."""
-
-    status: str | None
-    hand_to: str
-    after: Sequence[str] | None  # None: keep what it waits for
-    after_field: str  # the name under which the caller sent that
-    has_next_step: bool
-    has_priority: bool
-
-    @property
-    def ends_it(self) -> bool:
-        return self.status in ("done", "cancelled", "released")
+def _reopen(tx: _Tx, task: _Task) -> None:
+    _move(tx, task, "reopen")
+    task.seat = task.result = task.deputy = ""
 
 
-def _check_claim_call(claim: _Claim, work: _Work, call: _ClaimCall) -> None:
-    """Refuses a call that makes no sense, whoever makes it."""
-    if call.hand_to and call.ends_it:
-        raise _invalid("hand_to", "a claim is handed over unfinished; leave status out")
-    if call.after and call.status not in (None, "parked"):
-        raise _invalid(call.after_field, "a claim that waits is parked; leave status out")
-    is_planned = work.kind == "task" and claim.next_step
-    changes_hands = call.hand_to or not (work.holder or call.ends_it)
-    if changes_hands and not (call.has_next_step or is_planned):
-        raise _invalid("next_step", "say what comes next, so that whoever inherits it can go on")
+def _is_being_checked(tx: _Tx) -> bool:
+    return bool(_tasks_of(tx, tx.me, "state = 'checking' AND +kind = 'claim'"))
 
 
-def _only_revises(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> bool:
-    """Whether the call leaves a task unstarted. Any other call on a task takes it."""
-    if work.kind != "task" or call.ends_it:
-        return False
-    if _waits_of(tx, claim.key):
-        return True
-    return call.status is None and bool(call.after or call.has_priority or call.hand_to)
+def _is_for_next_turn(tx: _Tx, task: _Task) -> bool:
+    seat = _standing(tx, tx.me)
+    return seat.activity == "working" and seat.only_task not in (None, task.task_id or -1)
 
 
-def _check_settled_claim(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> None:
-    """Its name may be used again. But a renewal must not undo a cancellation or a planned task."""
-    is_final = work.work_id and (claim.planner or claim.status == "cancelled")
-    if is_final and call.status is None:
-        fate = f"{claim.name!r} was marked {claim.status} by {claim.updated_by}"
-        raise _invalid("name", f"{fate}; stop work on it, or send status active to begin it anew")
-    repeats_end = call.status == claim.status and _may_revise(tx, claim)  # to change its result
-    if call.ends_it and not (claim.version and repeats_end):
-        raise Refusal("unknown_ref", f"name: no claim {claim.name!r} is unfinished; see `digest`")
+def _check_phase_of(tx: _Tx, task: _Task) -> None:
+    tracks = [each for each in _live_tasks(tx, "phase") if task.track in ("", each.name)]
+    if task.phase not in [track.current for track in tracks if not track.is_complete]:
+        tx.advise("phase_mismatch", f"{task.phase!r} is not the open phase; see `owed`")
+        text = f"The {task.label} of {tx.me} is for {task.phase!r}, which is not the open phase."
+        _notify(tx, [track.seat for track in tracks], "phase_mismatch", text, {"name": task.name})
 
 
-def _check_claimant(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall) -> None:
-    """Refuses a caller who may not write this claim so."""
-    if not claim.is_live():
-        _check_settled_claim(tx, claim, work, call)
-    elif call.status == "cancelled":
-        if claim.planner or work.holder:
-            _require_reviser(tx, claim)
-    elif work.state == "checking" or (work.state == "halted" and not tx.is_operator):
-        raise _invalid("name", f"{claim.name!r} awaits an operator's verdict; leave it as it is")
-    elif _only_revises(tx, claim, work, call):
-        if call.status == "active":
-            refs = ", ".join(_awaited_by(tx, claim.key))
-            raise _invalid("name", f"{claim.name!r} waits for {refs}; call `take` for a ready task")
-        _require_reviser(tx, claim)
-    elif work.holder not in (None, tx.me):
-        if not (call.hand_to and tx.has_power("operational")):
-            raise _held_refusal(tx, claim.key)
-    elif work.kind == "task" and work.state == "waiting" and call.ends_it:
-        _require_reviser(tx, claim)
+def _take(tx: _Tx, task: _Task) -> None:
+    """Or renews it. With something to wait for, it is parked."""
+    is_new = (task.state, task.owner) != ("started", tx.me)
+    _move(tx, task, "take")
+    if is_new and _is_being_checked(tx):
+        raise Refusal("claim_held", _AWAIT_VERDICT)
+    if not task.unmet:
+        _refuse_rivals(tx, task, tx.me)
+    _give(tx, task, tx.me)
+    task.save(tx)
+    if _is_for_next_turn(tx, task):
+        tx.advise("end_turn", _NEXT_TURN)
+    if is_new:
+        _check_task_caps(tx, "claim")
+    if is_new and task.phase:
+        _check_phase_of(tx, task)
 
 
-def _apply_waits(tx: _Tx, claim: _Claim, call: _ClaimCall) -> None:
-    if call.after is not None:
-        with _checking_waits(tx, call.after_field):
-            _set_waits(tx, claim, call.after_field, call.after)
-    elif call.status == "active":
-        _drop_waits(tx, claim.key)
-    if call.status == "parked" and not (call.after or _waits_of(tx, claim.key)):
-        raise _invalid("waiting_for", "to park a claim, name an ask, a vote, a task or phase:TRACK")
+def _hand_over(tx: _Tx, task: _Task, seat: str) -> None:
+    _move(tx, task, "hand over" if task.task_id else "take")
+    if task.state == "started" and not task.unmet:
+        _refuse_rivals(tx, task, seat)
+    _give(tx, task, seat)
+    task.save(tx)
+    _check_task_caps(tx, "claim")
+    _warn_if_unavailable(tx, [seat])
 
 
-def _move_claim(tx: _Tx, claim: _Claim, work: _Work, call: _ClaimCall, only_revises: bool) -> None:
-    if only_revises:
-        _lay_out(tx, work, call.hand_to or work.holder)
-    elif not call.ends_it:
-        _start(tx, claim, work, call.hand_to or tx.me)
-    elif call.status == "released":
-        _release(tx, claim, work)
-    elif claim.is_live() and call.status == "done":
-        _finish(tx, claim, work)
-    elif claim.is_live():
-        _end_claim(tx, claim, work, "cancelled")
+def _end_claim(tx: _Tx, task: _Task, status: str) -> list[str]:
+    """Returns the tasks that are cancelled with it."""
+    if not task.task_id:
+        raise Refusal("unknown_ref", f"name: there is no task {task.name!r}; see `digest`")
+    if status == "cancelled":
+        return _cancel(tx, task)
+    if status == "released":
+        _move(tx, task, "release")
+        _let_rest(tx, _standing(tx, tx.me))
+        _drop(tx, task, "released")
+        return []
+    if task.state == "done" and _may_revise(tx, task):  # to change its result is to finish it anew
+        _move(tx, task, "reopen")
+        task.seat = tx.me
+    elif task.state == "unstarted" and task.unmet:
+        raise _invalid("name", f"{task.name!r} waits for {', '.join(_waits_for(tx, task))}")
+    if _is_for_next_turn(tx, task):
+        raise _invalid("name", _NEXT_TURN)
+    if _needs_verdict(tx, task):
+        _refuse_rivals(tx, task, tx.me)
+    _finish(tx, task)
+    return []
+
+
+def _claim_to_begin(tx: _Tx, name: str, commission: str, is_meant: bool) -> _Task:
+    """A renewal must not undo what another seat did, so to begin ended work anew must be meant."""
+    task: _Task = _task(tx, "claim", name)
+    if task.task_id and task.is_live:
+        return task
+    is_current = _task(tx, "commission", task.commission).is_live and not commission
+    if not (task.task_id and task.commission and is_current):
+        task = _claim_named(tx, name, _commission_for(tx, commission))
+    if not task.is_live:
+        if not (is_meant or (task.state, task.seat, task.planner) == ("done", tx.me, tx.me)):
+            fate = f"{name!r} was marked {task.state} by {task.updated_by}"
+            raise _invalid("name", f"{fate}; stop work on it, or send status active to begin anew")
+        _reopen(tx, task)
+        task.next_step = ""
+    return task
+
+
+def _apply_waits(tx: _Tx, task: _Task, status: str | None, after: Sequence[str] | None) -> None:
+    if after is not None:
+        _set_waits(tx, task, "after", after)
+        if len(task.unmet) < len(task.needs):
+            tx.advise("wait_over", "some of `after` is over already, and is not waited for")
+    elif task.state == "unstarted" and task.unmet:
+        refs = ", ".join(_waits_for(tx, task))
+        raise _invalid("name", f"{task.name!r} waits for {refs}; call `take` for a ready task")
+    elif status == "active":
+        task.unmet = ()
+    elif status == "parked" and not task.unmet:
+        raise _invalid("after", "to park a claim, name an ask, a vote, a task or phase:TRACK")
 
 
 @_Operation("claim", "write", "joined")
@@ -5179,13 +4606,12 @@ def _claim(
     tx: _Tx,
     name: Annotated[_Name, "The piece of work."],
     status: Literal["active", "parked", "done", "released", "cancelled"] | None = None,
-    next_step: Annotated[_Note | None, "What an heir should do. Needed to take or hand."] = None,
+    next_step: Annotated[_Note, "What an heir should do. Needed to take or hand."] = "",
     deputy: _Deputy = None,
     ttl_seconds: _Ttl = None,
     paths: _Paths = None,
     track: Annotated[_Name | None, "Its phase track."] = None,
     phase: Annotated[_Name | None, "The phase that it is for."] = None,
-    waiting_for: Annotated[_Awaited, "The same as `after`, with one."] = "",
     hand_to: Annotated[_Slug, "The new owner."] = "",
     after: _AwaitedRefs = None,
     priority: _Priority = None,
@@ -5193,54 +4619,43 @@ def _claim(
     commission: _CommissionId = "",
 ) -> _Json:
     """Take, renew, park, hand over, finish or cancel a claim. Fields left out keep their value."""
-    if waiting_for:
-        after = [waiting_for, *(after or ())]
-    after_field = "waiting_for" if waiting_for else "after"
-    call = _ClaimCall(status, hand_to, after, after_field, bool(next_step), priority is not None)
-    claim, work = _claim_and_work(tx, name)
-    if next_step and not (call.ends_it or claim.is_live()):
-        reopens_it = status and work.commission in _open_commissions(tx)
-        if not reopens_it:
-            claim, work = _claim_for(tx, name, _commission_for(tx, commission))
-    _check_claimant(tx, claim, work, call)
-    _check_claim_call(claim, work, call)
+    ends_it = status in ("done", "cancelled", "released")
+    if ends_it and (hand_to or after):
+        raise _invalid("status", "a claim is handed over or parked unfinished; leave status out")
     _require_members(tx, deputy=deputy, hand_to=hand_to)
-    only_revises = _only_revises(tx, claim, work, call)
-    is_taken = not (work.holder or only_revises or call.ends_it)
-    if is_taken and not claim.is_live():
-        _reopen(tx, claim)
-        claim.after = []
-    if is_taken or call.ends_it or next_step not in (None, claim.next_step):
-        work.steps += not only_revises  # a task with a step counts as started
-        _note_progress(tx)
-
-    _update(claim, next_step=next_step or None, deputy=deputy, ttl_seconds=ttl_seconds, paths=paths)
-    _update(claim, track=track, phase=phase, priority=priority, result=result)
-    _copy_terms(claim, work)
-    _apply_waits(tx, claim, call)
-    _move_claim(tx, claim, work, call, only_revises)
-    _store_claim(tx, claim, work)
-
+    name = name.removeprefix("claim:")
+    task = (
+        _task(tx, "claim", name) if ends_it else _claim_to_begin(tx, name, commission, bool(status))
+    )
+    if not ends_it and not _may_hand_over(tx, task):
+        raise _held_refusal(tx, task)
+    _update(task, next_step=next_step or None, ttl_seconds=ttl_seconds, paths=paths, track=track)
+    _update(task, phase=phase, priority=priority, result=result)
+    if status and ends_it:
+        cancelled = _end_claim(tx, task, status)
+        return _receipt(task) | _filled(cancelled=cancelled)
+    if not task.next_step:
+        raise _invalid("next_step", "say what comes next, so that whoever inherits it can go on")
+    if _may_take(tx, task):
+        _update(task, deputy=deputy)
+    _apply_waits(tx, task, status, after)
     if hand_to:
-        _warn_if_unavailable(tx, [hand_to])
-    if (is_taken or phase or track) and not call.ends_it:
-        _check_phase_of(tx, claim)
-    if status == "cancelled":
-        return claim.shown(tx) | {"cancelled": _cancel_after(tx, claim.key)}
-    return claim.shown(tx)
-
-
-# The plan.
+        _hand_over(tx, task, hand_to)
+    else:
+        _take(tx, task)
+    if after:
+        _check_waits(tx, "after")
+    return _receipt(task)
 
 
 @dataclass(frozen=True)
-class _Task:
+class _Planned:
     name: _Name
     next_step: Annotated[_Note, "What to do. Needed for a new task."] = ""
     after: _AwaitedRefs = None
     priority: _Priority = None
     owner: Annotated[_Slug | None, "Assigns it."] = None
-    deputy: Annotated[_Slug | None, "Inherits it on silence."] = None
+    deputy: _Deputy = None
     paths: _Paths = None
     track: _Name | None = None
     ttl_seconds: _Ttl = None
@@ -5248,432 +4663,168 @@ class _Task:
     commission: _CommissionId = ""
 
 
-class _Draft(NamedTuple):
-    """A task of a plan, on its way into the database."""
-
-    task: _Task
-    claim: _Claim
-    work: _Work
-    was: Any  # the row's value before
-
-
-def _draft_task(tx: _Tx, task: _Task, at: str, usual: str | None) -> _Draft:
-    """Checks a task, and lays it over what is stored."""
-    commission = _commission_for(tx, task.commission) if task.commission else usual
-    claim, work = _claim_for(tx, task.name, commission)
-    draft = _Draft(task, claim, work, claim.value())
-    if task.commission not in ("", work.commission):
-        free = _unused_name(tx, claim.name)
-        raise _invalid(f"{at}.name", f"another commission has that task; call this one {free!r}")
-    if claim.status in _FINISHED:
-        return draft
-    members = _member_names(tx)
-    if claim.is_live():
-        _require_reviser(tx, claim)
-    elif not (task.next_step or claim.next_step):
-        raise _invalid(f"{at}.next_step", f"say what is to be done for {task.name!r}")
-    _require_among(f"{at}.owner of {task.name!r}", [task.owner], members)
-    _require_among(f"{at}.deputy of {task.name!r}", [task.deputy], members)
-    _update(claim, next_step=task.next_step or None, priority=task.priority, deputy=task.deputy)
-    _update(
-        claim, paths=task.paths, track=task.track, phase=task.phase, ttl_seconds=task.ttl_seconds
-    )
-    _copy_terms(claim, work)
-    if not claim.is_live():
-        claim.planner = tx.me
-        claim.status = "waiting"
-        work.kind = "task"
-        work.steps = 0
-        work.passes = 0
-        work.holder = claim.owner if claim.owner in members else None
-    return draft
+def _enter_task(tx: _Tx, given: _Planned, usual: str) -> _Task:
+    """Stores a new task unlogged, so that the plan's others can name it."""
+    commission = _commission_for(tx, given.commission) if given.commission else usual
+    task = _claim_named(tx, given.name, commission)
+    if task.commission and commission and task.commission != commission:
+        raise _invalid("name", f"{task.commission} has a task {task.name!r}; give another name")
+    if task.state == "cancelled":
+        _reopen(tx, task)
+        task.planner = tx.me
+        task.unmet = [wait for wait in task.needs if _progress_of(tx, wait) != "done"]
+    if task.is_unfinished:
+        _move(tx, task, "revise")
+        task.store(tx)
+    return task
 
 
-def _new_waits(draft: _Draft) -> Sequence[str] | None:
-    """None if it keeps those that it has."""
-    given = draft.task.after
-    if draft.was["status"] == "cancelled" and given is None:  # it comes back as it was planned
-        return [ref for ref in draft.claim.after if ref != _PRIVATE_ASK]
-    if draft.was["status"] != "cancelled" and given == list(draft.claim.after):
-        return None
-    return given
+def _lay_out(tx: _Tx, task: _Task, given: _Planned) -> None:
+    _require_members(tx, owner=given.owner, deputy=given.deputy)
+    _update(task, **_picked(vars(given), "priority deputy paths track phase ttl_seconds"))
+    task.next_step = given.next_step or task.next_step
+    if not task.next_step:
+        raise _invalid("next_step", f"say what is to be done for {task.name!r}")
+    if given.after is not None and given.after != list(task.after):
+        _set_waits(tx, task, "after", given.after)
+    if given.owner not in (None, task.owner) and task.state == "started":
+        tx.advise("owner_kept", f"{task.name!r} was started, so `owner` is ignored; see `hand_to`")
+    elif given.owner not in (None, task.owner):
+        _give(tx, task, given.owner or "")
+    if task.is_in_hand and not task.unmet:
+        _refuse_rivals(tx, task, task.seat)
+    version = task.version
+    task.save(tx)
+    if task.version > version and task.state == "started":
+        text = f"The {task.label} was revised by {tx.me}. Read it again."
+        _notify(tx, [task.owner], "claim_revised", text, {"name": task.name}, urgency=_INFORMS)
 
 
-def _enter_waits(tx: _Tx, drafts: Mapping[str, _Draft]) -> None:
-    changed = {at: refs for at, draft in drafts.items() if (refs := _new_waits(draft)) is not None}
-    paths = [draft.task.paths or () for draft in drafts.values()]
-    if sum(map(len, [*changed.values(), *paths])) > tx.limits.refs_per_plan:
-        most = f"{tx.limits.refs_per_plan} prerequisites and paths (the limit refs_per_plan)"
-        raise _invalid("tasks", f"name at most {most}; send the plan in parts")
-    planned = {draft.claim.key for draft in drafts.values()}
-    with _checking_waits(tx, "tasks"):
-        for at, refs in changed.items():
-            _set_waits(tx, drafts[at].claim, f"{at}.after", refs, planned)
-
-
-def _planned_owner(tx: _Tx, draft: _Draft) -> str | None:
-    """A planner may change what a started claim says, but not take it from its owner. Nor does a
-    plan that is sent again give such a claim back to the seat that dropped it."""
-    task, claim, work, _ = draft
-    if task.owner in (None, work.holder):
-        return work.holder
-    if work.kind == "task":
-        return task.owner or None
-    may_hand_over = work.holder in (None, tx.me) or tx.has_power("operational")
-    if task.owner and may_hand_over and task.owner != work.dropped_by:
-        return task.owner
-    tx.advise("owner_kept", f"{claim.name!r} was started, so `owner` is ignored; see `hand_to`")
-    return work.holder
-
-
-def _revise_started(tx: _Tx, draft: _Draft) -> None:
-    _, claim, work, _ = draft
-    owner = _planned_owner(tx, draft)
-    is_waiting = bool(_waits_of(tx, claim.key))
-    if owner and (owner != work.holder or is_waiting != (work.state == "waiting")):
-        _start(tx, claim, work, owner)
-    elif is_waiting and not owner:
-        _lay_out(tx, work, None)
-    else:
-        if owner:
-            _refuse_rivals(tx, claim, owner)
-        work.save(tx)
-    if claim.value() != draft.was:
-        work.notify(tx, [work.holder], "claim_revised", f"was revised by {tx.me}. Read it again.")
-
-
-def _enter_task(tx: _Tx, draft: _Draft) -> None:
-    _, claim, work, was = draft
-    if work.kind == "task":
-        _lay_out(tx, work, _planned_owner(tx, draft))
-    else:
-        _revise_started(tx, draft)
-    claim.owner = work.holder
-    claim.deputy = work.deputy
-    if claim.value() != was:  # so that sending a plan again logs nothing
-        _store_claim(tx, claim, work)
-        _note_progress(tx)
-
-
-def _show_draft(draft: _Draft) -> _Json:
-    change = "added" if draft.was["status"] == "cancelled" else "revised"
-    if draft.claim.value() == draft.was:
-        change = "unchanged"
-    shown = {"name": draft.claim.name, "status": draft.claim.status}
-    return shown | {"change": change, "commission": draft.work.commission}
+def _take_commission(tx: _Tx, name: str) -> None:
+    """A reply or a plan takes a commission that nobody holds."""
+    commission = _task(tx, "commission", name)
+    is_open = commission.task_id and commission.is_unfinished and not commission.owner
+    if is_open and _may_take(tx, commission) and not tx.is_operator:
+        _move(tx, commission, "take")
+        _give(tx, commission, tx.me)
+        commission.is_urgent = False
+        commission.save(tx)
+        tx.advise("commission_held", f"you hold {name}; to deliver it, send with answers: [{name}]")
 
 
 @_Operation("plan", "write", "joined")
-def _plan(tx: _Tx, tasks: Annotated[Sequence[_Task], _Bound("tasks_per_plan")]) -> _Json:
+def _plan(tx: _Tx, tasks: Annotated[Sequence[_Planned], _Bound("tasks_per_plan")]) -> _Json:
     """Add or revise tasks for seats to `take`, all or none."""
-    name, times = Counter(task.name.removeprefix("claim:") for task in tasks).most_common(1)[0]
+    name, times = Counter(given.name for given in tasks).most_common(1)[0]
     if times > 1:
         raise _invalid("tasks", f"{name!r} is given {times} times; give each task once")
+    if (
+        sum(len(given.after or ()) + len(given.paths or ()) for given in tasks)
+        > tx.limits.refs_per_plan
+    ):
+        raise _invalid("tasks", "too many prerequisites and paths (refs_per_plan); plan in parts")
     commission = _commission_for(tx)
-    before = _count_unsettled(tx, "kind = 'task'")
-    given = {f"tasks[{number}]": task for number, task in enumerate(tasks)}
-    drafts = {at: _draft_task(tx, task, at, commission) for at, task in given.items()}
-    unfinished = {at: draft for at, draft in drafts.items() if draft.claim.status not in _FINISHED}
-    _enter_waits(tx, unfinished)
-    for draft in unfinished.values():
-        _enter_task(tx, draft)
-    planned_for = {draft.work.commission for draft in drafts.values()}
-    for work in _unsettled_work(tx, "offered_to = :me AND +kind = 'commission'"):
-        if work.ref in planned_for:
-            _take_up(tx, work)
-    if _count_unsettled(tx, "kind = 'task'") > max(before, tx.limits.tasks_per_room):
+    entered = [(_enter_task(tx, given, commission), given) for given in tasks]
+    changes = dict.fromkeys(["added", "revised", "unchanged"], 0)
+    for task, given in entered:
+        version = task.version
+        if task.is_unfinished:
+            _lay_out(tx, task, given)
+        else:
+            tx.advise("task_done", "a finished task stays so; to do it again, give it a new name")
+        change = "revised" if version else "added"
+        changes[change if task.version > version else "unchanged"] += 1
+    _check_waits(tx, "tasks")
+    query = """SELECT count(*) FROM tasks
+      WHERE room_id = :room AND kind = 'claim' AND live = 1 AND state = 'unstarted'"""
+    if changes["added"] and tx.one(query)[0] > tx.limits.tasks_per_room:
         raise _full("tasks_per_room", "finish or cancel some tasks first, or ")
-    if len(unfinished) < len(tasks):
-        tx.advise("task_done", "a task that is done stays so; to do it again, give it a new name")
-    _warn_if_unavailable(
-        tx, [draft.task.owner for draft in unfinished.values() if draft.task.owner]
+    for name in sorted({task.commission for task, _ in entered}):
+        _take_commission(tx, name)
+    _warn_if_unavailable(tx, [given.owner for given in tasks])
+    return changes
+
+
+def _best_task(tx: _Tx) -> _Task | None:
+    """First what has become the caller's, or was its own before this turn; then anyone's."""
+    seat = _standing(tx, tx.me)
+    turn_began = seat.turn_began if seat.activity == "working" else 0
+    held = _tasks(tx, f"seat > '' AND {_READY} {_BEST_FIRST}")
+    own = [task for task in held if task.seat == tx.me and task.is_unfinished]
+    own = [t for t in own if t.is_fresh or not t.is_in_hand or t.wrote < turn_began]
+    own.sort(key=lambda task: (task.task_id != seat.only_task, not task.is_in_hand))
+    if _is_being_checked(tx):
+        return next((task for task in own if task.is_in_hand), None)
+    offers = [task for task in held if task.is_offer and _may_take(tx, task)]
+    others = heapq.merge(
+        offers,
+        _each_task(tx, f"seat = '' AND {_READY} {_BEST_FIRST}"),
+        key=lambda task: (-task.priority, task.task_id),
     )
-    return {"tasks": [_show_draft(draft) for draft in drafts.values()]}
+    startable = (task for task in chain(own, others) if not task.rivals(tx, tx.me))
+    return next((task for task in startable if task.is_unfinished), None)
 
 
-_BEST_FIRST = "ORDER BY priority DESC, work_id"
-_IS_READY = "NOT EXISTS (SELECT 1 FROM waits WHERE waits.room_id = :room AND key = work.ref)"
+def _show_verdicts(tx: _Tx, task: _Task) -> list[_Json]:
+    """A correction's words are read from its message, which may be withheld."""
+    return [
+        each | {"reason": each["reason"] or _quote_message(tx, each.get("message_id", ""))["text"]}
+        if "message_id" in each
+        else each
+        for each in task.verdicts
+    ]
 
 
-def _best_for_caller(tx: _Tx) -> _Work | None:
-    """What it was handed, then what it was assigned, then the best that is anyone's."""
-    handed = _unsettled_work(
-        tx, "holder = :me AND kind = 'claim' AND state = 'held' AND NOT accepted"
-    )
-    if handed or _is_being_checked(tx, tx.me):
-        return next(iter(handed), None)
-    # Not what the caller has just released, while there is anything else to do.
-    order = "ORDER BY holder IS NULL, dropped_by IS :me, priority DESC, work_id"
-    ready = f"kind = 'task' AND holder = :me AND {_IS_READY} OR state = 'open'"
-    return next(
-        _Backlog(tx, f"kind IN ('claim', 'task') AND ({ready}) {order}").startable(tx.me), None
-    )
+def _why_yours(task: _Task) -> str:
+    if task.verdicts and not task.verdicts[-1]["accept"]:
+        return "it was sent back; mend it"
+    if task.dropped_by and task.dropped_by != task.seat:
+        return f"you inherit it from {task.dropped_by} ({task.dropped_why})"
+    return "it is offered to you" if task.is_offer else "it is yours"
 
 
-def _why_not_takeable(tx: _Tx, task: _Work) -> _Json:
-    claim = _row(tx, _Claim, task.ref)
-    reasons = _awaited_by(tx, task.ref)
-    if task.holder not in (None, tx.me):
-        reasons.append(f"its owner {task.holder}")
-    reasons += [f"paths that {seat} holds" for seat in set(_rivals(tx, claim, tx.me).values())]
-    return {"name": claim.name, "waits_for": reasons}
-
-
-def _results_before(tx: _Tx, claim: _Claim) -> list[_Json]:
-    """The result of each task and vote before it, and whatever else it waited for in vain."""
-    results: list[_Json] = []
-    for wait in (_wait_for(tx, ref) for ref in claim.after):
-        name = wait.ref.removeprefix("claim:")
-        if _progress_of(tx, wait) == "failed":
-            results.append({"name": name, "result": None, "failed": True})
-        elif (earlier := _row(tx, _Claim, f"claim:{name}")).version:
-            results.append({"name": name, "result": earlier.result})
-        elif _votes(tx, "vote_id = :id AND closed", id=name):
-            results.append({"name": name, "result": _tally(tx, name)["winner"] or _NO_WINNER})
-    return results
-
-
-def _begin_work(tx: _Tx, work: _Work, seat: str) -> _Claim:
-    """Starts what was found best for a seat, as it stands."""
-    if work.state != "held":  # what it was handed holds its paths already
-        _clear_way(tx, work, seat)
-    claim = _row(tx, _Claim, work.ref)
-    _start(tx, claim, work, seat)
-    _store_claim(tx, claim, work)
-    return claim
+def _briefing(tx: _Tx, task: _Task) -> _Json:
+    """What a seat needs to do a task, beside its text."""
+    shown = _picked(vars(task), "task_id paths track phase")
+    return _filled(**shown, results=_results_before(tx, task), verdicts=_show_verdicts(tx, task))
 
 
 @_Operation("take", "write", "joined")
-def _take(tx: _Tx) -> _Json:
+def _take_best(tx: _Tx) -> _Json:
     """Claim the best ready task in one step, with the results of those before it."""
-    work = _best_for_caller(tx)
-    if not work:
-        rest = _unsettled_work(tx, f"kind = 'task' {_BEST_FIRST} LIMIT {_NOTICE_LINES}")
-        reasons = [_why_not_takeable(tx, task) for task in rest]
-        advice = _AWAIT_VERDICT if _is_being_checked(tx, tx.me) else _NO_TASK
-        return {"key": None, "waiting_for": reasons, "advice": advice}
-    work.steps += 1
-    claim = _begin_work(tx, work, tx.me)
-    _note_progress(tx)
-    shown = {"name": claim.name, **claim.shown(tx), "results": _results_before(tx, claim)}
-    return shown | _filled(verdicts=json.loads(work.verdicts))
+    task = _best_task(tx)
+    if not task:
+        rest = _tasks(tx, "kind = 'claim' AND live = 1 AND state = 'unstarted' LIMIT 3")
+        waiting = [{"name": each.name, "waits_for": _waits_for(tx, each)} for each in rest]
+        return {"advice": _AWAIT_VERDICT if _is_being_checked(tx) else _NO_TASK, "waiting": waiting}
+    _take(tx, task)
+    why = _filled(why=(task.dropped_by or task.verdicts) and _why_yours(task))
+    return {"name": task.name, "next_step": task.next_step} | why | _briefing(tx, task)
 
 
-# What the room's follow-up does for claims.
+def _may_declare(tx: _Tx, track: _Track) -> bool:
+    is_its_turn = track.task_id and track.is_live and _may_take(tx, track)
+    leads = tx.me in (track.seat, _room_owner(tx), _task(tx, "commission", track.commission).owner)
+    return bool(is_its_turn or leads or tx.has_power("ruling"))
 
 
-def _return_to_planner(tx: _Tx, task: _Work) -> None:
-    """What a task waited for has failed, so its planner should be the one to judge it."""
-    planner = _member(tx, _row(tx, _Claim, task.ref).planner)
-    if planner and planner.can_be_offered_work:
-        task.wait(tx, planner.name)
-        task.record_holder(tx)
-
-
-def _end_wait(tx: _Tx, work: _Work, has_failed: bool) -> None:
-    """A parked claim is back with its owner when all that it waits for is done, or any fails."""
-    if has_failed and work.kind == "claim":
-        _drop_waits(tx, work.ref)
-    elif has_failed and not work.holder:
-        _return_to_planner(tx, work)
-    if _waits_of(tx, work.ref):
-        return
-    if work.kind == "task":  # which _hand_out_assigned starts or opens
-        work.clock_from = tx.moment.work
-        work.save(tx)
-    elif work.holder:
-        work.resume(tx, work.holder)
-        work.record_holder(tx)
-        news = f"is active again: what it waited for {'has failed' if has_failed else 'is done'}."
-        work.notify(tx, [work.holder], "claim_unparked", news, quiet=not has_failed)
-
-
-def _end_waits(tx: _Tx) -> None:
-    query = """SELECT rowid, key, ref, target, seen FROM waits
-      WHERE room_id = :room AND may_be_over LIMIT 1"""
-    while found := tx.one(query):
-        rowid, key, *wait = found
-        progress = _progress_of(tx, _Wait(*wait))
-        if progress == "open":
-            tx.run("UPDATE waits SET may_be_over = 0 WHERE rowid = :id", id=rowid)
-        else:
-            tx.run("DELETE FROM waits WHERE rowid = :id", id=rowid)
-            _end_wait(tx, _work_of(tx, key), has_failed=progress != "done")
-
-
-def _is_free(tx: _Tx, seat: str) -> bool:
-    where = "holder = :seat AND kind = 'claim' AND state IN ('held', 'checking')"
-    return not _count_unsettled(tx, where, seat=seat)
-
-
-def _follow_queue(tx: _Tx, queue: Sequence[_Work], seat: str) -> None:
-    """A seat's ready tasks share one clock, which has run since the oldest was ready or the seat
-    last wrote. So a dead seat's pass on together, whatever else it is given meanwhile."""
-    task = queue[0]
-    since = max(_last_write(tx, seat).wrote_work, min(each.clock_from for each in queue))
-    seconds = task.time_left_for(tx, seat, since)
-    due = since + tx.limits.claim_ttl_seconds
-    is_free = _is_free(tx, seat)
-    if is_free and seconds >= min(tx.limits.claim_accept_seconds, task.whole_ttl(tx)):
-        _begin_work(tx, task, seat)
-        task.set_clock(tx, seconds)
-        task.save(tx)
-        task.notify(tx, [seat], "claim_handed", "is ready, and yours.", quiet=True)
-    elif not is_free and due > tx.moment.work:
-        _set_alarm(tx, "follow_up", seat, due)
-    else:
-        for each in queue:
-            each.pass_on(tx)
-
-
-def _hand_out_assigned(tx: _Tx) -> None:
-    """A ready task goes to its owner once that seat is free. With no owner who can work, it is
-    open."""
-    ready = f"kind = 'task' AND state = 'waiting' AND {_IS_READY}"
-    at_work = """holder = :seat AND kind = 'claim'
-      AND (state = 'checking' OR state = 'held' AND accepted)"""
-    for task in _unsettled_work(tx, f"{ready} GROUP BY holder"):
-        owner = _member(tx, task.holder)
-        backlog = _Backlog(tx, f"{ready} AND holder IS :seat {_BEST_FIRST}", seat=task.holder)
-        if not (owner and owner.can_inherit):
-            for each in backlog.entries:
-                each.dropped_by = each.holder or each.dropped_by
-                each.open(tx)
-                each.record_holder(tx)
-        elif not _count_unsettled(tx, at_work, seat=owner.name):  # that claim's clock would do
-            if queue := list(backlog.startable(owner.name)):
-                _follow_queue(tx, queue, owner.name)
-
-
-def _offer_open_work(tx: _Tx, seats: Sequence[str]) -> None:
-    """Of every kind but tasks, which go to free seats alone."""
-    unoffered = "state = 'open' AND due IS NULL"
-    able = [seat for seat in seats if not _is_being_checked(tx, seat)]
-    for claim in _Backlog(tx, f"kind = 'claim' AND {unoffered}").startable(None):
-        _clear_way(tx, claim, None)
-        _offer(tx, claim, _least_asked(claim, able))
-    for work in _unsettled_work(tx, f"kind NOT IN ('claim', 'task') AND {unoffered}"):
-        _offer(tx, work, _least_asked(work, seats))
-
-
-def _take_back_offers(tx: _Tx, free: Sequence[str]) -> list[str]:
-    """A task that waits only because every seat is busy is no stall, and has no clock. Returns the
-    free seats that have no offer."""
-    idle = list(free)
-    for task in _unsettled_work(tx, "kind = 'task' AND state = 'open' AND passes > 0"):
-        if task.offered_to in idle:
-            idle.remove(task.offered_to)
-        elif task.offered_to or not free:
-            task.end_stall(tx)
-            _withdraw_offer(tx, task)
-    return idle
-
-
-def _is_next_for(tx: _Tx, task: _Work, seat: str, able: Iterable[str]) -> bool:
-    """Among the seats that are free and `able` to start it. A seat that has written since a long
-    offer began is better than the one named."""
-    if task.due is None:
-        asked = task.asked.split()
-        return seat not in asked or asked.count(seat) <= min(map(asked.count, able))
-    return task.passes >= _THE_ROOM and task.clock_seq < _last_write(tx, seat).wrote_seq
-
-
-def _offer_tasks(tx: _Tx, seats: Sequence[str]) -> None:
-    """Each free seat is offered one ready task."""
-    idle = _take_back_offers(tx, [seat for seat in seats if _is_free(tx, seat)])
-    if not idle:
-        return
-    backlog = _Backlog(tx, f"kind = 'task' AND state = 'open' {_BEST_FIRST}")
-    for seat in idle:
-        for task in backlog.startable(seat):
-            if _is_next_for(tx, task, seat, filter(partial(backlog.can_start, task), idle)):
-                _clear_way(tx, task, seat)
-                task.passes = 0 if task.due else task.passes
-                _offer(tx, task, seat)
-                _mark_changed(tx)
-                break
-
-
-# Tracks.
-
-
-class _TrackWork(_Work, kind="phase"):
-    NOUN = "track"
-    HOW_TO_TAKE = "Call `phase`"
-
-    def ids(self) -> _Json:
-        return {"track": self.ref.removeprefix("phase:")}
-
-    def awaits_something(self, tx: _Tx) -> bool:
-        """Its own tasks, its commission's that have no track, or replies to its steward."""
-        tasks = """kind IN ('claim', 'task')
-          AND (track = :track OR track IS NULL AND commission IS :commission)"""
-        query = "SELECT 1 FROM waits WHERE room_id = :room AND target BETWEEN 'phase:' AND 'phase;'"
-        if tx.one(query):  # then a task that waits could be waiting for this very track
-            tasks += " AND (due NOT NULL OR state = 'checking')"
-        has_tasks = _count_unsettled(tx, tasks, track=self.public_id(), commission=self.commission)
-        return bool(has_tasks) or _is_waiting_for_replies(tx, self.holder)
-
-    def record_holder(self, tx: _Tx) -> None:
-        track = _row(tx, _Phase, self.ref)
-        track.steward = self.holder
-        track.deputy = self.deputy
-        track.save(tx)
-
-
-def _list_loose_ends(tx: _Tx, track: _Phase) -> None:
-    """Puts what a completed phase leaves open on the to_close of whoever runs the track."""
-    query = """UPDATE threads SET left_by = :track WHERE room_id = :room AND NOT resolved
-      AND (track = :track OR track IS NULL AND asked > :since)"""
-    tx.run(query, track=track.name, since=track.since)
-    for fix in _find_rows(tx, "kind = 'fix' AND live = 1"):
-        if not track.paths or _covers(track.paths, fix.path):
-            fix.left_by = track.name
-            query = "UPDATE rows SET state = :notes WHERE room_id = :room AND key = :key"
-            tx.run(query, key=fix.key, notes=fix.notes())
-
-
-def _may_declare(tx: _Tx, track: _Phase) -> bool:
-    """Who takes over a task may need its first owner's right over the track to finish it. So it has
-    that right, if the track's steward dropped the task or the track has been dropped too."""
-    work = _work_of(tx, track.key)
-    where = "holder = :me AND kind = 'claim' AND dropped_by NOT NULL AND ifnull(track, :t) = :t"
-    for task in _unsettled_work(tx, where, t=track.name) if work.holder else ():
-        if work.dropped_by or work.holder in (task.dropped_by, *_droppers(tx, task)):
-            return True
-    is_named = tx.me in (track.steward, _room_owner(tx))
-    return is_named or work.state == "open" or tx.has_power("ruling")
-
-
-def _open_phase(tx: _Tx, track: _Phase, phase: str) -> None:
-    if track.status == "open":
-        tx.advise("phase_not_complete", f"{track.current!r} was still open; it counts as over")
-    if track.current:
+def _move_phase(tx: _Tx, track: _Track, current: str, status: str | None) -> None:
+    was = track.current, track.is_complete
+    if current and current != track.current:
+        if track.current and not track.is_complete:
+            tx.advise("phase_not_complete", f"{track.current!r} was still open; it counts as over")
         track.past = [*track.past, track.current][-_PHASES_REMEMBERED:]
-    track.current = phase
-    track.status = "open"
-    track.since = tx.head()
-
-
-def _hold_track(tx: _Tx, track: _Phase, is_appointed: bool) -> None:
-    """A declaration restarts the track's clock, unless it comes from another seat in passing."""
-    work = _work_of(tx, track.key)
-    work.deputy = track.deputy
-    former = work.holder
-    if not track.is_live():
-        work.settle(tx, "done")
-        return
-    if work.state == "settled":
-        _check_row_caps(tx, "phase")
-        work.commission = _commission_for(tx)
-    if is_appointed or track.steward == tx.me or not former:
-        work.give(tx, str(track.steward))
-    else:
-        work.save(tx)
-    work.wait_or_resume(tx)
-    if track.steward != former:
-        work.notify_of_loss(tx, former)
-        work.notify(tx, [track.steward], "claim_handed", "is yours to run now.")
+        track.current = current
+        track.is_complete = False
+        track.opened_seq = tx.head()
+    if status:
+        track.is_complete = status == "complete"
+    if (track.current, track.is_complete) != was:
+        track.moves += 1
+        if track.is_complete:
+            track.to_close = track.opened_seq, tx.head()
+    if not track.current:
+        raise _invalid("current", "name the track's first phase")
 
 
 @_Operation("phase", "write", "joined")
@@ -5690,43 +4841,38 @@ def _phase(
     expect_version: _Version | None = None,
 ) -> _Json:
     """Declare a track's phase (its steward, operators, delegates), or take one that has none."""
-    row = _row(tx, _Phase, f"phase:{track}")
-    if not _may_declare(tx, row):
-        _require_power(tx, "operational", "the track's steward, the room's owner, ")
-    _expect_version(tx, row, expect_version)
+    task: _Track = _task(tx, "phase", track)
+    if not (task.task_id and task.is_live):
+        task.commission = _commission_for(tx)
+    if not _may_declare(tx, task):
+        _require_power(tx, "operational", "the track's steward, its commission's holder, ")
+    _expect_version(expect_version, task.version, task.value())
     _require_members(tx, steward=steward, deputy=deputy)
-    if not (current or row.version):
-        raise _invalid("current", "name the track's first phase")
-
-    was = row.position()
-    if current and current != row.current:
-        _open_phase(tx, row, current)
-    _update(row, status=status, next=next, deputy=deputy, paths=paths, note=note)
-    former = _member(tx, row.steward)
-    is_still_here = former and not former.has_left
-    row.steward = steward or (row.steward if is_still_here else tx.me)
-    if row.next == row.current:
-        row.next = None
-    if row.deputy == row.steward:
-        row.deputy = None
-    row.declared_by = tx.me
-    row.declared_at = _timestamp(tx.moment.now)
-    row.save(tx)
-
-    _hold_track(tx, row, is_appointed=bool(steward) or not is_still_here)
-    if steward:
-        _warn_if_unavailable(tx, [steward])
-    _mark_waiters(tx, row.key)
-    if row.position() != was:
-        _note_progress(tx)
-        if row.status == "complete":
-            _list_loose_ends(tx, row)
-    return row.shown(tx)
+    _move_phase(tx, task, current, status)
+    _update(task, next=next, deputy=deputy, paths=paths, note=note)
+    _update(task, declared_by=tx.me, declared_at=_timestamp(tx.moment.now))
+    if task.next == task.current:
+        task.next = ""
+    hub = tx.as_hub()  # who may declare has been judged
+    if not task.is_live:
+        _move(hub, task, "reopen")
+    _move(hub, task, "take")
+    if steward or task.owner in ("", tx.me):  # another seat's word in passing renews nothing
+        _give(tx, task, steward or tx.me)
+    if task.is_complete and not task.next:
+        _move(hub, task, "finish")
+        _move(hub, task, "accept")
+    task.save(tx)
+    _check_task_caps(tx, "phase")
+    _set_alarm(tx, "waits", str(task.task_id), tx.after(0))
+    _warn_if_unavailable(tx, [steward])
+    return _receipt(task) | _filled(current=task.current, next=task.next)
 
 
 # ==== Files and fixes =============================================================================
-# A file is versioned text, kept byte for byte. No claim blocks a write to it. A fix closes against
-# the live file, never against agreement, and a write that undoes it queues it again.
+# A file is versioned text, kept byte for byte, and can be read as it was at any place in the log.
+# No claim blocks a write to it. A fix closes against the live file, never against agreement, and a
+# write that undoes it queues it again.
 
 
 def _tidy_file_path(text: str) -> str:
@@ -5740,76 +4886,18 @@ _FilePath = Annotated[
 ]
 _FileText = Annotated[str, _Bound("file_utf8_bytes", 0)]
 _Summary = Annotated[_Note, "What changed, for its owner and watchers."]
-_MAX_ANCHORED_LINES = 10_000  # beyond it a diff is still right, but coarse
+_Place = Annotated[int, _Bound(2**53), "As of this place in the log, such as a delivery's."]
+_LATEST = 2**53
+_DIFF_STEPS = 50_000_000  # a bound on difflib's work; beyond it a diff is still right, but coarse
 _CONTEXT_LINES = 3
-
-
-class _Change(NamedTuple):
-    """old[old_start:old_end] became new[new_start:new_end]."""
-
-    old_start: int
-    old_end: int
-    new_start: int
-    new_end: int
 
 
 def _lines(text: str) -> list[str]:
     return io.StringIO(text, newline="\n").readlines()  # splitlines would split at \f and \r too
 
 
-def _longest_rising_run(numbers: Iterable[int]) -> list[int]:
-    """Not always adjacent. This is patience sorting."""
-    ends: list[int] = []  # the lowest number at which a run of each length can end
-    before: dict[int, int | None] = {}  # of each number, in the best run that ends with it
-    for number in numbers:
-        length = bisect.bisect(ends, number)
-        before[number] = ends[length - 1] if length else None
-        ends[length : length + 1] = [number]
-    run = []
-    last = ends[-1] if ends else None
-    while last is not None:
-        run.append(last)
-        last = before[last]
-    return run[::-1]
-
-
-def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """The places in each text of lines that stand once in both, and in the same order."""
-    if len(old) + len(new) > 2 * _MAX_ANCHORED_LINES:
-        return []
-    times_in_old = Counter(old)
-    times_in_new = Counter(new)
-    new_place = {
-        line: n for n, line in enumerate(new) if times_in_new[line] == 1 == times_in_old[line]
-    }
-    old_by_new = {new_place[line]: n for n, line in enumerate(old) if line in new_place}
-    return [(old_by_new[place], place) for place in _longest_rising_run(old_by_new)]
-
-
-def _shared_start(first: list[str], second: list[str]) -> int:
-    """How many lines are the same at the start of both."""
-    differences = compress(count(), map(operator.ne, first, second))
-    return next(differences, min(len(first), len(second)))
-
-
-def _changes(old: list[str], new: list[str]) -> list[_Change]:
-    """Always right, not always the shortest, and n log n where difflib can take minutes."""
-    changes = []
-    anchors = [(-1, -1), *_anchors(old, new), (len(old), len(new))]
-    for (old_above, new_above), (old_below, new_below) in pairwise(anchors):
-        gone = old[old_above + 1 : old_below]
-        come = new[new_above + 1 : new_below]
-        if gone != come:
-            head = _shared_start(gone, come)
-            tail = _shared_start(gone[head:][::-1], come[head:][::-1])
-            old_span = old_above + 1 + head, old_below - tail
-            new_span = new_above + 1 + head, new_below - tail
-            changes.append(_Change(*old_span, *new_span))
-    return changes
-
-
 def _marked(mark: str, lines: list[str]) -> str:
-    text = mark + mark.join(lines) if lines else ""
+    text = "".join(mark + line for line in lines)
     return text if text[-1:] in ("", "\n") else text + "\n\\ No newline at end of file\n"
 
 
@@ -5817,172 +4905,71 @@ def _hunk_range(start: int, end: int) -> str:
     return f"{start + 1 if end > start else start},{end - start}"
 
 
-def _hunk_text(old: list[str], new: list[str], hunk: list[_Change]) -> Iterator[str]:
-    lead = min(_CONTEXT_LINES, hunk[0].old_start)
-    trail = min(_CONTEXT_LINES, len(old) - hunk[-1].old_end)
-    old_range = _hunk_range(hunk[0].old_start - lead, hunk[-1].old_end + trail)
-    new_range = _hunk_range(hunk[0].new_start - lead, hunk[-1].new_end + trail)
-    yield f"@@ -{old_range} +{new_range} @@\n"
-    position = hunk[0].old_start - lead
-    for change in hunk:
-        yield _marked(" ", old[position : change.old_start])
-        yield _marked("-", old[change.old_start : change.old_end])
-        yield _marked("+", new[change.new_start : change.new_end])
-        position = change.old_end
-    yield _marked(" ", old[position : position + trail])
+def _diff(old: list[str], new: list[str]) -> Iterator[str]:
+    matcher = difflib.SequenceMatcher(None, old, new)
+    pairs = sum(len(matcher.b2j.get(line, ())) for line in old)  # type: ignore[attr-defined]
+    hunks: Iterable[Any] = [[("replace", 0, len(old), 0, len(new))]]
+    if pairs * len(old) <= _DIFF_STEPS:
+        hunks = matcher.get_grouped_opcodes(_CONTEXT_LINES)
+    for hunk in hunks if old != new else ():
+        yield f"@@ -{_hunk_range(hunk[0][1], hunk[-1][2])} +{_hunk_range(hunk[0][3], hunk[-1][4])} @@\n"
+        for change, old_start, old_end, new_start, new_end in hunk:
+            yield _marked(" " if change == "equal" else "-", old[old_start:old_end])
+            if change != "equal":
+                yield _marked("+", new[new_start:new_end])
 
 
-def _unified_diff(old: list[str], new: list[str]) -> str:
-    hunks: list[list[_Change]] = []
-    for change in _changes(old, new):
-        if not hunks or change.old_start - hunks[-1][-1].old_end > 2 * _CONTEXT_LINES:
-            hunks.append([])
-        hunks[-1].append(change)
-    return "".join(text for hunk in hunks for text in _hunk_text(old, new, hunk))
-
-
-def _read_file(tx: _Tx, path: str, version: int = 0) -> tuple[_Json, str]:
-    """What is known of a version, by default the live one, and its text. Version 0: no file."""
-    which = "version = :version" if version else "live"
-    query = f"SELECT about, packed FROM files WHERE room_id = :room AND path = :path AND {which}"
-    found = tx.one(query, path=path, version=version)
+def _read_file(tx: _Tx, path: str, version: int = 0, place: int = _LATEST) -> tuple[_Json, str]:
+    """What is known of a version, by default the latest, and its text. Version 0: no file."""
+    query = f"""SELECT about, packed FROM files WHERE room_id = :room AND path = :path
+      AND seq <= :place {"AND version = :version" if version else ""} ORDER BY version DESC"""
+    found = tx.one(query, path=path, version=version, place=place)
     if not found:
         return {"version": 0}, ""
     return json.loads(found["about"]), zlib.decompress(found["packed"]).decode()
 
 
-def _require_file(tx: _Tx, path: str, version: int = 0) -> tuple[_Json, str]:
-    about, text = _read_file(tx, path, version)
+def _require_file(tx: _Tx, path: str, version: int = 0, place: int = _LATEST) -> tuple[_Json, str]:
+    about, text = _read_file(tx, path, version, place)
     if not about["version"]:
         raise Refusal("unknown_ref", "path: no such file or version here; `files` lists them")
     return about, text
 
 
-@dataclass(kw_only=True)
-class _Fix(_Row, kind="fix"):
-    """A change that a file needs.
-
-    queued   to merged, if the live file passes its test; or to dropped, with a reason
-    merged   to queued, when a write undoes it or a seat says so; or to dropped
-    dropped  to queued or merged
-    """
-
-    raised_by: str = ""
-    status: str = "dropped"  # so a fix that does not exist is not live
-    path: str = ""
-    what: str | None = None
-    present: str | None = None  # text that the fixed file holds
-    absent: str | None = None  # text that it lacks
-    reason: str | None = None  # why it was dropped
-    merged_version: int | None = None  # of the file
-    left_by: str | None = None  # the track whose completed phase left it queued
-
-    NOTES = ("left_by",)
-
-    def watched_path(self) -> str | None:
-        return None if self.status == "dropped" else self.path
-
-    def fault_in(self, text: str) -> str | None:
-        if self.present and self.present not in text:
-            return "lacks the text `present`"
-        if self.absent and self.absent in text:
-            return "still holds the text `absent`"
-        return None
-
-
-class _FixWork(_Work, kind="fix"):
-    """It goes with the claim on its path, and waits for that; with none, its raiser holds it."""
-
-    NOUN = "fix"
-    HOW_TO_TAKE = "Put it in the file and call `fix`"
-    OFFER_REASON = "fix_to_merge"
-    IS_REMINDED = False
-
-    def notify_of_loss(self, tx: _Tx, seat: str | None, why: str = "") -> None:
-        """Nothing is lost if a fix is merged twice, so this is not worth a turn."""
-
-
-def _return_to_raiser(tx: _Tx, fix: _Fix, work: _Work) -> None:
-    raiser = _member(tx, fix.raised_by)
-    if raiser and raiser.name == tx.me:
-        work.give(tx, raiser.name)
-    elif raiser and raiser.can_inherit:
-        work.resume(tx, raiser.name)
-        work.notify(tx, [raiser.name], "fix_to_merge", "is yours to merge.")
-    else:
-        work.open(tx)
-
-
-def _place_fix(tx: _Tx, fix: _Fix, work: _Work) -> None:
-    if owners := [holder for _, holder in _claims_on(tx, fix.path)]:
-        owner = max(filter(None, owners), default=None)
-        if (work.state, work.holder) != ("waiting", owner):
-            work.wait(tx, owner)
-            work.notify(tx, [owner], "fix_to_merge", "is yours to merge.")
-    elif work.state in ("waiting", "settled"):
-        _return_to_raiser(tx, fix, work)
-
-
-def _move_fixes_with_claims(tx: _Tx) -> None:
-    for fix in _live_rows(tx, _Fix):
-        _place_fix(tx, fix, _work_of(tx, fix.key))
-
-
-def _renew_fixes(tx: _Tx) -> None:
-    """A seat's fixes share one clock, so that they pass on together."""
-    mine = _unsettled_work(tx, "holder = :me AND kind = 'fix' AND state = 'held'")
-    for work in mine + _find_work(tx, "offered_to = :me AND kind = 'fix'"):
-        work.give(tx, tx.me)
-
-
 def _queue_fix(tx: _Tx, fix: _Fix) -> None:
-    fix.status = "queued"
-    fix.merged_version = None
+    """It goes to the seat that holds its path, or else to its raiser."""
+    if not fix.is_live:
+        _reopen(tx, fix)
+    _move(tx.as_hub(), fix, "take")
+    fix.commission = _commission_for(tx)
+    _give(tx, fix, next(iter(_path_holders(tx, fix.paths).values()), fix.planner))
     fix.save(tx)
-    work = _work_of(tx, fix.key)
-    if work.state == "open":  # queueing it again takes it
-        work.give(tx, tx.me)
-    elif work.state == "settled":
-        work.passes = 0
-    _place_fix(tx, fix, work)
-
-
-def _close_fix(tx: _Tx, fix: _Fix, status: str) -> None:
-    fix.status = status
-    fix.save(tx)
-    _work_of(tx, fix.key).settle(tx, status)
 
 
 def _merge_fix(tx: _Tx, fix: _Fix, checked_version: int) -> None:
-    about, text = _read_file(tx, fix.path)
+    about, text = _read_file(tx, fix.paths[0])
     fault = fix.fault_in(text) if about["version"] else "does not exist"
     if not (fault or fix.present or fix.absent) and checked_version != about["version"]:
         fault = "is not at checked_version"
     if fault:
         message = f"the live file {fault}; read it, put the fix in, then close the fix"
         raise Refusal("fix_not_in_file", message, version=about["version"])
-    fix.merged_version = about["version"]
-    _close_fix(tx, fix, "merged")
-    # Each write is checked against the file's latest merged fixes. Older ones are let go.
-    query = """UPDATE rows SET path = NULL WHERE rowid IN (SELECT rowid FROM rows
-      WHERE room_id = :room AND path = :path AND +live = 0
-      ORDER BY rowid DESC LIMIT -1 OFFSET :most)"""
-    tx.run(query, path=fix.path, most=tx.limits.fixes_per_file)
+    if not fix.is_live:
+        _reopen(tx, fix)
+    _give(tx, fix, tx.me)
+    _finish(tx, fix)
 
 
 def _drop_fix(tx: _Tx, fix: _Fix, reason: str) -> None:
     if not reason:
         raise _invalid("reason", "say why the fix is dropped")
-    _close_fix(tx, fix, "dropped")
-    text = f"Your fix {fix.name!r} was dropped by {tx.me}. Its row says why."
-    _notify(tx, [fix.raised_by], "fix_dropped", text, {"name": fix.name})
-
-
-def _check_fix_caps(tx: _Tx, fix: _Fix) -> None:
-    query = "SELECT count(*) FROM rows WHERE room_id = :room AND path = :path AND +live = 1"
-    if tx.one(query, path=fix.path)[0] >= tx.limits.fixes_per_file:
-        raise _full("fixes_per_file", "merge or drop some fixes of this file first, or ")
-    _check_row_caps(tx, "fix")
+    if not fix.is_live:
+        _reopen(tx, fix)
+    _move(tx.as_hub(), fix, "cancel")
+    fix.reason = reason
+    fix.save(tx)
+    text = f"Your {fix.label} was dropped by {tx.me}. Its row says why."
+    _notify(tx, [fix.planner], "fix_dropped", text, {"name": fix.name})
 
 
 @_Operation("fix", "write", "joined")
@@ -5998,104 +4985,101 @@ def _fix(
     reason: Annotated[_Note, "Why it is dropped."] = "",
 ) -> _Json:
     """Queue a fix to a file, or close it. `merged` is checked against the live file."""
-    fix = _row(tx, _Fix, f"fix:{name}")
-    fix.raised_by = fix.raised_by or tx.me
-    test = _filled(path=path, present=present, absent=absent)
-    changes_test = any(getattr(fix, part) not in (None, "", test[part]) for part in test)
-    if changes_test and fix.raised_by != tx.me:
+    fix: _Fix = _task(tx, "fix", name)
+    fix.planner = fix.planner or tx.me
+    test = _filled(paths=path and [path], present=present, absent=absent)
+    if fix.planner != tx.me and any(getattr(fix, part) not in ("", test[part]) for part in test):
         _require_power(tx, "ruling", "to change a fix's test, the seat that raised it, ")
-    _update(fix, **test, **_filled(what=what, reason=reason))
-    if not fix.path:
+    _update(fix, **test, **_filled(what=what))
+    if not fix.paths:
         raise _invalid("path", "there is no such fix yet; to raise it, name its file")
-    wanted = status or (fix.status if fix.version else "queued")
-    if wanted == "merged":
+    if status == "merged":
         _merge_fix(tx, fix, checked_version)
-    elif wanted == "dropped":
+    elif status == "dropped":
         _drop_fix(tx, fix, reason)
-    else:
-        if not fix.is_live():
-            _check_fix_caps(tx, fix)
+    elif not fix.task_id or (status and not fix.is_live):
         _queue_fix(tx, fix)
-    _renew_fixes(tx)
-    _note_progress(tx)
-    return fix.shown(tx)
+        _check_task_caps(tx, "fix")
+        if (
+            sum(each.paths == fix.paths for each in _live_tasks(tx, "fix"))
+            > tx.limits.fixes_per_file
+        ):
+            raise _full("fixes_per_file", "merge or drop some fixes of this file first, or ")
+    else:
+        if fix.is_live and _may_take(tx, fix):
+            _give(tx, fix, tx.me)
+        fix.save(tx)
+    return _receipt(fix)
 
 
 def _reopen_fixes(tx: _Tx, path: str, text: str) -> None:
-    undone = []
-    for fix in _find_rows(tx, "path = :path AND +live = 0", path=path):
+    where = "kind = 'fix' AND paths != '' AND paths = :path ORDER BY task_id DESC LIMIT :most"
+    for fix in _tasks(tx, where, path=path, most=tx.limits.fixes_per_file):
         if fault := fix.fault_in(text):
             _queue_fix(tx, fix)
-            news = f"The fix {fix.name!r} was undone by a write of {tx.me}, and is queued again."
-            _notify(tx, [fix.raised_by], "fix_reopened", news, {"name": fix.name})
-            undone.append(f"{fix.name!r} (the file {fault})")
-    if undone:
-        named = ", ".join(undone[:_NOTICE_LINES])
-        tx.advise("fix_reopened", f"this write undid {len(undone)} fix(es): {named}")
+            news = f"The {fix.label} was undone by a write of {tx.me}, and is queued again."
+            _notify(tx, [fix.planner], "fix_reopened", news, {"name": fix.name})
+            tx.advise("fix_reopened", f"this write undid the {fix.label}: the file {fault}")
 
 
-def _renew_by_writing(tx: _Tx, path: str) -> None:
-    """A write to a file is a write on the caller's claims, tracks and fixes there."""
-    for key in {key for key, holder in _claims_on(tx, path) if holder == tx.me}:
-        work = _work_of(tx, key)
-        if work.state == "held":
-            work.steps += 1
-            work.give(tx, tx.me)
-    for work in _unsettled_work(tx, "holder = :me AND kind = 'phase' AND state = 'held'"):
-        if _covers(_row(tx, _Phase, work.ref).paths, path):
-            work.give(tx, tx.me)
-    query = """SELECT 1 FROM rows r CROSS JOIN work w ON (w.room_id, w.ref) = (:room, key)
-      WHERE r.room_id = :room AND path = :path AND :me IN (holder, offered_to)"""
-    if tx.one(query, path=path):
-        _renew_fixes(tx)
-
-
-def _ring_about_file(tx: _Tx, about: _Json) -> None:
-    """Tells watchers, claim owners and tracks' stewards of a write. None of them can block it."""
+def _follow_file_write(tx: _Tx, about: _Json) -> None:
+    """It is a write on the caller's tasks there. Watchers, holders and stewards are told of it, and
+    none of them can block it."""
     path = about["path"]
     watches = tx.run("SELECT fellow_id, path FROM watches WHERE room_id = :room")
     watchers = {seat for seat, watched in watches if _covers([watched], path)}
-    owners = {holder for _, holder in _claims_on(tx, path)} - {None, tx.me}
-    for owner in owners:
-        tx.advise("claimed_by_other", f"{owner} claims this path, and is told of your write")
-    _ring(tx, watchers | owners, "file_changed", about)
-    for track in _live_rows(tx, _Phase):
-        if track.status == "open" and _covers(track.paths, path):
-            phase = f"{track.current!r} of the track {track.name!r}"
-            tx.advise("phase_open", f"this write counts as work on the open phase {phase}")
-            ids = {"track": track.name} | about | _ONLY_INFORMS
-            _ring(tx, filter(None, [track.steward]), "phase_open", ids)
+    holders = set(_path_holders(tx, [path]).values()) - {tx.me}
+    for holder in holders:
+        tx.advise("claimed_by_other", f"{holder} claims this path, and is told of your write")
+    ids = _picked(about, "path version lines_added lines_removed summary")
+    _ring(tx, watchers | holders, "file_changed", ids)
+    own = _tasks_of(tx, tx.me, "state = 'started' AND due NOT NULL")
+    for track in _live_tasks(tx, "phase"):
+        is_its_work = any(task.phase == track.current for task in own)
+        if _covers(track.paths, path) and not (track.is_complete or is_its_work):
+            tx.advise("phase_open", f"this counts as work on the open phase {track.current!r}")
+            _ring(tx, [track.owner], "phase_open", ids, _INFORMS)
+    for task in own:
+        if _covers(task.paths, path) and (task.owner or task.kind == "fix"):
+            _give(tx, task, tx.me)
+            task.save(tx)
 
 
-def _size_of(text: str) -> _Json:
-    has_open_line = text[-1:] not in ("", "\n")
-    return {"words": len(text.split()), "lines": text.count("\n") + has_open_line}
+def _refuse_unwritable(tx: _Tx, path: str) -> None:
+    """Files are never deleted, so one that no disk can hold would block every delivery."""
+    query = """SELECT path FROM files WHERE room_id = :room
+      AND (path = :path OR :within AND path > :path || '/' AND path < :path || '0')"""
+    parts = path.split("/")
+    if ".git" in map(str.lower, parts) or max(len(part.encode()) for part in parts) > 255:
+        raise _invalid("path", "no part of a path may be .git, or pass 255 bytes")
+    for depth in range(1, len(parts) + 1):
+        start = "/".join(parts[:depth])
+        if other := tx.one(query, path=start, within=start == path):
+            raise _invalid("path", f"{other[0]} is a file, so {start} cannot be both; use another")
 
 
 def _write_file(tx: _Tx, path: str, version: int, old: str, text: str, summary: str) -> _Json:
     content = text.encode()
-    changes = _changes(_lines(old), _lines(text))
+    old_lines = Counter(_lines(old))
+    new_lines = Counter(_lines(text))
     about = {
         "path": path,
         "version": version,
         "sha256": _sha256(text),
-        "lines_added": sum(change.new_end - change.new_start for change in changes),
-        "lines_removed": sum(change.old_end - change.old_start for change in changes),
-        "bytes": len(content),
-        **_size_of(text),
-        "summary": summary,
-        "updated_by": tx.me,
-        "updated_at": _timestamp(tx.moment.now),
+        "lines_added": (new_lines - old_lines).total(),
+        "lines_removed": (old_lines - new_lines).total(),
+        "words": len(text.split()),
     }
-    tx.run("UPDATE files SET live = 0 WHERE room_id = :room AND path = :path AND live", path=path)
-    stored = {"about": _encode(about), "packed": zlib.compress(content, 3)}
-    tx.insert("files", room_id=tx.room, path=path, version=version, live=True, **stored)
+    receipt = dict(about)
+    about |= {"bytes": len(content), "lines": new_lines.total(), "summary": summary}
+    about |= {"updated_by": tx.me, "updated_at": _timestamp(tx.moment.now)}
     tx.append("file", about)
-    _ring_about_file(tx, about)
-    _renew_by_writing(tx, path)
+    stored = {"seq": tx.head(), "about": _encode(about), "packed": zlib.compress(content, 3)}
+    tx.insert("files", room_id=tx.room, path=path, version=version, **stored)
+    _follow_file_write(tx, about)
     _reopen_fixes(tx, path, text)
     _note_progress(tx)
-    return about
+    return receipt
 
 
 @_Operation("file-put", "write", "joined")
@@ -6108,9 +5092,9 @@ def _file_put(
 ) -> _Json:
     """Write a new version of a shared text file."""
     live, old = _read_file(tx, path)
-    if live["version"] != expect_version:
-        message = f"the file is at version {live['version']}; read it again, or use file-edit"
-        raise Refusal("version_conflict", message, current=live)
+    _expect_version(expect_version, live["version"], live)
+    if not expect_version:
+        _refuse_unwritable(tx, path)
     return _write_file(tx, path, expect_version + 1, old, text, summary)
 
 
@@ -6161,38 +5145,43 @@ def _file(
     since_version: Annotated[_Version | None, "Return a diff from this version."] = None,
     from_line: Annotated[int, "Counted from 1."] = 1,
     to_line: Annotated[int | None, "The last line wanted."] = None,
+    place: _Place = _LATEST,
 ) -> _Json:
     """Read a file, some of its lines, or what changed in it."""
-    about, text = _require_file(tx, path, version)
+    about, text = _require_file(tx, path, version, place)
     lines = _lines(text)
     if since_version is None:
         return about | {"lines": len(lines), "text": "".join(lines[from_line - 1 : to_line])}
     old = _require_file(tx, path, since_version)[1] if since_version else ""
-    hunks = _unified_diff(_lines(old), lines)
+    hunks = "".join(_diff(_lines(old), lines))
     header = f"--- {path}\tversion {since_version}\n+++ {path}\tversion {about['version']}\n"
     return about | {"diff": hunks and header + hunks}
 
 
 def _list_files(tx: _Tx, where: str, **values: Any) -> list[_Json]:
-    query = f"SELECT about FROM files WHERE room_id = :room AND {where} LIMIT :most + 1"
-    listed = [json.loads(about) for about in tx.column(query, **values)]
-    for about in listed:
-        if "words" not in about:  # format 1 kept no counts
-            about |= _size_of(_read_file(tx, about["path"], about["version"])[1])
-    return listed
+    """Of each group, the latest version."""
+    query = f"""SELECT about, max(version) FROM files WHERE room_id = :room AND seq <= :place
+      AND {where} LIMIT :most + 1"""
+    return [json.loads(about) for about in tx.column(query, **values)]
 
 
 @_Operation("files", room="scope", heavy=True, for_steward_too=True)
 def _files(
-    tx: _Tx, path: Annotated[_Path, "A file, or a directory."] = "", after: _After = ""
+    tx: _Tx,
+    path: Annotated[_Path, "A file, or a directory."] = "",
+    after: _After = "",
+    place: _Place = _LATEST,
 ) -> _Json:
     """List a room's files, or one file's versions."""
+    given = {"path": path, "after": after, "place": place}
     if path and not path.endswith("/"):
         _require_file(tx, path)
-        where = "path = :path AND version > :after + 0 ORDER BY version"
-        return _listing(tx, "versions", _list_files(tx, where, path=path, after=after), "version")
-    where = "live AND path > :after AND path BETWEEN :path AND :path || char(1114111) ORDER BY path"
-    return _listing(tx, "files", _list_files(tx, where, path=path, after=after), "path")
+        where = "path = :path AND version > :after + 0 GROUP BY version ORDER BY version"
+        return _listing(tx, "versions", _list_files(tx, where, **given), "version")
+    where = (
+        "path > max(:after, :path) AND path < :path || char(1114111) GROUP BY path ORDER BY path"
+    )
+    return _listing(tx, "files", _list_files(tx, where, **given), "path")
 
 
 @_Operation("watch", "write", "joined")
@@ -6206,16 +5195,138 @@ def _watch(
     return {"path": path, "watching": watching}
 
 
+# ==== Verdicts ====================================================================================
+# "Done" is a seat's word until something checks it. A verdict is on one finishing, and on the files
+# as they were at its place. The hub checks nothing: an operator does, or a fleet's check.
+
+_RETURNS_PER_SEAT = 3  # then the task passes on
+_MOST_RETURNS = 6  # then it waits for an operator
+_CHECK = "(check)"  # who gave a verdict that no person did
+
+
+@_Operation("room-check", "write", "scope", caller="steward", audited=True)
+def _room_check(
+    tx: _Tx,
+    tasks: Annotated[bool, "Whether a finished task needs a verdict."] = False,
+    deliveries: Annotated[bool, "Whether a delivery does."] = False,
+) -> _Json:
+    """Have a room's finished work wait for a verdict; with neither field, count it at once."""
+    tx.insert("checked_rooms", "REPLACE", room_id=tx.room, tasks=tasks, deliveries=deliveries)
+    _note_task_change(tx)
+    return {"room_id": tx.room, "tasks": tasks, "deliveries": deliveries}
+
+
+def _record_verdict(tx: _Tx, task: _Task, accept: bool, reason: str, **more: str) -> None:
+    verdict = {"by": _CHECK if tx.me == _STEWARD else tx.me, "accept": accept, "reason": reason}
+    verdict |= more
+    event = tx.append("verdict", {"ref": task.name, "place": task.place, **verdict})
+    task.verdicts = [*task.verdicts, verdict | {"at": event["at"]}][-_MOST_RETURNS:]
+    task.unjudged = ""
+
+
+def _accept(tx: _Tx, task: _Task) -> None:
+    if _has_tasks_under_way(tx, task):
+        raise _invalid("ref", "tasks of this commission are under way; wait, or cancel them")
+    _move(tx, task, "accept")
+    task.save(tx)
+    if isinstance(task, _Commission):
+        _ring(tx, [task.planner], "delivered", {"message_id": task.delivery})
+        _cancel_tasks_of(tx, task)
+
+
+@_on("unchecked")
+def _accept_unchecked(tx: _Tx, alarm: _Alarm) -> None:
+    """What waits for a check that its room does not have counts at once."""
+    task = _task_by_id(tx, alarm.ref)
+    if task.state == "checking":
+        _move(tx, task, "accept")
+        task.save(tx)
+
+
+def _return_to_finisher(tx: _Tx, task: _Task) -> None:
+    _move(tx, task, "send back")
+    _give(tx.as_hub(), task, task.seat)
+    task.report = ""
+    if isinstance(task, _Commission):
+        task.is_urgent = True
+
+
+def _send_back(tx: _Tx, task: _Task, halts: bool = False) -> None:
+    """To its finisher, unless that seat has had its tries."""
+    _return_to_finisher(tx, task)
+    task.sent_back += 1
+    has_others = any(seat.fellow_id != task.seat for seat in _workers(tx))
+    if halts or task.sent_back % _MOST_RETURNS == 0:
+        _move(tx.as_hub(), task, "halt")
+        task.save(tx)
+        text = f"The {task.label} is halted, and waits for you."
+        _notify(tx.as_hub(), _operators(tx), "halted", text, {"task_id": task.task_id})
+    elif has_others and task.sent_back % _RETURNS_PER_SEAT == 0:
+        _let_rest(tx, _standing(tx, task.seat))
+        _drop(tx, task, "it was sent back too often")
+    else:
+        task.save(tx)
+
+
+def _judge(tx: _Tx, task: _Task, accept: bool, reason: str, halts: bool = False) -> None:
+    if not (accept or reason.strip()):
+        raise _invalid("reason", "say what is wrong, so that it can be mended")
+    _record_verdict(tx, task, accept, reason)
+    if accept:
+        _accept(tx, task)
+    else:
+        _send_back(tx, task, halts)
+
+
+@_Operation("verdict", "write", "joined")
+def _verdict(
+    tx: _Tx,
+    ref: Annotated[_Awaited, "A task's name, or a commission's id."],
+    accept: Annotated[bool, "False sends it back. Only an operator accepts."],
+    reason: Annotated[_Text, "What is wrong. Needed to send it back."] = "",
+    expect_version: Annotated[_Version | None, "Of the work that you judged."] = None,
+) -> _Json:
+    """Accept a finished task or a delivery, or send it back to be mended."""
+    task = _task(tx, "commission", ref.lower())
+    if not task.task_id:
+        task = _task(tx, "claim", ref)
+    if not task.task_id:
+        raise Refusal("unknown_ref", f"ref: {ref!r} is no task or commission here; see `digest`")
+    _expect_version(expect_version, task.version, task.value())
+    _judge(tx, task, accept, reason)
+    return _receipt(task)
+
+
+@_Operation("check-result", "write", "scope", caller="steward")
+def _check_result(
+    tx: _Tx,
+    task_id: Annotated[int, "As `pulse` lists it."],
+    version: Annotated[_Version, "Of the work that was checked."],
+    outcome: Literal["accepted", "sent_back", "halted", "not_judged", "report"],
+    reason: Annotated[str, _Bound("data_utf8_bytes"), "The check's output, or the report."] = "",
+) -> _Json:
+    """For a fleet: give the verdict of its check, say why there is none, or add its report."""
+    task = _task_by_id(tx, task_id)
+    if not task or task.kind not in ("claim", "commission"):
+        raise Refusal("unknown_ref", "task_id: no such task or commission here; see `pulse`")
+    if outcome != "report":
+        _expect_version(version, task.version, task.value())
+    if outcome in ("report", "not_judged"):
+        setattr(task, "report" if outcome == "report" else "unjudged", reason)
+        task.save(tx)
+    else:
+        _judge(tx, task, outcome == "accepted", reason, halts=outcome == "halted")
+    return _receipt(task)
+
+
 # ==== Asks, commissions and sending ===============================================================
-# An ask is a debt with a deadline; overdue, it goes back to its asker. An operator is away, so its
-# commissions and public asks are held work, and pass on. _place alone chooses a message's audience:
-# whatever settles a private ask, with words, stays in that ask's thread.
+# An ask is a debt with a deadline, and never a task; overdue, it goes back to its asker. An
+# operator is away, so its public ask is then put to one seat after another. _destination alone
+# chooses a message's audience: whatever settles something private stays private.
 
 _FORK_MESSAGES = 6
 _FORK_SENDERS = 3
 _FORK_ROOM_SEATS = 5
-_THREAD = """SELECT * FROM visible WHERE message_id = :id
-  UNION ALL SELECT * FROM visible WHERE thread_id = :id AND thread_id != message_id"""
 
 
 def _tidy_source(text: str) -> str:
@@ -6262,86 +5373,30 @@ class _Data:
 _NO_DATA = _Data()
 
 
-class _CommissionWork(_Work, kind="commission"):
-    """An operator's thread that addresses nobody. A reply takes it, and `answers` delivers it."""
-
-    NOUN = "commission"
-    HOW_TO_TAKE = "Reply in its thread"
-    OFFER_REASON = "escalation"
-
-    def ids(self) -> _Json:
-        return {"message_id": self.ref}
-
-    def awaits_something(self, tx: _Tx) -> bool:
-        """Its own tasks, or replies to its holder."""
-        has_tasks = _count_unsettled(
-            tx, "commission = :ref AND kind IN ('claim', 'task')", ref=self.ref
-        )
-        return bool(has_tasks) or _is_waiting_for_replies(tx, self.holder)
-
-
-class _AskWork(_CommissionWork, kind="ask"):
-    """An operator's public ask of one seat. Once it has passed on, any seat may answer it."""
-
-    NOUN = "operator's ask"
-    HOW_TO_TAKE = "Answer it"
-    IS_REMINDED = False  # its own deadline rings its addressee
-
-    def ids(self) -> _Json:
-        return {"ask_id": self.ref.partition("/")[0]}
-
-    def awaits_something(self, tx: _Tx) -> bool:
-        """The tasks that its holder has planned or taken, or replies to it."""
-        has_tasks = any(
-            self.holder in (task.planner, task.owner) for task in _live_rows(tx, _Claim)
-        )
-        return has_tasks or _is_waiting_for_replies(tx, self.holder)
-
-    def notify_of_loss(self, tx: _Tx, seat: str | None, why: str = "") -> None:
-        """Its addressee may still answer."""
+# What a message settles. Each of the first four finds the caller's debts for one ref.
 
 
 def _asked_of_me(tx: _Tx, ref: str) -> list[_Debt]:
-    return _debts(tx, f"+room_id = :room AND ref = :ref AND debtor = :me AND {_IS_ASK}", ref=ref)
+    return _debts(tx, f"ref = :ref AND debtor = :me AND {_IS_ASK}", ref=ref)
 
 
 def _answerable(tx: _Tx, ref: str) -> list[_Debt]:
-    """The caller's own debt for an ask, and those of an operator's ask that have passed on."""
-    others = _debts(tx, "+room_id = :room AND ref = :ref AND kind = 'from_operator'", ref=ref)
-    passed_on = [
-        debt
-        for debt in others
-        if debt.debtor not in (tx.me, _EVERYONE)
-        if _unsettled_work(
-            tx, "ref = :ref AND holder IS NOT :to", ref=debt.work_ref, to=debt.debtor
-        )
-    ]
-    return _asked_of_me(tx, ref) + passed_on
+    """Any seat may answer an operator's ask that has been put to another."""
+    return _debts(tx, f"ref = :ref AND (debtor = :me OR stand_in != '') AND {_IS_ASK}", ref=ref)
 
 
 def _asked_by_me(tx: _Tx, ref: str) -> list[_Debt]:
-    return _debts(tx, f"+room_id = :room AND ref = :ref AND creditor = :me AND {_IS_ASK}", ref=ref)
+    return _debts(tx, f"ref = :ref AND creditor = :me AND {_IS_ASK}", ref=ref)
 
 
 def _mine_to_consume(tx: _Tx, ref: str) -> list[_Debt]:
-    where = "+room_id = :room AND debtor = :me AND kind = 'to_consume' AND :ref IN (ref, thread_id)"
-    return _debts(tx, where, ref=ref)
-
-
-def _commissions_named(tx: _Tx, refs: Iterable[str]) -> list[_Work]:
-    where = "ref = :ref AND +kind = 'commission'"
-    return [work for ref in dict.fromkeys(refs) for work in _unsettled_work(tx, where, ref=ref)]
-
-
-def _deliverer(tx: _Tx, commission: _Work) -> str | None:
-    delivery = _seen(tx, commission.outcome)
-    return delivery["sender"] if delivery else None
+    return _debts(tx, "debtor = :me AND kind = 'to_consume' AND :ref IN (ref, thread_id)", ref=ref)
 
 
 def _named_debts(
-    tx: _Tx, name: str, refs: Sequence[str], find: Callable[[_Tx, str], list[_Debt]]
+    tx: _Tx, name: str, refs: Iterable[str], find: Callable[[_Tx, str], list[_Debt]]
 ) -> list[_Debt]:
-    """The open debts that these refs name. One that names none refuses the whole send."""
+    """One ref that names none refuses the whole send."""
     found = {ref: find(tx, ref) for ref in refs}
     if missing := [ref for ref in found if not found[ref]]:
         message = f"data.{name}: not open for you here: {', '.join(missing)}; use ids from `owed`"
@@ -6349,149 +5404,85 @@ def _named_debts(
     return list(chain.from_iterable(found.values()))
 
 
-@dataclass
-class _Settlement:
+class _Settlement(NamedTuple):
     """What a message settles, found before it is posted."""
 
     answered: Sequence[_Debt] = ()
     declined: Sequence[_Debt] = ()
     withdrawn: Sequence[_Debt] = ()
     consumed: Sequence[_Debt] = ()
-    delivered: Sequence[_Work] = ()  # commissions
     resolved: Sequence[str] = ()  # threads
-    askers: Sequence[str] = ()  # to whom it replies: of the answered, declined and delivered
+    commissions: Sequence[_Commission] = ()  # that it delivers, or whose corrections it heeds
+
+    def askers(self) -> set[str]:
+        return {debt.creditor for debt in (*self.answered, *self.declined)}
 
     def threads_replied_to(self) -> list[str]:
         asks = [debt.thread_id for debt in (*self.answered, *self.declined)]
-        return asks + [commission.ref for commission in self.delivered]
+        return asks + [commission.name for commission in self.commissions]
 
     def threads_tidied(self) -> list[str]:
         return [debt.thread_id for debt in (*self.withdrawn, *self.consumed)] + list(self.resolved)
 
 
 def _find_settlement(tx: _Tx, data: _Data) -> _Settlement:
+    if data == _NO_DATA:
+        return _Settlement()
     if set(data.answers) & set(data.declines):
         raise _invalid("data.declines", "answer an ask or decline it, not both")
-    delivered = _commissions_named(tx, data.answers)
-    answers = [ref for ref in data.answers if ref not in [work.ref for work in delivered]]
-    found = _Settlement(
-        answered=_named_debts(tx, "answers", answers, _answerable),
+    commissions = [
+        each
+        for each in _live_tasks(tx, "commission")
+        if each.name in data.answers or {*data.answers, *data.consumes} & set(each.corrections)
+    ]
+    theirs = {ref for each in commissions for ref in (each.name, *each.corrections)}
+    return _Settlement(
+        answered=_named_debts(tx, "answers", sorted(set(data.answers) - theirs), _answerable),
         declined=_named_debts(tx, "declines", data.declines, _asked_of_me),
-        consumed=_named_debts(tx, "consumes", data.consumes, _mine_to_consume),
         withdrawn=_named_debts(tx, "withdraws", data.withdraws, _asked_by_me),
-        delivered=delivered,
+        consumed=_named_debts(
+            tx, "consumes", sorted(set(data.consumes) - theirs), _mine_to_consume
+        ),
         resolved=list(dict.fromkeys(data.resolves)),
+        commissions=commissions,
     )
-    operators = [_message(tx, "data.answers", work.ref)["sender"] for work in delivered]
-    found.askers = [debt.creditor for debt in (*found.answered, *found.declined)] + operators
-    return found
 
 
-# Answers and ballots that are written as lines of the text, for clients that cannot send `data`.
+# Answers and ballots that are lines of the text, for clients that cannot send `data`.
 
-_CODE_FENCE = re.compile(r" {0,3}(`{3,}(?!.*`)|~{3,})")
-_ANSWER_LINE = re.compile(
-    r"(?i) {0,3}(?:[-+*] )?[*_`]*answer[*_`]*(?: to| for)? +[*_`]*([\w-]+#[0-9.]+)[*_`]* ?:"
-)
-_BALLOT_LINE = re.compile(
-    r"(?i) {0,3}(?:[-+*] )?[*_`]*(?:i |my )?(?:vote|ballot)(?: (?:in|on|for))? +"
-    r"[*_`]*([\w-]+#[0-9]+)[*_`]* ?[:=](.*)"
-)
-
-
-def _lines_outside_code(text: str) -> Iterator[str]:
-    fence = ""  # that opened the code block in which we are
-    for line in text.splitlines():
-        mark = _CODE_FENCE.match(line)
-        if mark and not fence:
-            fence = mark[1]
-        elif mark and mark[1].startswith(fence):
-            fence = ""
-        elif not fence:
-            yield line
-
-
-def _with_answer_lines(tx: _Tx, lines: list[str], data: _Data) -> _Data:
-    answers = list(data.answers)
-    refs = [found[1].lower() for found in map(_ANSWER_LINE.match, lines) if found]
-    for ref in dict.fromkeys(refs):
-        if _answerable(tx, ref) or _commissions_named(tx, [ref]):
-            if ref not in (*answers, *data.declines):
-                answers.append(ref)
-        elif _audience_of(tx, ref):
-            # To be refused. Ignored, it would post a private answer in the open.
-            answers.append(ref)
-        else:
-            tx.advise("unknown_ref", f"the line `answer {ref}:` names nothing open for you here")
-    return replace(data, answers=answers) if answers else data
-
-
-def _ballot_lines(tx: _Tx, lines: list[str]) -> _Json:
-    """Each choice, by its vote's id."""
-    written = {
-        found[1].lower(): found[2].strip() for found in map(_BALLOT_LINE.match, lines) if found
-    }
-    ballots = {}
-    for vote_id, choice in written.items():
-        if _votes(tx, "vote_id = :id", id=vote_id):
-            ballots[vote_id] = choice
-        else:
-            tx.advise("unknown_ref", f"the line `vote {vote_id}:` names nothing open for you here")
-    return ballots
-
-
-def _may_be_meant_as_ballot(tx: _Tx, vote: _Vote, text: str, parent: str, of_voting: bool) -> bool:
-    names_vote = bool(re.search(rf"(?i){re.escape(vote.vote_id)}(?![0-9])", text))
-    if not _debts(tx, "ref = :id AND kind = 'to_vote' AND debtor = :me", id=vote.vote_id):
-        return not vote.closed and names_vote and of_voting  # it may mean to change its ballot
-    query = "SELECT 1 FROM visible WHERE message_id = :parent AND thread_id = :id"
-    return names_vote or of_voting or bool(tx.one(query, parent=parent, id=vote.vote_id))
-
-
-def _informal_ballots(tx: _Tx, text: str, parent: str, cast: Collection[str]) -> _Json:
-    """A voter's reply to a vote that is itself a choice. Whatever else may have been meant as a
-    ballot draws an advisory, so that none is lost without a word."""
-    lowered = text.lower()
-    speaks_of_voting = any(word in lowered for word in ("vote", "voting", "ballot"))
-    if not (parent or speaks_of_voting or "#" in text):
-        return {}
-    where = "vote_id IN (SELECT vote_id FROM ballots WHERE vote_id = votes.vote_id AND voter = :me)"
-    votes = _votes(tx, f"closed = 0 AND {where}")
-    votes += _votes(tx, f"vote_id = :parent AND +closed AND {where}", parent=parent)
-    ballots = {}
-    for vote in votes:
-        if vote.vote_id in cast:
-            continue
-        if vote.vote_id == parent and (choice := _choice_in_reply(text, vote.options)):
-            ballots[vote.vote_id] = choice
-        elif _may_be_meant_as_ballot(tx, vote, text, parent, speaks_of_voting):
-            how = f"call `ballot`, or write a line of its own: vote {vote.vote_id}: NUMBER"
-            tx.advise(
-                "ballot_not_counted", f"this message is no ballot in {vote.vote_id}; to vote, {how}"
-            )
-    return ballots
+_CODE_BLOCK = re.compile(r"(?ms)^ {0,3}(```|~~~).*?(^ {0,3}\1|\Z)")
+_ANSWER_LINE = re.compile(r"(?m)^answer ([\w-]+#[0-9.]+): ")
+_BALLOT_LINE = re.compile(r"(?mi)^vote ([\w-]+#[0-9]+):(.*)")
 
 
 def _read_text_as_data(tx: _Tx, text: str, parent: str, data: _Data) -> tuple[_Data, _Json]:
-    """The message's data with any answer lines, and its ballots."""
-    ballots = {}
-    if "#" in text:
-        lines = list(_lines_outside_code(text))
-        data = _with_answer_lines(tx, lines, data)
-        ballots = _ballot_lines(tx, lines)
+    """The message's data with any answer lines; and its ballots, by vote. A voter's reply to a vote
+    counts if it is itself a choice."""
+    prose = _CODE_BLOCK.sub("", text)
+    if answers := _ANSWER_LINE.findall(prose):
+        data = replace(data, answers=list(dict.fromkeys([*data.answers, *answers])))
+    ballots = {vote_id.lower(): choice.strip() for vote_id, choice in _BALLOT_LINE.findall(prose)}
     if data.vote:
         ballots[data.vote.vote_id] = data.vote.choice
-    if text and not (data.answers or data.declines):
-        ballots |= _informal_ballots(tx, text, parent, ballots)
+    if parent and not (ballots or data.answers or data.declines):
+        for vote in _votes(tx, "vote_id = :id AND chair != :me", id=parent):
+            ballots = _filled(**{parent: _choice_in_reply(text, vote.options)})
     return data, ballots
 
 
 # Where a message goes, and who may read it.
 
 
-class _Place(NamedTuple):
-    thread_id: str  # empty: it starts its own
-    audience: Collection[str] = ()  # empty: the whole room
+class _Destination(NamedTuple):
+    thread_id: str = ""  # empty: it starts its own
+    audience: frozenset[str] = frozenset()  # empty: the whole room
+
+
+def _destinations(tx: _Tx, name: str, thread_ids: Iterable[str]) -> list[_Destination]:
+    firsts = [
+        _message(tx, name, each, starts_thread=True) for each in dict.fromkeys(thread_ids) if each
+    ]
+    return [_Destination(each["thread_id"], frozenset(each["audience"].split())) for each in firsts]
 
 
 def _named_thread(tx: _Tx, thread_id: str, reply_to: str) -> str:
@@ -6503,62 +5494,42 @@ def _named_thread(tx: _Tx, thread_id: str, reply_to: str) -> str:
     return implied
 
 
-def _places_of(tx: _Tx, name: str, thread_ids: Iterable[str]) -> list[_Place]:
-    firsts = [
-        _message(tx, name, each, starts_thread=True) for each in dict.fromkeys(thread_ids) if each
-    ]
-    return [_Place(first["thread_id"], frozenset(first["audience"].split())) for first in firsts]
+def _choose_thread(tx: _Tx, named: str, settlement: _Settlement, has_words: bool) -> _Destination:
+    """That of what the message answers, or the one that it names."""
+    joined = _destinations(tx, "thread_id", [*settlement.threads_replied_to(), named])
+    tidied = _destinations(tx, "data.resolves", settlement.threads_tidied())
+    private = [thread for thread in joined + tidied if thread.audience]
+    if not private:
+        return joined[0] if joined else _Destination()
+    if not (joined or has_words or len(tidied) == 1):  # a mere receipt, which is nobody's news
+        return _Destination("", frozenset([tx.me]))
+    if len(joined) > 1 or any(each.audience != private[0].audience for each in joined + private):
+        raise _invalid("data", "keep a direct message's thread apart: send two messages")
+    return private[0]
 
 
-def _choose_thread(tx: _Tx, named: str, settlement: _Settlement, has_words: bool) -> _Place:
-    """The thread that a message joins: that of what it answers, or the one that it names."""
-    joined = _places_of(tx, "thread_id", [*settlement.threads_replied_to(), named])
-    tidied = _places_of(tx, "data.resolves", settlement.threads_tidied())
-    private = [place for place in tidied if place.audience]
-    if has_words:
-        # Words that come with a private consumption may be about it. So they go to its thread, or
-        # to one with the same readers.
-        joined = joined or private[:1]
-        if any(place.audience != joined[0].audience for place in private):
-            raise _invalid(
-                "data", "settle a direct message apart from this text: send two messages"
-            )
-    elif private and private == tidied and not joined:
-        # Private consumptions alone are no news for the room. Among others they may be public, as
-        # _shown_data leaves their ids out.
-        return private[0] if len(private) == 1 else _Place("", {tx.me})
-    if len(joined) > 1 and any(place.audience for place in joined):
-        raise _invalid("data.answers", "keep a direct message's thread apart: send two messages")
-    return joined[0] if joined else _Place("")
-
-
-def _place(tx: _Tx, thread: _Place, private: bool, addressed: set[str]) -> _Place:
+def _destination(tx: _Tx, thread: _Destination, private: bool, addressed: set[str]) -> _Destination:
     """A private thread keeps its audience. A private reply to a public thread starts its own."""
     if thread.audience:
-        if outsiders := ", ".join(sorted(addressed - set(thread.audience))):
+        if outsiders := ", ".join(sorted(addressed - thread.audience)):
             raise _invalid("thread_id", f"{outsiders} cannot read this thread; start a new one")
         return thread
-    return _Place("", addressed | {tx.me}) if private else thread
+    return _Destination("", frozenset(addressed | {tx.me})) if private else thread
 
 
 def _refuse_private_ids(tx: _Tx, text: str) -> None:
     """Of a public text. One that names a private ask of its sender is likely to answer it."""
-    named = dict.fromkeys(re.findall(rf"{tx.room}#[0-9]+\.[0-9]+", text.lower()))
-    for ref in named:
+    for ref in set(re.findall(r"[\w-]{1,48}#[0-9]+\.[0-9]+", text.lower()) if "#" in text else ()):
         if _asked_of_me(tx, ref) and not _is_public(tx, ref):
-            raise _invalid(
-                "text", f"{ref} is a private ask; send answers: [{ref}], or leave it out"
-            )
+            raise _invalid("text", f"{ref} is a private ask; send answers: [{ref}], or omit it")
 
 
 def _addressees(tx: _Tx, text: str, mentions: Sequence[str], data: _Data) -> set[str]:
     asked = [seat for ask in data.asks for seat in ask.to]
-    if asked or mentions:
-        members = _member_names(tx)
-        _require_among("mentions", mentions, members)
-        _require_among("data.asks.to", asked, members)
-    if data.lead:
-        _require_among("data.lead", [data.lead], set(_member_names(tx)) - set(_operators(tx)))
+    if asked or mentions or data.lead:
+        _require_among("mentions", mentions, _members(tx))
+        _require_among("data.asks.to", asked, _members(tx))
+        _require_among("data.lead", [data.lead], set(_members(tx)) - set(_operators(tx)))
     if tx.me in asked:
         raise _invalid("data.asks.to", "ask another seat; to hold work yourself, use `claim`")
     if not (text.strip() or all(ask.text.strip() for ask in data.asks)):
@@ -6566,41 +5537,16 @@ def _addressees(tx: _Tx, text: str, mentions: Sequence[str], data: _Data) -> set
     return {*mentions, *asked}
 
 
-def _shown_ask(tx: _Tx, ask: _Ask, ask_id: str) -> _Json:
-    due_seconds = ask.due_seconds or tx.limits.ask_due_seconds
-    shown = {
-        "ask_id": ask_id,
-        "to": sorted(set(ask.to)),
-        "text": ask.text,
-        "due_seconds": due_seconds,
-    }
-    return shown | _filled(default=ask.default)
-
-
-def _is_known_to(tx: _Tx, ref: str, audience: Collection[str]) -> bool:
-    readers = _audience_of(tx, ref)
-    return not readers or bool(audience and set(audience) <= set(readers))
-
-
-def _shown_data(tx: _Tx, data: _Data, message_id: str, place: _Place) -> _Json:
-    shown = _filled(**vars(data))
-    if data.asks:
-        numbered = enumerate(data.asks, 1)
-        shown["asks"] = [_shown_ask(tx, ask, f"{message_id}.{number}") for number, ask in numbered]
-    # A message must not give away even the id of a direct message that its readers cannot see.
-    for name in shown.keys() & {"consumes", "withdraws", "resolves"}:
-        shown[name] = [ref for ref in shown[name] if _is_known_to(tx, ref, place.audience)]
-    return shown
+def _shown_data(tx: _Tx, data: _Data, message_id: str) -> _Json:
+    asks = [
+        {"ask_id": f"{message_id}.{number}", "to": sorted(set(ask.to)), "text": ask.text}
+        | _filled(due_seconds=ask.due_seconds or tx.limits.ask_due_seconds, default=ask.default)
+        for number, ask in enumerate(data.asks, 1)
+    ]
+    return _filled(**vars(data) | {"asks": asks})
 
 
 # What a message does, once it is posted.
-
-
-def _ring_for(
-    tx: _Tx, seats: Iterable[str], kind: str, message: _Json, debt_id: int = 0, **ids: Any
-) -> None:
-    reason = {**ids, "message_id": message["message_id"], **_filled(operator=tx.is_operator)}
-    _ring(tx, seats, kind, reason, debt_id=debt_id)
 
 
 def _unmuted(tx: _Tx, seats: Iterable[str], message: _Json) -> set[str]:
@@ -6609,215 +5555,219 @@ def _unmuted(tx: _Tx, seats: Iterable[str], message: _Json) -> set[str]:
 
 
 def _open_ask(tx: _Tx, message: _Json, ask: _Json) -> None:
-    ask_id = ask["ask_id"]
-    seconds = ask["due_seconds"]
+    ids = {"ask_id": ask["ask_id"], "message_id": message["message_id"]}
     kind = "from_operator" if tx.is_operator else "to_answer"
-    passes_on = tx.is_operator and "audience" not in message
     for seat in ask["to"]:
-        debt_id = _owe(tx, kind, seat, ask_id, message["thread_id"], seconds)
-        _ring_for(tx, [seat], "ask", message, debt_id, ask_id=ask_id)
-        if passes_on and seat not in _operators(tx):
-            ttl = max(seconds, tx.limits.claim_ttl_seconds)
-            work = _AskWork(f"{ask_id}/{seat}", "ask", ttl=ttl)
-            work.give(tx, seat)
-    _set_alarm(tx, "ask", ask_id, tx.after(seconds))
-    _mark_changed(tx)
+        debt_id = _owe(tx, kind, seat, ask["ask_id"], message["thread_id"], ask["due_seconds"])
+        _ring(tx, [seat], "ask", ids, debt_id=debt_id)
+        _note_seat_change(tx, seat, [tx.room])  # which may be silent already
+    _set_alarm(tx, "ask", ask["ask_id"], tx.after(ask["due_seconds"]))
+    _warn_if_unavailable(tx, ask["to"])
 
 
-def _owe_consumption(tx: _Tx, message: _Json, asker: str, thread_id: str) -> int:
-    thread_id = message["thread_id"] if "audience" in message else thread_id
-    return _owe(tx, "to_consume", asker, message["message_id"], thread_id)
+def _pass_answer(tx: _Tx, message: _Json, ask: _Debt) -> None:
+    """Who asked several seats at once has a turn at the last answer, or at the deadline."""
+    thread_id = message["thread_id"] if "audience" in message else ask.thread_id
+    debt_id = _owe(tx, "to_consume", ask.creditor, message["message_id"], thread_id)
+    others = _debts(tx, "seq = :seq AND NOT overdue AND due <= :due", seq=ask.seq, due=ask.due)
+    is_last = all(other.debtor in _operators(tx) for other in others)
+    ids = {"ask_id": ask.ref, "message_id": message["message_id"]}
+    _ring(tx, [ask.creditor], "answer", ids, _BUYS_TURN if is_last else _INFORMS, debt_id=debt_id)
 
 
 def _close_asks(tx: _Tx, message: _Json, settlement: _Settlement) -> None:
     _settle(tx, settlement.answered, "answered")
     _settle(tx, settlement.declined, "declined")
-    for asker, ask in {ask.creditor: ask for ask in settlement.answered}.items():
-        debt_id = _owe_consumption(tx, message, asker, ask.thread_id)
-        # Who asked several seats in one message is woken by the last answer, or by the deadline.
-        others = _debts(tx, "thread_id = :id AND seq = :seq", id=ask.thread_id, seq=ask.seq)
-        is_last = all(d.overdue or d.due > ask.due or d.debtor in _operators(tx) for d in others)
-        ids = {"ask_id": ask.ref} | ({} if is_last else _ONLY_INFORMS)
-        _ring_for(tx, [asker], "answer", message, debt_id, **ids)
-    for ask in settlement.declined:
-        _ring_for(tx, [ask.creditor], "decline", message, ask_id=ask.ref)
     _settle(tx, settlement.withdrawn, "withdrawn")
     _settle(tx, settlement.consumed, "consumed")
-
-
-def _deliver(tx: _Tx, message: _Json, commission: _Work) -> None:
-    if commission.state == "halted":
-        raise _invalid("data.answers", f"{commission.ref} awaits an operator; leave it as it is")
-    _settle(tx, _debts(tx, f"ref = :id AND debtor = '{_EVERYONE}'", id=commission.ref), "answered")
-    _note_progress(tx)
-    commission.steps += 1
-    commission.notify_of_loss(tx, commission.holder, f"was delivered by {tx.me}")
-    if _count_unsettled(tx, "commission = :ref AND kind != 'phase'", ref=commission.ref):
-        tx.advise("tasks_unfinished", "it has unfinished tasks; finish or cancel them")
-    if _is_checked(tx, "tasks OR deliveries"):
-        commission.outcome = message["message_id"]
-        commission.wait(tx, tx.me, "checking")
-        commission.notify(tx, _operators_here(tx), "to_check", "awaits a verdict.", quiet=True)
-        tx.advise("checking", "the delivery counts once it is accepted; you are rung if it is not")
-        return
-    commission.settle(tx, message["message_id"])
-    operator = _message(tx, "data.answers", commission.ref)["sender"]
-    if operator != tx.me:
-        debt_id = _owe_consumption(tx, message, operator, commission.ref)
-        _ring_for(tx, [operator], "delivered", message, debt_id, thread_id=commission.ref)
+    for ask in {ask.creditor: ask for ask in settlement.answered}.values():
+        _pass_answer(tx, message, ask)
+    for ask in settlement.declined:
+        _ring(
+            tx, [ask.creditor], "decline", {"ask_id": ask.ref, "message_id": message["message_id"]}
+        )
 
 
 def _open_commission(tx: _Tx, message: _Json, lead: str) -> None:
-    """With a lead who can work, only that seat is rung for the message; or else the whole room."""
-    thread_id = message["thread_id"]
-    for earlier in list(_open_commissions(tx))[-1:]:
-        advice = f"this is a new commission, beside {earlier}. If it was to correct that one: "
-        advice += f"send --resolves {thread_id}, then send --reply-to {earlier} --text TEXT"
+    """With a lead who can work, only that seat is woken; or else the whole room."""
+    name = message["message_id"]
+    for earlier in _live_tasks(tx, "commission")[-1:]:
+        advice = f"this is a new commission, beside {earlier.name}. If it was to correct that one: "
+        advice += f"send --resolves {name}, then send --reply-to {earlier.name} --text TEXT"
         tx.advise("second_commission", advice)
-    _owe(tx, "from_operator", _EVERYONE, thread_id, thread_id, tx.limits.ask_due_seconds)
-    seats = [member.name for member in _candidates(tx)]
-    _ring_for(tx, [lead] if lead in seats else _joined_seats(tx), "operator", message)
-    commission = _CommissionWork(thread_id, "commission")
-    commission.open(tx)
-    _name_seat(tx, commission, lead if lead in seats else _least_asked(commission, seats))
+    has_lead = any(seat.fellow_id == lead and not seat.silent for seat in _workers(tx))
+    woken = {lead} if has_lead else set(_present(tx))
+    _ring(tx, woken, "operator", {"message_id": name})
+    _ring(tx, set(_present(tx)) - woken, "operator", {"message_id": name}, _TO_READ)
+    _Commission(f"commission:{name}", planner=tx.me, deputy=lead).save(tx)
 
 
-def _joined_seats(tx: _Tx) -> set[str]:
-    return {name for name in _member_names(tx) if tx.call.seats[name].scope[tx.room]}
+def _send_back_corrected(tx: _Tx, commission: _Commission) -> None:
+    """This counts towards neither passing on nor halting."""
+    _record_verdict(tx, commission, False, "", message_id=commission.corrections[-1])
+    _return_to_finisher(tx, commission)
 
 
-def _concerned_with(tx: _Tx, thread_id: str) -> set[str | None]:
-    """For whom an operator's reply is: whoever has the thread's commission, or wrote in it."""
-    work = _work_of(tx, thread_id)
-    deliverer = _deliverer(tx, work)
-    if work.state == "settled" and deliverer:
-        how = f"verdict --ref {thread_id} --accept false --reason TEXT"
-        tx.advise("already_delivered", f"{thread_id} stays delivered; to send it back: {how}")
-    if seat := work.holder or work.offered_to or deliverer:
-        return {seat}
-    return set(tx.column(f"SELECT DISTINCT sender FROM ({_THREAD})", id=thread_id))
+def _correct(tx: _Tx, commission: _Commission, message_id: str) -> None:
+    commission.corrections = [*commission.corrections, message_id][
+        -tx.limits.refs_per_message + 1 :
+    ]
+    commission.is_urgent = True
+    if not commission.is_unfinished:
+        _send_back_corrected(tx, commission)
+        tx.advise("sent_back", "this sends the delivery back; a reply with `fyi` would not")
+    commission.save(tx)
 
 
-def _broadcast_from_operator(tx: _Tx, message: _Json, data: _Data) -> None:
-    """An operator's words to the room wake it. A new thread that names nobody is a commission."""
-    room = _joined_seats(tx) - set(message["mentions"])
-    if message["thread_id"] != message["message_id"]:
-        concerned = _concerned_with(tx, message["thread_id"])
-        seats = sorted(seat for seat in room - set(_operators(tx)) if seat in concerned)
-        ids = {"for": seats + message["mentions"]} if seats or message["mentions"] else {}
-        _ring_for(tx, _unmuted(tx, room, message), "operator", message, **ids)
-    elif data.fyi or data.consumes or data.resolves or data.asks or message["mentions"]:
-        _ring_for(tx, room, "operator", message)
+def _deliver(tx: _Tx, message: _Json, commission: _Commission) -> None:
+    if commission.is_unfinished:
+        _give(tx, commission, tx.me)  # any seat may deliver
+    commission.delivery = message["message_id"]
+    if commission.corrections:
+        _move(tx, commission, "finish")
+        _send_back_corrected(tx.as_hub(), commission)
+        commission.corrections = ()
+        commission.save(tx)
+        tx.advise(
+            "sent_back", "an operator has corrected this commission; see `inbox`, and mend it"
+        )
+        return
+    _finish(tx, commission)
+    if _any_task(tx, f"commission = :id AND {_UNFINISHED} AND +kind = 'claim'", id=commission.name):
+        tx.advise("tasks_unfinished", "it has unfinished tasks; finish or cancel them")
+    if commission.state == "done" and commission.planner != tx.me:
+        debt_id = _owe(tx, "to_consume", commission.planner, commission.delivery, commission.name)
+        ids = {"message_id": commission.delivery}
+        _ring(tx, [commission.planner], "delivered", ids, debt_id=debt_id)
+
+
+def _speak_as_operator(tx: _Tx, message: _Json, data: _Data) -> None:
+    """Its words to the room wake it. A new thread that names nobody is a commission, and a reply in
+    a commission's thread corrects that; then only the commission's seat has a turn for it."""
+    message_id, thread_id = message["message_id"], message["thread_id"]
+    commission = _task(tx, "commission", thread_id)
+    room = _unmuted(tx, _present(tx), message) - set(message["mentions"])
+    asks_nothing = data.fyi or data.resolves
+    if commission.task_id:
+        if not (data.resolves or commission.is_offer):
+            _ring(tx, [commission.seat], "operator", {"message_id": message_id})
+            room.discard(commission.seat)
+        _ring(
+            tx,
+            room,
+            "operator",
+            {"message_id": message_id},
+            _TO_READ if data.resolves else _INFORMS,
+        )
+        if not asks_nothing and commission.state != "cancelled":
+            _correct(tx, commission, message_id)
+    elif thread_id != message_id or asks_nothing or data.consumes or message["mentions"]:
+        _ring(tx, room, "operator", {"message_id": message_id})
     else:
         _open_commission(tx, message, data.lead)
 
 
-def _ring_bystanders(
-    tx: _Tx, message: _Json, data: _Data, addressed: set[str], is_aside: bool
-) -> None:
-    """Wakes those who owe nothing for a message: the mentioned and, for an operator, the room."""
-    text = message["text"]
+def _ring_bystanders(tx: _Tx, message: _Json, addressed: set[str]) -> None:
     if message["mentions"]:
-        _ring_for(tx, _unmuted(tx, message["mentions"], message), "mention", message)
-    if tx.is_operator and text.strip() and not is_aside:
-        _broadcast_from_operator(tx, message, data)
-    if "@" in text:
-        named = set(re.findall(r"(?<![\w@])@([\w-]*\w)", text.lower())) - addressed - {tx.me}
-        if missed := ", ".join(sorted(named.intersection(_member_names(tx)))):
-            tx.advise("named_not_addressed", f"a name in prose wakes nobody; use asks for {missed}")
+        mentioned = _unmuted(tx, message["mentions"], message)
+        _ring(tx, mentioned, "mention", {"message_id": message["message_id"]})
+    named = set(re.findall(r"(?<![\w@])@([\w-]*\w)", message["text"].lower())) - addressed - {tx.me}
+    if named and (missed := ", ".join(sorted(named.intersection(_members(tx))))):
+        tx.advise("named_not_addressed", f"a name in prose wakes nobody; use asks for {missed}")
 
 
-def _may_resolve(tx: _Tx, thread_id: str) -> bool:
-    """Beside those with the power: its author, and the steward of a track that left it open."""
-    if _message(tx, "data.resolves", thread_id, starts_thread=True)["sender"] == tx.me:
-        return True
-    query = "SELECT left_by FROM threads WHERE thread_id = :id AND left_by NOT NULL"
-    tracks = [_row(tx, _Phase, f"phase:{name}") for name in tx.column(query, id=thread_id)]
-    return any(track.steward == tx.me for track in tracks)
+def _tracks(tx: _Tx) -> list[_Track]:
+    """The live ones, and the last few others."""
+    finished = _tasks(tx, f"kind = 'phase' AND live = 0 ORDER BY task_id DESC LIMIT {_FEW}")
+    return _live_tasks(tx, "phase") + finished
+
+
+def _loose_threads(tx: _Tx, track: _Track) -> list[str]:
+    """Those with an ask that its last completed phase left open."""
+    tag = "(SELECT track FROM threads t WHERE t.thread_id = debts.thread_id)"
+    where = f"{_IS_ASK} AND seq <= :last AND ifnull({tag} = :track, seq > :first)"
+    first, last = track.to_close
+    asks = _debts(tx, where, track=track.name, first=first, last=last) if last else []
+    threads = dict.fromkeys(ask.thread_id for ask in asks if ask.kind == "to_answer")
+    return [thread_id for thread_id in threads if _is_public(tx, thread_id)]
 
 
 def _resolve_thread(tx: _Tx, thread_id: str) -> None:
-    if not _may_resolve(tx, thread_id):
+    is_author = _message(tx, "data.resolves", thread_id, starts_thread=True)["sender"] == tx.me
+    own_tracks = [track for track in _tracks(tx) if track.seat == tx.me]
+    if not (is_author or any(thread_id in _loose_threads(tx, track) for track in own_tracks)):
         _require_power(tx, "ruling", f"the author of {thread_id}, ")
-    query = """SELECT DISTINCT ref, creditor, kind FROM debts
-      WHERE thread_id = :id AND outcome IS NULL AND kind != 'to_consume'"""
-    asks = tx.run(query, id=thread_id).fetchall()
-    commissions = _commissions_named(tx, [thread_id])
-    operators_own = [ask["ref"] for ask in asks if ask["kind"] == "from_operator"]
-    operators_own += [commission.ref for commission in commissions]
-    if operators_own and not tx.is_operator:
-        message = f"only an operator closes {operators_own[0]}, an operator's ask; answer it first"
-        raise Refusal("not_permitted", message)
+    debts = _debts(tx, "thread_id = :id", id=thread_id)
+    commission = _task(tx, "commission", thread_id)
+    is_open = commission.task_id and commission.is_live
+    if (is_open or any(debt.kind == "from_operator" for debt in debts)) and not tx.is_operator:
+        raise Refusal("not_permitted", "only an operator closes what an operator asked; answer it")
     for vote in _votes(tx, "vote_id = :id AND NOT closed", id=thread_id):
         raise _vote_still_open(tx, vote)
-    for commission in commissions:
-        commission.notify_of_loss(tx, commission.holder, f"was closed by {tx.me}")
-        commission.settle(tx, "withdrawn")
-    askers = {ask["ref"]: ask["creditor"] for ask in asks}
-    if askers:
-        tx.advise("asks_withdrawn", f"resolving {thread_id} withdrew: {', '.join(sorted(askers))}")
-    for ask_id, asker in askers.items():
+    if is_open:
+        _cancel(tx, commission)
+        _cancel_tasks_of(tx, commission)
+    for ask_id, asker in {d.ref: d.creditor for d in debts if d.kind != "to_consume"}.items():
+        tx.advise("asks_withdrawn", f"resolving {thread_id} withdrew {ask_id}")
         text = f"{tx.me} resolved {thread_id}, so your ask {ask_id} will get no answer."
         _notify(tx, [asker], "ask_returned", text, {"ask_id": ask_id})
-    _settle(tx, _debts(tx, "thread_id = :id", id=thread_id), "withdrawn")
-    _mark_thread(tx, thread_id, resolved=True, left_by=None)
+    _settle(tx, debts, "withdrawn")
+
+
+def _mark_thread(tx: _Tx, thread_id: str, column: str, value: object) -> None:
+    tx.insert("threads", "INSERT OR IGNORE", thread_id=thread_id)
+    tx.run(f"UPDATE threads SET {column} = :value WHERE thread_id = :id", id=thread_id, value=value)
 
 
 def _nudge_if_crowded(tx: _Tx, thread_id: str) -> None:
-    if tx.one("SELECT 1 FROM threads WHERE thread_id = :id AND nudged", id=thread_id):
+    """Once; and not while two thirds of the thread are one seat's asks and their answers."""
+    was_nudged = tx.one("SELECT 1 FROM threads WHERE thread_id = :id AND nudged", id=thread_id)
+    if was_nudged or len(_members(tx)) < _FORK_ROOM_SEATS:
         return
-    query = f"SELECT seq, sender, asker FROM ({_THREAD}) ORDER BY seq DESC LIMIT :most"
-    thread = tx.run(query, id=thread_id, most=tx.limits.event_scan_rows).fetchall()
-    senders = {message["sender"] for message in thread} - {_HUB}
-    if len(thread) < _FORK_MESSAGES or len(senders) < _FORK_SENDERS:
-        return
-    by_asker = Counter(message["asker"] for message in thread if message["asker"])
-    is_orchestrated = 3 * max(by_asker.values(), default=0) >= 2 * len(thread)
-    if not is_orchestrated and len(_member_names(tx)) >= _FORK_ROOM_SEATS:
-        _mark_thread(tx, thread_id, nudged=True)
+    query = f"SELECT body FROM ({_THREAD}) WHERE body NOT NULL LIMIT :most"
+    thread = [
+        json.loads(body) for body in tx.column(query, id=thread_id, most=tx.limits.page_events)
+    ]
+    senders = {each["message_id"]: each["sender"] for each in thread}
+    askers = Counter(each["sender"] for each in thread if "asks" in each["data"])
+    for each in thread:
+        for ref in (each["data"].get("answers") or each["data"].get("declines", ()))[:1]:
+            askers[senders.get(ref.partition(".")[0])] += 1
+    is_orchestrated = 3 * max(askers.values(), default=0) >= 2 * len(thread)
+    is_crowded = (
+        len(thread) >= _FORK_MESSAGES and len({*senders.values()} - {_HUB}) >= _FORK_SENDERS
+    )
+    if is_crowded and not is_orchestrated:
+        _mark_thread(tx, thread_id, "nudged", True)
         tx.advise("fork_nudge", "this thread has grown; address asks, or move it to its own room")
-
-
-def _take_by_replying(tx: _Tx, thread_id: str) -> None:
-    """A seat's reply takes the open commission, and the operator's open asks, of its thread."""
-    debts = _debts(tx, "thread_id = :id AND +kind = 'from_operator'", id=thread_id)
-    for ref in {thread_id, *(debt.work_ref for debt in debts)}:
-        for work in _unsettled_work(tx, "ref = :ref AND +state = 'open'", ref=ref):
-            _take_up(tx, work)
 
 
 def _apply_reply(tx: _Tx, message: _Json, has_ballots: bool) -> None:
     """What a message does to the thread that it joins, beyond what its `data` says."""
     thread_id = message["thread_id"]
-    where = "ref = :id AND +debtor = :me AND kind = 'to_consume'"
+    where = "debtor = :me AND kind = 'to_consume' AND ref = :id"
     _settle(tx, _debts(tx, where, id=message["reply_to"]), "consumed")  # by replying to it
-    if not tx.is_operator:
-        _take_by_replying(tx, thread_id)
-    where = f"thread_id = :id AND +debtor = :me AND {_IS_ASK}"
-    if still_open := ", ".join(ask.ref for ask in _debts(tx, where, id=thread_id)):
-        tx.advise("ask_still_open", f"{still_open} stays open until you answer or decline it")
+    _take_commission(tx, thread_id)
+    for ask in _debts(tx, f"debtor = :me AND thread_id = :id AND {_IS_ASK}", id=thread_id):
+        tx.advise("ask_still_open", f"{ask.ref} stays open until you answer or decline it")
     if not (has_ballots or "audience" in message):
         _nudge_if_crowded(tx, thread_id)
 
 
 def _act_on_data(tx: _Tx, message: _Json, data: _Data, settlement: _Settlement) -> None:
+    """Rings point at the latest event, so what only rings comes before what logs."""
     _close_asks(tx, message, settlement)
-    for commission in settlement.delivered:
-        _deliver(tx, message, commission)
     for ask in message["data"].get("asks", ()):
         _open_ask(tx, message, ask)
-    if data.asks:
-        _warn_if_unavailable(tx, [seat for ask in data.asks for seat in ask.to])
     if data.track:
-        _mark_thread(tx, message["thread_id"], track=data.track)
-    for thread_id in settlement.resolved:
-        _resolve_thread(tx, thread_id)
-
-
-def _scorecard_marks(tx: _Tx, data: _Data, settlement: _Settlement) -> _Json:
-    """Whose ask a message makes or answers, and whether it only tidies up."""
-    asker = next(iter(settlement.askers), tx.me if data.asks else None)
-    return {"asker": asker, "acknowledges": bool(data.consumes or data.resolves) and not asker}
+        _mark_thread(tx, message["thread_id"], "track", data.track)
+    for commission in settlement.commissions:
+        heeded = {*data.answers, *data.consumes}
+        commission.corrections = [ref for ref in commission.corrections if ref not in heeded]
+        if commission.name in data.answers:
+            _deliver(tx, message, commission)
+        else:
+            commission.save(tx)
 
 
 @_Operation("send", "write", "joined", rates=_SENDS)
@@ -6833,40 +5783,52 @@ def _send(
     """Post a message. It wakes only those whom it asks, answers or mentions."""
     data, ballots = _read_text_as_data(tx, text, reply_to or thread_id, data)
     settlement = _find_settlement(tx, data)
-    addressed = _addressees(tx, text, mentions, data).union(settlement.askers)
-    has_words = bool(text.strip() or data.asks or source_refs)
-    settles = bool(settlement.askers or settlement.threads_tidied() or ballots)
-    if not (text.strip() or data.asks or settles):
+    addressed = _addressees(tx, text, mentions, data) | settlement.askers()
+    has_words = bool(text.strip() or data.asks)
+    if not (has_words or any(settlement) or ballots):
         raise _invalid("text", "write something; with nothing to say, post nothing")
-    thread = _choose_thread(tx, _named_thread(tx, thread_id, reply_to), settlement, has_words)
-    place = _place(tx, thread, data.private, addressed)
-    if place == _Place("", {tx.me}) and not settles:
+    named = _named_thread(tx, thread_id, reply_to)
+    thread = _choose_thread(tx, named, settlement, has_words or bool(source_refs))
+    goes_to = _destination(tx, thread, data.private, addressed)
+    if goes_to == ("", {tx.me}) and not (any(settlement) or ballots):
         raise _invalid("data.private", "say who may read it, with mentions or asks")
-    if "#" in text and not place.audience:
+    if goes_to.audience and settlement.commissions:
+        raise _invalid("data.private", "a commission is delivered in the open; leave it out")
+    if not goes_to.audience:
         _refuse_private_ids(tx, text)
 
     message_id = tx.next_message_id()
     given = _filled(
-        thread_id=place.thread_id, reply_to=reply_to, text=text, source_refs=source_refs
+        thread_id=goes_to.thread_id, reply_to=reply_to, text=text, source_refs=source_refs
     )
-    given["mentions"] = list(dict.fromkeys(mentions))
-    given["data"] = _shown_data(tx, data, message_id, place)
-    message = _post(tx, message_id, given, place.audience, **_scorecard_marks(tx, data, settlement))
+    given |= {"mentions": list(dict.fromkeys(mentions)), "data": _shown_data(tx, data, message_id)}
+    message = _post(tx, message_id, given, goes_to.audience)
 
-    only_names_seats = (data.asks or settlement.askers) and not mentions
-    is_aside = bool(place.audience or ballots or settlement.withdrawn or only_names_seats)
-    _ring_bystanders(tx, message, data, addressed, is_aside)
+    _ring_bystanders(tx, message, addressed)
     _act_on_data(tx, message, data, settlement)
-    if place.thread_id or reply_to:
+    is_aside = data.asks or data.answers or data.declines or data.withdraws or ballots
+    if tx.is_operator and has_words and not (is_aside or goes_to.audience):
+        _speak_as_operator(tx, message, data)
+    for resolved in settlement.resolved:
+        _resolve_thread(tx, resolved)
+    if goes_to.thread_id:
         _apply_reply(tx, message, bool(ballots))
-    receipt = _picked(message, "message_id event_id thread_id at")
+    receipt = _picked(message, "message_id event_id thread_id at") | _cast_all(tx, ballots)
     receipt["ask_ids"] = [ask["ask_id"] for ask in message["data"].get("asks", ())]
-    if ballots:
-        receipt["ballots"] = [_cast(tx, *ballot, in_message=True) for ballot in ballots.items()]
     return receipt | {"payload_sha256": tx.call.payload_sha256}
 
 
-# When an ask is due.
+def _cast_all(tx: _Tx, ballots: _Json) -> _Json:
+    """While a voter's ballot is out, its other messages say so, lest one was meant as a ballot."""
+    cast = [_cast(tx, vote_id, choice, in_message=True) for vote_id, choice in ballots.items()]
+    for debt in _debts(tx, "debtor = :me AND kind = 'to_vote'"):
+        if debt.ref not in ballots:
+            how = f"call `ballot`, or write a line of its own: vote {debt.ref}: NUMBER"
+            tx.advise("ballot_not_counted", f"this is no ballot in {debt.ref}; to vote, {how}")
+    return _filled(ballots=cast)
+
+
+# When an ask is due, or its debtor cannot answer.
 
 
 def _ask_in(message: _Json, ask_id: str) -> _Json:
@@ -6882,350 +5844,95 @@ def _answer_by_default(tx: _Tx, debts: list[_Debt], question: _Json, default: st
         "text": f"{text}\n{default}",
         "data": {"answers": [ask.ref], "default": True},
     }
-    answer = _post(
-        tx, tx.next_message_id(), given, question.get("audience", ()), asker=ask.creditor
-    )
+    answer = _post(tx, tx.next_message_id(), given, question.get("audience", ()))
     _settle(tx, debts, "defaulted")
-    debt_id = _owe_consumption(tx, answer, ask.creditor, ask.thread_id)
-    _ring_for(tx, [ask.creditor], "answer", answer, debt_id, ask_id=ask.ref)
+    _pass_answer(tx, answer, ask)
 
 
-def _fall_overdue(tx: _Tx, debt: _Debt) -> None:
-    """It goes back to its asker, and so does whatever waited for it."""
-    tx.run("UPDATE debts SET overdue = 1 WHERE debt_id = :id", id=debt.debt_id)
-    _mark_waiters(tx, debt.ref)
+def _needs_stand_in(tx: _Tx, debt: _Debt) -> bool:
+    is_operators = debt.kind == "from_operator" and debt.debtor not in _operators(tx)
+    return is_operators and _is_public(tx, debt.ref)
 
 
-def _remind_of_ask(tx: _Tx, debts: list[_Debt], is_first_time: bool) -> None:
-    ask = debts[0]
-    late = ", ".join(debt.debtor for debt in debts)
-    text = f"{ask.ref} of {ask.creditor} is overdue; waiting on {late}. {ask.creditor} can "
-    text += f'withdraw it (send with data.withdraws: ["{ask.ref}"]) or ask someone else.'
-    for debt in debts:
-        is_operators = debt.debtor in _operators(tx)  # and so it does not go back to its asker
-        seats = [debt.debtor]
-        if is_first_time and not is_operators:
-            seats.append(ask.creditor)
-        if is_first_time or is_operators or not _last_write(tx, debt.debtor).silent:
-            _notify(tx, seats, "escalation", text, {"ask_id": ask.ref}, debt_id=debt.debt_id)
+def _seek_stand_in(tx: _Tx, debt: _Debt) -> None:
+    if not debt.stand_in:
+        _set_alarm(tx, "stand_in", str(debt.debt_id), tx.after(0))
+
+
+@_on("stand_in")
+def _put_to_next_seat(tx: _Tx, alarm: _Alarm) -> None:
+    """In the order of their names, and at doubling intervals."""
+    for debt in _debts(tx, "debt_id = :id", id=int(alarm.ref)):
+        others = [seat for seat in _workers(tx) if seat.fellow_id != debt.debtor]
+        others.sort(
+            key=lambda seat: (
+                seat.fellow_id == debt.stand_in,
+                seat.silent,
+                seat.fellow_id < debt.stand_in,
+                seat.fellow_id,
+            )
+        )
+        name = others[0].fellow_id if others else debt.debtor
+        tx.run("UPDATE debts SET stand_in = :name WHERE debt_id = :id", name=name, id=debt.debt_id)
+        text = f"{debt.debtor} has not answered {debt.ref} of {debt.creditor}. Answer it yourself."
+        _notify(tx, [name], "escalation", text, {"ask_id": debt.ref}, debt_id=debt.debt_id)
+        pause = tx.limits.claim_accept_seconds * 2 ** min(alarm.round - 1, 20)
+        _set_alarm(tx, "stand_in", alarm.ref, tx.after(pause), alarm.round + 1)
 
 
 @_on("ask")
 def _run_ask_out(tx: _Tx, alarm: _Alarm) -> None:
-    debts = _debts(tx, f"ref = :id AND {_IS_ASK} AND debtor != '{_EVERYONE}'", id=alarm.ref)
-    if not debts:
-        return
-    question = json.loads(_message(tx, "ask", _message_id_of(alarm.ref))["body"])
-    default = _ask_in(question, alarm.ref).get("default")
-    for debt in debts:
-        # An ask made of an operator waits for that person, however long.
-        if not debt.overdue and debt.debtor not in _operators(tx):
-            _mark_if_silent(tx, debt.debtor, debt.opened, debt.seq)
-            _fall_overdue(tx, debt)
-    if default:
+    debts = _debts(tx, "ref = :id", id=alarm.ref)
+    question = _read_message(tx, alarm.ref)
+    if debts and (default := _ask_in(question, alarm.ref).get("default")):
         _answer_by_default(tx, debts, question, default)
         return
-    _remind_of_ask(tx, debts, is_first_time=alarm.round == 1)
-    if alarm.round < tx.limits.escalations_per_ask:
+    for debt in debts:
+        seats = [debt.debtor]
+        # An ask made of an operator waits for that person, however long.
+        if not debt.overdue and debt.debtor not in _operators(tx):
+            tx.run("UPDATE debts SET overdue = 1 WHERE debt_id = :id", id=debt.debt_id)
+            _note_question(tx, debt.ref)
+            seats.append(debt.creditor)
+        if _needs_stand_in(tx, debt):
+            _seek_stand_in(tx, debt)
+        text = f"{debt.ref} is overdue; {debt.creditor} waits on {debt.debtor}, or can ask another."
+        _notify(tx, seats, "escalation", text, {"ask_id": debt.ref}, debt_id=debt.debt_id)
+    if debts and alarm.round < tx.limits.escalations_per_ask:
         first_wait = debts[0].due - debts[0].opened
         _set_alarm(tx, "ask", alarm.ref, tx.after(first_wait * 2**alarm.round), alarm.round + 1)
 
 
-# ==== Verdicts ====================================================================================
-# "Done" is a seat's word until something checks it. Work that is sent back is held work like any
-# other, on the same clock. The hub checks nothing: an operator does, or a fleet in its seat.
-
-_RETURNS_PER_SEAT = 3  # then the work passes on
-_MOST_RETURNS = 6  # then it waits for an operator
-
-
-@_Operation("room-check", "write", "scope", caller="steward")
-def _room_check(
-    tx: _Tx,
-    tasks: Annotated[bool, "Whether a finished task needs a verdict."] = False,
-    deliveries: Annotated[bool, "Whether a delivery does."] = False,
-) -> _Json:
-    """Have a room's finished work wait for a verdict; with neither field, count it at once."""
-    tx.insert("checked_rooms", "REPLACE", room_id=tx.room, tasks=tasks, deliveries=deliveries)
-    _mark_changed(tx)
-    return {"room_id": tx.room, "tasks": tasks, "deliveries": deliveries}
-
-
-def _is_ready_for_verdict(tx: _Tx, work: _Work) -> bool:
-    """A delivery is looked at only once no task of its commission is under way."""
-    return not _count_unsettled(tx, "commission = :ref AND kind = 'claim'", ref=work.ref)
-
-
-def _version_of(tx: _Tx, work: _Work) -> int:
-    return work.steps if work.kind == "commission" else _row(tx, _Claim, work.ref).version
-
-
-def _accept(tx: _Tx, work: _Work) -> None:
-    if work.kind == "commission":
-        work.settle(tx, str(work.outcome))
-        work.notify(tx, _operators_here(tx), "delivered", f"is delivered, in {work.outcome}.")
-    else:
-        claim = _row(tx, _Claim, work.ref)
-        _end_claim(tx, claim, work, "done")
-        claim.owner = claim.owner or work.dropped_by
-        _store_claim(tx, claim, work)
-
-
-def _accept_unchecked(tx: _Tx) -> None:
-    """What waits for a check that its room does not have counts at once."""
-    for work in _unsettled_work(tx, "state = 'checking'"):
-        if work.kind == "claim":
-            is_checked = _is_checked(tx, "tasks")
-        else:
-            is_early = _is_checked(tx, "tasks") and not _is_ready_for_verdict(tx, work)
-            is_checked = is_early or _is_checked(tx, "deliveries")
-        if not is_checked:
-            _accept(tx, work)
-
-
-def _return_work(tx: _Tx, work: _Work, seat: str | None) -> None:
-    """To the seat that finished it, unless that cannot work or has had its tries."""
-    work.returns += 1
-    member = _member(tx, seat)
-    others = [each for each in _candidates(tx) if each.name != seat]
-    has_had_its_tries = others and work.returns % _RETURNS_PER_SEAT == 0
-    if work.returns % _MOST_RETURNS == 0:
-        work.dropped_by = seat
-        work.wait(tx, None, "halted")
-        work.notify(tx, _operators_here(tx), "halted", f"was sent back {work.returns} times.")
-    elif member and member.can_inherit and not has_had_its_tries:
-        work.give(tx, member.name)
-        work.notify(tx, [seat], "sent_back", f"was sent back by {tx.me}. `owed` has the reason.")
-    else:
-        work.dropped_by = seat
-        work.open(tx)
-
-
-def _send_back(tx: _Tx, work: _Work) -> None:
-    if work.kind == "commission":
-        _return_work(tx, work, work.holder or _deliverer(tx, work))
-        return
-    claim = _row(tx, _Claim, work.ref)
-    _reopen(tx, claim)
-    _return_work(tx, work, claim.owner)
-    if work.holder and _rivals(tx, claim, work.holder):  # its paths were taken once it was done
-        _lay_out(tx, work, work.holder)
-    _store_claim(tx, claim, work)
-
-
-def _finished_work(tx: _Tx, ref: str) -> _Work:
-    work = _work_of(tx, ref.lower())
-    if work.kind != "commission" or not work.work_id:
-        work = _claim_and_work(tx, ref)[1]
-    if not work.work_id:
-        raise Refusal("unknown_ref", f"ref: {ref!r} is no task or commission here; see `digest`")
-    is_done = work.state == "settled" and (work.outcome == "done" or "#" in str(work.outcome))
-    if not (is_done or work.state in ("checking", "halted")):
-        raise _invalid("ref", f"the {work.label()} is not finished; judge it once it is")
-    return work
-
-
-def _require_judge(tx: _Tx, work: _Work, accept: bool) -> None:
-    if (accept or work.state == "halted") and not tx.is_operator:
-        raise Refusal("not_permitted", "only an operator may give this verdict; ask one")
-    if work.kind == "commission":
-        _require_power(tx, "ruling")
-        return
-    holder = _work_of(tx, work.commission or "").holder
-    if tx.me not in (holder, _row(tx, _Claim, work.ref).planner):
-        _require_power(tx, "ruling", "the task's planner, its commission's holder, ")
-
-
-@_Operation("verdict", "write", "joined")
-def _verdict(
-    tx: _Tx,
-    ref: Annotated[_Awaited, "A task's name, or a commission's id."],
-    accept: Annotated[bool, "False sends it back. Only an operator accepts."],
-    reason: Annotated[_Text, "What is wrong. Needed to send it back."] = "",
-    expect_version: Annotated[_Version | None, "Of the work that you judged."] = None,
-) -> _Json:
-    """Accept a finished task or a delivery, or send it back to be mended."""
-    work = _finished_work(tx, ref)
-    _require_judge(tx, work, accept)
-    version = _version_of(tx, work)
-    if expect_version not in (None, version):
-        message = f"the {work.label()} has changed, and is at version {version}; judge it again"
-        raise Refusal("version_conflict", message, version=version)
-    if not (accept or reason.strip()):
-        raise _invalid("reason", "say what is wrong, so that it can be mended")
-    if accept and not _is_ready_for_verdict(tx, work):
-        raise _invalid("ref", "tasks of this commission are under way; wait, or cancel them")
-    event = tx.append("verdict", {"ref": work.public_id(), "accept": accept, "reason": reason})
-    verdict = {"by": tx.me, "accept": accept, "reason": reason, "at": event["at"]}
-    work.verdicts = json.dumps([*json.loads(work.verdicts), verdict][-_MOST_RETURNS:])
-    work.save(tx)
-    if not accept:
-        _send_back(tx, work)
-    elif work.state != "settled":
-        _accept(tx, work)
-    _note_progress(tx)
-    return {"ref": work.public_id(), "accept": accept, "state": work.state, "holder": work.holder}
-
-
-# ==== What follows a write ========================================================================
-# A rule that changes work calls _mark_changed. The room's follow-up then draws every consequence,
-# in one place and one order, and runs again until it changes nothing.
-
-_USAGE_MARK_SECONDS = 3600
-
-
-@_on("follow_up")
-def _follow_up_room(tx: _Tx, alarm: _Alarm) -> None:
-    _accept_unchecked(tx)
-    _end_waits(tx)
-    _hand_out_assigned(tx)
-    _move_fixes_with_claims(tx)
-    if _count_unsettled(tx, "state = 'open'"):
-        seats = [member.name for member in _candidates(tx)]
-        _offer_open_work(tx, seats)
-        _offer_tasks(tx, seats)
-    for work in _unsettled_work(tx, "kind IN ('commission', 'ask', 'phase')"):
-        work.wait_or_resume(tx)  # last, since an offer is a clock too
-
-
-def _mark_usage(tx: _Tx) -> None:
-    """Keeps a day of hourly marks, from which `limits` tells the pace."""
-    if tx.moment.now - tx.call.scratch.usage_marked_at >= _USAGE_MARK_SECONDS:
-        tx.call.scratch.usage_marked_at = tx.moment.now
-        tx.run("""DELETE FROM usage_marks
-          WHERE at < (SELECT max(at) FROM usage_marks WHERE at <= :now - 86400)""")
-        tx.insert("usage_marks", at=tx.moment.now, usage=json.dumps(tx.usage()))
-
-
-@_on("write")
-def _follow_write(tx: _Tx, alarm: _Alarm) -> None:
-    """Any write ends a seat's silence, and is work on the commissions that it holds in the room."""
-    last = _last_write(tx, tx.me)
-    seq = tx.call.first_head + 1 if tx.call.appended else last.wrote_seq
-    _LastWrite(tx.me, tx.moment.now, tx.moment.work, seq).save(tx)
-    if last.silent:
-        _note_seat_change(tx, tx.me)
-    where = "holder = :me AND +kind IN ('commission', 'ask') AND state = 'held'"
-    for work in _unsettled_work(tx, where):
-        work.give(tx, tx.me)
-    _mark_usage(tx)
-
-
-def _return_debts(tx: _Tx, gone: str) -> None:
-    """An operator's ask that is held work stays open and passes on. The others go back."""
-    where = "debtor = :seat AND +room_id = :room AND kind != 'to_consume'"
-    for debt in _debts(tx, where, seat=gone):
-        if _count_unsettled(tx, "ref = :ref", ref=debt.work_ref):
-            _fall_overdue(tx, debt)
-            continue
-        _settle(tx, [debt], "returned")
-        if debt.kind != "to_vote":
-            text = f"{gone} has gone, and will not answer {debt.ref}. Ask someone else."
-            _notify(tx, [debt.creditor], "ask_returned", text, {"ask_id": debt.ref})
-
-
 @_on("seat")
 def _follow_seat_change(tx: _Tx, alarm: _Alarm) -> None:
-    """A seat has come, gone, stopped, fallen silent or been paused. The room learns of a death
-    once: all that the seat had passes on together."""
-    seat = alarm.ref
-    member = _member(tx, seat)
-    _mark_changed(tx)
-    if member and member.can_be_offered_work and not member.last_write.silent:
-        for work in _unsettled_work(tx, "state = 'open' AND due NOT NULL"):
-            if not work.offered_to or (work.passes > _THE_ROOM and seat not in work.asked.split()):
-                work.passes = min(work.passes, _THE_ROOM)
-                _withdraw_offer(tx, work)  # so that the newcomer is asked now
-        return
-    for work in _unsettled_work(tx, "offered_to = :seat", seat=seat):
-        _withdraw_offer(tx, work)
-    if _has_gone(member):
-        _return_debts(tx, seat)
-    # A fix that waits goes with its claim.
-    where = "holder = :seat AND state != 'checking' AND (kind, state) != ('fix', 'waiting')"
-    for work in _unsettled_work(tx, where, seat=seat):
-        if work.is_forfeit(tx):
-            work.pass_on(tx)
-
-
-def _rooms_of(tx: _Tx, seat: str) -> list[_Tx]:
-    return [tx.within(room_id) for room_id in _scope(tx, seat)]
-
-
-@_on("resumed")
-def _follow_resumption(tx: _Tx, alarm: _Alarm) -> None:
-    """A seat's clocks begin anew after its pause, as if it had written."""
-    replace(_last_write(tx, alarm.ref), wrote_work=tx.moment.work, silent=False).save(tx)
-    _note_seat_change(tx, alarm.ref)
-    for room in _rooms_of(tx, alarm.ref):
-        for work in _unsettled_work(room, "holder = :seat AND state = 'held'", seat=alarm.ref):
-            work.resume(room, alarm.ref)
-
-
-@_on("good_turn")
-def _follow_good_turn(tx: _Tx, alarm: _Alarm) -> None:
-    """What a driver knows, the hub does not wait to find out."""
-    seat = alarm.ref
-    status = _driver_status(tx, seat)
-    assert status.good_turn
-    for room in _rooms_of(tx, seat):
-        where = "debtor = :seat AND +room_id = :room AND kind = 'to_consume' AND seq <= :seq"
-        _settle(room, _debts(room, where, seat=seat, seq=status.good_turn.read_to), "consumed")
-        if status.good_turn.outcome == "idle":
-            _pass_declined_offers(room, seat, status.turn_began)
-        elif status.good_turn.outcome == "stuck":
-            for work in _unsettled_work(room, "holder = :seat", seat=seat):
-                if _is_in_hand(room, work) and work.clock_from <= status.turn_began:
-                    work.pass_on(room)
-
-
-def _pass_declined_offers(tx: _Tx, seat: str, turn_began: float) -> None:
-    """To the next seat at once. After one round of the seats, the clock takes over."""
-    where = "offered_to = :seat AND clock_from <= :began"
-    for work in _unsettled_work(tx, where, seat=seat, began=turn_began):
-        seats = [m.name for m in _candidates(tx) if work.kind != "task" or _is_free(tx, m.name)]
-        if set(seats) - set(work.asked.split()):
-            work.passes -= 1
-            _withdraw_offer(tx, work)
-
-
-def _is_in_hand(tx: _Tx, work: _Work) -> bool:
-    """Whether its holder should go on with it: it waits for nothing, and has no longer time."""
-    has_usual_time = work.whole_ttl(tx) <= tx.limits.claim_ttl_seconds
-    return work.state == "held" and work.kind not in ("fix", "ask") and has_usual_time
-
-
-def _amounts_of(spent: _Json | None) -> Counter[str]:
-    return Counter(_filled(**spent or {}))
-
-
-@_on("lasting_status")
-def _store_status(tx: _Tx, alarm: _Alarm) -> None:
-    """A turn's cost is also that of each commission that was open during it."""
-    status = _driver_status(tx, alarm.ref)
-    spent_before = _stored_status(tx, alarm.ref).spent
-    cost = _amounts_of(status.spent) - _amounts_of(spent_before)
-    tx.insert("statuses", "REPLACE", fellow_id=alarm.ref, status=_compact(status.lasting()))
-    if status.turn_seq == math.inf or (status.activity == "working" and not spent_before):
-        return  # this was spent before any turn that the hub knows of
-    ended_in_turn = "kind = 'commission' AND state = 'settled' AND settled_seq > :seq"
-    for room in _rooms_of(tx, alarm.ref):
-        ended = _find_work(room, ended_in_turn, seq=status.turn_seq)
-        for work in *_open_commissions(room).values(), *ended:
-            work.spent = json.dumps(cost + Counter(json.loads(work.spent)))
-            work.save(room)
+    """A seat has come or gone, or stands otherwise than it did. Its tasks are left to the four
+    rules. What a gone seat owed goes back, and nobody need answer one that is no member."""
+    _note_task_change(tx)
+    seat = _standing(tx, alarm.ref)
+    has_gone = alarm.ref not in _present(tx) or seat.activity == "stopped"
+    for debt in _debts(tx, "debtor = :seat AND kind != 'to_consume'", seat=alarm.ref):
+        if (has_gone or seat.silent) and _needs_stand_in(tx, debt):
+            _seek_stand_in(tx, debt)
+        elif has_gone:
+            _settle(tx, [debt], "returned")
+            if debt.kind != "to_vote":
+                text = f"{alarm.ref} has gone, and will not answer {debt.ref}. Ask someone else."
+                _notify(tx, [debt.creditor], "ask_returned", text, {"ask_id": debt.ref})
+    if alarm.ref not in _members(tx):
+        _settle(
+            tx, _debts(tx, "creditor = :seat AND kind = 'to_answer'", seat=alarm.ref), "withdrawn"
+        )
 
 
 @_on("room_closed")
 def _end_room(tx: _Tx, alarm: _Alarm) -> None:
+    """This may run on a hub that is full, and logs the end of each task all the same."""
     tx.run("UPDATE debts SET outcome = 'room_closed' WHERE room_id = :room AND outcome IS NULL")
-    tx.run("UPDATE threads SET resolved = 1 WHERE room_id = :room AND NOT resolved")
     tx.run("UPDATE votes SET closed = 1, early = 1 WHERE room_id = :room AND closed = 0")
-    tx.run("UPDATE rows SET live = 0 WHERE room_id = :room AND live = 1")
-    for work in _unsettled_work(tx, "1"):
-        work.settle(tx, "room_closed")
-    for table in "alarms", "waits", "paths":
-        tx.run(f"DELETE FROM {table} WHERE room_id = :room")
+    for task in _tasks(tx, "live"):
+        _move(tx.as_hub(), task, "cancel")
+        task.save(tx.as_hub())
+    tx.run("DELETE FROM alarms WHERE room_id = :room")
 
 
 # ==== What seats read =============================================================================
@@ -7245,7 +5952,7 @@ _TOLD_OF_STOP = "s"  # ends the cursor of a `wake` that said that writes are sto
 _FOLLOWED = """(e.room_id IN (SELECT room_id FROM members WHERE fellow_id = :me AND joined
     AND room_id NOT IN (SELECT room_id FROM mutes WHERE fellow_id = :me AND thread_id = ''))
   AND ifnull(e.thread_id, '-') NOT IN (SELECT thread_id FROM mutes WHERE fellow_id = :me)
-  OR EXISTS (SELECT 1 FROM rings r WHERE r.fellow_id = :me AND r.seq = e.seq AND NOT r.quiet
+  OR EXISTS (SELECT 1 FROM rings r WHERE r.fellow_id = :me AND r.seq = e.seq
     AND (r.debt_id OR e.thread_id IS NULL)))"""
 _IS_CHOOSY = """SELECT 1 FROM members WHERE fellow_id = :me AND joined IS NOT 1
   UNION ALL SELECT 1 FROM mutes WHERE fellow_id = :me"""
@@ -7278,10 +5985,12 @@ class _Batch(NamedTuple):
     is_full: bool  # whether a row was left for the next page
 
 
-def _fill_page(tx: _Tx, rows: Iterable[Any], limit: int) -> _Batch:
-    """Takes (place, body) rows, where no body means one to skip, until the page is full."""
+def _fill_page(tx: _Tx, rows: Iterable[Any], limit: int, beside: object = None) -> _Batch:
+    """Takes (place, body) rows, where no body means one to skip, until the page is full. It leaves
+    room for what else the reply holds."""
     bodies: list[bytes] = []
     space = tx.limits.page_json_bytes - _PAGE_ENVELOPE_BYTES + 1
+    space -= len(_encode(beside)) if beside else 0
     limit = limit or tx.limits.page_events
     reached = None
     for place, body in rows:
@@ -7319,7 +6028,7 @@ def _withheld_among(tx: _Tx, bodies: list[bytes]) -> _Json:
     if tx.me != _STEWARD:
         return {}
     ids = [json.loads(body)["message_id"] for body in bodies]
-    return {"withheld": [message_id for message_id in ids if _seen(tx, message_id)["withheld"]]}
+    return {"withheld": [each for each in ids if _message(tx, "", each)["withheld"]]}
 
 
 def _page_back(
@@ -7351,18 +6060,18 @@ def _events(
     # Most seats have joined all their rooms and muted nothing, and so follow all that they see.
     is_choosy = tx.one(_IS_CHOOSY)
     followed = _FOLLOWED if is_choosy else "1"
+    unjoined = _unjoined(tx) if is_choosy else {}
     query = f"SELECT seq, body FROM visible e WHERE seq > :start AND seq <= :end AND {followed}"
     with closing(tx.run(f"{query} ORDER BY seq", start=start, end=end)) as rows:
-        bodies, reached, is_full = _fill_page(tx, rows, limit)
+        bodies, reached, is_full = _fill_page(tx, rows, limit, unjoined)
     if is_full:
         end = reached
     if tx.call.may_wait and not bodies and end == head:
         return None
-    return _page(tx, bodies, end, has_more=end < head, **(_unjoined(tx) if is_choosy else {}))
+    return _page(tx, bodies, end, has_more=end < head, **unjoined)
 
 
-@_Operation("transcript", room="scope", caller="steward")
-@_Operation("history", room="scope")
+@_Operation("history", room="scope", for_steward_too=True)
 def _history(
     tx: _Tx,
     cursor: _Cursor = "",
@@ -7445,293 +6154,370 @@ def _propose(
     return {"proposal_id": _file_with_steward(tx, "proposals", message_ids=message_ids, note=note)}
 
 
-# `owed`: all that a seat needs after any gap, each row with the call that settles it.
-
-_EXCERPT = 4096  # characters, which is room for any message at the default limits
-_HAS_DEBTS = "EXISTS (SELECT 1 FROM debts d WHERE d.thread_id = t.thread_id AND outcome IS NULL)"
-_NOTHING_OPEN = "nothing is open in it"
-_NOTHING_OWED = "Nothing is owed. Ending the turn without posting is right."
-_FEW = 5  # rows of a list that is only a hint
-_OWED_LISTS = """phases from_operator to_answer to_vote to_consume to_merge open_claims commissions
-  open_asks ready open_fixes claims deputy_for mentions to_close waiting_on""".split()
+# A room at a glance.
 
 
-def _count_owed(tx: _Tx, seat: str, with_open_work: bool = True) -> int:
-    """Its debts, and the work that calls for it. Its own claims and tracks are not among them."""
-    calls = [
-        "offered_to = :seat AND kind IN ('fix', 'task', 'ask')",
-        "holder = :seat AND (kind = 'fix' OR kind IN ('commission', 'ask') AND state = 'held')",
-    ]
-    for_anyone = "'claim', 'phase'" + ("" if tx.call.seats[seat].operator else ", 'commission'")
-    is_open = f"kind IN ({for_anyone}) AND state = 'open' AND (:all OR offered_to = :seat)"
-    not_its_debt = "ref NOT GLOB '*#*/' || :seat"  # as an operator's ask of it is
-    count = 0
-    for room_id, has_joined in tx.call.seats[seat].scope.items():
-        room = tx.within(room_id)
-        count += len(_debts(room, "debtor = :seat AND +room_id = :room", seat=seat))
-        for call in [*calls, is_open] if has_joined else calls:
-            count += _count_unsettled(
-                room, f"{call} AND {not_its_debt}", seat=seat, all=with_open_work
-            )
-    return count
-
-
-def _how(operation: str, **fields: object) -> _Json:
-    return {"settle": {"operation": operation, "fields": fields}}
-
-
-def _shortened(text: str, most: int = _EXCERPT) -> str:
-    return text if len(text) <= most else f"{text[:most]} [cut; see `history`]"
-
-
-def _show_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
-    ask = _ask_in(message, debt.ref)
-    shown: _Json = {"room_id": debt.room_id, "thread_id": debt.thread_id, "from": debt.creditor}
-    shown["text"] = _shortened(ask.get("text") or message["text"])
-    if debt.kind == "to_consume":
-        return {"message_id": debt.ref} | shown
-    shown["due_at"] = tx.shown(debt.due)
-    if debt.kind == "to_vote":
-        return {"vote_id": debt.ref} | shown
-    shown["message_id"] = message["message_id"]
-    shown["overdue"] = tx.left(debt.due) <= 0
-    shown["waited_seconds"] = round(tx.moment.work - debt.opened)
-    shown |= _filled(default=ask.get("default"), private="audience" in message)
-    return shown if debt.debtor == _EVERYONE else {"ask_id": debt.ref} | shown
-
-
-def _how_to_answer(room_id: str, ref: str, text: str = "YOUR ANSWER") -> _Json:
-    return _how("send", room_id=room_id, text=text, data={"answers": [ref]})
-
-
-def _owed_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
-    shown = _show_debt(tx, debt, message)
-    place = {"room_id": debt.room_id, "thread_id": debt.thread_id}
-    if debt.kind == "to_consume":
-        return shown | _how("send", **place, data={"consumes": [debt.ref]})
-    if debt.kind != "to_vote":
-        is_waiting = _work_of(tx.within(debt.room_id), debt.work_ref).state == "waiting"
-        shown["not_urgent"] = is_waiting or tx.left(debt.due) > tx.limits.ask_due_seconds
-        return shown | _how_to_answer(debt.room_id, debt.ref)
-    shown["options"] = _numbered(message["data"]["poll"]["options"])
-    before = {"room_id": debt.room_id, "before": debt.ref, "limit": min(10, tx.limits.page_events)}
-    shown["context"] = {"operation": "history", "fields": before}  # what led up to it
-    return shown | _how("ballot", vote_id=debt.ref, choice="NUMBER")
-
-
-def _open_asks_shown(tx: _Tx, where: str = "1") -> list[_Json]:
-    return [
-        _show_debt(tx, ask, message) | {"to": ask.debtor} | _presence(tx, ask.debtor)
-        for ask, message in _visible_debts(tx, f"d.room_id = :room AND {_IS_ASK} AND {where}")
-    ]
-
-
-def _show_commission(tx: _Tx, work: _Work) -> _Json:
-    """Of a commission or an operator's ask."""
-    ref = work.public_id()
-    stored = _seen(tx, ref)
-    message = json.loads(stored["body"] or '{"text": "(withheld)", "data": {}}')
-    text = _ask_in(message, ref).get("text") or message["text"]
-    shown = _picked(stored, "room_id thread_id message_id")
-    shown |= {"from": stored["sender"], "text": _shortened(text), "holder": work.holder}
-    shown |= work.ids() | _show_holding(tx, work)
-    shown["due_at"] = work.due_at(tx)
-    return shown | {"overdue": work.passes >= _THE_ROOM, "version": work.steps}
-
-
-def _show_work(tx: _Tx, work: _Work) -> _Json:
-    """As lists show it: a row's value stands flat, under the row's own name."""
-    if work.kind in ("commission", "ask"):
-        return _show_commission(tx, work)
-    (row,) = _find_rows(tx, "key = :key", key=work.ref)
-    shown: _Json = {"room_id": tx.room, **work.ids(), **row.shown(tx)["value"]}
-    shown |= {"version": row.version, **_show_holding(tx, work)}
-    if isinstance(row, _Claim) and work.state == "waiting":
-        shown["waits_for"] = _awaited_by(tx, row.key)
-    if isinstance(row, _Claim) and (work.kind == "task" or work.state == "open"):
-        shown["paths_held_by"] = sorted(set(_rivals(tx, row, work.holder).values()))
-    return shown
-
-
-def _inherited(tx: _Tx, work: _Work) -> _Json:
-    """The answers and vote results that those who dropped this work had not consumed."""
-    if not work.dropped_by:
-        return {}
-    where = "debtor = :seat AND kind = 'to_consume' AND +d.room_id = :room"
-    droppers = set(_droppers(tx, work)) - {tx.me}
-    debts = [
-        debt for seat in sorted(droppers) for debt in _visible_debts(tx, where, seat=seat)[-_FEW:]
-    ]
-    return _filled(inherited=[_show_debt(tx, *debt) for debt in debts])
-
-
-def _owed_claim(tx: _Tx, work: _Work) -> tuple[str, _Json]:
-    shown = _show_work(tx, work)
-    names = {"room_id": tx.room, "name": shown["name"]}
-    if work.state == "open":
-        return "open_claims", shown | _how("claim", **names, next_step=shown["next_step"])
-    shown["progress"] = work.steps
-    if work.state == "checking":
-        return "claims", shown | {"advice": _AWAIT_VERDICT}
-    if shown["after"] and work.state == "held":
-        shown["results"] = _results_before(tx, _row(tx, _Claim, work.ref))
-    return "claims", shown | _how("claim", **names, status="done", result="YOUR RESULT")
-
-
-def _owed_fix(tx: _Tx, work: _Work) -> tuple[str, _Json]:
-    shown = _show_work(tx, work)
-    fields = {"room_id": tx.room, "name": shown["name"], "status": "merged"}
-    if not (shown["present"] or shown["absent"]):
-        fields["checked_version"] = "THE LIVE VERSION"
-    is_mine = tx.me in (work.holder, work.offered_to)
-    return "to_merge" if is_mine else "open_fixes", shown | _how("fix", **fields)
-
-
-def _owed_commission(tx: _Tx, work: _Work) -> tuple[str, _Json]:
-    shown = _show_commission(tx, work) | _inherited(tx, work)
-    if work.kind == "ask":
-        return "open_asks", shown | _how_to_answer(tx.room, shown["ask_id"])
-    if work.state == "checking":
-        return "commissions", shown
-    if work.holder:
-        return "commissions", shown | _how_to_answer(tx.room, work.ref, "THE FINISHED WORK")
-    return "from_operator", shown | _how(
-        "send", room_id=tx.room, text="YOUR REPLY", reply_to=work.ref
+def _show_task(tx: _Tx, task: _Task) -> _Json:
+    """As every read but `owed` shows it. Its status is taken anew, since no clock follows whether
+    the paths of a task with no seat are free."""
+    task.is_waiting = task.is_unfinished and task.waits(tx)
+    shown = _picked(vars(task), "task_id version updated_at") | task.value()
+    return shown | _filled(
+        waits_for=task.is_waiting and _waits_for(tx, task),
+        expires_at=task.due and tx.shown(task.due),
+        verdicts=_show_verdicts(tx, task),
+        **_picked(vars(task), "unjudged report"),
     )
 
 
-def _owed_work(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
-    """What one room's work means for the caller, each row with its list of `owed`."""
-    kinds = "kind IN ('claim', 'fix', 'commission', 'ask')"
-    pieces = _unsettled_work(tx, f"holder = :me AND {kinds}")
-    if has_joined:
-        where = f"{kinds} AND state = 'open' ORDER BY offered_to IS NOT :me, work_id LIMIT :most"
-        pieces += _unsettled_work(tx, where)
-    for work in pieces:
-        if work.kind == "claim":
-            yield _owed_claim(tx, work)
-        elif work.kind == "fix":
-            yield _owed_fix(tx, work)
-        elif not tx.is_operator and not work.ref.endswith(f"/{tx.me}"):  # which is its own debt
-            yield _owed_commission(tx, work)
-    for work in _find_work(tx, "deputy = :me AND holder NOT NULL LIMIT :most", most=_NOTICE_LINES):
-        holding = {"holder": work.holder, "due_at": work.due_at(tx)}
-        yield "deputy_for", {"room_id": tx.room, **work.ids(), **holding}
+def _stored_rows(tx: _Tx, where: str, **values: Any) -> list[_Json]:
+    query = f"SELECT key, version, updated_by, updated_at, value FROM rows WHERE room_id = :room AND {where}"
+    return [dict(row, value=json.loads(row["value"])) for row in tx.run(query, **values)]
 
 
-def _ready_tasks(tx: _Tx) -> Iterator[tuple[str, _Json]]:
-    """What is offered to the caller, then the best few."""
-    tasks = _find_work(tx, "offered_to = :me AND +kind = 'task'")
-    tasks += _unsettled_work(tx, f"kind = 'task' AND state = 'open' {_BEST_FIRST} LIMIT {_FEW}")
-    for task in {task.ref: task for task in tasks}.values():
-        claim = _row(tx, _Claim, task.ref)
-        if task.offered_to == tx.me or not _rivals(tx, claim, tx.me):
-            shown: _Json = {"room_id": tx.room, "name": claim.name, "next_step": claim.next_step}
-            shown |= {"status": claim.status, "priority": claim.priority, **_show_holding(tx, task)}
-            yield "ready", shown | _how("take", room_id=tx.room)
+@_Operation("store", "write", "joined")
+def _store(
+    tx: _Tx,
+    key: Annotated[_Name, "Such as decision:title."],
+    value: Annotated[object, "Text, or any JSON."],
+    expect_version: _Version,
+) -> _Json:
+    """Write a versioned row: a fact that the room shares."""
+    if key.startswith(("claim:", "phase:", "fix:")):
+        raise _invalid("key", f"only the operation `{key.partition(':')[0]}` writes this row")
+    current = next(iter(_stored_rows(tx, "key = :key", key=key)), None)
+    _expect_version(expect_version, current["version"] if current else 0, current)
+    row: _Json = {"key": key, "version": expect_version + 1, "value": value}
+    event = tx.append("row", row)
+    row |= {"updated_by": tx.me, "updated_at": event["at"]}
+    tx.insert("rows", "REPLACE", room_id=tx.room, **row | {"value": _encode(value)})
+    return row
 
 
-def _threads_to_close(tx: _Tx, where: str, **values: str) -> Iterator[_Json]:
-    """The latest of them: as many as one send can resolve."""
-    query = f"""SELECT t.room_id, t.thread_id, {_HAS_DEBTS} FROM threads t CROSS JOIN visible e
-      ON e.message_id = t.thread_id WHERE NOT resolved AND {where} AND NOT withheld
-      ORDER BY asked DESC LIMIT :most"""
-    for room_id, thread_id, has_debts in tx.run(query, most=tx.limits.refs_per_message, **values):
-        place = {"room_id": room_id, "thread_id": thread_id}
-        why = "its phase is complete" if has_debts else _NOTHING_OPEN
-        yield place | {"why": why} | _how("send", **place, data={"resolves": [thread_id]})
+@_Operation("rows", room="scope", heavy=True, for_steward_too=True)
+def _rows(
+    tx: _Tx,
+    prefix: Annotated[_Name, "Such as claim:."] = "",
+    after: _After = "",
+    commission: Annotated[_Ref, "Only its tasks."] = "",
+) -> _Json:
+    """Read rows: claims, phases, fixes and stored facts."""
+    given = {"prefix": prefix, "after": after, "commission": commission}
+    page = """key BETWEEN max(:prefix, :after) AND :prefix || char(1114111) AND key != :after
+      ORDER BY key LIMIT :most + 1"""
+    whose = "commission = :commission" if commission else "+kind != 'commission'"
+    rows = [] if commission else _stored_rows(tx, page, **given)
+    for task in _tasks(tx, f"{whose} AND {page}", **given):
+        stamp = _picked(vars(task), "key version updated_by updated_at")
+        rows.append(stamp | {"value": _show_task(tx, task)})
+    return _listing(tx, "rows", sorted(rows, key=lambda row: row["key"]), "key")
 
 
-def _owed_tracks(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
-    tracks = _tracks(tx)
-    left_fixes = [fix for fix in _live_rows(tx, _Fix) if fix.left_by] if tracks else []
-    for track in tracks:
-        work = _work_of(tx, track.key)
-        shown = _show_work(tx, work)
-        if work.holder in (None, tx.me):
-            shown |= _inherited(tx, work)
-        yield "phases", shown
-        if work.state == "open" and has_joined:
-            take = _how("phase", room_id=tx.room, track=track.name)
-            yield "open_claims", shown | {"name": track.key} | take
-        if track.steward != tx.me:
-            continue
-        for fix in left_fixes:
-            if fix.left_by == track.name:
-                yield "to_close", _owed_fix(tx, _work_of(tx, fix.key))[1]
-        where = "t.room_id = :room AND left_by = :track"
-        for thread in _threads_to_close(tx, where, track=track.name):
-            yield "to_close", thread
+@_Operation("rooms")
+def _rooms(tx: _Tx) -> _Json:
+    """List the rooms in your scope."""
+    query = "SELECT rooms.*, joined FROM rooms JOIN members USING (room_id) WHERE fellow_id = :me"
+    rooms = [dict(room) for room in tx.run(f"{query} ORDER BY closed")]
+    for room in rooms:
+        room["left"] = room["joined"] == 0
+        room["joined"] = bool(room["joined"])
+        room["closed"] = bool(room["closed"])
+        room["phases"] = [each.value() for each in _live_tasks(tx.within(room["room_id"]), "phase")]
+    return {"rooms": rooms}
 
 
-def _owed_in_room(tx: _Tx, has_joined: bool) -> Iterator[tuple[str, _Json]]:
-    yield from _owed_tracks(tx, has_joined)
-    yield from _owed_work(tx, has_joined)
-    if has_joined:
-        yield from _ready_tasks(tx)
+_COLUMNS = {  # the board's, by a task's status
+    **dict.fromkeys(["waiting", "parked", "halted"], "waiting"),
+    **dict.fromkeys(["open", "released"], "ready"),
+    **dict.fromkeys(["active", "checking"], "under_way"),
+    "done": "done",
+    "cancelled": "cancelled",
+}
 
 
-def _finished_threads(tx: _Tx, listed: list[_Json]) -> list[_Json]:
-    where = f"""author = :me AND asked AND NOT {_HAS_DEBTS}
-      AND NOT EXISTS (SELECT 1 FROM work w WHERE (w.room_id, w.ref) = (t.room_id, t.thread_id)
-        AND state != 'settled')"""
-    known = {row.get("thread_id") for row in listed}
-    finished = _threads_to_close(tx, where)
-    return [thread for thread in finished if thread["thread_id"] not in known]
+def _board(tx: _Tx, commission: str) -> dict[str, list[_Task]]:
+    """Of one commission or all: the live tasks, best first, and the latest that have ended."""
+    whose = "commission = :id AND +kind = 'claim'" if commission else "kind = 'claim'"
+    tasks = _tasks(tx, f"{whose} AND live = 1 {_BEST_FIRST}", id=commission)
+    ended = f"{whose} AND live = 0 ORDER BY task_id DESC LIMIT :most"
+    tasks += _tasks(
+        tx,
+        ended,
+        id=commission,
+        most=tx.limits.tasks_per_room if commission else tx.limits.list_rows,
+    )
+    board: dict[str, list[_Task]] = {column: [] for column in _COLUMNS.values()}
+    for task in tasks:
+        task.is_waiting = task.is_unfinished and task.waits(tx)
+        board[_COLUMNS[task.status()]].append(task)
+    return board
 
 
-def _mentions(tx: _Tx) -> list[_Json]:
-    """The latest since the caller last wrote, so that one outlives a turn that failed."""
-    query = """SELECT body FROM rings CROSS JOIN visible USING (seq) WHERE fellow_id = :me
-      AND seq >= :since AND kind = 'mention' AND body NOT NULL ORDER BY seq DESC LIMIT :most"""
-    bodies = tx.column(query, since=_last_write(tx, tx.me).wrote_seq, most=_FEW)
+def _show_commission(tx: _Tx, task: _Commission) -> _Json:
+    """With its text, its tasks, its cost and its latest delivery."""
+    message = _quote_message(tx, task.name)
+    board = _board(tx, task.name)
+    shown = _show_task(tx, task) | _picked(message, "message_id text at")
+    shown |= {"room_id": tx.room, "from": task.planner, "spent": task.spent or {}}
+    shown["tasks"] = {column: len(tasks) for column, tasks in board.items()}
+    if task.delivery:
+        left_out = [
+            each
+            for tasks in board.values()
+            for each in tasks
+            if each.state in ("unstarted", "cancelled")
+        ]
+        shown["delivery"] = _quote_message(tx, task.delivery)
+        shown["left_out"] = [each.name for each in left_out[: tx.limits.list_rows]]
+    return shown
+
+
+def _commissions(tx: _Tx) -> list[_Commission]:
+    """The open ones, and the last few others."""
+    ended = f"kind = 'commission' AND live = 0 ORDER BY task_id DESC LIMIT {_FEW}"
+    return _live_tasks(tx, "commission")[: tx.limits.list_rows] + _tasks(tx, ended)
+
+
+def _visible_debts(tx: _Tx, where: str, **values: Any) -> Iterator[tuple[_Debt, _Json]]:
+    """The room's oldest open debts whose message the caller may see, each with that message."""
+    query = f"""SELECT d.*, body FROM debts d CROSS JOIN visible USING (seq)
+      WHERE d.room_id = :room AND outcome IS NULL AND {where} AND body NOT NULL
+      ORDER BY debt_id LIMIT :most"""
+    for *debt, body in tx.run(query, **values).fetchall():
+        yield _Debt(*debt), json.loads(body)
+
+
+def _question_in(message: _Json, ask_id: str) -> str:
+    return "\n".join(filter(None, [message["text"], _ask_in(message, ask_id).get("text")]))
+
+
+def _open_asks(tx: _Tx) -> list[_Json]:
     return [
-        _picked(message, "room_id message_id thread_id")
-        | {"from": message["sender"], "text": _shortened(message["text"], 300)}
-        for message in map(json.loads, reversed(bodies))
+        {"ask_id": ask.ref, "from": ask.creditor, "to": ask.debtor}
+        | {"text": _question_in(message, ask.ref), "waited_seconds": -tx.left(ask.opened)}
+        | _filled(overdue=bool(ask.overdue), default=_ask_in(message, ask.ref).get("default"))
+        for ask, message in _visible_debts(tx, _IS_ASK)
     ]
 
 
-@_Operation("owed", heavy=True)
+def _named_commission(tx: _Tx, name: str) -> _Commission:
+    commission: _Commission = _task(tx, "commission", name)
+    if not commission.task_id:
+        raise Refusal("unknown_ref", f"commission: {name} is none here; `digest` lists the latest")
+    return commission
+
+
+_OneCommission = Annotated[_Ref, "Only this commission."]
+
+
+@_Operation("digest", room="scope", heavy=True, for_steward_too=True)
+def _digest(tx: _Tx, commission: _OneCommission = "") -> _Json:
+    """See a room at a glance: the board, commissions, phases, asks, votes, fixes and files."""
+    most = tx.limits.list_rows
+    commissions = [_named_commission(tx, commission)] if commission else _commissions(tx)
+    board = _board(tx, commission)
+    votes = _votes(tx, "closed = 0 ORDER BY rowid DESC LIMIT :most")
+    votes += _votes(tx, f"closed = 1 ORDER BY rowid DESC LIMIT {_FEW}")
+    return {
+        "room_id": tx.room,
+        "commissions": [_show_commission(tx, each) for each in commissions],
+        "board": {name: [_show_task(tx, task) for task in board[name][:most]] for name in board},
+        "board_counts": {column: len(tasks) for column, tasks in board.items()},
+        "phases": [_show_task(tx, track) for track in _tracks(tx)],
+        "open_asks": _open_asks(tx),
+        "votes": [_tally(tx, vote.vote_id) for vote in votes],
+        "fixes": [_show_task(tx, fix) for fix in _live_tasks(tx, "fix")],
+        "files": _files(tx)["files"],
+        "rows": _stored_rows(tx, "1 ORDER BY rowid DESC LIMIT :most"),
+    }
+
+
+# ==== What a seat owes, and when it has a turn ====================================================
+# `owed` holds only what is the caller's to do, made once, as a model should read it. Each row has
+# an id, a text, why it is there and, if it can be settled now, the call that settles it. The hub
+# alone decides whether a seat needs a turn; its driver only says how each one began and ended.
+
+_OWED_LISTS = """from_operator to_answer to_vote commissions claims ready to_merge phases to_consume
+  waiting_on to_close""".split()
+_NOTHING_OWED = "Nothing is owed. Ending the turn without posting is right."
+_GIST = 80  # characters of a text that its reader need not act on yet
+_RECENT_MESSAGES = 10
+_COUNTED_EVENTS = 5000  # `omitted` counts among so many of the latest events, and no further back
+_OwedRows = Iterator[tuple[str, _Json]]  # each with the name of its list
+
+
+def _call(tx: _Tx, operation: str, **fields: object) -> _Json:
+    return {"operation": operation, "fields": {"room_id": tx.room, **fields}}
+
+
+def _owed_row(id: str, text: str, why: str, settle: _Json | None = None, **more: Any) -> _Json:
+    return {"id": id, "text": text, "why": why} | _filled(**more, settle=settle)
+
+
+def _owed_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
+    why = f"{debt.creditor} asks you"
+    settle = _call(tx, "send", text="YOUR ANSWER", data={"answers": [debt.ref]})
+    if debt.kind == "to_vote":
+        why = "your ballot is out; `history` has what led up to it"
+        settle = {"operation": "ballot", "fields": {"vote_id": debt.ref, "choice": "NUMBER"}}
+    elif debt.kind == "to_consume":
+        seat = _standing(tx, tx.me)
+        why = f"it answers {', '.join(message['data'].get('answers', [debt.thread_id]))}"
+        is_consumed_by_reading = seat.consumes and seat.activity == "working"
+        settle = {} if is_consumed_by_reading else _call(tx, "send", data={"consumes": [debt.ref]})
+    elif debt.debtor != tx.me:
+        why = f"{debt.debtor} has not answered it"
+    about = {"from": debt.creditor, "message_id": message["message_id"]}
+    about |= {"private": "audience" in message, "source_refs": message["source_refs"]}
+    return _owed_row(debt.ref, _question_in(message, debt.ref), why, settle, **about)
+
+
+def _owed_debts(tx: _Tx) -> _OwedRows:
+    for debt, message in _visible_debts(tx, ":me IN (debtor, stand_in, creditor)"):
+        if debt.creditor != tx.me or debt.debtor == tx.me:
+            yield debt.kind, _owed_debt(tx, debt, message)
+        elif debt.kind in ("to_answer", "from_operator"):
+            why = "overdue: ask another seat, or decide" if debt.overdue else "you asked"
+            yield "waiting_on", _owed_row(debt.ref, f"{debt.debtor} has yet to answer", why)
+
+
+def _owed_claim(tx: _Tx, task: _Task) -> tuple[str, _Json]:
+    about = {"status": task.status(), "room_id": tx.room, "commission": task.commission}
+    gist = task.next_step[:_GIST]
+    if task.due is None:
+        why = (
+            _AWAIT_VERDICT
+            if task.state == "checking"
+            else f"it waits for {', '.join(_waits_for(tx, task)) or 'the owner'}"
+        )
+        return "claims", _owed_row(task.name, gist, why, task_id=task.task_id, **about)
+    if not task.is_in_hand:
+        settle = _call(tx, "take")
+        return "ready", _owed_row(
+            task.name, gist, _why_yours(task), settle, task_id=task.task_id, **about
+        )
+    settle = _call(tx, "claim", name=task.name, status="done", result="YOUR RESULT")
+    about |= _briefing(tx, task)
+    return "claims", _owed_row(task.name, task.next_step, _why_yours(task), settle, **about)
+
+
+def _owed_commission(tx: _Tx, task: _Commission) -> tuple[str, _Json]:
+    text = _quote_message(tx, task.name)["text"]
+    core = {"message_id": task.name, "state": task.status(), "sent_back": task.sent_back}
+    if task.due is None:
+        return "commissions", _owed_row(
+            task.name, text[:_GIST], "you are rung when it needs you"
+        ) | core
+    corrections = [{"id": ref, "text": _quote_message(tx, ref)["text"]} for ref in task.corrections]
+    about = _briefing(tx, task) | {"corrections": corrections, "room_id": tx.room}
+    if task.is_offer:
+        settle = _call(tx, "send", text="YOUR REPLY", reply_to=task.name)
+        why = f"{_why_yours(task)}; a plan or a reply takes it"
+        return "from_operator", _owed_row(task.name, text, why, settle, **about) | core
+    settle = _call(
+        tx, "send", text="THE FINISHED WORK", data={"answers": [task.name, *task.corrections]}
+    )
+    return "commissions", _owed_row(task.name, text, _why_yours(task), settle, **about) | core
+
+
+def _owed_fix(tx: _Tx, fix: _Fix, why: str) -> _Json:
+    test = _filled(present=fix.present, absent=fix.absent)
+    version = {} if test else {"checked_version": "THE LIVE VERSION"}
+    settle = _call(tx, "fix", name=fix.name, status="merged", **version)
+    return _owed_row(fix.name, fix.what, why, settle, path=fix.paths[0], **test)
+
+
+def _owed_track(tx: _Tx, track: _Track) -> _Json:
+    text = f"{track.current} is {track.value()['status']}"
+    about = {"next": track.next, "note": track.note}
+    if track.seat != tx.me or track.due is None:
+        return _owed_row(track.name, text, f"{track.seat or 'nobody'} runs it", **about)
+    move = {"current": track.next} if track.is_complete else {"status": "complete"}
+    settle = _call(tx, "phase", track=track.name, **move)
+    return _owed_row(track.name, text, _why_yours(track), settle, **about)
+
+
+def _owed_tracks(tx: _Tx) -> _OwedRows:
+    for track in _tracks(tx):
+        if track.is_live:
+            yield "phases", _owed_track(tx, track)
+        if track.owner == tx.me and track.is_complete:
+            why = f"{track.current} is complete"
+            for thread_id in _loose_threads(tx, track):
+                settle = _call(tx, "send", data={"resolves": [thread_id]})
+                yield "to_close", _owed_row(thread_id, "a thread with an open ask", why, settle)
+            for fix in _live_tasks(tx, "fix"):
+                if fix.seat != tx.me and _covers(track.paths or fix.paths, fix.paths[0]):
+                    yield "to_close", _owed_fix(tx, fix, why)
+
+
+def _owed_tasks(tx: _Tx) -> _OwedRows:
+    """With an offer come the answers that the seat which dropped it left unread."""
+    tasks = _tasks_of(tx, tx.me, "(state != 'unstarted' OR due NOT NULL)")
+    for task in tasks:
+        if task.kind == "claim":
+            yield _owed_claim(tx, task)
+        elif task.kind == "commission":
+            yield _owed_commission(tx, task)
+        elif task.kind == "fix":
+            yield "to_merge", _owed_fix(tx, task, _why_yours(task))
+    for seat in sorted({task.dropped_by for task in tasks if task.is_offer} - {"", tx.me}):
+        unread = _visible_debts(tx, "debtor = :seat AND kind = 'to_consume'", seat=seat)
+        for debt, message in list(unread)[-_FEW:]:
+            yield "to_consume", _owed_row(debt.ref, message["text"], f"{seat} left it unread")
+
+
+@_Operation("owed")
 def _owed(tx: _Tx) -> _Json:
     """All that you owe, operators' asks first, each with the call that settles it."""
     owed: _Json = {name: [] for name in _OWED_LISTS}
-    for kind in tx.column("SELECT DISTINCT kind FROM debts WHERE debtor = :me AND outcome IS NULL"):
-        for debt in _visible_debts(tx, "debtor = :me AND kind = :kind", kind=kind):
-            owed[kind].append(_owed_debt(tx, *debt))
-    for room_id, joined in tx.call.seats[tx.me].scope.items():
-        room = tx.within(room_id)
-        for name, row in _owed_in_room(room, has_joined=bool(joined)):
+    for room in _rooms_of(tx, tx.me):
+        for name, row in chain(_owed_debts(room), _owed_tasks(room), _owed_tracks(room)):
             owed[name].append(row)
-        owed["waiting_on"] += _open_asks_shown(room, "creditor = :me")
-    owed["to_close"] += _finished_threads(tx, owed["to_close"])
-    owed["mentions"] = _mentions(tx)
-    owed["count"] = _count_owed(tx, tx.me)
-    owed["fellow_id"] = tx.me
-    has_work = any(claim["status"] == "active" for claim in owed["claims"])
-    has_work |= any(t["steward"] == tx.me and t["state"] == "held" for t in owed["phases"])
-    if not (owed["count"] or has_work):
+    if not any("settle" in row for rows in owed.values() for row in rows):
         owed["advice"] = _NOTHING_OWED
     return owed | _unjoined(tx)
 
 
-_RECENT_MESSAGES = 10
-_COUNTED_EVENTS = 5000  # `omitted` counts among so many of the latest events, and no further back
+def _to_read(event: _Json) -> _Json:
+    if event["kind"] == "notice":
+        return {"notice": event["reason"], "text": event["text"]} | _filled(by=event.get("by"))
+    if event["kind"] == "file":
+        return _picked(event, "room_id sender path version lines_added lines_removed summary")
+    shown = _picked(event, "message_id sender") | {"text": _words_of(event)}
+    return shown | _filled(
+        thread_id=event["thread_id"] != event["message_id"] and event["thread_id"],
+        declines=event["data"].get("declines"),
+        private="audience" in event,
+        source_refs=event["source_refs"],
+    )
 
 
-def _for_caller(tx: _Tx, start: int, limit: int) -> _Batch:
-    """What rang the caller, and operators' messages, oldest first."""
-    query = """SELECT seq, body, sender FROM (
-        SELECT seq FROM rings WHERE fellow_id = :me AND seq > :start AND NOT quiet
-        UNION SELECT seq FROM operator_posts WHERE seq > :start ORDER BY seq LIMIT :most)
-      LEFT JOIN visible e USING (seq) WHERE seq <= :head ORDER BY seq"""
-    most = tx.limits.event_scan_rows
-    rows = tx.run(query, start=start, head=tx.head(), most=most).fetchall()
-    page = _fill_page(tx, ((seq, sender != tx.me and body) for seq, body, sender in rows), limit)
-    return page._replace(is_full=page.is_full or len(rows) == most)
+def _rung_events(tx: _Tx, start: int, limit: int) -> _Batch:
+    """What the caller was rung for, oldest first. `owed` says what has become of tasks."""
+    query = f"""SELECT seq, body FROM (SELECT DISTINCT r.seq {_FRESH_RINGS} AND r.task_id IS NULL
+      ORDER BY r.seq LIMIT :most) LEFT JOIN visible USING (seq) ORDER BY seq"""
+    rows = tx.run(query, start=start, most=tx.limits.event_scan_rows).fetchall()
+    page = _fill_page(tx, rows, limit)
+    return page._replace(is_full=page.is_full or len(rows) == tx.limits.event_scan_rows)
 
 
-@_Operation("inbox", rates=_POLLS, heavy=True)
+def _other_messages(tx: _Tx, start: int, end: int, most: int) -> tuple[list[bytes], int]:
+    """The newest that did not ring the caller, less others' asks and ballots; and how many all."""
+    rest = """FROM visible e WHERE seq > :start AND seq <= :end AND +message_id NOT NULL
+      AND sender != :me AND NOT withheld
+      AND e.room_id IN (SELECT room_id FROM members WHERE fellow_id = :me AND joined IS NOT 0)
+      AND NOT EXISTS (SELECT 1 FROM rings r WHERE fellow_id = :me AND r.seq = e.seq)"""
+    is_talk = """NOT (instr(body, '"asks":') OR instr(body, '"poll":') OR instr(body, '"text":""')
+      OR instr(body, '"answers":') OR instr(body, '"declines":'))
+      AND NOT EXISTS (SELECT 1 FROM mutes m WHERE fellow_id = :me AND m.room_id = e.room_id
+        AND m.thread_id IN ('', e.thread_id))"""
+    span = {"start": max(start, end - _COUNTED_EVENTS), "end": end}
+    query = f"SELECT body {rest} AND {is_talk} ORDER BY seq DESC LIMIT :most"
+    return tx.column(query, most=most, **span)[::-1], tx.one(f"SELECT count(*) {rest}", **span)[0]
+
+
+@_Operation("inbox", rates=_POLLS)
 def _inbox(
     tx: _Tx,
     cursor: _Cursor = "",
@@ -7743,215 +6529,212 @@ def _inbox(
     """Start here: what you owe, unread messages for you, and the newest of the rest."""
     tx.call.scratch.polled[tx.me] = tx.moment.tick
     start = _cursor_position(tx, cursor)
-    for_you = _for_caller(tx, start, limit)
-    end = for_you.reached if for_you.is_full else tx.call.first_head
-    rest = """FROM visible e WHERE seq > :start AND seq <= :end AND +message_id NOT NULL
-      AND sender != :me AND NOT withheld AND seq NOT IN operator_posts
-      AND e.room_id IN (SELECT room_id FROM members WHERE fellow_id = :me AND joined IS NOT 0)
-      AND NOT EXISTS (SELECT 1 FROM rings r WHERE (fellow_id, r.seq, quiet) = (:me, e.seq, 0))"""
-    unmuted = """NOT EXISTS (SELECT 1 FROM mutes m WHERE fellow_id = :me AND m.room_id = e.room_id
-      AND m.thread_id IN ('', e.thread_id))"""
-    span = {"start": max(start, end - _COUNTED_EVENTS), "end": end}
-    query = f"SELECT body {rest} AND {unmuted} ORDER BY seq DESC LIMIT :most"
-    recent = tx.column(query, most=recent_limit, **span)
-    (others,) = tx.one(f"SELECT count(*) {rest}", **span)
+    rung = _rung_events(tx, start, limit)
+    end = rung.reached if rung.is_full else tx.call.first_head
+    recent, others = _other_messages(tx, start, end, recent_limit)
+    owed = _owed(tx)
+    rows = [row for name in _OWED_LISTS if name != "waiting_on" for row in owed[name]]
+    rows += [correction for row in rows for correction in row.get("corrections", ())]
+    said = {row.get("message_id", row["id"]) for row in rows}
+
+    def unsaid(bodies: list[bytes]) -> list[_Json]:
+        events = [event for event in map(json.loads, bodies) if event["kind"] != "row"]
+        return [_to_read(event) for event in events if event.get("message_id") not in said]
+
+    if for_you := unsaid(rung.bodies):  # advice to end the turn must not stand above these
+        owed.pop("advice", None)
     return {
-        "owed": _owed(tx),
-        "for_you": [json.loads(body) for body in for_you.bodies],
-        "recent": [json.loads(body) for body in reversed(recent)],
+        "owed": owed,
+        "for_you": for_you,
+        "recent": unsaid(recent),
         "omitted": others - len(recent),
-        **_filled(omitted_more=span["start"] > start),
         "has_more": end < tx.call.first_head,
         "next_cursor": _cursor_at(tx, end),
         **_unjoined(tx),
     }
 
 
-# A ring is a reason to wake unless what it was for has been settled or has moved on. An answer is
-# one even in a thread that was then resolved.
-_FRESH_RINGS = """FROM rings r LEFT JOIN debts d USING (debt_id) LEFT JOIN work w USING (work_id)
+# A ring lapses when what it was for has been settled, or is off the seat's clock. An answer stays,
+# even in a thread that was then resolved.
+_FRESH_RINGS = """FROM rings r LEFT JOIN debts d USING (debt_id) LEFT JOIN tasks t USING (task_id)
   WHERE r.fellow_id = :me AND r.seq > :start
   AND (r.room_id = '' OR r.room_id IN (SELECT room_id FROM members WHERE fellow_id = :me))
   AND (d.outcome IS NULL OR d.outcome = 'withdrawn' AND d.kind = 'to_consume')
-  AND r.moves IS w.moves
-  AND (r.kind != 'work_offered' OR EXISTS (SELECT 1 FROM work WHERE offered_to = :me))"""
+  AND (r.task_id IS NULL OR t.seat = :me AND t.due NOT NULL)"""
 
 
-def _reasons_after(tx: _Tx, start: int) -> tuple[list[_Json], int]:
+def _reasons_after(tx: _Tx, start: int, urgency: int) -> tuple[list[_Json], int]:
     """A page of reasons, which never ends amid one event's rings, and the place that it reached."""
-    query = f"SELECT r.seq {_FRESH_RINGS} ORDER BY r.seq LIMIT :most"
-    places = tx.column(query, start=start, most=tx.limits.page_events)
-    if not places:
-        return [], tx.call.first_head
-    end = places[-1] if len(places) == tx.limits.page_events else tx.call.first_head
-    query = f"SELECT reason {_FRESH_RINGS} AND r.seq <= :end ORDER BY r.seq, r.rowid LIMIT :most"
-    reasons = tx.column(query, start=start, end=end)
-    return [json.loads(reason) for reason in reasons], end
+    query = f"""SELECT r.seq, reason {_FRESH_RINGS} AND urgency >= :urgency
+      ORDER BY r.seq, r.rowid LIMIT :most + 1"""
+    rings = tx.run(query, start=start, urgency=urgency).fetchall()
+    end = tx.head()
+    if len(rings) > tx.limits.list_rows:
+        end = max(rings[0]["seq"], rings[-1]["seq"] - 1)
+    return [json.loads(reason) for seq, reason in rings if seq <= end], end
 
 
-def _first_reasons(tx: _Tx, owed: int) -> list[_Json]:
-    """For a seat with no cursor: that it owes something, and what else rang since it last wrote."""
-    query = f"SELECT reason {_FRESH_RINGS} AND d.debt_id IS NULL ORDER BY r.seq DESC LIMIT :most"
-    start = _last_write(tx, tx.me).wrote_seq - 1
-    others = tx.column(query, start=start, most=tx.limits.page_events)
-    is_own = _count_owed(tx, tx.me, with_open_work=False)
-    reasons = [{"kind": "owed"} | ({} if is_own else _ONLY_INFORMS)] if owed else []
-    return reasons + [json.loads(reason) for reason in reversed(others)]
+def _on_its_clock(tx: _Tx) -> list[tuple[str, _Task]]:
+    """The caller's tasks that it can act on, each with its room."""
+    rooms = _rooms_of(tx, tx.me)
+    return [(room.room, task) for room in rooms for task in _tasks_of(room, tx.me, "due NOT NULL")]
 
 
-def _unread(tx: _Tx, start: int) -> int:
-    """Of the latest event_scan_rows events."""
-    query = """SELECT count(message_id) FROM visible
-      WHERE seq > :start AND sender != :me AND NOT withheld"""
-    return int(tx.one(query, start=max(start, tx.call.first_head - tx.limits.event_scan_rows))[0])
-
-
-def _holdings(tx: _Tx) -> Counter[str]:
-    """For a driver: how much of its seat's work is in each state, and how much it should go on
-    with now."""
-    pieces = [w for room in _rooms_of(tx, tx.me) for w in _unsettled_work(room, "holder = :me")]
-    return Counter([w.state for w in pieces] + ["in_hand" for w in pieces if _is_in_hand(tx, w)])
+def _turn_for(tx: _Tx, seat: _Standing) -> _Json:
+    """Why it needs a turn, in ids and kinds alone: a driver puts them in a prompt. A task calls for
+    one until it moves; a ring, until a turn has ended well."""
+    if not seat.activity:
+        return {"turn": [], "summoned": False}
+    rings, _ = _reasons_after(tx, seat.dealt_to, _BUYS_TURN)
+    rung_for = {ring.get("task_id") for ring in rings}
+    turn = []
+    for room_id, task in _on_its_clock(tx):
+        is_lost = _is_declined(task, seat) or _is_stuck(tx, task, seat)
+        keeps_calling = task.is_offer or task.ttl(tx) <= tx.limits.claim_ttl_seconds
+        if not is_lost and (task.task_id in rung_for or (keeps_calling and seat.is_watched)):
+            name = task.name if task.kind == "commission" else task.task_id
+            turn.append(
+                {"kind": task.NOUN, "id": name, "room_id": room_id}
+                | _filled(sent_back=bool(task.verdicts))
+            )
+    for ring in rings:
+        name = ring.get("ask_id") or ring.get("vote_id") or ring.get("message_id")
+        is_listed = name and any(reason["id"] == name for reason in turn)
+        if ring["kind"] not in ("task", "claim_halfway") and not is_listed:
+            turn.append({"kind": ring["kind"], "id": name, "room_id": ring["room_id"]})
+    latest, _ = _reasons_after(tx, max(seat.turn_seq, seat.dealt_to), _BUYS_TURN)
+    is_summoned = any(ring["kind"] == "ring" or "operator" in ring for ring in latest)
+    return {"turn": turn[: tx.limits.page_events], "summoned": is_summoned}
 
 
 @_Operation("wake", rates=_POLLS)
-def _wake(
-    tx: _Tx, cursor: _Cursor = "", wait: _WaitSeconds = 0, activity: _Activity = None
-) -> _Json | None:
+def _wake(tx: _Tx, cursor: _Cursor = "", wait: _WaitSeconds = 0) -> _Json | None:
     """Wait until there is a reason for you to act."""
     tx.call.scratch.polled[tx.me] = tx.moment.tick
-    # A poll that waits may run again, and must not then undo a later `seat-status`.
-    if activity and not tx.call.has_waited and activity != _driver_status(tx, tx.me).activity:
-        _record_status(tx, replace(_driver_status(tx, tx.me), activity=activity, detail=None))
     stoppage = tx.call.stoppage
     start = _cursor_position(tx, cursor) if cursor else tx.call.first_head
-    reasons, end = _reasons_after(tx, start)
+    reasons, end = _reasons_after(tx, start, _INFORMS)
     stop_is_news = bool(stoppage) != cursor.endswith(_TOLD_OF_STOP)
     if cursor and tx.call.may_wait and not (reasons or stop_is_news):
         return None
-    owed = _count_owed(tx, tx.me)
-    if not cursor:
-        reasons = _first_reasons(tx, owed)
+    debts = [_debts(room, ":me IN (debtor, stand_in)") for room in _rooms_of(tx, tx.me)]
+    owed = sum(map(len, debts)) + len(_on_its_clock(tx))
+    if owed and not cursor:
+        reasons.append({"kind": "owed"})
     if stoppage and stoppage.code != "paused" and stop_is_news and tx.is_operator:
-        reasons.append(
-            {"kind": "capacity", "stopped": True, "text": stoppage.message, **stoppage.details}
-        )
+        reasons.append({"kind": "capacity", "stopped": True, "text": stoppage.message})
+    query = "SELECT count(message_id) FROM visible WHERE seq > :start AND sender != :me"
     return {
         "wake": bool(reasons),
         "reasons": reasons,
         "owed": owed,
-        "unread": _unread(tx, start),
+        "unread": tx.one(query, start=max(start, tx.head() - tx.limits.event_scan_rows))[0],
         "writable": not stoppage,
         "stoppage": stoppage and stoppage.code,
-        "progress": tx.call.scratch.calls[tx.me, "progress"],
-        "holds": _holdings(tx),
         "next_cursor": _cursor_at(tx, end) + (_TOLD_OF_STOP if stoppage else ""),
+        **_turn_for(tx, _standing(tx, tx.me)),
         **_unjoined(tx),
     }
 
 
-def _tracks_shown(tx: _Tx) -> list[_Json]:
-    return [_show_work(tx, _work_of(tx, track.key)) for track in _tracks(tx)]
+_Count = Annotated[int | None, _Bound(2**53, 0)]
+_Amount = Annotated[_Count, "Spent so far."]
 
 
-@_Operation("rooms", heavy=True)
-def _rooms(tx: _Tx) -> _Json:
-    """List the rooms in your scope."""
-    query = """SELECT r.*, joined FROM rooms r LEFT JOIN members m ON m.fellow_id = :me
-      AND m.room_id = r.room_id WHERE fellow_id NOT NULL OR :me = :steward ORDER BY closed"""
-    rooms = [dict(room) for room in tx.run(query, steward=_STEWARD)]
-    for room in rooms:
-        room["left"] = room["joined"] == 0
-        room["joined"] = bool(room["joined"])
-        room["closed"] = bool(room["closed"])
-        room["phases"] = _tracks_shown(tx.within(room["room_id"]))
-    return {"rooms": rooms}
+@dataclass(frozen=True)
+class _Budget:
+    turns: _Count = None
+    tokens: _Count = None
+    cents: _Count = None
 
 
-_DONE_COUNTED = 1000  # a count of finished tasks stops here, so that it never grows slow
-# The board's columns, each as a condition on the table `work`.
-_BOARD = {
-    "waiting": f"kind = 'task' AND state != 'settled' AND NOT {_IS_READY}",
-    "ready": f"""state != 'settled' AND kind IN ('claim', 'task')
-      AND (kind = 'task' AND {_IS_READY} OR kind = 'claim' AND state = 'open')""",
-    "under_way": "kind = 'claim' AND state != 'settled' AND state != 'open'",
-    "done": "kind = 'claim' AND state = 'settled'",
-}
+@dataclass(frozen=True)
+class _FleetState:
+    state: Literal["running", "spent", "finished", "stopped"]
+    detail: Annotated[str, _Bound(2000), "Why it cannot go on, or how it ended."] = ""
+    checks: Annotated[bool, "Whether it gives the verdicts on finished work."] = False
+    spent: _Budget | None = None
+    commands: Annotated[Sequence[Annotated[str, _Bound(2000)]], "That go on from there."] = ()
 
 
-def _board(tx: _Tx) -> _Json:
-    board = {}
-    for column, where in _BOARD.items():
-        order = "ORDER BY settled_seq DESC" if column == "done" else _BEST_FIRST
-        pieces = _find_work(tx, f"{where} {order} LIMIT :most")
-        board[column] = [_show_work(tx, work) for work in pieces]
-    for row in board["done"]:
-        row["done_by"] = row["owner"] if row["status"] == "done" else None
-    return board
+@dataclass(frozen=True)
+class _TurnBegins:
+    consumes: Annotated[bool, "Reading an answer consumes it."] = False
+    only_task: Annotated[_Count, "It has the files of this task alone; 0 is none."] = None
 
 
-def _count_board(tx: _Tx, commission: str = "") -> dict[str, int]:
-    """Of one commission's tasks, or of all."""
-    whose = "commission = :commission" if commission else "1"
-    counts = {}
-    for column, where in _BOARD.items():
-        only_done = f"AND outcome = 'done' LIMIT {_DONE_COUNTED}" if column == "done" else ""
-        rows = f"SELECT 1 FROM work WHERE room_id = :room AND {whose} AND {where} {only_done}"
-        counts[column] = tx.one(f"SELECT count(*) FROM ({rows})", commission=commission)[0]
-    return counts
+@dataclass(frozen=True)
+class _GoodTurn:
+    read_to: Annotated[int, _Bound(2**53, 0), "The place that its inbox reached."] = 0
+    worked: Annotated[bool, "It changed something that the hub cannot see."] = False
+    unwatched: Annotated[bool, "Its work goes on between turns, so it loses no task."] = False
 
 
-def _show_progress(tx: _Tx, work: _Work) -> _Json:
-    """A commission with its tasks, its cost and its latest delivery."""
-    shown = _show_commission(tx, work)
-    shown |= {"tasks": _count_board(tx, work.ref), "spent": json.loads(work.spent)}
-    shown |= {"delivery": None, "delivered_by": None}
-    if delivery := _seen(tx, work.outcome):
-        message = json.loads(delivery["body"] or "{}")
-        shown["delivery"] = {name: message.get(name) for name in ("sender", "at", "text")}
-        shown["delivery"]["message_id"] = work.outcome
-        shown["delivered_by"] = work.outcome if work.state == "settled" else None
-    if work.state == "settled":
-        shown["state"] = "delivered" if "#" in str(work.outcome) else "closed"
-    return shown
+def _end_good_turn(tx: _Tx, seat: _Standing, turn: _GoodTurn) -> None:
+    """What a driver knows, the hub does not wait to find out."""
+    has_changed = turn.worked or tx.call.scratch.calls[tx.me, "progress"] != seat.progress
+    seat.is_watched = not turn.unwatched
+    if seat.is_watched:
+        seat.looked_to = seat.turn_seq
+        if not has_changed:
+            seat.stuck_to = seat.ended_seq
+    seat.dealt_to = max(seat.turn_seq, min(turn.read_to, tx.head()))
+    seat.ended_seq = tx.head()
+    for room in _rooms_of(tx, tx.me) if seat.consumes else ():
+        where = "debtor = :me AND kind = 'to_consume' AND seq <= :seq"
+        _settle(room.as_hub(), _debts(room, where, seq=turn.read_to), "consumed")
 
 
-def _commissions(tx: _Tx) -> list[_Json]:
-    """Those that are unsettled, and the last few others."""
-    pieces = _unsettled_work(tx, "kind = 'commission' ORDER BY work_id LIMIT :most")
-    where = f"kind = 'commission' AND state = 'settled' ORDER BY settled_seq DESC LIMIT {_FEW}"
-    return [_show_progress(tx, work) for work in pieces + _find_work(tx, where)]
+def _charge_commissions(tx: _Tx, seat: _Standing, spent: _Json) -> None:
+    """What a seat spends is also the cost of each commission that was open during its turn."""
+    if seat.spent is None or spent == seat.spent:
+        return
+    cost = Counter(spent)
+    cost.subtract(seat.spent)
+    for room in _rooms_of(tx, tx.me):
+        for commission in _commissions(room):
+            if commission.is_live or commission.place > seat.turn_seq:
+                commission.spent = Counter(commission.spent) + cost
+                commission.store(room)
 
 
-@_Operation("commission", room="scope", caller="steward")
-def _commission(tx: _Tx, ref: Annotated[_Ref, "Its id."]) -> _Json:
-    """Show one commission: its state, tasks, cost, delivery and verdicts."""
-    for work in _find_work(tx, "ref = :ref AND +kind = 'commission'", ref=ref):
-        return _show_progress(tx, work)
-    raise Refusal("unknown_ref", f"ref: {ref} is no commission here; `digest` lists the latest")
-
-
-@_Operation("digest", room="scope", heavy=True, for_steward_too=True)
-def _digest(tx: _Tx) -> _Json:
-    """See a room at a glance: the board, commissions, phases, asks, votes, fixes and files."""
-    votes = _votes(tx, "closed = 0 ORDER BY rowid DESC LIMIT :most")
-    votes += _votes(tx, f"closed = 1 ORDER BY rowid DESC LIMIT {_FEW}")
-    facts = _find_rows(tx, "kind = '' AND live = 0 ORDER BY rowid DESC LIMIT :most")
-    started = _unsettled_work(tx, "kind = 'claim' ORDER BY work_id")
-    return {
-        "room_id": tx.room,
-        "commissions": _commissions(tx),
-        "board": _board(tx),
-        "board_counts": _count_board(tx),
-        "phases": _tracks_shown(tx),
-        "open_asks": _open_asks_shown(tx),
-        "claims": [_show_work(tx, work) for work in started],
-        "votes": [_tally(tx, vote.vote_id) for vote in votes],
-        "fixes": [
-            _show_work(tx, work) for work in _unsettled_work(tx, "kind = 'fix' ORDER BY work_id")
-        ],
-        "files": _files(tx)["files"],
-        "rows": [fact.shown(tx) for fact in facts],
-    }
+@_Operation("seat-status", "report")
+def _seat_status(
+    tx: _Tx,
+    activity: Literal["waiting", "working", "failing", "stopped"] | None = None,
+    detail: Annotated[str, _Bound(1000), "Why it is failing or stopped."] = "",
+    turns: _Amount = None,
+    tokens: _Amount = None,
+    cents: _Amount = None,
+    budget: Annotated[_Budget | None, "The seat's."] = None,
+    fleet_budget: Annotated[_Budget | None, "Of all seats together."] = None,
+    role: Annotated[str | None, "A line on what the seat is for."] = None,
+    quiet_seconds: Annotated[_Count, "Since its running turn's last sign of life."] = None,
+    begins: Annotated[_TurnBegins | None, "A turn begins."] = None,
+    good_turn: Annotated[_GoodTurn | None, "A turn has just ended well."] = None,
+    fleet: Annotated[_FleetState | None, "From the owner's seat."] = None,
+) -> _Json:
+    """For a driver: say what its seat is doing, and has spent. This is no write."""
+    seat = _standing(tx, tx.me)
+    if good_turn or fleet or activity not in (None, seat.activity):
+        _note_seat_change(tx, tx.me)
+    if good_turn:
+        _end_good_turn(tx, seat, good_turn)
+    if turns is not None:
+        spent = _filled(turns=turns, tokens=tokens, cents=cents)
+        _charge_commissions(tx, seat, spent)
+        seat.spent = spent
+    if begins:
+        _update(seat, turn_began=tx.moment.work, alive_at=tx.moment.work, turn_seq=tx.head())
+        seat.progress = tx.call.scratch.calls[tx.me, "progress"]
+        vars(seat).update(vars(begins))
+    if quiet_seconds is not None:
+        seat.alive_at = tx.moment.work - quiet_seconds
+    _update(seat, activity=activity, detail=detail, role=role)
+    _update(seat, budget=budget, fleet_budget=fleet_budget, fleet=fleet)
+    seat.save(tx)
+    calls = {name: n for (caller, name), n in tx.call.scratch.calls.items() if caller == tx.me}
+    return {"calls": calls} | _turn_for(tx, seat) | _filled(owed=begins and _owed(tx))
 
 
 # ==== What the steward reads ======================================================================
@@ -7959,30 +6742,25 @@ def _digest(tx: _Tx) -> _Json:
 # open page holds up no seat.
 
 _TIMELINE_SPELLS = 2000
-_CAPACITY_WARNING_DAYS = 14
+_DECIDED_SHOWN = 20
+_REVIEWED = {"report": ("dismiss", "withhold"), "proposal": ("accept", "decline")}
 
 
-def _quoted_message(tx: _Tx, message_id: str) -> _Json:
-    message = json.loads(_message(tx, "message_id", message_id)["body"])
-    return {"message_id": message_id, "sender": message["sender"], "text": _words_of(message)}
-
-
-def _unreviewed(tx: _Tx, kind: str) -> list[_Json]:
-    query = f"SELECT id, body FROM {kind}s WHERE decision IS NULL ORDER BY id LIMIT :most"
-    rows = tx.run(query)
-    return [{f"{kind}_id": number} | json.loads(body) for number, body in rows]
-
-
-@_Operation("queue", caller="steward", heavy=True)
-def _queue(tx: _Tx) -> _Json:
-    """List the oldest reports and proposals that await review."""
-    reports = _unreviewed(tx, "report")
-    for report in reports:
-        report |= _quoted_message(tx, report["message_id"])
-    proposals = _unreviewed(tx, "proposal")
-    for proposal in proposals:
-        proposal["messages"] = [_quoted_message(tx, each) for each in proposal["message_ids"]]
-    return {"reports": reports, "proposals": proposals}
+def _for_review(tx: _Tx) -> list[_Json]:
+    """The undecided, oldest first, and then the latest that were decided."""
+    items = []
+    for which in (
+        "IS NULL ORDER BY id LIMIT :most",
+        f"NOT NULL ORDER BY id DESC LIMIT {_DECIDED_SHOWN}",
+    ):
+        for kind in _REVIEWED:
+            for number, decision, body in tx.run(f"SELECT * FROM {kind}s WHERE decision {which}"):
+                item = {"kind": kind, "id": number, "decision": decision} | json.loads(body)
+                message_ids = item.get("message_ids") or [item["message_id"]]
+                items.append(
+                    item | {"messages": [_quote_message(tx, each) for each in message_ids]}
+                )
+    return items
 
 
 def _blank_vote(tx: _Tx, vote: _Vote, seq: int) -> list[int]:
@@ -7991,33 +6769,31 @@ def _blank_vote(tx: _Tx, vote: _Vote, seq: int) -> list[int]:
     query = "UPDATE votes SET topic = '(withheld)', options = :options WHERE vote_id = :id"
     tx.run(query, id=vote.vote_id, options=options)
     query = """SELECT seq FROM ballots CROSS JOIN rings ON fellow_id = voter WHERE vote_id = :id
-      AND seq > :seq AND kind = 'ballot_rejected' AND instr(reason, '"' || :id || '"')"""
+      AND seq > :seq AND instr(reason, 'ballot_rejected') AND instr(reason, '"' || :id || '"')"""
     return tx.column(query, id=vote.vote_id, seq=seq)
 
 
-def _withhold(tx: _Tx, message_id: str) -> None:
+@_on("withhold")
+def _withhold(tx: _Tx, alarm: _Alarm) -> None:
     """Hides a message from seats, with every copy that the hub made of its words."""
-    message = _message(tx, "report_id", message_id)
-    tx.room = message["room_id"]
+    message = _message(tx, "report_id", alarm.ref)
+    tx = tx.within(message["room_id"])
     query = f"SELECT seq FROM ({_THREAD}) WHERE sender = '{_HUB}' AND instr(body, :mark)"
-    mark = _encode({"reply_to": message_id})[1:-1]  # a vote's result, or an ask's default
+    mark = _encode({"reply_to": alarm.ref})[1:-1]  # a vote's result, or an ask's default
     places = [message["seq"], *tx.column(query, id=message["thread_id"], mark=mark)]
-    for vote in _votes(tx, "vote_id = :id", id=message_id):
+    for vote in _votes(tx, "vote_id = :id", id=alarm.ref):
         places += _blank_vote(tx, vote, message["seq"])
-    for commission in _commissions_named(tx, [message_id]):
-        commission.settle(tx, "withheld")
+    commission = _task(tx, "commission", alarm.ref)
+    if commission.task_id and commission.is_live:
+        _cancel(tx, commission)
+        _cancel_tasks_of(tx, commission)
     for seq in places:
         tx.withhold(seq)
-        _settle(tx, _debts(tx, "room_id = :room AND seq = :seq", seq=seq), "withheld")
-        for seat in tx.call.seats:
-            tx.run(
-                "DELETE FROM rings WHERE fellow_id = :seat AND seq = :seq AND NOT quiet",
-                seat=seat,
-                seq=seq,
-            )
+        _settle(tx, _debts(tx, "seq = :seq", seq=seq), "withheld")
+        tx.run("DELETE FROM rings WHERE seq = :seq AND task_id IS NULL", seq=seq)
 
 
-@_Operation("review", "upkeep", caller="steward")
+@_Operation("review", "upkeep", caller="steward", audited=True)
 def _review(
     tx: _Tx,
     decision: Annotated[Literal["dismiss", "withhold", "accept", "decline"], "What to do."],
@@ -8025,49 +6801,100 @@ def _review(
     proposal_id: Annotated[int, "To accept or decline."] = 0,
 ) -> _Json:
     """Decide on a report or a proposal."""
-    kind = "report" if decision in ("dismiss", "withhold") else "proposal"
+    kind = "report" if decision in _REVIEWED["report"] else "proposal"
     number = report_id if kind == "report" else proposal_id
     item = tx.one(f"SELECT body FROM {kind}s WHERE id = :id AND decision IS NULL", id=number)
     if not item:
-        raise Refusal("unknown_ref", f"{kind}_id: `{decision}` needs a {kind} that `queue` lists")
+        raise Refusal(
+            "unknown_ref", f"{kind}_id: `{decision}` needs an undecided {kind}; see `overview`"
+        )
     tx.run(f"UPDATE {kind}s SET decision = :decision WHERE id = :id", id=number, decision=decision)
-    if decision == "withhold":
-        _withhold(tx, json.loads(item["body"])["message_id"])
+    if kind == "report":
+        message_id = tx.call.for_audit["message_id"] = json.loads(item["body"])["message_id"]
+        if decision == "withhold":
+            _withhold(tx, _Alarm(message_id))
     return {f"{kind}_id": number, "decision": decision}
+
+
+def _spells(tx: _Tx, commission: str) -> list[_Json]:
+    """Each stretch of the work clock in which a task had one seat and one status, from the log."""
+    query = """SELECT body FROM visible WHERE seq >= :start AND +room_id = :room
+      AND message_id IS NULL AND instr(body, '"work":') ORDER BY seq"""
+    start = _message(tx, "commission", commission)["seq"] if commission else 0
+    spells: list[_Json] = []
+    running: dict[int, _Json] = {}
+    for (body,) in tx.run(query, start=start):
+        event = json.loads(body)
+        task = event["value"] if "task_id" in event else {}
+        if not task or commission not in ("", task.get("commission"), task["name"]):
+            continue
+        status = _SPELL_STATUS.get(task.get("turn", task["status"]))
+        spell = _picked(task, "kind name") | {"task_id": event["task_id"], "status": status}
+        spell |= {"seat": None if status in ("open", "halted") else task["owner"]}
+        spell |= _filled(paused=task.get("paused"), offered="offered_to" in task)
+        last = running.pop(event["task_id"], {})
+        if last and _omit_times(last) == spell:
+            running[event["task_id"]] = last
+            continue
+        last |= {"ended": event["work"]}
+        last |= _filled(dropped=not task["owner"] and last.get("seat") and task.get("dropped_why"))
+        if status:
+            spells.append(spell | {"began": event["work"], "ended": tx.moment.work})
+            running[event["task_id"]] = spells[-1]
+    return [spell for spell in spells if spell["ended"] > spell["began"]]
+
+
+_SPELL_STATUS = {
+    **{status: status for status in ("active", "parked", "open", "checking", "halted")},
+    **dict.fromkeys(["held", "queued"], "active"),
+    "released": "open",
+}
+
+
+def _omit_times(spell: _Json) -> _Json:
+    return {name: spell[name] for name in spell.keys() - {"began", "ended"}}
+
+
+def _longest_stall(tx: _Tx, spells: list[_Json]) -> _Json | None:
+    """A task stalls while it is halted or on offer, and in the time that ran out on its seat."""
+    stalls: dict[int, float] = {}
+    longest: _Json = {"seconds": 0}
+    for spell in spells:
+        seconds = spell["ended"] - spell["began"]
+        if spell.get("dropped") == _TIME_RAN_OUT:
+            seconds = min(seconds, tx.limits.claim_ttl_seconds)
+        elif spell["status"] == "halted" or "offered" in spell:
+            seconds += stalls.get(spell["task_id"], 0)
+        else:
+            seconds = 0
+        stalls[spell["task_id"]] = seconds
+        if round(seconds) > longest["seconds"]:
+            longest = _picked(spell, "name kind") | {"seconds": round(seconds)}
+    return longest if longest["seconds"] else None
 
 
 def _score_asks(tx: _Tx) -> _Json:
     asks = f"FROM debts WHERE +room_id = :room AND {_IS_ASK}"
-    outcomes = dict(tx.run(f"SELECT outcome, count(*) {asks} GROUP BY outcome").fetchall())
-    waits = tx.column(f"SELECT closed - opened {asks} AND outcome = 'answered' ORDER BY 1")
+    outcomes = Counter(tx.column(f"SELECT outcome {asks}"))
+    waits = tx.column(
+        f"SELECT round(closed - opened, 1) {asks} AND outcome = 'answered' ORDER BY 1"
+    )
     return {
-        "wait_median_seconds": round(statistics.median(waits), 1) if waits else None,
-        "wait_p90_seconds": round(waits[math.ceil(len(waits) * 0.9) - 1], 1) if waits else None,
-        "asks": sum(outcomes.values()),
-        "asks_answered": len(waits),
-        "asks_declined": outcomes.get("declined", 0),
-        "operator_asks_open": len(_debts(tx, "room_id = :room AND kind = 'from_operator'")),
-    }
-
-
-def _score_stalls(tx: _Tx) -> _Json:
-    query = """SELECT kind, max(max(longest_stall, ifnull(:work - still_since, 0))) AS seconds, ref
-      FROM work WHERE room_id = :room GROUP BY kind ORDER BY seconds DESC"""
-    stalls = [dict(row, seconds=round(row["seconds"])) for row in tx.run(query)]
-    query = """SELECT fellow_id, count(*) AS pieces, round(total(ended - began)) AS held_seconds
-      FROM spells WHERE room_id = :room AND dropped GROUP BY fellow_id ORDER BY pieces DESC"""
-    of_claims = [stall["seconds"] for stall in stalls if stall["kind"] == "claim"]
-    return {
-        "longest_claim_stall_seconds": max(of_claims, default=0),
-        "longest_stall_seconds": stalls[0]["seconds"] if stalls else 0,
-        "longest_stalls": stalls,
-        "dropped_by": [dict(row) for row in tx.run(query)],
+        "asks": outcomes.total(),
+        "asks_answered": outcomes["answered"],
+        "asks_declined": outcomes["declined"],
+        "operator_asks_open": len(_debts(tx, "kind = 'from_operator'")),
+        "wait_median_seconds": statistics.median(waits) if waits else None,
+        "wait_p90_seconds": waits[math.ceil(len(waits) * 0.9) - 1] if waits else None,
     }
 
 
 def _score_log(tx: _Tx) -> _Json:
+    """An acknowledgement consumes or resolves, and neither asks nor answers."""
     query = f"""SELECT count(*), total(message_id IS NULL AND audience != ''),
-      total(message_id NOT NULL AND sender != '{_HUB}'), total(acknowledges)
+      total(message_id NOT NULL AND sender != '{_HUB}'),
+      total((instr(body, '"consumes":') OR instr(body, '"resolves":'))
+        AND NOT (instr(body, '"asks":') OR instr(body, '"answers":')))
       FROM visible WHERE +room_id = :room"""
     events, notices, messages, acknowledgements = tx.one(query)
     return {
@@ -8078,49 +6905,32 @@ def _score_log(tx: _Tx) -> _Json:
 
 
 @_Operation("scorecard", room="scope", caller="steward", heavy=True)
-def _scorecard(tx: _Tx) -> _Json:
-    """Measure how a room works: waits, turnout, stalls and ceremony."""
+def _scorecard(tx: _Tx, commission: Annotated[_Ref, "Whose timeline to give."] = "") -> _Json:
+    """Measure how a room works: waits, turnout, ceremony, stalls, and who had which task when."""
     query = """SELECT vote_id, count(*) AS voters, count(choice) AS ballots_counted,
       round(1.0 * count(choice) / count(*), 3) AS turnout FROM votes JOIN ballots USING (vote_id)
       WHERE room_id = :room GROUP BY vote_id ORDER BY votes.rowid DESC LIMIT :most"""
-    votes = [dict(vote) for vote in tx.run(query)]
+    spells = _spells(tx, commission)
     return {
         "room_id": tx.room,
         **_score_asks(tx),
-        "votes": votes,
-        **_score_stalls(tx),
+        "votes": [dict(vote) for vote in tx.run(query)],
         **_score_log(tx),
+        "longest_stall": _longest_stall(tx, spells),
+        "timeline": spells[-_TIMELINE_SPELLS:],
     }
 
 
-@_Operation("timeline", room="scope", caller="steward", heavy=True)
-def _timeline(
-    tx: _Tx, seconds: Annotated[int, "How far back; by default a day."] = 86_400
-) -> _Json:
-    """List who held which work, and when. A spell with no seat is work that was open, and a stop
-    is a time in which the hub was paused, full or down."""
-    query = """SELECT fellow_id, kind, ref, s.state, began_at, ended_at, dropped
-      FROM spells s CROSS JOIN work USING (work_id) WHERE s.room_id = :room"""
-    rows = tx.run(f"{query} AND ended_at IS NULL").fetchall()
-    query += (
-        " AND ended_at > :now - :seconds AND ended_at > began_at ORDER BY ended_at DESC LIMIT :most"
-    )
-    ended = tx.run(query, seconds=seconds, most=_TIMELINE_SPELLS).fetchall()
-    spells = [dict(row) for row in sorted(rows + ended, key=lambda row: row["began_at"])]
-    for spell in spells:
-        spell["began_at"] = _timestamp(spell["began_at"])
-        spell["ended_at"] = spell["ended_at"] and _timestamp(spell["ended_at"])
-        spell["dropped"] = bool(spell["dropped"])
-    query = """SELECT * FROM
-      (SELECT * FROM stops UNION ALL SELECT wall, :now - :work + work FROM hub)
-      WHERE ended_at > max(began_at + 5, :now - :seconds) ORDER BY began_at DESC LIMIT :most"""
-    stops = tx.run(query, seconds=seconds, most=_TIMELINE_SPELLS)
-    return {
-        "spells": spells,
-        "stops": [{name: _timestamp(at) for name, at in dict(stop).items()} for stop in stops],
-        "now": _timestamp(tx.moment.now),
-        "cut": len(ended) == _TIMELINE_SPELLS,
-    }
+@_Operation("limits", caller="steward")
+def _list_limits(tx: _Tx) -> _Json:
+    """List each limit and its use."""
+    usage = tx.usage()
+    limits = tx.limits._asdict().items()
+    shown = [{"name": name, "value": value, "used": usage.get(name)} for name, value in limits]
+    return {"limits": shown, **tx.call.scratch.config}
+
+
+# What needs the owner: only what a person must do, each thing once, with a remedy.
 
 
 def _span(seconds: float) -> str:
@@ -8131,283 +6941,231 @@ def _span(seconds: float) -> str:
     return f"{seconds / 3600:.0f} h"
 
 
-def _need(kind: str, text: str, detail: str | None = None, **more: Any) -> _Json:
-    """Something for the owner. `detail` may be seats' text; `seconds` is how long it has waited."""
-    return {"kind": kind, "text": text, "detail": detail, "room_id": None, "seconds": None, **more}
+def _need(tx: _Tx, kind: str, text: str, since: float | None = None, **more: Any) -> _Json:
+    """`text` is the hub's own. `id` and `detail` may be a seat's."""
+    seconds = None if since is None else max(0, -tx.left(since))
+    blank = {"id": None, "detail": None, "room_id": tx.room or None}
+    return {"kind": kind, "text": text, "seconds": seconds} | blank | _filled(**more)
+
+
+def _owners_call(tx: _Tx, operation: str, **fields: object) -> _Json:
+    return _call(tx, operation, **fields) | {"seat": next(iter(_operators(tx)), "OPERATOR")}
+
+
+def _stewards_call(operation: str, **fields: object) -> _Json:
+    return {"operation": operation, "fields": fields}
+
+
+def _send_back_call(tx: _Tx, task: _Task) -> _Json:
+    return _owners_call(tx, "verdict", ref=task.name, accept=False, reason="YOUR REASON")
 
 
 def _ask_needs(tx: _Tx) -> Iterator[_Json]:
-    operators = _operators(tx)
-    for ask in _open_asks_shown(tx, f"debtor != '{_EVERYONE}'"):
-        ref = ask["ask_id"]
-        about = _picked(ask, "room_id thread_id message_id ask_id from to")
-        about["seconds"] = ask["waited_seconds"]
-        if ask["to"] in operators:
-            about |= _how_to_answer(tx.room, ref) | {"fellow_id": ask["to"]}
-            about["message"] = _quoted_message(tx, ask["message_id"])["text"]
-            if default := ask.get("default"):
-                about |= {
-                    "default": default,
-                    "next": "its default stands",
-                    "next_at": ask["due_at"],
-                }
-            yield _need(
-                "operator_ask", f"{ref}: {ask['from']} asks {ask['to']}", ask["text"], **about
+    for ask, message in _visible_debts(tx, _IS_ASK):
+        about: _Json = {"id": ask.ref, "detail": _question_in(message, ask.ref)}
+        is_unheard = -tx.left(ask.opened) > tx.limits.presence_offline_seconds
+        if ask.debtor in _operators(tx):
+            if default := _ask_in(message, ask.ref).get("default"):
+                about["detail"] += f"\nAt {tx.shown(ask.due)} this default stands: {default}"
+            settle = _call(tx, "send", text="YOUR ANSWER", data={"answers": [ask.ref]})
+            about |= {"settle": settle | {"seat": ask.debtor}, "has_default": bool(default)}
+            yield _need(tx, "operator_ask", f"{ask.creditor} asks you", ask.opened, **about)
+        elif is_unheard and _presence(tx, ask.debtor) == "offline" and not _fleet_of(tx):
+            text = f"{ask.debtor} is offline, and owes {ask.creditor} an answer; start that seat"
+            yield _need(tx, "offline_seat", text, ask.opened, **about)
+
+
+def _awaiting_verdict(tx: _Tx) -> list[_Task]:
+    """What a check could look at now, oldest first."""
+    finished = _tasks(tx, "live AND seat > '' AND state = 'checking'")
+    ready = [task for task in finished if not _has_tasks_under_way(tx, task)]
+    return sorted(ready, key=lambda task: task.place)
+
+
+def _task_needs(tx: _Tx, fleet: _Json) -> Iterator[_Json]:
+    for task in _awaiting_verdict(tx):
+        if task.unjudged:
+            text = f"a {task.NOUN} waits, since its check cannot be run"
+            yield _need(tx, "not_judged", text, task.wrote, id=task.name, detail=task.unjudged)
+        elif not fleet.get("checks"):
+            text = f"a {task.NOUN} of {task.seat} awaits your verdict"
+            settle = _owners_call(
+                tx, "verdict", ref=task.name, accept=True, expect_version=task.version
             )
-        elif ask["overdue"] and not _work_of(tx, f"{ref}/{ask['to']}").dropped_by:
-            text = f"{ref}: {ask['from']} waits on {ask['to']}"  # once it passes on, it is work
-            yield _need("overdue_ask", text, ask["text"], **about)
-
-
-def _work_need(tx: _Tx, work: _Work, kind: str, news: str, following: str = "") -> _Json:
-    shown = _show_work(tx, work)
-    detail = shown.get("next_step") or shown.get("what") or shown.get("text") or shown.get("note")
-    return _need(
-        kind,
-        f"{tx.room}: the {work.label()} {news}",
-        shown["verdicts"][-1]["reason"] if kind == "halted" else detail,
-        room_id=tx.room,
-        seconds=shown["waited_seconds"],
-        work=work.kind,
-        held_by=shown["held_by"],
-        dropped_by=_droppers(tx, work),
-        offered_to=work.offered_to,
-        next=following,
-        next_at=work.due_at(tx),
-        **{"name": work.ref.partition(":")[2] or None, **work.ids()},
-    )
-
-
-def _awaiting_verdict(tx: _Tx) -> list[_Json]:
-    """The finished work that a check could look at now, oldest first."""
-    return [
-        {"room_id": tx.room, "ref": work.public_id(), "kind": work.kind, "by": work.holder}
-        | {"version": _version_of(tx, work)}
-        for work in _unsettled_work(tx, "state = 'checking' ORDER BY clock_from")
-        if _is_ready_for_verdict(tx, work)
+            yield _need(tx, "to_check", text, task.wrote, id=task.name, settle=settle)
+    for task in _tasks(tx, "live AND state = 'halted'"):
+        about = {"id": task.name, "detail": _show_verdicts(tx, task)[-1]["reason"]}
+        text = f"a {task.NOUN} is halted, and waits for your word"
+        yield _need(tx, "halted", text, task.wrote, settle=_send_back_call(tx, task), **about)
+    has_workers = bool(_workers(tx))
+    unheld = [
+        task for task in _tasks(tx, "live AND unmet = ''") if not (task.owner or task.is_waiting)
     ]
+    unheld = [task for task in unheld if task.offers >= 2 or not has_workers]
+    for task in unheld[:_FEW] if fleet.get("state", "running") == "running" else ():
+        text = f"no seat takes a {task.NOUN}; start or mend one"
+        yield _need(tx, "unheld", text, task.wrote or None, id=task.name, detail=task.next_step)
 
 
-def _verdict_needs(tx: _Tx, is_fleet_checking: bool) -> Iterator[_Json]:
-    for work in _unsettled_work(tx, "state IN ('checking', 'halted')"):
-        fields: _Json = {"room_id": tx.room, "ref": work.public_id(), "accept": True}
-        if work.state == "halted":
-            need = _work_need(tx, work, "halted", f"was sent back {work.returns} times")
-            fields |= {"accept": False, "reason": "WHAT TO TRY NOW"}
-        elif _is_ready_for_verdict(tx, work) and not is_fleet_checking:
-            need = _work_need(tx, work, "to_check", f"of {work.holder} awaits your verdict")
-        else:
-            continue
-        need["seconds"] = round(tx.moment.work - work.clock_from)
-        need["fellow_id"] = next(iter(_operators_here(tx)), None)
-        yield need | _how("verdict", **fields)
-
-
-def _work_needs(tx: _Tx) -> Iterator[_Json]:
-    """Work that has nobody on it, and work whose holder has used half its time and not written."""
-    is_open = "state = 'open' AND (kind != 'task' AND dropped_by NOT NULL OR passes >= :many)"
-    is_stalled = """state = 'held'
-      AND (passes OR kind != 'ask' AND 2 * (:work - still_since) >= ifnull(ttl, :ttl))"""
-    where = f"state IN ('open', 'held') AND ({is_open} OR {is_stalled})"
-    where += " ORDER BY still_since LIMIT :most"
-    pieces = _unsettled_work(tx, where, many=_THE_ROOM, ttl=tx.limits.claim_ttl_seconds)
-    if not (pieces or _candidates(tx)):  # no clock runs on a backlog that no seat is left to take
-        pieces = _unsettled_work(tx, f"state = 'open' AND kind = 'task' {_BEST_FIRST} LIMIT 1")
-    for work in pieces:
-        dropped = f"; {work.dropped_by} dropped it" if work.dropped_by else ""
-        if not work.holder:
-            yield _work_need(
-                tx, work, "open_claim", f"has nobody on it{dropped}", "another seat is asked"
-            )
-        elif work.passes:
-            news = f"waits for {work.holder} to accept it{dropped}"
-            yield _work_need(tx, work, "stalled_claim", news, "it is open to the room")
-        elif not _is_in_live_turn(tx, work.holder):
-            news = f"of {work.holder} has stood still for {_span(work.stall(tx))}"
-            yield _work_need(tx, work, "stalled_claim", news, "it passes on")
-
-
-def _show_seat(tx: _Tx, seat: _Seat) -> _Json:
-    query = """SELECT ref FROM work WHERE holder = :seat AND kind = 'claim' AND state = 'held'
-      AND state != 'settled'"""
-    active = tx.column(query, seat=seat.fellow_id)
-    return _describe_seat(tx, seat) | {
-        "owed": _count_owed(tx, seat.fellow_id, with_open_work=False),
-        "rooms": _scope(tx, seat.fellow_id),
-        "active_claims": len(active),
-        "working_on": [key.removeprefix("claim:") for key in active[:_FEW]],
-        "lease_expires_at": _timestamp(seat.expires_at),
-    }
-
-
-def _seat_needs(tx: _Tx, seat: _Seat, shown: _Json) -> Iterator[_Json]:
+def _seat_needs(tx: _Tx, seat: _Seat, is_fleet_over: bool) -> Iterator[_Json]:
     name = seat.fellow_id
     lease_left = seat.expires_at - tx.moment.now
     if lease_left <= _LEASE_WARNING_SECONDS:
         when = f"ends in {_span(lease_left)}" if lease_left > 0 else "has ended"
-        remedy = f"Renew it: extend --fellow-id {name}"
-        how = _how("extend", fellow_id=name)
-        yield _need("lease_ending", f"the lease of {name} {when}", remedy, fellow_id=name, **how)
-    unheard = tx.moment.now - (_last_write(tx, name).wrote_at or -math.inf)
-    is_offline = shown["presence"] == "offline" and unheard > tx.limits.presence_offline_seconds
-    has_load = shown["owed"] or shown["active_claims"]
-    load = f"with {shown['owed']} owed and {shown['active_claims']} claimed"
-    if (state := shown["state"]) in ("failing", "stopped"):
-        yield _need(f"{state}_seat", f"{name} is {state}, {load}", shown["detail"], fellow_id=name)
-    elif is_offline and has_load and not (seat.operator or seat.paused):
-        yield _need("offline_seat", f"{name} is offline, {load}", fellow_id=name)
+        settle = _stewards_call("extend", fellow_id=name)
+        yield _need(tx, "lease_ending", f"the lease of {name} {when}", id=name, settle=settle)
+    standing = _standing(tx, name)
+    state = _state_of(tx, standing)
+    if state in ("failing", "stopped") and not is_fleet_over:
+        yield _need(tx, f"{state}_seat", f"{name} is {state}", id=name, detail=standing.detail)
 
 
-def _fleet_of(tx: _Tx) -> _Json | None:
-    """What the fleet last said of itself. One that no longer polls has died."""
-    for name in _operators(tx):
-        if fleet := _driver_status(tx, name).fleet:
-            if fleet["state"] == "running" and _presence(tx, name)["presence"] == "offline":
-                return {"state": "stopped", "detail": "it no longer calls the hub", "checks": False}
-            return fleet | {"checks": fleet["checks"] and fleet["state"] == "running"}
-    return None
-
-
-def _money(tx: _Tx) -> _Json:
-    """Spending outlives a seat's lease. A fleet states its budget in the owner's seat."""
-    seats = {*tx.column("SELECT fellow_id FROM statuses"), *tx.call.scratch.statuses}
-    spent = sum((_amounts_of(_driver_status(tx, seat).spent) for seat in seats), Counter[str]())
-    budgets = (_driver_status(tx, name).fleet_budget for name in [*_operators(tx), *tx.call.seats])
-    return {"spent": spent, "fleet_budget": next(filter(None, budgets), None)}
-
-
-def _fleet_needs(overview: _Json) -> Iterator[_Json]:
-    """Why nothing moves, while a commission is open."""
-    if all(each["state"] in ("delivered", "closed") for each in overview["commissions"]):
-        return
-    budget = _amounts_of(overview["fleet_budget"])
-    if any(overview["spent"][measure] >= most for measure, most in budget.items()):
-        yield _need("budget_spent", "the fleet's budget is spent", "Raise it in the fleet file.")
-    elif (fleet := overview["fleet"]) and fleet["state"] != "running":
-        yield _need("fleet_ended", "the fleet is not running; run it again", fleet["detail"])
-
-
-def _days_left(tx: _Tx, name: str, used: int) -> float | None:
-    """Until a cap is reached, at the pace of the last day."""
-    mark = tx.one("SELECT at, usage FROM usage_marks ORDER BY at LIMIT 1")
-    if not (mark and _CAPS[name].only_grows):
-        return None
-    grown = used - json.loads(mark["usage"])[name]
-    days = max(tx.moment.now - mark["at"], 3600) / 86_400
-    left = max(0, getattr(tx.limits, name) - used)
-    return round(left / grown * days, 1) if grown > 0 else None
-
-
-@_Operation("limits", caller="steward")
-def _list_limits(tx: _Tx) -> _Json:
-    """List each limit, its use, and the days until it is reached at the last day's pace."""
-    usage = tx.usage()
-    limits = []
-    for name, value in tx.limits._asdict().items():
-        days_left = _days_left(tx, name, usage[name]) if name in usage else None
-        limits.append(
-            {"name": name, "value": value, "used": usage.get(name), "days_left": days_left}
-        )
-    return {"limits": limits, **tx.call.scratch.config}
-
-
-def _hub_needs(tx: _Tx, capacity: _Json) -> Iterator[_Json]:
-    nearly_full = {
-        name: cap
-        for name, cap in capacity.items()
-        if _CAPS[name].only_grows and _is_nearly_full(cap["used"], cap["limit"])
-    }
-    remedy = _remedy_for_caps(tx, nearly_full) if nearly_full else None
-    if stoppage := tx.call.stoppage:
-        yield _need(stoppage.code, stoppage.message, remedy if stoppage.code == "full" else None)
-    for alarm in tx.run("SELECT * FROM alarms WHERE failure NOT NULL LIMIT :most", most=_FEW):
-        text = f"the hub failed at the {alarm['kind']} deadline of {alarm['ref']!r}; it retries"
-        yield _need("failed_alarm", text, alarm["failure"], room_id=alarm["room_id"] or None)
-    for name, cap in nearly_full.items():
-        days_left = _days_left(tx, name, cap["used"])
-        is_told = stoppage and stoppage.details.get("limit") == name
-        if (days_left or 0) <= _CAPACITY_WARNING_DAYS and not is_told:
-            text = f"{name} is at {cap['used']} of {cap['limit']}"
-            yield _need("capacity", text, remedy, limit=name, days_left=days_left)
-
-
-def _remedy_for_caps(tx: _Tx, caps: _Json) -> str:
+def _flooder(tx: _Tx) -> str | None:
     """Nothing is ever deleted, so revoking a seat that has filled the hub is half the remedy."""
-    raised = " ".join(f"{name}={2 * max(cap.values())}" for name, cap in caps.items())
-    remedy = f"Nothing is deleted, so make room: limits {raised}"
     latest = tx.column("SELECT sender FROM visible ORDER BY seq DESC LIMIT 100")
     for seat, events in Counter(latest).most_common(1):
         if seat in tx.call.seats and 2 * events > len(latest):
-            remedy += f"\n{seat} wrote {events} of the last {len(latest)} events. "
-            remedy += f"If it has run wild, first: revoke --fellow-id {seat}"
-    return remedy
+            return f"{seat} wrote most of the latest events. If it has run wild: revoke --fellow-id {seat}"
+    return None
 
 
-def _queue_needs(tx: _Tx) -> Iterator[_Json]:
-    queue = _queue(tx)
-    for item in queue["reports"]:
-        text = f"{item['by']} reports {item['message_id']} of {item['sender']}"
-        about = _picked(item, "report_id room_id at")
-        yield _need("report", text, f"{item['reason']}\n> {item['text']}", **about)
-    for item in queue["proposals"]:
-        text = f"{item['by']} proposes {', '.join(item['message_ids'])}"
-        yield _need("proposal", text, item["note"], **_picked(item, "proposal_id room_id at"))
+def _hub_needs(tx: _Tx, capacity: _Json) -> Iterator[_Json]:
+    stoppage = tx.call.stoppage
+    if stoppage and stoppage.details.get("limit") not in capacity:
+        settle = stoppage.code == "paused" and _stewards_call("resume")
+        yield _need(tx, stoppage.code, stoppage.message, settle=settle)
+    for name, cap in capacity.items():
+        is_full = stoppage and stoppage.details.get("limit") == name
+        if is_full or (_CAPS[name].only_grows and _is_nearly_full(cap["used"], cap["limit"])):
+            text = f"{name} is at {cap['used']} of {cap['limit']}"
+            settle = _stewards_call("limits", **{name: 2 * max(cap.values())})
+            yield _need(
+                tx,
+                "full" if is_full else "capacity",
+                text,
+                id=name,
+                detail=_flooder(tx),
+                settle=settle,
+            )
+    for alarm in tx.run(f"SELECT * FROM alarms WHERE failure NOT NULL LIMIT {_FEW}"):
+        text = f"the hub failed at a deadline of the kind {alarm['kind']}; it tries again"
+        yield _need(tx, "failed_alarm", text, id=alarm["ref"], detail=alarm["failure"])
+
+
+def _show_fleet(tx: _Tx) -> _Json:
+    """One that said that it runs, and no longer polls, has died."""
+    fleet = _fleet_of(tx)
+    is_gone = all(_presence(tx, name) == "offline" for name in _operators(tx))
+    if fleet.get("state") == "running" and is_gone:
+        return fleet | {
+            "state": "stopped",
+            "detail": fleet["detail"] or "it no longer calls the hub",
+        }
+    return fleet
+
+
+def _needs(tx: _Tx, overview: _Json, rooms: list[_Tx]) -> Iterator[_Json]:
+    """What stops everything comes first, and then what has waited longest."""
+    yield from _hub_needs(tx, overview["capacity"])
+    fleet = overview["fleet"] or {}
+    is_over = fleet.get("state", "running") != "running"
+    work = [need for room in rooms for need in chain(_ask_needs(room), _task_needs(room, fleet))]
+    yield from sorted(work, key=lambda need: -(need["seconds"] or 0))
+    if is_over and any(_live_tasks(room, "commission") for room in rooms):
+        text = "a commission is open, and the fleet is not running"
+        about = _picked(fleet, "detail commands")
+        yield _need(
+            tx,
+            "fleet_ended",
+            "the fleet's budget is spent" if fleet["state"] == "spent" else text,
+            **about,
+        )
+    for seat in tx.call.seats.values():
+        yield from _seat_needs(tx, seat, is_over)
+    for item in overview["review"]:
+        if not item["decision"]:
+            ids = ", ".join(message["message_id"] for message in item["messages"])
+            about = _picked(item, "id room_id") | {"detail": item.get("reason") or item.get("note")}
+            yield _need(tx, item["kind"], f"a {item['kind']} of {item['by']} on {ids}", **about)
+
+
+def _seat_for_owner(tx: _Tx, seat: _Seat) -> _Json:
+    tasks = [
+        task
+        for room in _rooms_of(tx, seat.fellow_id)
+        for task in _tasks_of(room, seat.fellow_id, _UNDER_WAY)
+    ]
+    return _show_seat(tx, seat) | {
+        "rooms": list(seat.scope),
+        "working_on": [task.name for task in tasks if task.is_in_hand][:_FEW],
+        "lease_expires_at": _timestamp(seat.expires_at),
+    }
+
+
+def _commission_for_owner(tx: _Tx, task: _Commission) -> _Json:
+    shown = _show_commission(tx, task)
+    if task.is_live:
+        shown["cancel"] = _owners_call(tx, "send", data={"resolves": [task.name]})
+    if task.state in ("checking", "halted", "done"):
+        shown["send_back"] = _send_back_call(tx, task)
+    return shown
+
+
+def _money(tx: _Tx, fleet: _Json) -> _Json:
+    """A fleet states its own sum. Spending outlives a seat's lease."""
+    seats = [_standing(tx, name) for name in tx.column("SELECT fellow_id FROM standings")]
+    seats.sort(key=lambda seat: not seat.fleet)
+    spent = sum((Counter(seat.spent) for seat in seats), Counter[str]())
+    budget = next(filter(None, (seat.fleet_budget for seat in seats)), None)
+    return {"spent": fleet.get("spent") or spent, "fleet_budget": budget}
+
+
+def _open_rooms(tx: _Tx) -> list[_Tx]:
+    return [tx.within(room_id) for room_id, is_closed in tx.call.is_closed.items() if not is_closed]
 
 
 @_Operation("overview", caller="steward", heavy=True)
 def _overview(tx: _Tx) -> _Json:
     """See what needs the owner, then commissions, seats, rooms and capacity."""
-    capacity = {
-        name: {"used": n, "limit": getattr(tx.limits, name)} for name, n in tx.usage().items()
-    }
-    rooms = _rooms(tx)["rooms"]
-    for shown in rooms:
-        shown["board_counts"] = _count_board(tx.within(shown["room_id"]))
-    open_rooms = [tx.within(room["room_id"]) for room in rooms if not room["closed"]]
+    rooms = _open_rooms(tx)
+    fleet = _show_fleet(tx)
+    usage = tx.usage().items()
     overview: _Json = {
         "paused": tx.call.is_paused,
-        "fleet": _fleet_of(tx),
-        "commissions": [commission for room in open_rooms for commission in _commissions(room)],
-        "checking": [work for room in open_rooms for work in _awaiting_verdict(room)],
-        **_money(tx),
-        "seats": [_show_seat(tx, seat) for seat in tx.call.seats.values()],
-        "rooms": rooms,
-        "capacity": capacity,
+        "fleet": fleet or None,
+        "commissions": [
+            _commission_for_owner(room, each) for room in rooms for each in _commissions(room)
+        ],
+        **_money(tx, fleet),
+        "seats": [_seat_for_owner(tx, seat) for seat in tx.call.seats.values()],
+        "rooms": [dict(row, closed=bool(row["closed"])) for row in tx.run("SELECT * FROM rooms")],
+        "bars": [dict(row) for row in tx.run("SELECT * FROM bars")],
+        "review": _for_review(tx),
+        "capacity": {name: {"used": n, "limit": getattr(tx.limits, name)} for name, n in usage},
         "hub": tx.call.scratch.config,
         "now": _timestamp(tx.moment.now),
     }
-    return {"attention": _needs(tx, overview, open_rooms)} | overview
-
-
-def _needs(tx: _Tx, overview: _Json, rooms: list[_Tx]) -> list[_Json]:
-    """What stops everything comes first, and then what waits for the owner in person."""
-    is_checking = bool(overview["fleet"] and overview["fleet"]["checks"])
-    work = [
-        need
-        for room in rooms
-        for need in chain(_ask_needs(room), _verdict_needs(room, is_checking), _work_needs(room))
-    ]
-    work.sort(key=lambda need: ("settle" not in need, -need["seconds"]))
-    of_fleet = _fleet_needs(overview)
-    of_seats = [
-        need
-        for seat, shown in zip(tx.call.seats.values(), overview["seats"], strict=True)
-        for need in _seat_needs(tx, seat, shown)
-    ]
-    return [*_hub_needs(tx, overview["capacity"]), *of_fleet, *work, *of_seats, *_queue_needs(tx)]
+    return {"attention": list(_needs(tx, overview, rooms))} | overview
 
 
 @_Operation("pulse", caller="steward")
 def _pulse(
-    tx: _Tx, wait: Annotated[_WaitSeconds, "Hold the reply while a fleet runs."] = 0
+    tx: _Tx, stamp: Annotated[str, "The last reply's."] = "", wait: _WaitSeconds = 0
 ) -> _Json | None:
-    """Return a stamp that changes with each write and each change in a seat, at next to no cost."""
-    fleet = _fleet_of(tx)
-    if tx.call.may_wait and fleet and fleet["state"] == "running":
+    """Wait until anything has changed, at next to no cost; and list what awaits a check."""
+    presence = [_presence(tx, name) for name in tx.call.seats]
+    state = [tx.call.epoch, tx.head(), tx.call.scratch.commits, bool(tx.call.stoppage), presence]
+    latest = _sha256(_compact(state))[:16]
+    if latest == stamp and tx.call.may_wait:
         return None
-    seats = [(_presence(tx, name), _driver_status(tx, name).detail) for name in tx.call.seats]
-    state = [tx.call.epoch, tx.head(), tx.call.scratch.commits, bool(tx.call.stoppage), seats]
-    return {"stamp": _sha256(_compact(state))[:16], "now": _timestamp(tx.moment.now)}
+    fields = "task_id commission version place result sent_back unjudged"
+    checking = [
+        _picked(vars(task), fields)
+        | {"room_id": room.room, "kind": task.kind, "name": task.name, "by": task.seat}
+        for room in _open_rooms(tx)
+        for task in _awaiting_verdict(room)
+    ]
+    return {"stamp": latest, "now": _timestamp(tx.moment.now), "checking": checking}
 
 
 # ==== The guide ===================================================================================
@@ -8818,7 +7576,7 @@ import tempfile
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import cached_property, reduce
-from itertools import groupby, islice
+from itertools import groupby
 from typing import IO
 from urllib.parse import SplitResult, unquote, urlencode, urlsplit
 
