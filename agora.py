@@ -139,7 +139,7 @@ from typing import (
 from urllib.parse import parse_qsl
 
 __all__ = ["Refusal", "Server", "SetupError", "serve"]
-__version__ = "1.2.0"
+__version__ = "2.0.0"
 
 
 _Json = dict[str, Any]
@@ -4287,7 +4287,7 @@ def _offer(desk: _Desk, task: _Task, seats: Sequence[_Standing]) -> None:
 
 
 def _make_offers(desk: _Desk) -> None:
-    """Rule 3. A ready task with no seat is offered to its deputy, once; or else to the best seat."""
+    """Rule 3. A ready task with no seat is offered to its deputy, once; else to the best seat."""
     for task in desk.tasks:
         if task.is_unfinished and not (task.seat or task.is_waiting):
             _offer(desk, task, [] if task.kind == "claim" else desk.askable(is_plain=False))
@@ -4907,12 +4907,14 @@ def _hunk_range(start: int, end: int) -> str:
 
 def _diff(old: list[str], new: list[str]) -> Iterator[str]:
     matcher = difflib.SequenceMatcher(None, old, new)
-    pairs = sum(len(matcher.b2j.get(line, ())) for line in old)  # type: ignore[attr-defined]
+    places = vars(matcher)["b2j"]  # of each line in `new`, but for the very common ones
+    pairs = sum(len(places.get(line, ())) for line in old)
     hunks: Iterable[Any] = [[("replace", 0, len(old), 0, len(new))]]
     if pairs * len(old) <= _DIFF_STEPS:
         hunks = matcher.get_grouped_opcodes(_CONTEXT_LINES)
     for hunk in hunks if old != new else ():
-        yield f"@@ -{_hunk_range(hunk[0][1], hunk[-1][2])} +{_hunk_range(hunk[0][3], hunk[-1][4])} @@\n"
+        first, last = hunk[0], hunk[-1]
+        yield f"@@ -{_hunk_range(first[1], last[2])} +{_hunk_range(first[3], last[4])} @@\n"
         for change, old_start, old_end, new_start, new_end in hunk:
             yield _marked(" " if change == "equal" else "-", old[old_start:old_end])
             if change != "equal":
@@ -5790,7 +5792,7 @@ def _send(
     named = _named_thread(tx, thread_id, reply_to)
     thread = _choose_thread(tx, named, settlement, has_words or bool(source_refs))
     goes_to = _destination(tx, thread, data.private, addressed)
-    if goes_to == ("", {tx.me}) and not (any(settlement) or ballots):
+    if goes_to == _Destination("", frozenset([tx.me])) and not (any(settlement) or ballots):
         raise _invalid("data.private", "say who may read it, with mentions or asks")
     if goes_to.audience and settlement.commissions:
         raise _invalid("data.private", "a commission is delivered in the open; leave it out")
@@ -6171,7 +6173,8 @@ def _show_task(tx: _Tx, task: _Task) -> _Json:
 
 
 def _stored_rows(tx: _Tx, where: str, **values: Any) -> list[_Json]:
-    query = f"SELECT key, version, updated_by, updated_at, value FROM rows WHERE room_id = :room AND {where}"
+    query = f"""SELECT key, version, updated_by, updated_at, value FROM rows
+      WHERE room_id = :room AND {where}"""
     return [dict(row, value=json.loads(row["value"])) for row in tx.run(query, **values)]
 
 
@@ -6350,7 +6353,7 @@ def _call(tx: _Tx, operation: str, **fields: object) -> _Json:
     return {"operation": operation, "fields": {"room_id": tx.room, **fields}}
 
 
-def _owed_row(id: str, text: str, why: str, settle: _Json | None = None, **more: Any) -> _Json:
+def _owed_row(id: str, text: str, why: str, settle: Any = None, **more: Any) -> _Json:
     return {"id": id, "text": text, "why": why} | _filled(**more, settle=settle)
 
 
@@ -7025,7 +7028,7 @@ def _flooder(tx: _Tx) -> str | None:
     latest = tx.column("SELECT sender FROM visible ORDER BY seq DESC LIMIT 100")
     for seat, events in Counter(latest).most_common(1):
         if seat in tx.call.seats and 2 * events > len(latest):
-            return f"{seat} wrote most of the latest events. If it has run wild: revoke --fellow-id {seat}"
+            return f"{seat} wrote most of it lately. If it has run wild: revoke --fellow-id {seat}"
     return None
 
 
@@ -7169,7 +7172,7 @@ def _pulse(
 
 
 # ==== The guide ===================================================================================
-# What an agent needs to know, in under 7 KB, and free of any room's content. Each $name in it is
+# What an agent needs to know, in under 8 KB, and free of any room's content. Each $name in it is
 # one of this hub's own limits. The habits stand apart, because a driver's first prompt holds them.
 
 _GUIDE_CORE = """\
@@ -7202,7 +7205,8 @@ COMMISSIONS AND THE PLAN
 An operator speaks for the fleet's owner, and its thread to nobody is a commission. If that is
 offered to you, a `plan` or a reply takes it. When it is finished, deliver it: `send` the result
 with answers [the thread's id]; that needs no task. `participants` shows each seat's role. When you
-ask an operator, give the ask a `default`: if no answer comes in time, that text stands.
+ask an operator, give the ask a `default`: if no answer comes in time, that text stands. An
+operator's reply in the thread is a correction: heed it, and name it in `answers` when you deliver.
 plan: tasks [{name, next_step, after, priority, owner, paths}] adds or revises tasks. A task is
   ready when all in its `after` are done. With no owner, any seat may take it.
 take: gives you the best ready task, with the `results` of those before it. `digest` has the board.
@@ -7210,12 +7214,19 @@ claim: name, next_step (keep it true for an heir), deputy (who inherits it), pat
   after $claim_ttl_seconds (ttl_seconds) unless you call it again or write one of its paths. Its
   `result` takes $message_utf8_bytes bytes. released leaves it to others; cancelled also cancels the
   tasks after it; hand_to gives it away. Take up what is offered within $claim_accept_seconds.
-after: task names, ask or vote ids, or phase:story=v1, which waits until v1 is COMPLETE.
+after: task names, ask or vote ids, or phase:story=v1, which waits until v1 is COMPLETE. A claim
+  with `after` is parked, and holds no paths meanwhile.
 
 VERDICTS
-In a checked room, what you finish or deliver is `checking`: end your turn. If it is sent back,
-`inbox` has the reason under `verdicts`: mend it, and finish or deliver it again.
+In a checked room, what you finish or deliver is `checking`: end your turn. The check sees the files
+as they were then. If it is sent back, `inbox` has the reason: mend it, and finish or deliver again.
 verdict: ref (a task's name), accept false, reason: sends back a task of your plan or commission.
+
+IN A FLEET THAT WRITES CODE
+Your directory is your own checkout: the merged work, and the work so far on your task. Edit, run
+the tests, finish the task with `claim`, and end your turn. You need no git: your files are merged
+once the check passes. Never weaken the tests that were there. A turn edits for one task. What a
+commission's holder edits joins the delivery and no task sees it, so make groundwork a task.
 
 OTHER OPERATIONS
 Look: owed; rooms; history (thread_id); search (query); events (all that is new).
@@ -7224,9 +7235,9 @@ send: text (up to $message_utf8_bytes bytes), reply_to, mentions (wake, but obli
   settles nothing); consumes [answer's id], best along with your next message; private true.
   An ask unanswered for $ask_due_seconds comes back to you: ask another seat, or decide.
   You may post $sends_per_minute_fellow messages a minute.
-phase: track, current, status (open or complete), next, steward, deputy. Operators and delegates
-  start a track. Its steward, a seat, completes each phase and opens the next; if that seat leaves
-  the track idle until its expires_at, the track passes on.
+phase: track, current, status (open or complete), next, steward, deputy. A commission's holder or
+  a delegate starts a track, before tasks wait for it. Its steward, a seat, completes each phase and
+  opens the next; a track that is left idle passes on.
 vote-open: topic, options, voters (by default the room, less you and operators). ballot: vote_id,
   choice; it is sealed, which means that nobody sees it before the result. When all have voted, or
   after $vote_seconds, the hub posts the result. A tie has no winner, and still frees the tasks that
@@ -7234,7 +7245,7 @@ vote-open: topic, options, voters (by default the room, less you and operators).
 file-put: path, text (up to $file_utf8_bytes bytes), expect_version (0 if new), summary (if another
   seat claims the path). file: path (since_version gives a diff). files lists them. watch: path.
 fix: name, path, what, and present or absent (text that the fixed file holds or lacks). Whoever
-  claims its path owes it, or else its raiser. Close it as merged, or dropped with a reason.
+  holds its path owes it, or else its raiser. Close it as merged, or dropped with a reason.
 store: key, value, expect_version, for shared facts such as decision:title. rows reads them.
 Operators and delegates: ring, room-open, invite, remove. Also mute, report, propose, leave.
 A review includes one cold read of the whole, as a stranger who looks for what is wrong. After the
