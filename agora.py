@@ -2582,22 +2582,30 @@ class _Listener(ThreadingHTTPServer):
 
 
 # ==== Backup, restore and verify ==================================================================
-# These read every released format, and stream: none holds the log in memory. The head hash runs
-# over the events and the audit rows together. Events name each file's content by its hash and audit
-# rows name what is withheld, so a head hash kept elsewhere proves those too.
+# None of these holds the log in memory. The head hash runs over the events and the audit rows
+# together. Events hold each row and task, and name each file's content by its hash; audit rows name
+# what is withheld. So a head hash kept elsewhere proves those too.
 
 _READMISSION_SECONDS = 900  # a seat admitted again so soon after a restore keeps its work
+_TASK_TEXTS = "next_step result current next note what present absent reason".split()
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """A read-only connection, safe beside a running hub."""
-    with _explained(f"cannot read {path} as a hub's database; check the path or --data"):
-        with closing(_connect_database(_read_only(path), uri=True)) as db:
-            db.row_factory = sqlite3.Row
-            if not _format_of(db, path):
-                raise ValueError("no hub wrote it")
-            yield db
+def _reading(path: Path, as_stored: bool = False) -> Iterator[sqlite3.Connection]:
+    """Safe beside a running hub. An earlier format is read through a migrated, temporary copy."""
+    remedy = f"cannot read {path} as a hub's database; check the path or --data"
+    with _explained(remedy), ExitStack() as connections:
+        db = connections.enter_context(closing(_connect_database(_read_only(path), uri=True)))
+        if not (version := _format_of(db, path)):
+            raise ValueError("no hub wrote it")
+        if version < _FORMAT and not as_stored:
+            stored = db
+            db = connections.enter_context(closing(_connect_database("")))
+            stored.backup(db)
+        db.row_factory = sqlite3.Row
+        if not as_stored:
+            _migrate(db, version)
+        yield db
 
 
 class _Tampering(Exception):
@@ -2612,44 +2620,40 @@ class _Link(NamedTuple):
     digest: bytes
 
 
-def _verify_file(db: sqlite3.Connection, event: _Json) -> None:
-    place = [event["room_id"], event["path"], event["version"]]
-    query = "SELECT about, packed, live FROM files WHERE (room_id, path, version) = (?, ?, ?)"
-    stored = db.execute(query, place).fetchone()
-    has_later = db.execute(query, [*place[:2], event["version"] + 1]).fetchone()
+def _verify_file(db: sqlite3.Connection, event: _Json, seq: int) -> None:
+    query = "SELECT * FROM files WHERE (room_id, path, version) = (:room_id, :path, :version)"
+    stored = db.execute(query, event).fetchone()
     with suppress(TypeError, ValueError, zlib.error):
         is_whole = hashlib.sha256(zlib.decompress(stored["packed"])).hexdigest() == event["sha256"]
         is_as_logged = json.loads(stored["about"]).items() <= event.items()
-        if is_whole and is_as_logged and bool(stored["live"]) != bool(has_later):
+        if is_whole and is_as_logged and stored["seq"] == seq:
             return
     raise _Tampering(f"version {event['version']} of the file {event['path']!r}")
 
 
 def _verify_row(db: sqlite3.Connection, event: _Json) -> None:
-    query = "SELECT * FROM rows JOIN rooms USING (room_id) WHERE room_id = ? AND key = ?"
-    row = db.execute(query, [event["room_id"], event["key"]]).fetchone()
-    if row and row["version"] > event["version"]:  # a later event speaks for it
-        return
-    logged = {"version": event["version"], "value": _encode(event["value"])}
-    logged |= {"updated_by": event["sender"], "updated_at": event["at"]}
-    logged |= _index_of_row(event["key"], event["value"])
-    if row and row["closed"]:
-        logged["live"] = False
-    elif logged["kind"] == "phase" and db.execute("PRAGMA user_version").fetchone()[0] == 1:
-        logged["live"] = True  # format 1 never settled a track
-    if not (row and logged.items() <= dict(row).items()):
+    query = """SELECT version, value, updated_by, updated_at FROM rows
+      WHERE room_id = :room_id AND key = :key"""
+    row = tuple(db.execute(query, event).fetchone() or [0])
+    logged = event["version"], _encode(event["value"]), event["sender"], event["at"]
+    if row[0] <= event["version"] and row != logged:  # or else a later event speaks for it
         raise _Tampering(f"the row {event['key']!r}")
 
 
-def _is_marked_truly(db: sqlite3.Connection, row: sqlite3.Row, data: _Json) -> bool:
-    """Whether a message's `asker` and `acknowledges` are what its data says."""
-    query = "SELECT max(sender) FROM events WHERE message_id = ?"
-    refs = [ref.partition(".")[0] for ref in data.get("answers", []) + data.get("declines", [])]
-    askers = [db.execute(query, [ref]).fetchone()[0] for ref in refs]
-    if row["asker"] not in (askers or [row["sender"] if "asks" in data else None]):
-        return False
-    only_tidies = ("consumes" in data or "resolves" in data) and not row["asker"]
-    return bool(row["acknowledges"]) == only_tidies
+def _verify_task(db: sqlite3.Connection, event: _Json) -> None:
+    """An event with no task_id is older than the table. It speaks for the task of its key, unless
+    that has been logged since."""
+    where = "task_id = :task_id" if "task_id" in event else "room_id = :room_id AND key = :key"
+    stored = db.execute(f"SELECT record FROM tasks WHERE {where}", event).fetchone()
+    task = json.loads(stored[0]) if stored else {"version": 0}
+    if task["version"] > event["version"] or ("logged" in task and "task_id" not in event):
+        return
+    value = event["value"]
+    is_true = all((task.get(name) or "") == (value.get(name) or "") for name in _TASK_TEXTS)
+    if event["key"].startswith("claim:"):
+        is_true &= (task.get("state") == "done") == (value["status"] == "done")
+    if not (is_true and task["version"] == event["version"]):
+        raise _Tampering(f"the task {event['key']!r}")
 
 
 def _event_links(db: sqlite3.Connection) -> Iterator[_Link]:
@@ -2657,20 +2661,23 @@ def _event_links(db: sqlite3.Connection) -> Iterator[_Link]:
     digest = b""
     versions: Counter[str] = Counter()  # of files and of rows, by the log
     query = "SELECT *, CAST(ifnull(body, '') AS BLOB) AS content FROM events ORDER BY seq"
-    for number, row in enumerate(db.execute(query), 1):
+    for seq, row in enumerate(db.execute(query), 1):
         digest = hashlib.sha256(digest + row["content"]).digest()
-        if (row["seq"], row["hash"]) != (number, digest):
-            raise _Tampering(f"event {number}")
+        if (row["seq"], row["hash"]) != (seq, digest):
+            raise _Tampering(f"event {seq}")
         event = json.loads(row["content"])
-        is_indexed_truly = _index_of(event).items() <= dict(row).items()
-        if not (is_indexed_truly and _is_marked_truly(db, row, event.get("data", {}))):
-            raise _Tampering(f"event {number}")
-        if event["kind"] == "file":
-            _verify_file(db, event)
-        elif event["kind"] == "row":
+        if not _index_of(event).items() <= dict(row).items():
+            raise _Tampering(f"event {seq}")
+        kind = event["kind"]
+        if kind == "file":
+            _verify_file(db, event, seq)
+        elif kind == "row" and ("task_id" in event or re.match("(claim|phase|fix):", event["key"])):
+            kind = "task"
+            _verify_task(db, event)
+        elif kind == "row":
             _verify_row(db, event)
-        versions[event["kind"]] += 1
-        yield _Link(number, 0, digest)
+        versions[kind] += 1
+        yield _Link(seq, 0, digest)
     query = "SELECT (SELECT count(*) FROM files), (SELECT total(version) FROM rows)"
     if tuple(db.execute(query).fetchone()) != (versions["file"], versions["row"]):
         raise _Tampering("a file or a row")
@@ -2701,14 +2708,13 @@ def _verify(path: Path, earlier_head: str = "") -> str:
         (fault,) = db.execute("PRAGMA integrity_check(1)").fetchone()
         if fault != "ok":
             raise SetupError(f"{path} is damaged ({' '.join(fault.split())}); restore a backup")
-        # In format 1 the head hash is that of the last event alone. Such a head stays good.
-        covers_audit = _format_of(db, path) > 1
         head = b""
         events = 0
         has_seen_head = not earlier_head
         try:
-            for link in heapq.merge(_event_links(db), _audit_links(db) if covers_audit else ()):
-                head = hashlib.sha256(head + link.digest).digest() if covers_audit else link.digest
+            for link in heapq.merge(_event_links(db), _audit_links(db)):
+                head = hashlib.sha256(head + link.digest).digest()
+                # The first release printed the hash of the last event alone.
                 has_seen_head |= earlier_head in (head.hex(), link.digest.hex())
                 events += not link.audit_id
         except _Tampering as what:
@@ -2719,7 +2725,7 @@ def _verify(path: Path, earlier_head: str = "") -> str:
 
 
 def _backup(data: Path, target: Path) -> str:
-    with _reading(data / _DATABASE) as db:
+    with _reading(data / _DATABASE, as_stored=True) as db:
         with _explained(f"cannot write {target}; name a new file, in a folder with room for it"):
             if target.exists():
                 raise ValueError("it exists")
@@ -2730,19 +2736,22 @@ def _backup(data: Path, target: Path) -> str:
 def _end_authority(tx: _CoreTx) -> None:
     """A backup cannot know what was revoked after it, so all is. This bars no fellow."""
     for fellow_id in tx.column("SELECT fellow_id FROM seats"):
-        _clear_alarms(tx, fellow_id)
-        _note_seat_change(tx, fellow_id)
-    tx.run("UPDATE leases SET revoked = 1")
+        _revoke(tx, fellow_id, bar=False)
     tx.run("UPDATE fellows SET operator = 0, powers = ''")
     tx.run(f"UPDATE alarms SET due = due + {_READMISSION_SECONDS} WHERE kind = 'seat'")
 
 
 def _keep_taken_away(tx: _CoreTx, replaced: sqlite3.Connection) -> None:
     """Does again in the backup what the owner has barred, paused or closed since."""
-    for fellow in replaced.execute("SELECT fellow_id, barred, paused FROM fellows"):
-        tx.insert("fellows", "INSERT OR IGNORE", fellow_id=fellow["fellow_id"])
-        query = "UPDATE fellows SET barred = :barred, paused = :paused WHERE fellow_id = :fellow_id"
-        tx.run(query, **fellow)
+    query = """SELECT fellow_id, '' AS room_id FROM seats
+      UNION ALL SELECT fellow_id, room_id FROM members"""
+    for given in replaced.execute(query):
+        tx.run("DELETE FROM bars WHERE fellow_id = :fellow_id AND room_id = :room_id", **given)
+    for bar in replaced.execute("SELECT * FROM bars"):
+        tx.insert("bars", "REPLACE", **bar)
+        tx.run("DELETE FROM members WHERE fellow_id = :fellow_id AND room_id = :room_id", **bar)
+    for (fellow_id,) in replaced.execute("SELECT fellow_id FROM fellows WHERE paused"):
+        tx.run("UPDATE fellows SET paused = 1 WHERE fellow_id = :id", id=fellow_id)
     if replaced.execute("SELECT paused FROM hub").fetchone()["paused"]:
         tx.run("UPDATE hub SET paused = 1")
     for (room_id,) in replaced.execute("SELECT room_id FROM rooms WHERE closed"):
@@ -2835,7 +2844,212 @@ def _restore(data: Path, backup: Path) -> list[str]:
 
 
 # ==== Migrations ==================================================================================
-# All that knows of earlier formats.
+# All that knows of formats 1 to 3. Their tables are set aside as old_NAME, today's schema is made,
+# and columns of the same name are copied. The log and the audit rows pass unchanged, so an old head
+# hash stays good. No clock or offer is carried over: the rules start them at the first sweep.
+
+# Those formats kept a claim, a track or a fix in `rows`, and a commission as a debt of `*`. From
+# format 2 on, each also had a row of `work`. The order of old_tasks gives each its task_id.
+_CARRY_OVER = """
+CREATE TEMP TABLE IF NOT EXISTS old_work (room_id, ref, work_id, settled_seq);
+CREATE TEMP TABLE IF NOT EXISTS old_waits (room_id, key, ref);
+CREATE TEMP TABLE old_tasks AS SELECT * FROM (
+    SELECT room_id, ref, 'commission:' || ref AS key, 1 AS version, creditor AS updated_by,
+      NULL AS updated_at, '{}' AS notes, (SELECT body FROM events WHERE seq = debts.seq) AS value
+    FROM debts WHERE debtor = '*' AND (outcome IS NULL OR ref IN (SELECT ref FROM old_work))
+    UNION ALL SELECT room_id, key, key, version, updated_by, updated_at, state, value
+    FROM old_rows WHERE kind != '')
+  LEFT JOIN old_work USING (room_id, ref) JOIN rooms USING (room_id) ORDER BY work_id, notes != '{}';
+CREATE INDEX old_task_keys ON old_tasks (room_id, key);
+CREATE INDEX old_waiters ON old_waits (room_id, key);
+DELETE FROM rows WHERE (room_id, key) IN (SELECT room_id, key FROM old_rows WHERE kind != '');
+DELETE FROM threads WHERE track IS NULL AND nudged IS NULL;
+UPDATE debts SET outcome = 'withdrawn' WHERE outcome IS NULL
+  AND (debtor = '*' OR thread_id IN (SELECT ref FROM alarms WHERE kind = 'resolved'));
+DELETE FROM rings WHERE reason LIKE '%"name":%' OR reason LIKE '%"track":%'
+  OR reason LIKE '%"claim_%' OR reason LIKE '%"work_%' OR reason LIKE '%"escalation"%';
+UPDATE rings SET urgency = 2 - (reason LIKE '%"informs":%');
+UPDATE OR REPLACE alarms SET kind = 'seat' WHERE kind = 'departure';
+DELETE FROM alarms WHERE kind NOT IN ('lease_ended', 'lease_ending', 'nearly_full', 'vote', 'seat');
+REPLACE INTO alarms (room_id, ref, kind, on_wall, due)
+  SELECT room_id, ref, 'ask', 0, due FROM debts
+  WHERE outcome IS NULL AND kind IN ('from_operator', 'to_answer')
+  UNION ALL SELECT room_id, 'changed', 'tasks', 0, work FROM rooms, hub WHERE NOT closed
+"""
+
+_LIKE_NAMED_FIELDS = """next_step paths priority ttl_seconds track phase after planner result deputy
+  current next note declared_by declared_at past what present absent reason dropped_by commission"""
+
+# A task's state, by the status of its row, or by the state of a commission's work.
+_OLD_STATES = {"merged": "done", "settled": "done", "dropped": "cancelled", "open": "unstarted"}
+_OLD_STATES |= {state: state for state in ("checking", "halted", "done", "cancelled")}
+
+
+def _replace_schema(db: sqlite3.Connection) -> None:
+    """The old tables wait outside the file, so it does not grow."""
+    query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+    tables = [name for (name,) in db.execute(query)]
+    db.execute("DROP VIEW seats")
+    for table in tables:
+        db.execute(f"CREATE TEMP TABLE old_{table} AS SELECT * FROM {table}")
+        db.execute(f"DROP TABLE {table}")
+    _create_schema(db)
+    db.execute("DELETE FROM hub")
+    query = (
+        "SELECT group_concat(name) FROM pragma_table_info(?) JOIN pragma_table_info(?) USING (name)"
+    )
+    for table in set(tables) - {"standings"}:
+        if columns := db.execute(query, [table, f"old_{table}"]).fetchone()[0]:
+            db.execute(f"INSERT INTO {table} ({columns}) SELECT {columns} FROM old_{table}")
+
+
+def _old_holding(db: sqlite3.Connection, old: _Json, value: _Json) -> _Json:
+    """A task's state and seat, and the fields of its own kind."""
+    kind = old["key"].partition(":")[0]
+    state = _OLD_STATES.get(value.get("status", ""), "started")
+    if kind == "claim":
+        if old.get("kind") == "task" and value["status"] in ("waiting", "active", "parked"):
+            state = "unstarted"
+        why = "released" if value["status"] == "released" else ""
+        return {"state": state, "seat": value["owner"], "dropped_why": why}
+    if kind == "fix":
+        own = {"planner": value["raised_by"], "paths": [value["path"]]}
+        return own | {"state": state, "seat": old.get("holder", value["raised_by"])}
+    if kind == "phase":
+        is_complete = value["status"] == "complete"
+        state = "done" if is_complete and not value["next"] else "started"
+        own = {"is_complete": is_complete, "opened_seq": value.get("since"), "track": ""}
+        return own | {"state": state, "seat": value["steward"]}
+    state = _OLD_STATES.get(old.get("state", "open"), "started")
+    query = "SELECT sender FROM events WHERE message_id = ?"
+    delivery = db.execute(query, [old.get("outcome")]).fetchone()
+    if state == "done" and not delivery:
+        state = "cancelled"
+    return {
+        "state": state,
+        "seat": delivery[0] if state in ("done", "halted") else old.get("holder"),
+        "delivery": delivery and old["outcome"],
+        "planner": value["sender"],
+        "updated_at": value["at"],
+        "spent": json.loads(old.get("spent", "{}")),
+    }
+
+
+def _old_waits(db: sqlite3.Connection, room_id: str, refs: Iterable[str]) -> Iterator[str]:
+    query = "SELECT rowid FROM old_tasks WHERE room_id = ? AND key = ?"
+    for ref in refs:
+        track, _, phase = ref.rpartition("=")
+        if task := db.execute(query, [room_id, ref]).fetchone():
+            yield f"{task[0]} {'@0' if ref.startswith('phase:') else ''}"
+        elif task := db.execute(query, [room_id, track]).fetchone():
+            yield f"{task[0]} ={phase}"
+        elif re.fullmatch(r"[\w-]+#[0-9.]+", ref):
+            yield f"?{ref} "
+
+
+def _guess_commission(db: sqlite3.Connection, old: _Json, is_live: bool) -> str:
+    """Before format 3 a task named none. It gets the latest that was open all through it."""
+    query = """SELECT substr(key, length('commission:') + 1) FROM tasks WHERE room_id = ?
+      AND kind = 'commission' AND (live OR ? <= (SELECT settled_seq FROM old_tasks
+        WHERE rowid = task_id)) ORDER BY task_id DESC"""
+    if not (is_live or old.get("settled_seq")):
+        return ""
+    found = db.execute(query, [old["room_id"], old.get("settled_seq")]).fetchone()
+    return str(found[0]) if found else ""
+
+
+def _carry_over_task(db: sqlite3.Connection, old: _Json, version: int) -> None:
+    value = json.loads(old["value"]) | json.loads(old["notes"])
+    known = _filled(**old) | value
+    task = {name: known.get(name) for name in _LIKE_NAMED_FIELDS.split()}
+    task |= _picked(old, "key version updated_by updated_at") | _old_holding(db, old, value)
+    task |= {"sent_back": old.get("returns"), "verdicts": json.loads(old.get("verdicts", "[]"))}
+    if old["closed"] and task["state"] != "done":
+        task["state"] = "cancelled"
+    kind = old["key"].partition(":")[0]
+    is_live = task["state"] not in ("done", "cancelled")
+    if version < 3 and kind in ("claim", "phase"):
+        task["commission"] = _guess_commission(db, old, is_live)
+    query = "SELECT ref FROM old_waits WHERE room_id = :room_id AND key = :key"
+    refs = [ref for (ref,) in db.execute(query, old)] if version > 1 else [value.get("waiting_for")]
+    unmet = list(_old_waits(db, old["room_id"], filter(None, refs) if is_live else ()))
+    needs = dict.fromkeys([*_old_waits(db, old["room_id"], task["after"] or ()), *unmet])
+    task |= {"unmet": unmet, "needs": list(needs), "is_waiting": bool(unmet)}
+    (head,) = db.execute("SELECT max(seq) FROM events").fetchone()
+    task["place"] = head if task["state"] in ("checking", "halted") else old.get("settled_seq")
+    task["wrote"] = old.get("clock_from")
+    is_in_hand = task["state"] in ("started", "checking") and task["seat"] and not unmet
+    has_paths = is_in_hand if kind == "claim" else (kind, task["state"]) == ("fix", "done")
+    row = {name: task[name] or "" for name in ("key", "state", "commission", "track", "seat")}
+    row |= {
+        **_picked(old, "task_id room_id"),
+        "kind": kind,
+        "live": is_live,
+        "priority": task["priority"] or 0,
+        "unmet": "".join(f"\n{wait}" for wait in unmet),
+        "paths": "\n".join(task["paths"]) if has_paths else "",
+        "record": _compact(_filled(**task)),
+    }
+    db.execute(_insert_statement("INSERT", "tasks", *row), [*row.values()])
+    query = "REPLACE INTO alarms (room_id, ref, kind, on_wall, due) VALUES (?, ?, 'waits', 0, 0)"
+    db.executemany(query, [(old["room_id"], wait.partition(" ")[0]) for wait in unmet])
+
+
+def _carry_over_standings(db: sqlite3.Connection, version: int) -> None:
+    query = """SELECT fellow_id, work AS wrote, last - 1 AS dealt_to FROM hub, fellows
+      JOIN (SELECT sender, max(seq) AS last FROM events GROUP BY sender) ON sender = fellow_id"""
+    standings = defaultdict(dict, {row["fellow_id"]: dict(row) for row in db.execute(query)})
+    if version > 1:
+        table = "old_standings" if version == 2 else "old_last_writes"
+        query = f"SELECT fellow_id, wrote_work AS wrote, wrote_at, silent FROM {table}"
+        for row in db.execute(query):
+            standings[row["fellow_id"]] |= dict(row, silent=bool(row["silent"]))
+    if version > 2:
+        for fellow_id, status in db.execute("SELECT fellow_id, status FROM old_statuses"):
+            standings[fellow_id] |= json.loads(status) | {"fellow_id": fellow_id}
+    records = [(name, _compact(_filled(**standing))) for name, standing in standings.items()]
+    db.executemany("INSERT INTO standings VALUES (?, ?)", records)
+
+
+def _read_bars_from_audit(db: sqlite3.Connection) -> None:
+    query = "SELECT operation, detail FROM audit WHERE operation IN ('revoke', 'remove', 'lease')"
+    for operation, detail in db.execute(query):
+        bar = {"room_id": ""} | json.loads(detail)
+        if operation == "lease":
+            db.execute("DELETE FROM bars WHERE fellow_id = :fellow_id AND room_id = ''", bar)
+        else:
+            db.execute("REPLACE INTO bars VALUES (:fellow_id, :room_id)", bar)
+    db.execute(
+        "DELETE FROM bars WHERE (fellow_id, room_id) IN (SELECT fellow_id, room_id FROM members)"
+    )
+
+
+def _upgrade(db: sqlite3.Connection, version: int) -> None:
+    _replace_schema(db)
+    for statement in _CARRY_OVER.split(";"):
+        db.execute(statement)
+    for old in db.execute("SELECT rowid AS task_id, * FROM old_tasks"):
+        _carry_over_task(db, dict(old), version)
+    _carry_over_standings(db, version)
+    _read_bars_from_audit(db)
+    query = (
+        "UPDATE files SET seq = :seq WHERE (room_id, path, version) = (:room_id, :path, :version)"
+    )
+    for seq, body in db.execute("SELECT seq, body FROM events WHERE message_id IS NULL"):
+        if (event := json.loads(body))["kind"] == "file":
+            db.execute(query, event | {"seq": seq})
+    withheld = [seq for (seq,) in db.execute("SELECT seq FROM events WHERE withheld")]
+    if version == 1 and withheld:  # no audit row named them, as `verify` now wants
+        query = """INSERT INTO audit (at, actor, operation, detail)
+          SELECT max(at), ?, 'migrate', ? FROM audit"""
+        db.execute(query, [_HUB, _encode({"withheld": withheld})])
+    for (table,) in db.execute(
+        "SELECT name FROM temp.sqlite_master WHERE type = 'table'"
+    ).fetchall():
+        db.execute(f"DROP TABLE temp.{table}")
+
+
+_MIGRATIONS.append(_upgrade)
 
 
 def _forget_origin(discovery: Path) -> None:

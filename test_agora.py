@@ -23,6 +23,7 @@ import sqlite3
 import ssl
 import subprocess
 import sys
+import tarfile
 import tempfile
 import threading
 import time
@@ -902,7 +903,7 @@ def test_operators_are_rung_once_at_80_percent_of_a_cap(make):
     assert world.boss.rung() == [] and world.ann.rung() == []
 
 
-# ==== Schema and migrations =======================================================================
+# ==== The schema, and migrations ==================================================================
 
 
 def test_a_newer_format_is_refused_untouched(w):
@@ -912,48 +913,6 @@ def test_a_newer_format_is_refused_untouched(w):
     with pytest.raises(agora.SetupError, match="format 99"):
         w.start()
     assert (w.data / "agora.db").read_bytes() == before
-
-
-FORMAT_1_SHA256 = "468670c38dc511b6017cf8fc04f4b3b7d51a0854371c6381655a3c4b1e783b38"
-FORMAT_1_HEAD = "e31272ac2ad4ca1ca8e1208c3506ac325ca9f630264918e76ad6e5ce033b7800"
-FORMAT_1_SEAT = {
-    "lease_id": "2f69540de3c1a94d54c9e578",
-    "renewal_secret": "KlVHwAen6Vxw9EDiBJLhDjxspdnRCJ5qPOl1axjZ9YU",
-}
-
-
-def test_a_data_directory_of_the_first_format_opens_whole(make):
-    script = (ROOT / ".ci" / "format-1.sql").read_text("utf-8")
-    assert hashlib.sha256(script.encode()).hexdigest() == FORMAT_1_SHA256
-    w = make("")
-    w.close()
-    (w.data / "agora.db").unlink()
-    with closing(sqlite3.connect(w.data / "agora.db")) as db:
-        db.executescript(script)
-    w.start()
-    ann = Caller(w, "ann", SEAT, FORMAT_1_SEAT)
-    assert "ok" in agora._verify(w.data / "agora.db", FORMAT_1_HEAD)
-    assert [message["text"] for message in ann.read("message")[:3]] == [
-        "hi",
-        "Is it sound?",
-        "between us",
-    ]
-    assert ann.events(cursor="467abe9418af.1")["events"][0]["message_id"] == "lab#2"
-    assert ann.send(**SEND)["message_id"] == "lab#1"
-    with refused("key_retired"):
-        ann.send(**SEND | {"idempotency_key": "retired"})
-    assert [ann.file(path="doc.md", version=n)["text"] for n in (1, 2)] == ["one\n", "one\ncafé\n"]
-    assert ann.row("decision:title") == {"a": [1]} and ann.row("phase:t")["steward"] == "ann"
-    assert [
-        seat["powers"] for seat in ann.participants()["participants"] if seat["fellow_id"] == "cat"
-    ] == [["ruling"]]
-    assert [len(items) for items in w.steward.queue().values()] == [1, 1]
-    assert len(w.steward.audit()["audit"]) == 10 and ann.owed()["waiting_on"][0]["to"] == "bob"
-    w.wait(599)
-    assert results(ann) == []
-    w.wait(301)
-    assert results(ann)[0]["data"]["result"]["roll_call"] == {"bob": "b"}
-    assert ann.row("claim:work")["owner"] == "cat" and "fix_reopened" in advice(ann.put("one"))
 
 
 def test_every_commit_is_synced(w):
@@ -998,22 +957,269 @@ def test_a_file_that_is_renamed_into_place_is_followed_by_a_sync_of_its_director
     assert synced[-1] == w.data.stat().st_ino
 
 
-def test_a_later_format_is_reached_by_a_migration_that_runs_whole_or_not_at_all(w, monkeypatch):
-    def migrate(db):
-        db.execute("CREATE TABLE later (x)")
-        db.execute("INSERT INTO later VALUES (?)", [1 / divisor])
+# What each release wrote, with .ci/freeze.py. A file is never made again once it is here.
 
-    w.ann.say("kept")
-    monkeypatch.setattr(agora, "_MIGRATIONS", [*agora._MIGRATIONS, migrate])
-    divisor = 0
-    with pytest.raises(ZeroDivisionError):
-        w.restart()
-    divisor = 1
-    w.start()
-    assert w.hub.db.execute("PRAGMA user_version").fetchone()[0] == 4
-    assert w.bob.read()[0]["text"] == "kept"
-    (aside,) = w.data.glob("format-3*.db")
-    assert "1 events" in agora._verify(aside)
+
+class Upgraded(World):
+    """A data directory of an earlier format. `start` opens it."""
+
+    def __init__(self, folder, data_format):
+        with tarfile.open(ROOT / ".ci" / f"format-{data_format}.tar.xz") as packed:
+            (folder / "data").mkdir()
+            for entry in packed:
+                (folder / entry.name).write_bytes(packed.extractfile(entry).read())
+        self.facts = json.loads((folder / "facts.json").read_bytes())
+        self.format, self.ids = data_format, self.facts["ids"]
+        self.data, self.served, self.clock, self.keys = folder / "data", False, Clock(), count()
+        self.clock.wall = self.facts["now"]
+        self.limits, self.hub = NO_RATES | {"active_leases": 32}, None
+        self.key = (self.data / "steward.key").read_text().strip()
+        self.steward = Caller(self, "steward", STEWARD)
+        leases = self.facts["leases"]
+        self.seats = {name: Caller(self, name, SEAT, lease) for name, lease in leases.items()}
+        vars(self).update(self.seats)
+
+    def values(self, room_id):
+        return {row["key"]: row["value"] for row in self.steward.rows(room_id=room_id)["rows"]}
+
+    def commissions(self, room_id):
+        listed = self.steward.digest(room_id=room_id)["commissions"]
+        return {each["message_id"]: each for each in listed}
+
+
+@pytest.fixture(params=[1, 2, 3])
+def frozen(request, tmp_path):
+    world = Upgraded(tmp_path, request.param)
+    yield world
+    if world.hub:
+        failed = world.hub.closed or [
+            *world.hub.db.execute("SELECT * FROM alarms WHERE failure > ''")
+        ]
+        world.close()
+        assert failed in (True, []) and agora._verify(world.data / "agora.db", world.facts["head"])
+
+
+@pytest.fixture
+def old(frozen):
+    frozen.start()
+    return frozen
+
+
+from_format_2 = pytest.mark.parametrize("frozen", [2, 3], indirect=True)
+of_format_3 = pytest.mark.parametrize("frozen", [3], indirect=True)
+
+
+def dump_of(path):
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+        return [db.execute("PRAGMA user_version").fetchone(), *db.iterdump()]
+
+
+def ids_of(rows):
+    return {row["id"] for row in rows}
+
+
+def test_an_upgrade_gives_todays_schema_in_no_more_space_and_keeps_a_copy(frozen, make):
+    def schema(world):
+        return {*map(tuple, world.hub.db.execute("SELECT name, sql FROM sqlite_master"))}
+
+    database = frozen.data / "agora.db"
+    before, size = dump_of(database), database.stat().st_size
+    frozen.start()
+    assert schema(frozen) == schema(make())
+    assert frozen.hub.usage["database_bytes"] < 1.1 * size
+    assert dump_of(frozen.data / f"format-{frozen.format}.db") == before
+
+
+def test_the_log_files_votes_and_keys_of_an_earlier_format_read_the_same(old):
+    for name, log in old.facts["logs"].items():
+        assert old.seats[name].read()[: len(log)] == log
+    assert old.cat.events(cursor=old.facts["cursor"])["next_cursor"]
+    texts = [old.cat.file(path="doc.md", version=version)["text"] for version in (1, 2)]
+    assert texts == ["\ufeffone\r\ntwo\r\n", "\ufeffone\r\n2\r\n"]
+    assert [file["path"] for file in old.cat.files()["files"]] == ["doc.md", "notes.md"]
+    assert old.cat.tally(vote_id=old.ids["closed vote"])["winner"] == "Red"
+    assert old.ann.send(text="Once", idempotency_key="once") == old.facts["receipt"]
+    with refused("key_retired"):
+        old.ann.send(text="Never", idempotency_key="never")
+    read = str([old.ann.inbox(), old.ann.digest(), old.ann.search(query="e")])
+    assert not re.search("Something rude|Just between us|hunter2", read)
+
+
+def test_every_row_of_an_earlier_format_keeps_its_fields(old):
+    fields = "next_step result paths track priority deputy current next what present reason path"
+    for room_id, rows in old.facts["rows"].items():
+        for row in rows:
+            (now,) = [
+                each["value"]
+                for each in old.steward.rows(room_id=room_id, prefix=row["key"])["rows"]
+                if each["key"] == row["key"]
+            ]
+            then = row["value"]
+            assert all(now.get(name) == then[name] for name in fields.split() if then.get(name))
+            if then.get("status") in (
+                "done",
+                "cancelled",
+                "merged",
+                "dropped",
+                "halted",
+                "checking",
+            ):
+                assert (now["status"], now["owner"] or None) == (
+                    then["status"],
+                    then.get("owner", now["owner"]),
+                )
+    assert old.values("lab")["decision:title"] == {"title": "Dawn"}
+
+
+def test_standing_and_what_was_taken_away_carry_over(old):
+    overview = old.steward.overview()
+    bars = {(bar["fellow_id"], bar["room_id"]) for bar in overview["bars"]}
+    assert bars == {("gone", ""), ("removed", "lab")}
+    powers = {seat["fellow_id"]: seat["powers"] for seat in overview["seats"]}
+    assert powers["eve"] == ["ruling"] and len(powers["boss"]) == 3 and not powers["ann"]
+    assert "proposal" in {item["kind"] for item in overview["review"]}
+    if old.format > 1:
+        with refused("paused"):
+            old.jon.take(room_id="works")
+
+
+def test_open_asks_and_votes_of_an_earlier_format_go_on(old):
+    assert old.ids["overdue"] in ids_of(old.dan.owed()["to_answer"])
+    assert old.ids["private"] in ids_of(old.cat.owed()["to_answer"])
+    assert old.ids["answer"] in ids_of(old.bob.owed()["to_consume"])
+    assert "ask" in old.eve.rung()
+    (ask,) = old.eve.owed()["to_answer"]
+    follow(old.eve, ask, text="Yes.")
+    assert "answer" in old.ann.rung()
+    old.wait(499, step=499)
+    assert not old.cat.tally(vote_id=old.ids["open vote"])["closed"]
+    old.wait(2)
+    assert old.cat.tally(vote_id=old.ids["open vote"])["winner"] == "Blue"
+
+
+def test_claims_tracks_and_fixes_of_an_earlier_format_go_on(old):
+    def status(name):
+        return old.values("lab")[name]["status"]
+
+    with refused("claim_held"):
+        old.eve.claim(name="rival", next_step="Barge in", paths=["doc.md"])
+    assert [status(f"claim:on-{what}") for what in ("ask", "claim", "phase")] == [
+        *("active", "parked", "parked")
+    ]
+    old.dan.claim(name="active", status="done")
+    assert (status("claim:on-claim"), status("claim:on-phase")) == ("active", "parked")
+    old.dan.phase(track="story", status="complete")
+    assert status("claim:on-phase") == "active"
+    old.cat.reasons()
+    old.bob.file_edit(path="doc.md", edits=[{"old": "2", "new": "two"}])
+    assert status("fix:merged") == "queued" and "doc.md" in str(old.cat.reasons())
+    old.eve.plan(tasks=[task("next", "done", priority=1)])
+    assert old.eve.take()["name"] == "next"
+    old.eve.send(text="The end.", data={"answers": [old.ids["unreplied"]]})
+    assert old.commissions("lab")[old.ids["unreplied"]]["status"] == "delivered"
+
+
+def test_all_that_silent_seats_held_before_an_upgrade_reaches_the_one_that_is_left(old):
+    rung_for = set()
+    for _ in range(120):
+        old.eve.say("Still here.")
+        old.wait(60, step=60)
+        owed = old.eve.owed()
+        rung_for |= ids_of(owed["from_operator"] + owed["to_merge"])
+        while name := old.eve.take().get("name"):
+            old.eve.claim(name=name, status="done")
+            rung_for.add(name)
+    assert rung_for >= {"active", "on-ask", "on-claim", "released", "claimed", "unclaimed"}
+    assert old.ids["operator's"] in rung_for
+
+
+@from_format_2
+def test_a_plan_and_commissions_of_an_earlier_format_go_on(old):
+    works = {"room_id": "works"}
+
+    def status(name):
+        return old.values("works")[f"claim:{name}"]["status"]
+
+    commissions = old.commissions("works")
+    assert commissions[old.ids["delivered"]]["delivery"]["text"] == "Here it is."
+    assert [commissions[old.ids[job]]["owner"] for job in ("waiting", "delivered")] == [
+        "gil",
+        "hal",
+    ]
+    assert old.commissions("quiet")[old.ids["held"]]["status"] == "held"
+    assert {status(name) for name in ("sew", "cover", "print", "sell", "blocked")} == {"waiting"}
+    assert (status("fold"), status("parked")) == ("active", "parked")
+    old.hal.claim(name="fold", status="done", result="Folded", **works)
+    old.hal.say("Cloth", answers=[old.ids["with a default"]], **works)
+    old.boss.say("Laid", answers=[old.ids["of the operator"]], **works)
+    assert (status("cover"), status("print"), status("parked")) == ("open", "waiting", "active")
+    old.gil.ballot(vote_id=old.ids["size"], choice="Quarto", **works)
+    old.gil.phase(track="book", current="v2", **works)
+    assert (status("print"), status("sell")) == ("open", "waiting")
+    old.gil.phase(track="book", status="complete", **works)
+    assert status("sell") == "open"
+    taken = old.hal.take(**works)
+    assert taken["name"] == "blocked" and "Eight sheets" in str(taken["results"])
+
+
+@of_format_3
+def test_checking_and_halted_work_of_format_3_goes_on(old):
+    room = {"room_id": "checked"}
+    assert {each["name"] for each in old.steward.pulse()["checking"]} == {
+        *("unchecked", old.ids["checking"])
+    }
+    (claim,) = old.lea.owed()["claims"]
+    assert claim["id"] == "tests" and claim["verdicts"][-1]["reason"] == "Two fail."
+    values = old.values("checked")
+    assert values[f"claim:tests ({old.ids['accepted']})"]["commission"] == old.ids["accepted"]
+    assert (values["claim:hopeless"]["sent_back"], values["claim:ship"]["status"]) == (6, "waiting")
+    with refused("not_permitted"):
+        old.max.claim(name="hopeless", **room)
+    old.boss.verdict(ref="unchecked", accept=True, **room)
+    assert old.values("checked")["claim:ship"]["status"] == "open"
+    old.boss.verdict(ref=old.ids["checking"], accept=False, reason="It leaks.", **room)
+    assert [job["sent_back"] for job in old.ned.owed()["commissions"]] == [1]
+
+
+def test_a_finished_name_of_an_earlier_format_is_used_again(old):
+    old.boss.say("Another job.")
+    old.eve.plan(tasks=[task("done") | {"commission": old.boss.say("Job.")["message_id"]}])
+    assert [key for key in old.values("lab") if key.startswith("claim:done")][1:]
+
+
+def test_verify_export_backup_and_restore_take_an_earlier_format(frozen, run, tmp_path):
+    data, copy = ["--data", frozen.data], tmp_path / "copy.db"
+    before = dump_of(frozen.data / "agora.db")
+    head = run("verify", "--head", frozen.facts["head"], *data).split()[-1]
+    assert head == frozen.facts["head"] or frozen.format == 1
+    record = run("export", "lab", *data)
+    assert all(words in record for words in ("Sûrement ✓", "Draw", "Red: 2", "Dawn", "notes.md"))
+    assert not re.search("Something rude|Just between us|hunter2|Blue: 1", record)
+    run("backup", copy, *data)
+    assert dump_of(copy) == before == dump_of(frozen.data / "agora.db")
+    assert "revoke again" not in run("restore", copy, *data)
+    run("verify", "--head", head, *data)
+    frozen.start()
+    with refused("lease_invalid"):
+        frozen.dan.owed()
+    assert "active" in ids_of(frozen.admit("dan").owed()["claims"])
+
+
+def test_verify_finds_a_changed_claim_of_an_earlier_format(frozen, run):
+    with closing(sqlite3.connect(frozen.data / "agora.db")) as db, db:
+        db.execute("UPDATE rows SET value = replace(value, 'Draw', 'Erase')")
+    assert "the task 'claim:" in run("verify", "--data", frozen.data, ok=False)
+
+
+@of_format_3
+@pytest.mark.parametrize("moment", [r"format-3\.db$", "INSERT INTO standings"])
+def test_a_killed_upgrade_is_done_again(frozen, moment):
+    before = dump_of(frozen.data / "agora.db")
+    killed_at(moment, "--data", frozen.data, "--port", 0)
+    assert dump_of(frozen.data / "agora.db") == before
+    frozen.start()
+    assert "active" in ids_of(frozen.dan.owed()["claims"])
+    assert not list(frozen.data.glob(".format-*"))
 
 
 # ==== Declaring an operation ======================================================================
@@ -2279,9 +2485,11 @@ def test_a_restore_brings_back_nothing_that_the_owner_took_away(w, run, tmp_path
     job = w.boss.say("Log in with hunter2.")["message_id"]
     w.ann.say("Harmless.")
     w.steward.room_create(room_id="hr")
+    w.admit("eve")
     run("backup", tmp_path / "copy.db", "--data", w.data)
     for message_id in said, asked, vote, job:
         withhold(w, message_id)
+    w.boss.remove(fellow_id="eve")
     w.steward.enroll(fellow_id="boss", operator=False)
     w.steward.pause(fellow_id="bob")
     w.steward.room_create(room_id="later")
@@ -2292,8 +2500,8 @@ def test_a_restore_brings_back_nothing_that_the_owner_took_away(w, run, tmp_path
         w.steward.revoke(fellow_id=name)
     w.steward.pause()
     restore_into(w, run, tmp_path / "copy.db")
-    barred = w.hub.db.execute("SELECT fellow_id FROM fellows WHERE barred ORDER BY 1")
-    assert [name for (name,) in barred] == ["ann", "dan"]
+    bars = {(bar["fellow_id"], bar["room_id"]) for bar in w.steward.overview()["bars"]}
+    assert bars == {("ann", ""), ("dan", ""), ("eve", "lab")}
     with refused("paused"):
         w.admit("cat")
     w.steward.resume()
@@ -2305,6 +2513,17 @@ def test_a_restore_brings_back_nothing_that_the_owner_took_away(w, run, tmp_path
         w.admit("bob")
     with refused("room_closed"):
         w.admit("cat", rooms=["hr"]).say("Hello?", room_id="hr")
+
+
+def test_a_backups_own_bar_is_lifted_only_for_a_seat_that_was_admitted_since(
+    w, make, run, tmp_path
+):
+    for name in "ann", "bob":
+        w.steward.revoke(fellow_id=name)
+    run("backup", tmp_path / "copy.db", "--data", w.data)
+    other = make("ann")
+    restore_into(other, run, tmp_path / "copy.db")
+    assert other.steward.overview()["bars"] == [{"fellow_id": "bob", "room_id": ""}]
 
 
 def test_what_is_withheld_stays_so_after_an_older_backup_and_then_a_newer(w, run, tmp_path):
@@ -2435,23 +2654,22 @@ def test_an_earlier_head_hash_shows_a_log_that_was_cut_short(w, run):
     "damage, named",
     [
         (
-            "UPDATE files SET packed = (SELECT packed FROM files WHERE live)",
+            "UPDATE files SET packed = (SELECT packed FROM files WHERE version = 2)",
             "version 1 of the file",
         ),
-        ("UPDATE files SET packed = x'00' WHERE live", "version 2 of the file"),
+        ("UPDATE files SET packed = x'00' WHERE version = 2", "version 2 of the file"),
         ("UPDATE files SET about = replace(about, 'ann', 'bob')", "version 1 of the file"),
-        ("UPDATE files SET live = NOT live", "version 1 of the file"),
+        ("UPDATE files SET seq = seq + 1", "version 1 of the file"),
         (
-            "INSERT INTO files SELECT room_id, 'b', 1, 1, about, packed FROM files WHERE live",
+            "INSERT INTO files SELECT room_id, 'b', 1, seq, about, packed FROM files WHERE version = 2",
             "a file",
         ),
         ("UPDATE rows SET value = '2'", "the row 'k'"),
         ("UPDATE rows SET updated_by = 'bob'", "the row 'k'"),
         ("UPDATE rows SET updated_at = 'never'", "the row 'k'"),
-        ("UPDATE rows SET live = 1", "the row 'k'"),
-        ("UPDATE rows SET kind = 'fix'", "the row 'k'"),
-        ("UPDATE events SET asker = 'bob' WHERE seq = 1", "event 1"),
-        ("UPDATE events SET acknowledges = 1 WHERE seq = 1", "event 1"),
+        ("UPDATE tasks SET record = replace(record, 'part 1', 'part 2')", "the task 'claim:work'"),
+        ("UPDATE tasks SET record = replace(record, 'started', 'done')", "the task 'claim:work'"),
+        ("DELETE FROM tasks", "the task 'claim:work'"),
         ("UPDATE rows SET version = 2, value = '2'", "a row"),
         ("UPDATE events SET withheld = 1 WHERE seq = 1", "withheld mark of event 1"),
         ("UPDATE events SET withheld = 0", "withheld mark of event 2"),
@@ -2469,6 +2687,7 @@ def test_a_head_hash_proves_files_rows_what_is_withheld_and_the_audit_log(w, dam
     w.ann.put("one")
     w.ann.put("two")
     w.ann.store(**stored("k", 1))
+    w.ann.claim(**WORK)
     w.steward.review(
         decision="withhold", report_id=w.bob.report(message_id="lab#2", reason="x")["report_id"]
     )
