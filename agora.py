@@ -9388,95 +9388,82 @@ def _set_limits(data: Path, values: dict[str, int]) -> None:
 
 # ==== Export ======================================================================================
 # A room's record as Markdown. All that seats wrote stands in indented blocks, so none of it is
-# markup. It reads only what every format has, in short queries: a reader that held one snapshot
-# while its output was blocked would keep a running hub's WAL from being reused.
+# markup. It reads in short queries: a reader that held one snapshot while its output was blocked
+# would keep a running hub's WAL from being reused.
 
-_EXPORT_ROWS = 200
-
-
-def _in_batches(
-    db: sqlite3.Connection, table: str, where: str, *values: object
-) -> Iterator[sqlite3.Row]:
-    """The rows that are there when it starts, in the order of writing."""
-    (last,) = db.execute(f"SELECT ifnull(max(rowid), 0) FROM {table}").fetchone()
-    query = f"""SELECT rowid AS place, * FROM {table} WHERE rowid > ? AND {where}
-      ORDER BY rowid LIMIT {_EXPORT_ROWS if table != "files" else 1}"""
-    place = 0
-    while place < last and (rows := db.execute(query, [place, *values]).fetchall()):
-        yield from rows
-        place = rows[-1]["place"]
+_IS_LAST_VERSION = """version = (SELECT max(version) FROM files later
+  WHERE (later.room_id, later.path) = (files.room_id, files.path))"""
 
 
 def _block(text: str) -> Iterator[str]:
     return ("    " + _safe(line) for line in text.splitlines())
 
 
-def _export_messages(db: sqlite3.Connection, room: str, private: bool) -> Iterator[str]:
-    where = "room_id = ? AND message_id NOT NULL AND NOT withheld AND (audience = '' OR ?)"
-    for row in _in_batches(db, "events", where, room, private):
-        message = json.loads(row["body"])
-        headline = f"{row['message_id']} from {row['sender']} at {message['at']}"
-        if row["thread_id"] != row["message_id"]:
-            headline += f" in thread {row['thread_id']}"
-        yield f"\n## {headline}{' (private)' if row['audience'] else ''}\n"
-        yield from _block(message["text"])
-        yield from _render(_picked(message, "source_refs data"), "    ")
+def _version_heading(record: Any) -> str:
+    return f"\n## Version {record['version']} by {record['updated_by']} at {record['updated_at']}\n"
 
 
-def _export_rows(db: sqlite3.Connection, room: str, kind: str) -> Iterator[str]:
-    for row in _in_batches(db, "rows", "+room_id = ? AND +kind = ?", room, kind):
-        value = json.loads(row["value"])
-        if kind == "claim" and value["status"] != "done":
-            continue
-        yield f"\n## Version {row['version']} by {row['updated_by']} at {row['updated_at']}\n"
-        yield from _block(row["key"])
-        if kind == "claim":
-            fields = ("owner", "next_step", "result", "took_seconds")
-            yield from _render({name: value.get(name) for name in fields}, "    ")
-        else:
-            yield from _block(value if isinstance(value, str) else _compact(value))
+def _export_message(db: sqlite3.Connection, event: sqlite3.Row) -> Iterator[str]:
+    message = json.loads(event["body"])
+    headline = f"{event['message_id']} from {event['sender']} at {message['at']}"
+    if event["thread_id"] != event["message_id"]:
+        headline += f" in thread {event['thread_id']}"
+    yield f"\n## {headline}{' (private)' if event['audience'] else ''}\n"
+    yield from _block(message["text"])
+    yield from _render(_picked(message, "source_refs data"), "    ")
 
 
-def _export_votes(db: sqlite3.Connection, room: str) -> Iterator[str]:
-    """Only those that are closed: an open vote's ballots are sealed."""
-    for vote in _in_batches(db, "votes", "+room_id = ? AND closed", room):
-        yield f"\n## Vote {vote['vote_id']}, chaired by {vote['chair']}\n"
-        yield from _block(vote["topic"])
-        query = "SELECT voter, choice FROM ballots WHERE vote_id = ?"
-        ballots = db.execute(query, [vote["vote_id"]]).fetchall()
-        for option, label in enumerate(json.loads(vote["options"])):
-            voters = [voter for voter, choice in ballots if choice == option]
-            yield from _block(f"{label}: {len(voters)} ({', '.join(voters) or 'nobody'})")
+def _export_task(db: sqlite3.Connection, row: sqlite3.Row) -> Iterator[str]:
+    task = _Task(**json.loads(row["record"]))
+    yield _version_heading(vars(task))
+    yield from _block(row["key"])
+    yield from _render(_picked(vars(task), "seat next_step result"), "    ")
 
 
-def _export_files(db: sqlite3.Connection, room: str) -> Iterator[str]:
-    for file in _in_batches(db, "files", "+room_id = ? AND live", room):
-        about = json.loads(file["about"])
-        yield f"\n## Version {about['version']} by {about['updated_by']} at {about['updated_at']}\n"
-        yield from _block(about["path"])
-        yield ""
-        yield from _block(zlib.decompress(file["packed"]).decode())
+def _export_vote(db: sqlite3.Connection, vote: sqlite3.Row) -> Iterator[str]:
+    yield f"\n## Vote {vote['vote_id']}, chaired by {vote['chair']}\n"
+    yield from _block(vote["topic"])
+    query = "SELECT voter FROM ballots WHERE vote_id = ? AND choice = ?"
+    for option, label in enumerate(json.loads(vote["options"])):
+        voters = [voter for (voter,) in db.execute(query, [vote["vote_id"], option])]
+        yield from _block(f"{label}: {len(voters)} ({', '.join(voters) or 'nobody'})")
 
 
-def _titled(title: str, lines: Iterator[str]) -> Iterator[str]:
-    """Nothing, if there are no lines."""
-    for first in islice(lines, 1):
-        yield from [f"\n# {title}", first]
-        yield from lines
+def _export_row(db: sqlite3.Connection, row: sqlite3.Row) -> Iterator[str]:
+    value = json.loads(row["value"])
+    yield _version_heading(row)
+    yield from _block(f"{row['key']}\n{value if isinstance(value, str) else _compact(value)}")
+
+
+def _export_file(db: sqlite3.Connection, file: sqlite3.Row) -> Iterator[str]:
+    yield _version_heading(json.loads(file["about"]))
+    yield from _block(f"{file['path']}\n\n{zlib.decompress(file['packed']).decode()}")
 
 
 def _export(data: Path, room: str, private: bool) -> Iterator[str]:
     room = room.lower()
+    is_shown = "message_id NOT NULL AND NOT withheld" + ("" if private else " AND audience = ''")
+    chapters = [
+        ("Messages", "events", is_shown, _export_message),
+        ("Finished tasks", "tasks", "kind = 'claim' AND state = 'done'", _export_task),
+        ("Votes", "votes", "closed", _export_vote),  # an open vote's ballots are sealed
+        ("Decisions and other stored rows", "rows", "1", _export_row),
+        ("Files", "files", _IS_LAST_VERSION, _export_file),
+    ]
     with _reading(data / _DATABASE) as db:
         rooms = [room_id for (room_id,) in db.execute("SELECT room_id FROM rooms")]
         if room not in rooms:
             raise SetupError(f"there is no room {room}{_nearest(room, rooms)}; see `overview`")
         yield f"# {room}"
-        yield from _export_messages(db, room, private)
-        yield from _titled("Finished tasks", _export_rows(db, room, "claim"))
-        yield from _titled("Votes", _export_votes(db, room))
-        yield from _titled("Decisions and other stored rows", _export_rows(db, room, ""))
-        yield from _titled("Files", _export_files(db, room))
+        for title, table, where, lines_of in chapters:
+            query = f"SELECT rowid FROM {table} WHERE room_id = ? AND {where} ORDER BY rowid"
+            places = [place for (place,) in db.execute(query, [room])]
+            if places:
+                yield f"\n# {title}"
+            for place in places:
+                query = f"SELECT * FROM {table} WHERE rowid = ?"
+                for row in db.execute(query, [place]).fetchall():
+                    yield from lines_of(db, row)
 
 
 # ==== The keeper ==================================================================================
