@@ -8995,6 +8995,317 @@ def test_a_second_ctrl_c_still_says_what_was_spent(fleet, witness, tmp_path):
         assert "1 turn" in process.expect("Spent in all")
 
 
+# ==== A fleet that writes code ====================================================================
+# The test plays the models. A seat's command shows it the prompt, and then runs what it is handed.
+
+PUPPET = 'cat >"$0.part"; pwd >"$0.tree"; mv "$0.part" "$0.prompt"; exec sh "$0.orders"'
+SMALL_PROJECT = {
+    "lib.sh": "double() { echo $(($1 * 2)); }\n",
+    "names.txt": "nobody\n",
+    "tests/double.sh": '. ./lib.sh; [ "$(double 3)" = 6 ] || { echo "3 is not doubled"; exit 1; }\n',
+    "run.sh": 'for t in tests/*.sh; do sh "$t" || exit; done; echo "$(ls tests | wc -l) passed"\n',
+    "tests/always.sh": "true\n",
+    ".gitignore": "*.cache\n",
+}
+BROKEN_LIB = {"lib.sh": "double() { echo 7; }\n"}
+needs_git = pytest.mark.skipif(os.name != "posix" or not shutil.which("git"), reason="needs git")
+
+
+def git_in(folder, *words):
+    command = ["git", "-c", "user.name=Owner", "-c", "user.email=owner@example.org", *words]
+    environment = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_OPTIONAL_LOCKS": "0"}
+    return subprocess.check_output(command, cwd=folder, env=environment, encoding="utf-8").strip()
+
+
+def write_files(folder, files):
+    """None deletes one."""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).unlink() if text is None else (folder / name).write_text(text, "utf-8")
+
+
+class PuppetTurn:
+    """A turn that has begun, and lasts until `end`."""
+
+    def __init__(self, project, seat):
+        self.project = project
+        self.seat = seat
+        self.box = project.boxes / seat
+        self.prompt = self.box.with_suffix(".prompt").read_text("utf-8")
+        self.box.with_suffix(".prompt").unlink()
+        self.tree = Path(self.box.with_suffix(".tree").read_text().strip())
+        self.owed = self.call("inbox")["owed"]
+
+    def call(self, operation, **fields):
+        return self.project.call(self.seat, operation, **fields)
+
+    def read(self, name):
+        return (self.tree / name).read_text("utf-8")
+
+    def reason(self):
+        """Why its work was last sent back."""
+        rows = self.owed["claims"] + self.owed["ready"] + self.owed["commissions"]
+        return rows[0]["verdicts"][-1]["reason"]
+
+    def end(self, script=""):
+        with self.box.with_suffix(".orders").open("w") as orders:
+            orders.write(script)
+
+    def plan(self, **owners):
+        """Each task is given as name=seat, or name=(seat, *after)."""
+        tasks = [
+            task(name, *given[1:], owner=given[0])
+            if isinstance(given, tuple)
+            else task(name, owner=given)
+            for name, given in owners.items()
+        ]
+        self.call("plan", tasks=tasks)
+        self.end()
+
+    def finish(self, files=(), script="", result="Done."):
+        name = self.call("take").get("name") or self.owed["claims"][0]["id"]
+        write_files(self.tree, dict(files))
+        self.call("claim", name=name, status="done", result=result)
+        self.end(script)
+        return name
+
+    def deliver(self, files=(), text="All done.", commission="lab#1"):
+        write_files(self.tree, dict(files))
+        self.call("send", room_id="lab", text=text, data={"answers": [commission]})
+        self.end()
+
+
+class CodeProject:
+    """An owner's repository on the branch master, with a fleet file and its data in it."""
+
+    def __init__(self, folder, resources):
+        self.folder = folder
+        self.resources = resources
+        self.repo = folder / "my project"
+        self.data = self.repo / "agora-data"
+        self.boxes = folder / "boxes"
+        self.environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache")}
+        self.boxes.mkdir()
+        self.repo.mkdir()
+        self.git = partial(git_in, self.repo)
+        self.git("init", "-q", "-b", "master")
+        self.configure()
+        self.commit(SMALL_PROJECT)
+
+    def configure(self, seats=("ann", "bob"), **keys):
+        usual = {"rooms": "lab", "consent": "yes", "turns": 500, "turns_per_hour": 500}
+        usual |= {"lead": "ann", "fence": "optional", "repo": ".", "check": "sh run.sh"}
+        lines = ["[fleet]", *(f"{key} = {value}" for key, value in (usual | keys).items() if value)]
+        (self.folder / "puppet.sh").write_text(f"exec sh -c '{PUPPET}' \"$1\"\n")
+        for seat in seats:
+            lines += [f"[seat {seat}]", f"command = sh ../puppet.sh '{self.boxes / seat}'"]
+        (self.repo / "fleet.ini").write_text("\n".join(lines))
+        self.seats = seats
+
+    def commit(self, files):
+        write_files(self.repo, files)
+        self.git("add", "--", *files)
+        self.git("commit", "-qm", "By the owner")
+        return self.git("rev-parse", "HEAD")
+
+    def start(self, *flags, commission="Improve it."):
+        for seat in self.seats:
+            for suffix in ".prompt", ".orders":
+                (self.boxes / seat).with_suffix(suffix).unlink(missing_ok=True)
+            os.mkfifo((self.boxes / seat).with_suffix(".orders"))
+        words = ["fleet", "fleet.ini", "--port", "0", *flags]
+        words += ["--commission", commission, "--until-done"] if commission else []
+        self.log = self.folder / "printed"
+        with self.log.open("w") as log:
+            options = {"cwd": self.repo, "env": self.environment, "stdout": log, "stderr": log}
+            self.fleet = subprocess.Popen([*agora._quick_command("main"), *words], **options)
+        self.resources.callback(lambda fleet: (fleet.kill(), fleet.wait()), self.fleet)
+        self.resources.callback(lambda: print(self.printed()))
+
+    def printed(self):
+        return self.log.read_text("utf-8")
+
+    def ends(self, status=0):
+        assert self.fleet.wait(90) == status
+        return self.printed()
+
+    def has_turn(self, seat):
+        return (self.boxes / seat).with_suffix(".prompt").exists()
+
+    def turn(self, seat):
+        until(lambda: self.has_turn(seat) or self.fleet.poll() is not None, 90)
+        return PuppetTurn(self, seat)
+
+    def call(self, seat, operation, **fields):
+        with agora.Client(self.data / f"seats/{seat}.json") as client:
+            return client.call(operation, **fields)
+
+    def status(self, name):
+        return self.call("owner", "rows", room_id="lab", prefix=f"claim:{name}")["rows"][0][
+            "value"
+        ]["status"]
+
+    def branches(self):
+        return self.git("branch", "--format=%(refname:short)").split()
+
+    def commits(self, branch="agora/lab-1"):
+        return self.git("log", "--reverse", "--format=%an: %s", f"master..{branch}").splitlines()
+
+    def show(self, path, branch="agora/lab-1"):
+        return self.git("show", f"{branch}:{path}")
+
+    def checkout_state(self):
+        """All that the owner has, but for the fleet's data and what a new branch adds."""
+        left_out = (
+            "agora-data",
+            ".git/objects",
+            ".git/refs/heads/agora",
+            ".git/logs/refs/heads/agora",
+        )
+        paths = [
+            p
+            for p in self.repo.rglob("*")
+            if not str(p.relative_to(self.repo)).startswith(left_out)
+        ]
+        return {p: p.read_bytes() for p in paths if p.is_file()}, self.git("status", "--porcelain")
+
+
+@pytest.fixture
+def project(tmp_path):
+    with ExitStack() as resources:
+        yield CodeProject(tmp_path, resources)
+
+
+@needs_git
+def test_a_branch_has_each_tasks_files_however_the_seat_and_the_owner_use_git(project):
+    write_files(project.repo, {"names.txt": "an edit of the owner's\n", ".git/index.lock": ""})
+    start = project.git("rev-parse", "HEAD")
+    before = project.checkout_state()
+    project.start()
+    lead = project.turn("ann")
+    assert "sh run.sh" in lead.prompt and lead.read("names.txt") == "nobody\n"
+    assert not lead.tree.is_relative_to(project.repo)
+    lead.plan(**{"Привет": "bob", "Спасибо": ("bob", "Привет")})
+    project.turn("bob").finish({"new/a.txt": "a\n", "b.cache": "ignored\n"}, result="Never added.")
+    second = project.turn("bob")
+    assert second.read("new/a.txt") == "a\n" and git_in(second.tree, "status", "--short") == ""
+    second.finish({"b.txt": "b\n"}, script="git add b.txt && git commit -m Mine && echo c >c.txt")
+    project.turn("ann").deliver({"README": "By the lead.\n"})
+    printed = project.ends()
+    assert project.commits() == ["bob: Привет", "bob: Спасибо", "ann: lab#1"]
+    assert project.git("log", "-1", "--format=%b", "agora/lab-1~2") == "Never added."
+    added = project.git("diff", "--name-only", "master", "agora/lab-1").split()
+    assert added == ["README", "b.txt", "c.txt", "new/a.txt"]
+    assert project.checkout_state() == before and project.branches() == ["agora/lab-1", "master"]
+    for words in start[:10], "has changes that are not in", "agora/lab-1 passed", "bob: Привет":
+        assert words in printed
+    assert "4 files changed" in printed and "2 passed" in printed and not lead.tree.exists()
+    showing = re.search("git -C .* diff .*", printed)[0]
+    assert "+By the lead." in subprocess.check_output(showing, shell=True, text=True)
+
+
+@needs_git
+def test_work_that_fails_or_conflicts_comes_back_with_its_edits_and_the_reason(project):
+    project.configure(seats=("ann", "bob", "cat"))
+    project.start()
+    project.turn("ann").plan(first="bob", second="cat")
+    bob, cat = project.turn("bob"), project.turn("cat")
+    bob.finish({"names.txt": "bob\n"})
+    until(lambda: project.status("first") == "done")
+    cat.finish({"names.txt": "cat\n", "cat.txt": "kept\n"})
+    cat = project.turn("cat")
+    assert "conflicts" in cat.reason() and "names.txt" in cat.reason() and "<<<<<<<" in cat.prompt
+    assert re.fullmatch("<<<<<<< .*\nbob\n=======\ncat\n>>>>>>> .*\n", cat.read("names.txt"))
+    cat.finish({"more.txt": "The marks are still there.\n"})
+    cat = project.turn("cat")
+    assert "names.txt" in cat.reason()
+    cat.finish({"names.txt": "bob\ncat\n"} | BROKEN_LIB)
+    cat = project.turn(until(lambda: next(filter(project.has_turn, project.seats), None)))
+    assert "3 is not doubled" in cat.reason() and cat.read("cat.txt") == "kept\n"
+    cat.finish({"lib.sh": SMALL_PROJECT["lib.sh"]})
+    project.turn("ann").deliver()
+    project.ends()
+    assert project.commits() == ["bob: first", f"{cat.seat}: second"]
+    assert project.show("names.txt") == "bob\ncat"
+
+
+@needs_git
+def test_a_delivery_that_passes_by_deleting_a_test_is_the_owners_to_judge(project):
+    project.start()
+    project.turn("ann").deliver(BROKEN_LIB | {"tests/double.sh": None})
+    again = project.turn("ann")
+    assert "D tests/double.sh" in again.reason() and "3 is not doubled" in again.reason()
+    again.deliver(text="Seven is the new six.")
+    printed = project.ends(3)
+    assert project.branches() == ["agora/lab-1-unchecked", "master"]
+    for words in "Seven is the new six.", "`protect`", "D tests/double.sh", "has NOT passed":
+        assert words in printed
+
+
+def refusal_of(project, capsys, monkeypatch, *flags):
+    """Of a start and of `--check` alike, with no turn given."""
+    monkeypatch.chdir(project.repo)
+    monkeypatch.setenv("XDG_CACHE_HOME", project.environment["XDG_CACHE_HOME"])
+    complaints = []
+    for more in ["--check"], ["--port", "0", "--until-done"]:
+        assert agora.main(["fleet", "fleet.ini", "--commission", "Go.", *more, *flags]) == 1
+        complaints.append(capsys.readouterr().err)
+    assert complaints[0] == complaints[1] and not list(project.boxes.iterdir())
+    return complaints[0]
+
+
+def with_submodule(project):
+    project.git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},vendor")
+    project.git("commit", "-qm", "A submodule")
+
+
+def with_git_of_version(project, monkeypatch, version):
+    (tools := project.folder / "tools").mkdir()
+    (tools / "sh").symlink_to(shutil.which("sh"))
+    if version:
+        (tools / "git").write_text(f"#!/bin/sh\necho git version {version}\n")
+        (tools / "git").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tools))
+
+
+BAD_PROJECTS = {
+    "is no checkout": lambda p, _: shutil.rmtree(p.repo / ".git"),
+    "only a part of a repository": lambda p, _: p.configure(repo="tests"),
+    "has no commit": lambda p, _: p.git("switch", "-q", "--orphan", "new"),
+    "has submodules": lambda p, _: with_submodule(p),
+    "uses Git LFS": lambda p, _: p.commit({"art/.gitattributes": "*.png filter=lfs -text\n"}),
+    "cannot find the program git": lambda p, patch: with_git_of_version(p, patch, None),
+    "git 2.38 or newer, not 2.34": lambda p, patch: with_git_of_version(p, patch, "2.34.1"),
+    "add the command that tests it": lambda p, _: p.configure(check=None),
+    "the fleet gives each seat a tree": lambda p, _: p.configure(seats=["ann]\ndir = .\n#"]),
+    "`protect` matches no file": lambda p, _: p.configure(protect="tets"),
+    "3 is not doubled": lambda p, _: p.commit(BROKEN_LIB),
+    "or add `setup`": lambda p, _: p.commit({"run.sh": "./only-the-owner-has-this\n"}),
+    "The setup failed": lambda p, _: p.configure(setup="false"),
+}
+
+
+@needs_git
+@pytest.mark.parametrize("complaint", BAD_PROJECTS)
+def test_a_repo_that_cannot_be_worked_on_is_refused_with_the_remedy(
+    project, capsys, monkeypatch, complaint
+):
+    BAD_PROJECTS[complaint](project, monkeypatch)
+    assert complaint in refusal_of(project, capsys, monkeypatch)
+
+
+@needs_git
+def test_a_check_that_imports_the_owners_copy_is_refused(project, capsys, monkeypatch):
+    project.commit({"src/pack.py": "SIX = 6\n", "tests/test_it.py": "from pack import SIX\n"})
+    monkeypatch.setenv("PYTHONPATH", str(project.repo / "src"))  # as `pip install -e` does
+    check = f"'{sys.executable}' -B -S tests/test_it.py"
+    project.configure(check=check)
+    assert "env PYTHONPATH=src" in refusal_of(project, capsys, monkeypatch)
+    project.configure(check=f"env PYTHONPATH=src {check}")
+    assert agora.main(["fleet", "fleet.ini", "--check", "--commission", "Go."]) == 0
+    assert not project.data.exists()
+
+
 # ==== The command line ============================================================================
 
 
