@@ -3224,7 +3224,7 @@ def _notify(tx: _Tx, seats: Iterable[str], kind: str, text: str, ids: _Json, **m
 def _show_seat(tx: _Tx, seat: _Seat) -> _Json:
     standing = _standing(tx, seat.fellow_id)
     return {
-        **_picked(vars(standing), "fellow_id role activity detail silent spent budget"),
+        **_picked(vars(standing), "fellow_id role activity detail silent"),
         "state": _state_of(tx, standing),
         "presence": _presence(tx, seat.fellow_id),
         "interests": json.loads(seat.interests),
@@ -3243,7 +3243,7 @@ def _participants(tx: _Tx, room_id: _RoomId = "") -> _Json:
     shown = []
     for seat in _neighbours(tx).values():
         if not room_id or room_id in seat.scope:
-            shown.append(_show_seat(tx, seat) | {"spent": None, "budget": None})
+            shown.append(_show_seat(tx, seat))
             if seat.scope.keys() - tx.call.seats[tx.me].scope:  # these may tell of its other rooms
                 shown[-1] |= {"detail": "", "last_write_at": None}
     return {"participants": shown}
@@ -4886,7 +4886,7 @@ def _enter_task(tx: _Tx, given: _Planned, usual: str) -> _Task:
     if task.state == "cancelled":
         _reopen(tx, task)
         task.planner = tx.me
-        task.unmet = [wait for wait in task.needs if _progress_of(tx, wait) != "done"]
+        task.needs = ()  # so that its `after` is read anew
     if task.is_unfinished:
         _move(tx, task, "revise")
         task.store(tx)
@@ -4899,8 +4899,9 @@ def _lay_out(tx: _Tx, task: _Task, given: _Planned) -> None:
     task.next_step = given.next_step or task.next_step
     if not task.next_step:
         raise _invalid("next_step", f"say what is to be done for {task.name!r}")
-    if given.after is not None and given.after != list(task.after):
-        _set_waits(tx, task, "after", given.after)
+    after = list(task.after if given.after is None else given.after)
+    if after != list(task.after) or not task.needs:
+        _set_waits(tx, task, "after", after)
     if given.owner not in (None, task.owner) and task.state == "started":
         tx.advise("owner_kept", f"{task.name!r} was started, so `owner` is ignored; see `hand_to`")
     elif given.owner not in (None, task.owner):
@@ -7313,6 +7314,7 @@ def _seat_for_owner(tx: _Tx, seat: _Seat) -> _Json:
         for task in _tasks_of(room, seat.fellow_id, _UNDER_WAY)
     ]
     return _show_seat(tx, seat) | {
+        **_picked(vars(_standing(tx, seat.fellow_id)), "spent budget"),
         "rooms": list(seat.scope),
         "working_on": [task.name for task in tasks if task.is_in_hand][:_FEW],
         "lease_expires_at": _timestamp(seat.expires_at),
