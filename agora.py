@@ -13098,131 +13098,165 @@ class _TreeEscort(_Escort):
             return self.workshop.record(self.seat)
 
 
-_CHECK_RETRY_SECONDS = 60  # of one that cannot be started
+# ==== The fleet's judge ===========================================================================
+# One thread gives the workshop each finishing that the hub lists, posts its verdict, and hands over
+# each delivery. It calls with the steward's key, and so spends no seat's rates.
+
+_JUDGE_AGAIN_SECONDS = 60  # what could not be judged, or handed over
+_REPORT_BYTES = 4000  # of a verdict's reason, or a delivery's report
 
 
-def _all_files(owner: _Session, room_id: str) -> Iterator[_Json]:
-    page: _Json = {"more_after": ""}
-    while page["more_after"] is not None:
-        page = owner.request("files", {"room_id": room_id, "after": page["more_after"]})
-        yield from page["files"]
+def _cut(text: str, most: int) -> str:
+    return text.strip().encode(errors="replace")[:most].decode(errors="ignore")
 
 
-def _write_out_file(owner: _Session, room_id: str, file: _Json, out: Path) -> None:
-    """The owner's seat remembers each file before it is written, to know it from a person's."""
-    target = out / file["path"]
-    parts = file["path"].lower().split("/")
-    if os.path.realpath(target) != str(target) or not target.is_relative_to(out) or ".git" in parts:
-        raise SetupError("it lies beyond a link, or in .git")
-    found = _sha256_of_file(target) if target.is_file() else None
-    if found == file["sha256"]:
-        return
-    if os.path.lexists(target) and found not in (owner.recall(f"out {target}") or ()):
-        raise SetupError("what is there is not as Agora wrote it")
-    fields = {"room_id": room_id, "path": file["path"], "version": file["version"]}
-    text = owner.request("file", fields)["text"]
-    owner.remember(f"out {target}", [found or "", file["sha256"]])
-    target.parent.mkdir(parents=True, exist_ok=True)
-    _write_private(target, text.encode())
-    target.chmod(0o644)
+def _finishing(row: _Json) -> _Finishing:
+    """Of a row of `checking`, or of a commission that has a delivery."""
+    is_delivery = row["kind"] == "commission"
+    return _Finishing(
+        room_id=row["room_id"],
+        id=row["name"] if is_delivery else str(row["task_id"]),
+        name=row["name"],
+        commission=row["name"] if is_delivery else row.get("commission") or "",
+        is_delivery=is_delivery,
+        by=row.get("by") or row["owner"],
+        place=row.get("place", 0),
+        row=row,
+    )
 
 
-class _Checker:
-    def __init__(self, plan: _FleetFile, owner_file: Path, herald: _Herald) -> None:
-        self.plan = plan
-        self.owner_file = owner_file
-        self.herald = herald
-        self.log = _TurnLog(owner_file.with_suffix(".log"))
-        self.lock = threading.Lock()
-        self.broken: dict[str, float] = {}  # by key, when a command that failed to start is tried
+def _delivery_key(commission: _Json) -> str:
+    return f"{commission['delivery']['message_id']}{' halted' * (commission['status'] == 'halted')}"
 
-    def write_out(self, room_id: str) -> None:
-        if not (out := self.plan.out):
-            return
-        out.mkdir(exist_ok=True)
-        with closing(_Session(self.owner_file)) as owner:
-            for file in _all_files(owner, room_id):
-                try:
-                    _write_out_file(owner, room_id, file, out)
-                except (SetupError, OSError) as error:
-                    text = f"A file is left alone in {out}:\n{file['path']}: {error}"
-                    self.herald.tell(_Tidings("left_alone", text, room_id, room_id))
 
-    def check_tasks_of(self, driver: _Driver) -> None:
-        """On the driver's own thread, and so between its seat's turns."""
-        for task in driver.client.request("owed", {})["claims"]:
-            if task["status"] == "checking":
-                work = task | {"kind": "claim", "ref": task["name"], "by": driver.name}
-                self.check(work, driver.setup.directory, driver.halt)
+def _is_handed_over(data: Path, commission: _Json) -> bool:
+    return _delivery_key(commission) in (_recall(data, "deliveries") or ())
 
-    def check(self, work: _Json, directory: Path, halt: Callable[[], str]) -> None:
-        """Of a row of the overview's `checking`."""
-        key = "check" if work["kind"] == "commission" else "task_check"
-        with self.lock:
-            if (
-                halt()
-                or key not in self.plan.commands
-                or self.broken.get(key, 0) > time.monotonic()
-            ):
-                return
-            names = {"AGORA_TASK": work["ref"], "AGORA_BY": work["by"]}
-            if key == "check":
-                self.write_out(work["room_id"])
-                names = {"AGORA_COMMISSION": work["ref"], "AGORA_OUT": str(self.plan.out or "")}
-            output = _HostOutput(_ANY_COMMAND)
-            ending = self._run(key, directory, names, output, halt)
-            if ending.kind != "good" and output.tail.startswith(_CANNOT_START.encode()):
-                if key not in self.broken:
-                    text = f"The {key} cannot be run, so work waits: {output.error()}"
-                    self.herald.tell(_Tidings("check_broken", text, key))
-                self.broken[key] = time.monotonic() + _CHECK_RETRY_SECONDS
-            elif ending.kind != "halt":
-                self.broken.pop(key, None)
-                self._give_verdict(key, work, ending, output)
 
-    def _run(
-        self, key: str, directory: Path, names: _Json, output: _HostOutput, halt: Callable[[], str]
-    ) -> _Ending:
-        seconds = self.plan.check_seconds
-        deadline = time.monotonic() + seconds
+class _Judge:
+    def __init__(self, workshop: _Workshop, drivers: Mapping[str, _Driver], quotes: bool) -> None:
+        self.quotes = quotes  # whether the terminal gets a delivery's text now, or at the end
+        self.workshop = workshop
+        self.data = workshop.plan.data
+        self.herald = workshop.herald
+        self.drivers = drivers
+        self.stop = threading.Event()
+        self.is_held = False  # while the hub takes no verdict
+        self.deliveries: list[_Json] = []  # the commissions that are delivered or halted
+        self.faults: dict[object, tuple[float, str]] = {}  # when each is tried again, and its cause
+        workshop.is_cut_off = lambda: self.is_held or self.stop.is_set()
 
-        def watch() -> _Ending | None:
-            if halt():
-                return _Ending("halt")
-            return _Ending("other", f"timeout={seconds}") if time.monotonic() > deadline else None
-
-        self.log.write(f"==== {_timestamp(time.time())} {key}\n".encode())
-        lock = str(self.owner_file.with_suffix(".checking"))
-        orders = _Orders(self.plan.commands[key], "", str(directory), os.environ | names, lock)
-        return _run_kept(orders, output, self.log, watch)
-
-    def _give_verdict(self, key: str, work: _Json, ending: _Ending, output: _HostOutput) -> None:
-        is_accepted = ending.kind == "good"
-        lines = [f"The {key} passed." if is_accepted else f"The {key} failed ({ending.detail})."]
-        if not is_accepted:
-            text = re.sub(r"\x1b\[[0-9;]*m", "", output.tail.decode(errors="ignore"))  # colours
-            lines += (_CONTROLS.sub("?", line) for line in text.splitlines())
-        fields = {"room_id": work["room_id"], "ref": work["ref"], "accept": is_accepted}
-        with closing(_Session(self.owner_file)) as owner:
-            reason = "\n".join(lines)
+    def run(self) -> None:
+        stamp = ""
+        while not self.stop.is_set():
             try:
-                reply = owner.call(
-                    "verdict", reason=reason, expect_version=work["version"], **fields
-                )
-            except Refusal as refusal:  # the work has moved on meanwhile, or is checked again
-                self.herald.say(f"The {key} of {work['ref']!r} does not count: {refusal}")
-                time.sleep(_RETRY_SECONDS)
-                return
-        self.herald.say(f"{work['ref']!r} of {work['by']}: {lines[0]}")
-        if reply["state"] == "halted":
-            text = f"Work was sent back too often, and waits for you:\n{work['ref']}\n{reason}"
-            self.herald.tell(_Tidings("halted", text, work["ref"], work["room_id"]))
+                stamp = self._round(stamp)
+            except (Refusal, *_PASSING_ERRORS):  # the hub is away or paused, or the work moved on
+                stamp = ""
+                self.stop.wait(0.5)
+
+    def waiting(self, pulse: _Json) -> list[_Finishing]:
+        rooms = self.workshop.plan.rooms
+        return [_finishing(row) for row in pulse.get("checking", ()) if row["room_id"] in rooms]
+
+    def fault_of(self, key: object) -> str:
+        due, cause = self.faults.get(key, (0, ""))
+        return cause if time.monotonic() < due else ""
+
+    def _note_fault(self, key: object, cause: str) -> None:
+        self.faults = {each: self.faults[each] for each in list(self.faults) if self.fault_of(each)}
+        self.faults[key] = time.monotonic() + _JUDGE_AGAIN_SECONDS, cause
+
+    def _round(self, stamp: str) -> str:
+        """Returns the stamp on which to wait next, or none if there is more to do."""
+        pulse = _as_steward(self.data, "pulse", stamp=stamp, wait=int(bool(stamp)))
+        deliveries = self.deliveries  # no newer than what the workshop is aligned with
+        if pulse["stamp"] != stamp:
+            self.workshop.align()
+        self._hand_over_new(deliveries)
+        ready = [work for work in self.waiting(pulse) if not self.fault_of(work.place)]
+        if self.is_held or not ready:
+            return str(pulse["stamp"])
+        for work, seconds in *((work, 0.0) for work in ready), (ready[0], 0.1):
+            driver = self.drivers.get(work.by)
+            turn_lock = driver.turn_lock if driver else threading.Lock()
+            if turn_lock.acquire(timeout=seconds):
+                try:
+                    self._give_verdict(work, self._judgement_of(work))
+                finally:
+                    turn_lock.release()
+                break
+        return ""
+
+    def _judgement_of(self, work: _Finishing) -> _Judgement:
+        try:
+            return self.workshop.judge(work)
+        except (_CutOff, _NoReply):
+            raise
+        except Exception as error:  # whatever it is, no seat is to blame
+            return _Judgement("not_judged", f"The check cannot be given the work: {error}")
+
+    def _give_verdict(self, work: _Finishing, judgement: _Judgement) -> None:
+        reason = _cut(judgement.reason, _REPORT_BYTES)
+        try:
+            self._post(work, judgement.outcome, reason)
+        except Refusal as refusal:
+            if not (_may_pass(refusal) or refusal.code == "version_conflict"):
+                self._note_fault(work.place, f"The hub refuses the verdict: {refusal}")
+            self.herald.say(f"The check of {work.name!r} does not count: {refusal}")
+            raise
+        self.herald.say(f"{work.name!r} of {work.by}: {reason.splitlines()[0]}")
+        if judgement.outcome == "not_judged":
+            self._note_fault(work.place, reason)
+        self.workshop.align()
+
+    def _post(self, work: _Finishing, outcome: str, reason: str) -> None:
+        fields = _picked(work.row, "room_id task_id version")
+        _as_steward(self.data, "check-result", outcome=outcome, reason=reason, **fields)
+
+    def _hand_over_new(self, deliveries: list[_Json]) -> None:
+        for commission in deliveries:
+            key = _delivery_key(commission)
+            if not (_is_handed_over(self.data, commission) or self.fault_of(key)):
+                try:
+                    self.hand_over(commission)
+                except (SetupError, OSError) as error:
+                    cause = f"{commission['name']} cannot be handed over: {error}"
+                    if key not in self.faults:
+                        self.herald.tell(_Tidings("not_handed_over", cause, commission["name"]))
+                    self._note_fault(key, cause)
+
+    def hand_over(self, commission: _Json) -> list[str]:
+        """Returns the report. The owner is told of it once."""
+        is_accepted = commission["status"] == "delivered"
+        work = _finishing(commission)
+        report = self.workshop.hand_over(work, is_accepted)
+        if not _is_handed_over(self.data, commission):
+            with suppress(Refusal):  # on a full hub, only the page lacks it
+                self._post(work, "report", _cut("\n".join(report), _REPORT_BYTES))
+            if is_accepted:
+                delivery = commission["delivery"]
+                lines = [f"{work.by} delivers {work.id}", delivery["text"], *report]
+                text = "\n".join([*lines, _cost_line(commission)])
+                tidings = _Tidings("delivered", text, delivery["message_id"], work.room_id)
+                self.herald.tell(tidings, quote=self.quotes)
+            elif report:
+                self.herald.say(f"{work.id} waits for you, unchecked.", *report)
+            told = set(_recall(self.data, "deliveries") or ())
+            told &= set(map(_delivery_key, self.deliveries))
+            _remember(self.data, "deliveries", [*told, _delivery_key(commission)])
+        return report
 
 
-# ==== The fleet ===================================================================================
-# One process: the hub (unless one is running), a driver for each seat on a thread of its own, and
-# the main thread, which acts for the owner. All that it keeps is in the data directory, so a second
-# run goes on where the first one stopped.
+def _cost_line(commission: _Json) -> str:
+    spent = commission.get("spent") or {}
+    cost = _Cost(spent.get("turns", 0), spent.get("tokens", 0), spent.get("cents", 0) / 100)
+    return f"It cost {', '.join(_amounts(cost)) or 'nothing'}."
+
+
+# ==== The file says who may do what ===============================================================
+# The fleet keeps the hub in agreement with its file, in both directions. The one thing that counts
+# for more is a bar: the hub's record of a seat or a room that the owner took away by command.
 
 _YEAR_OF_ROOM = {
     "events": 10_000_000,
@@ -13231,48 +13265,240 @@ _YEAR_OF_ROOM = {
     "audit_rows": 1_000_000,
 }
 _SPARE_SEATS = 8  # and rooms, beside those that the file names
-_RENEWALS_A_LEASE = 7
-_LAST_WORDS_SECONDS = 60  # after a delivery, running turns get so long to end by themselves
-_IMPASSE_SECONDS = 2  # for so long an impasse must last, since a seat may be about to wake
-_FAREWELL_SECONDS = 1.5  # for an open page to read how the fleet ended, before the hub stops
-_OPEN_ITEMS_SHOWN = 10
 
 
-class _NeedsPerson(SetupError):
-    """Only a person can move the work on. The command line exits with 3."""
-
-
-def _make_room_for(plan: _FleetFile, data: Path, is_new: bool) -> None:
+def _make_room_for(plan: _FleetFile, is_new: bool) -> None:
     """For a hub that the fleet starts. Caps that the user has set for it are kept, unless the
     fleet's seats and rooms would not fit."""
-    source = _discovery_in_use(data)
-    limits = _read_limits(source, _read_bytes(source, _MOST_REPLY_BYTES, "the most for a reply"))
+    source = _discovery_in_use(plan.data)
+    limits = _read_limits(source, _read_small(source))
     wanted = dict(_YEAR_OF_ROOM) if is_new else {}
     for name, needed in ("active_leases", len(plan.seats) + 1), ("rooms", len(plan.rooms)):
         if getattr(limits, name) < needed:
             wanted[name] = needed + _SPARE_SEATS
     if raised := {name: n for name, n in wanted.items() if n > getattr(limits, name)}:
-        _set_limits(data, raised)
+        _set_limits(plan.data, raised)
 
 
-def _post_commission(owner: _Session, room_id: str, text: str, lead: str | None = None) -> str:
+def _barred_rooms(seat: _FleetSeat, overview: _Json) -> list[str]:
+    """Of those that the file gives it. A revoked seat is barred from all."""
+    bars = {bar.get("room_id") or "" for bar in overview["bars"] if bar["fellow_id"] == seat.name}
+    return [room_id for room_id in seat.rooms if bars & {room_id, ""}]
+
+
+def _is_seated(seat: _FleetSeat, overview: _Json) -> bool:
+    return _barred_rooms(seat, overview) != seat.rooms
+
+
+def _has_its_rights(seat: _FleetSeat, overview: _Json) -> bool:
+    """And no more. Rooms that seats opened are theirs to give."""
+    shown = next((each for each in overview["seats"] if each["fellow_id"] == seat.name), None)
+    if not shown:
+        return not _is_seated(seat, overview)
+    opened = {room["room_id"] for room in overview["rooms"] if room.get("owner")} - set(seat.rooms)
+    rooms = set(seat.rooms).difference(_barred_rooms(seat, overview))
+    has_rooms = set(shown.get("rooms", ())) - opened == rooms
+    return (
+        has_rooms and set(shown.get("powers", ())) == set(seat.powers) and not shown.get("operator")
+    )
+
+
+def _give_rights(data: Path, seat: _FleetSeat) -> None:
+    """Reads the bars at the last moment, since a grant would lift one."""
+    with _steward_of(data) as steward:
+        overview = steward("overview")
+        if {"fellow_id": seat.name, "room_id": ""} in overview["bars"]:
+            return
+        steward("enroll", fellow_id=seat.name, operator=False)
+        rooms = sorted(set(seat.rooms).difference(_barred_rooms(seat, overview)))
+        if rooms:
+            _admit_seat(data, seat.name, rooms, operator=False, consent=True)
+        if rooms or any(each["fellow_id"] == seat.name for each in overview["seats"]):
+            steward("extend", fellow_id=seat.name, rooms=rooms, only=True)
+        steward("delegate", fellow_id=seat.name, powers=seat.powers)
+
+
+def _agree_with_file(plan: _FleetFile, overview: _Json, renews: bool = False) -> None:
+    """Needs no hub if the overview agrees already. It takes seats away last, so that a call with
+    the earlier plan undoes one that failed. `renews` also extends every lease."""
+    data = plan.data
+    owner: _Json = next((each for each in overview["seats"] if each["fellow_id"] == _OWNER), {})
+    if renews or not (owner.get("operator") and set(plan.rooms) <= set(owner["rooms"])):
+        _admit_seat(data, _OWNER, plan.rooms, operator=True, consent=True)
+    names = {seat.name for seat in plan.seats}
+    admitted = names.union(_recall(data, "seats") or ())
+    _remember(data, "seats", sorted(admitted))
+    for seat in plan.seats:
+        if renews or not _has_its_rights(seat, overview):
+            _give_rights(data, seat)
+    for name in admitted - names:
+        if any(each["fellow_id"] == name for each in _as_steward(data, "overview")["seats"]):
+            _as_steward(data, "revoke", fellow_id=name, bar=False)
+    _remember(data, "seats", sorted(names))
+
+
+def _checks_of(plan: _FleetFile) -> dict[str, _Json]:
+    """By room, as `room-check` takes them."""
+    checks = {"tasks": "task_check" in plan.commands, "deliveries": "check" in plan.commands}
+    return dict.fromkeys(plan.rooms, checks)
+
+
+# ==== Where a fleet stops =========================================================================
+# Whatever stops the work is a _Stop: why, and the commands that go on from there. The terminal and
+# the page show the same lines, and each works as copied, in any directory and with no hub running.
+
+_STOP_DETAIL_BYTES = 1000
+
+
+class _Stop(NamedTuple):
+    why: str  # its first line is ours, and any others may be a seat's or a check's
+    first: str = ""  # what the owner must do by hand, before the commands
+    commands: Sequence[str] = ()  # in order
+    others: Mapping[str, str] = {}  # by what it is for, a command in place of those
+
+    def detail(self) -> str:
+        """For the hub."""
+        headline, _, rest = self.why.partition("\n")
+        return _cut(f"{headline} {self.first}".strip() + f"\n{rest}", _STOP_DETAIL_BYTES)
+
+    def lines(self) -> list[str]:
+        headline, _, rest = self.why.partition("\n")
+        return [_safe(headline), *_quoted(rest), *self.remedies()]
+
+    def remedies(self) -> list[str]:
+        lines = [self.first] if self.first else []
+        if self.commands:
+            lines += ["To go on:", *(f"  {command}" for command in self.commands)]
+        for purpose, command in self.others.items():
+            lines += [f"{purpose}:", f"  {command}"]
+        return list(map(_safe, lines))
+
+
+class _NeedsPerson(SetupError):
+    """Only a person can move the work on. The command line exits with 3."""
+
+    def __init__(self, stop: _Stop) -> None:
+        super().__init__("\n".join(stop.lines()))
+        self.stop = stop
+
+
+def _whole_command(data: Path, *words: str) -> str:
+    return _shell_line([sys.executable, os.path.abspath(__file__), *words, "--data", str(data)])
+
+
+def _owner_command(data: Path, operation: str, *words: str) -> str:
+    return _whole_command(data, operation, "--seat", _OWNER, *words)
+
+
+def _verdict_command(data: Path, room_id: str, ref: str, accept: bool) -> str:
+    words = ["--accept"] if accept else ["--accept", "false", "--reason", "WHAT TO CHANGE"]
+    return _owner_command(data, "verdict", "--room-id", room_id, f"--ref={ref}", *words)
+
+
+def _admit_command(data: Path, seat: _FleetSeat) -> str:
+    return _whole_command(data, "admit", seat.name, "--rooms", ",".join(seat.rooms), "--consent")
+
+
+def _stop_at(data: Path, need: _Json, commission: str) -> _Stop:
+    """For a row of the overview's `attention`."""
+    stop = _Stop(f"{need['text']}\n{need.get('detail') or ''}")
+    kind = need["kind"]
+    if kind == "operator_ask":
+        answer = _owner_command(data, "send", "--answers", need["id"], "--text", "YOUR ANSWER")
+        return stop._replace(commands=[answer])
+    if kind == "halted":
+        verdict = partial(_verdict_command, data, need["room_id"], need["settle"]["fields"]["ref"])
+        others = {"Or, to accept it as it is": verdict(True)}
+        return stop._replace(commands=[verdict(False)], others=others)
+    if kind == "unheld" and commission:
+        reply = _owner_command(data, "send", "--reply-to", commission, "--text", "WHAT TO DO")
+        return stop._replace(commands=[reply])
+    if need.get("settle", {}).get("operation") == "limits":
+        raised = [f"{name}={value}" for name, value in need["settle"]["fields"].items()]
+        return stop._replace(commands=[_whole_command(data, "limits", *raised)])
+    if kind == "paused":
+        return stop._replace(commands=[_whole_command(data, "resume")])
+    return stop
+
+
+def _stop_of_seats(plan: _FleetFile, needs: dict[str, str], overview: _Json) -> _Stop:
+    """`needs` says why each seat does nothing more by itself."""
+    why = "\n".join(["No seat can go on.", *map(": ".join, needs.items())])
+    if barred := [seat for seat in plan.seats if not _is_seated(seat, overview)]:
+        return _Stop(why, commands=[_admit_command(plan.data, seat) for seat in barred])
+    logs = plan.data / "seats" / "NAME.log"
+    return _Stop(why, f"Raise a seat's budget in {plan.sources[0]}, or mend what {logs} shows.")
+
+
+def _waits_for_owner(data: Path, need: _Json, limits: _Limits) -> bool:
+    """Whether idle seats will leave this row of `attention` where it is."""
+    if need["kind"] == "unheld":  # by then it has been put to one seat after another
+        return (need.get("seconds") or 0) >= limits.claim_ttl_seconds + limits.claim_accept_seconds
+    if need["kind"] != "operator_ask":
+        return need["kind"] in ("halted", "full")
+    digest = _as_steward(data, "digest", room_id=need["room_id"])
+    asks = [ask for ask in digest["open_asks"] if ask["to"] != _OWNER or ask.get("default")]
+    is_voting = any(not vote.get("closed") for vote in digest["votes"])
+    return not is_voting and all(ask.get("overdue") for ask in asks)
+
+
+# ==== The fleet ===================================================================================
+# One process: the hub (unless one is running), a thread for each seat's driver and one for the
+# judge, and the main thread, which acts for the owner. All that it keeps is in the data directory,
+# so a second run goes on where the first one stopped.
+
+_ROUND_SECONDS = 0.2
+_RENEWALS_A_LEASE = 7
+_STATUS_SECONDS = 3  # between reports to the hub, which so knows that the fleet is alive
+_LAST_WORDS_SECONDS = 60  # after a delivery, running turns get so long to end by themselves
+_IMPASSE_SECONDS = 2  # for so long an impasse must last, since a seat may be about to wake
+_FAREWELL_SECONDS = 2  # for an open page to read how the fleet ended, before the hub stops
+_SETTLED = ("delivered", "closed")
+_TOLD_BY_OTHERS = (
+    "stopped_seat",
+    "failing_seat",
+    "offline_seat",
+    "fleet_ended",
+    "to_check",
+    "busy",
+)
+
+
+def _post_commission(workshop: _Workshop, text: str, expect_failure: bool = False) -> str:
     """The key is the text's hash, so a second run finds the first one's. Returns its id."""
+    plan = workshop.plan
+    room_id = plan.rooms[0]
     digest = _sha256(f"{room_id} {text}")[:16]
-    if len(text.encode()) > owner.limits().message_utf8_bytes:
-        path = f"commission-{digest[:8]}.md"
-        file = {"room_id": room_id, "path": path, "text": text, "expect_version": 0}
-        owner.request("file-put", file | {"idempotency_key": f"commission-file-{digest}"})
-        text = f"Your commission is in the shared file {path}. Read it with `file`, and deliver it."
-    message = {"room_id": room_id, "text": text, "idempotency_key": f"commission-{digest}"}
-    # The same key must come with the same request, so the lead stays that of the first run.
-    data = owner.recall(f"commission {digest}") or {"data": _filled(lead=lead)}
-    owner.remember(f"commission {digest}", data)
-    try:
-        return str(owner.request("send", message | _filled(**data))["thread_id"])
-    except Refusal as refusal:
-        if refusal.code != "key_conflict":
-            raise
-    return str(owner.request("send", message)["thread_id"])  # as 1.1.0 posted it
+    with closing(_Session(_owner_file(plan.data))) as owner:
+        if not (posted := owner.recall(f"commission {digest}")):
+            for line in workshop.vet_commission(expect_failure):
+                workshop.herald.say(line)
+            posted = {"data": _filled(lead=plan.lead)}  # the same key must come with the same lead
+            owner.remember(f"commission {digest}", posted)
+        if len(text.encode()) > owner.limits().message_utf8_bytes:
+            path = f"commission-{digest[:8]}.md"
+            file = {"room_id": room_id, "path": path, "text": text, "expect_version": 0}
+            owner.request("file-put", file | {"idempotency_key": f"commission-file-{digest}"})
+            text = f"Your commission is in the shared file {path}. Read it with `file`, and deliver it."
+        message = {"room_id": room_id, "text": text, "idempotency_key": f"commission-{digest}"}
+        name = str(owner.request("send", message | _filled(**posted))["thread_id"])
+    cancel = _owner_command(plan.data, "send", "--resolves", name)
+    workshop.herald.say(f"The commission is {name}. To cancel it:", f"  {cancel}")
+    return name
+
+
+def _read_commission_row(data: Path, name: str) -> _Json:
+    digest = _as_steward(data, "digest", room_id=name.partition("#")[0], commission=name)
+    row: _Json = digest["commissions"][0]
+    return row
+
+
+def _delivery_lines(commission: _Json, report: Iterable[str]) -> list[str]:
+    delivery = commission["delivery"]
+    lines = [f"{delivery['sender']} delivered {commission['name']}:", *_quoted(delivery["text"])]
+    if left_out := commission.get("left_out"):
+        lines += ["These tasks were left out:", *_quoted("\n".join(left_out))]
+    return [*lines, *map(_safe, report), _cost_line(commission)]
 
 
 def _stamps_of(paths: Iterable[Path]) -> list[object]:
@@ -13280,430 +13506,402 @@ def _stamps_of(paths: Iterable[Path]) -> list[object]:
     return [os.path.exists(path) and os.stat(path).st_mtime_ns for path in paths]
 
 
+def _seat_setups(workshop: _Workshop) -> dict[str, _SeatSetup]:
+    setups = {seat.name: workshop.seat_setup(seat.setup) for seat in workshop.plan.seats}
+    for setup in setups.values():
+        setup.require_fence()
+    return setups
+
+
 class _Fleet:
-    def __init__(
-        self,
-        plan: _FleetFile,
-        read_plan: Callable[[], _FleetFile],
-        data: Path,
-        resources: ExitStack,
-    ) -> None:
-        with _explained(f"cannot use {data}; give another directory with --data"):
-            data.mkdir(0o700, parents=True, exist_ok=True)
-            taken = SetupError(
-                f"a fleet is already running on {data}; stop it, or give another --data"
-            )
-            resources.enter_context(closing(_take_lock(data / "fleet.lock", taken)))
-        self.plan = plan
-        self.read_plan = read_plan
-        self.stamps = _stamps_of(plan.sources)
-        self.data = data
+    def __init__(self, workshop: _Workshop, flags: Sequence[str], resources: ExitStack) -> None:
+        """`flags` are those with which the owner is told to run it again."""
+        self.workshop = workshop
+        self.plan = workshop.plan
+        self.data = self.plan.data
+        self.herald = workshop.herald
         self.resources = resources
-        self.steward = partial(_as_steward, data)
-        self.herald = resources.enter_context(closing(_Herald([], plan.directory, is_fleet=True)))
-        self.owner_file = data.absolute() / "seats" / f"{_OWNER}.json"
-        self.lookout = _Lookout(self.owner_file)
-        self.checker = _Checker(plan, self.owner_file, self.herald)
-        self.ledger = _Ledger("the fleet's", data / "fleet.ledger", plan.budget)
-        self.drivers: dict[str, _Driver] = {}
-        self.threads: dict[str, threading.Thread] = {}  # of each seat, and of the owner's checks
-        self.admitted: dict[str, object] = {}  # by seat, its rooms and powers
-        self.gone: dict[str, str] = {}  # by seat, why its driver has ended
-        self.overview: _Json = {}
-        self.stamp = ""  # of that overview
-        self.state: _Json = {"state": "running"}  # as the hub is told
+        self.steward = partial(_as_steward, self.data)
+        self.again = partial(_whole_command, self.data, "fleet", str(self.plan.sources[0]), *flags)
+        self.until_done = "--until-done" in flags
+        self.ledger = _Ledger("the fleet's", self.data / "fleet.ledger", self.plan.budget)
+        self.drivers: dict[str, _Driver] = {}  # also of seats that have left the file
+        self.judge = _Judge(workshop, self.drivers, quotes=not self.until_done)
+        self.threads: dict[str, threading.Thread] = {}  # by seat; the owner's is the judge
+        self.crashes: dict[str, str] = {}  # by seat, why its driver has ended
+        self.stamps = self.last_stamps = _stamps_of(self.plan.sources)  # as read, and as last seen
         self.has_own_hub = False
+        self.pulse: _Json = {"stamp": ""}
+        self.overview: _Json = {}
+        self.stale_at = 0.0  # when that is read again, though nothing has changed
+        self.setups: dict[str, _SeatSetup] = {}  # by seat, as the workshop makes them
+        self.awaited = ""  # the commission that it was given
+        self.impasse: _Stop | None = None
+        self.moving_at = time.monotonic()  # when there was last no impasse
+        self.told: set[str] = set()  # what still holds, of all that the owner was told
+        self.reported: tuple[float, object] = 0, None  # when the hub was last told, and what
         self.renew_at = 0.0  # on the wall clock, as leases are
-        self.awaited = ""  # the commission, under --until-done
-        self.impasse_since = math.inf
-        self.exhaustion = ""  # as the owner has been told
 
-    def command_line(self, *words: str) -> str:
-        """For the owner to paste, in the directory where they started the fleet."""
-        return f"{_program()} {_shell_line([*words, *_data_words(self.data)])}"
+    # ---- Starting ----
 
-    # ---- Starting and stopping ----
-
-    def open_hub(self, port: int) -> None:
-        """Starts one, unless one is running. A paused hub admits nobody, so this waits for it."""
-        if not _hub_is_running(self.data):
-            self.has_own_hub = True
-            _make_room_for(self.plan, self.data, is_new=not (self.data / "agora.json").exists())
-            self.resources.enter_context(serve(self.data, port=port))
-            farewell = (
-                "The hub stops with the fleet. To read its files or answer its asks, start it:"
-            )
-            self.resources.callback(self.herald.say, farewell, self.command_line("serve"))
-        if "fleet" not in self.steward("overview"):
-            raise SetupError(
-                f"an older hub is running on {self.data}; restart it with this program"
-            )
+    def start(self, port: int) -> None:
+        """Starts a hub unless one is running, and admits the seats."""
+        with _hub_to_oneself(self.data):
+            if not _hub_is_running(self.data):
+                self.has_own_hub = True
+                _make_room_for(self.plan, is_new=not (self.data / "agora.json").exists())
+                self.resources.enter_context(serve(self.data, port=port))
         link = _hub_address(self.data)["url"] + self.steward("owner-link")["path"]
         self.herald.say(f"Watch the fleet at {link}")
-        if self.steward("overview")["paused"]:
-            self.herald.say("The hub is paused. To go on:", self.command_line("resume"))
-            while self.steward("overview")["paused"]:
-                time.sleep(1)
-
-    def run(self, commission: str, until_done: bool) -> list[str]:
-        """Runs until Ctrl-C; or, with a commission to await, returns its delivery."""
-        self.take_up(self.plan)
-        self.owner = self.resources.enter_context(closing(_Session(self.owner_file)))
-        self.limits = self.owner.limits()
         self._look()
-        if self.owner.recall("deliveries") is None:  # those of an earlier release have been told
-            self.owner.remember("deliveries", list(self._deliveries()))
-        self._give_work(commission, until_done)
-        self.resources.callback(self._end)
-        self.state = {"state": "running"}
-        _start_thread(self.lookout.run, self._report)
-        try:
-            while not (settled := self._round()):
-                # Briefly, since a signal that lands on another thread is handled only on waking.
-                self.lookout.bell.wait(1)
-            self._stop_drivers(_LAST_WORDS_SECONDS)
-            return self._delivery_lines(settled)
-        except _NeedsPerson as need:
-            self.state = {"state": "stopped", "detail": _brief(str(need))}
-            raise
+        if self.overview["paused"]:  # and so admits nobody
+            self.herald.say(
+                "The hub is paused. To go on:", f"  {_whole_command(self.data, 'resume')}"
+            )
+        while self.steward("overview")["paused"]:
+            time.sleep(_ROUND_SECONDS)
+        with closing(_line_to_own_hub(self.data)) as line:
+            self.limits = line.limits()
+        self._take_up(self.plan, is_start=True)
+        self.owner = self.resources.enter_context(closing(_Session(_owner_file(self.data))))
+        self.resources.callback(self.workshop.close)
+        _remember(self.data, "fleet file", str(self.plan.sources[0].resolve()))
+        self.told = set(_recall(self.data, "told of") or ())
 
-    def take_up(self, plan: _FleetFile) -> None:
-        """Brings the hub and the drivers in line with a fleet file. Running turns go on."""
+    def _take_up(self, plan: _FleetFile, is_start: bool = False) -> None:
+        """All that can fail comes before the plan takes effect. Running turns go on."""
+        if plan.repo != self.plan.repo:
+            raise SetupError("`repo` cannot change while the fleet runs; start it again")
+        trial = type(self.workshop)(plan, self.herald)
+        setups = _seat_setups(trial)
+        if plan.out != self.plan.out:
+            trial.trials()
+        for directory in filter(None, [plan.out, *(seat.setup.directory for seat in plan.seats)]):
+            with _explained(f"cannot make the directory {directory}"):
+                directory.mkdir(exist_ok=True)
         if self.has_own_hub:
-            _make_room_for(plan, self.data, is_new=False)
-        _admit_seat(self.data, _OWNER, plan.rooms, operator=True, consent=True)
+            _make_room_for(plan, is_new=False)
+        self._keep_rights(plan)
         for seat in plan.seats:
-            if self.admitted.get(seat.name) != (seat.rooms, seat.powers):
-                self._admit(seat)
-        for room in self.steward("overview")["rooms"]:
-            if room["room_id"] in plan.rooms and not room["closed"]:
-                checks = {
-                    "tasks": "task_check" in plan.commands,
-                    "deliveries": "check" in plan.commands,
-                }
-                self.steward("room-check", room_id=room["room_id"], **checks)
-        self.plan = self.checker.plan = plan
+            if seat.name not in self.drivers and _is_seated(seat, self.overview):
+                self._add_driver(setups[seat.name])
+        if is_start or _checks_of(plan) != _checks_of(self.plan):
+            closed = {room["room_id"] for room in self.overview["rooms"] if room.get("closed")}
+            for room_id, checks in _omitting(_checks_of(plan), closed).items():
+                self.steward("room-check", room_id=room_id, **checks)
+        self.plan = self.workshop.plan = plan
+        self.setups = setups
         self.herald.notify = plan.commands.get("notify", [])
         self.ledger.budget = plan.budget
         self.ledger.seats = len(plan.seats)
-        for seat in plan.seats:
-            self._set_up_driver(seat)
-        for name in self.admitted.keys() - {seat.name for seat in plan.seats}:
-            del self.admitted[name]
-            self.gone[name] = "it was taken out of the fleet file"
-            self.drivers[name].stop(at_once=False)
+        self.judge.faults = {}
+        self.crashes.clear()
+        for name, driver in self.drivers.items():
+            driver.take_up(setups.get(name, driver.setup))
         budget = ", ".join(_amount(*limit) for limit in plan.budget.items())
-        seats = ", ".join(seat.name for seat in plan.seats)
+        seats = ", ".join(setups)
         self.herald.say(f"Seats: {seats}. Budget: {budget}. Spent: {self.ledger.summary()}.")
 
-    def _admit(self, seat: _FleetSeat) -> None:
-        seat_file = _admit_seat(self.data, seat.name, seat.rooms, operator=False, consent=True)
-        with closing(_Session(seat_file)) as client:  # a seat that has not joined is not rung
-            client.request("owed", {})
-        self.steward("delegate", fellow_id=seat.name, powers=seat.powers)
-        self.admitted[seat.name] = seat.rooms, seat.powers
-        self.gone.pop(seat.name, None)
+    def _keep_rights(self, plan: _FleetFile) -> None:
+        if {"fellow_id": _OWNER, "room_id": ""} in self.overview["bars"]:
+            words = [_OWNER, "--operator", "--rooms", ",".join(plan.rooms), "--consent"]
+            commands = [_whole_command(self.data, "admit", *words)]
+            raise _NeedsPerson(_Stop(f"The fleet's own seat, {_OWNER}, is revoked.", "", commands))
+        renews = time.time() >= self.renew_at and not self.judge.is_held
+        _agree_with_file(plan, self.overview, renews)
+        if renews:
+            self.renew_at = time.time() + self.limits.lease_seconds / _RENEWALS_A_LEASE
 
-    def _set_up_driver(self, seat: _FleetSeat) -> None:
-        setup = seat.setup
-        if not setup.directory.exists():
-            setup.directory.mkdir()
-            self.herald.say(f"Made the directory {setup.directory} for {seat.name}.")
-        if seat.name not in self.drivers:
-            driver = self.resources.enter_context(_open_driver(setup, self.herald, self.ledger))
-            driver.check_tasks = self.checker.check_tasks_of
-            driver.show(_SeatStatus("waiting"))  # so that the first turn finds each seat's role
-            self.drivers[seat.name] = driver
-        driver = self.drivers[seat.name]
-        driver.next_setup = setup
-        driver.purse.seat.budget = setup.budget
-        driver.lookout.bell.set()
+    def _add_driver(self, setup: _SeatSetup) -> None:
+        driver = self.resources.enter_context(_open_driver(setup, self.herald, self.ledger))
+        self.drivers[driver.name] = driver
+        self.workshop.equip(driver)
+        driver.client.request("owed", {})  # which joins its rooms, so that it is offered work
+        driver.show(_SeatStatus("waiting"))  # and the first turn finds each seat's role
 
-    def _give_work(self, text: str, until_done: bool) -> None:
-        room_id = self.plan.rooms[0]
-        threads = [c["thread_id"] for c in self.overview["commissions"] if c["room_id"] == room_id]
-        if text:
-            threads = [_post_commission(self.owner, room_id, text, self.plan.lead)]
-            self.herald.say(f"The commission is {threads[0]}.")
-        elif not until_done:
-            words = ["send", "--seat", _OWNER, "--room-id", room_id, "--text", "YOUR COMMISSION"]
-            words += ["--lead", self.plan.lead] if self.plan.lead else []
-            self.herald.say("To give the seats work:", self.command_line(*words))
-        elif not threads:
-            raise SetupError(f"{room_id} has no commission to wait for; give one with --commission")
-        if until_done:
-            self.awaited = max(threads, key=lambda id: int(id.partition("#")[2]))
+    # ---- Running ----
 
-    def _start_idle_threads(self) -> None:
-        """A driver's for each seat that has none, and one for the checks that no driver runs."""
-        idle = {name for name in (*self.drivers, _OWNER) if name not in self.gone}
-        idle -= {name for name, thread in self.threads.items() if thread.is_alive()}
-        for name in idle - {_OWNER}:
-            self.drivers[name].last_turn.clear()
-            self.threads[name] = _start_thread(self._drive, name)
-        for work in self.overview["checking"] if _OWNER in idle else ():
-            driver = self.drivers.get(work["by"]) if work["kind"] == "claim" else None
-            if not driver or not self.threads[driver.name].is_alive():
-                directory = driver.setup.directory if driver else self.plan.directory
-                self.threads[_OWNER] = _start_thread(self._check, work, directory)
-                return
-
-    def _drive(self, name: str) -> None:
-        """One seat's end, whatever its cause, is not the fleet's."""
-        driver = self.drivers[name]
-        driver.lookout = _Lookout(driver.setup.seat_file)
+    def run(self, read_plan: Callable[[], _FleetFile]) -> list[str]:
+        """Until Ctrl-C or, with --until-done, until it can return the delivery."""
         try:
-            driver.run()
-            if name in self.gone:  # so that its work passes on
-                driver.show(_SeatStatus("stopped", self.gone[name]))
-        except Exception as error:
-            if not isinstance(error, Refusal):
-                traceback.print_exc()
-            self.gone[name] = _brief(str(error))
-            self.herald.tell(_Tidings("stopped", f"{name} has stopped: {self.gone[name]}", name))
+            self._look()
+            if not self._commission() and self.until_done:
+                raise self._no_commission(f"{self.plan.rooms[0]} has no commission to wait for.")
+            if not (self.awaited or self.until_done):
+                self.herald.say("To give the seats work:", f"  {self._commission_command()}")
+            self.workshop.align()
+            while not (self._round(read_plan) and (delivery := self._finish())):
+                time.sleep(_ROUND_SECONDS)
+        except _NeedsPerson as need:
+            raise _NeedsPerson(self._end(need.stop)) from None
+        except BaseException as error:
+            why = (
+                "was told to stop." if isinstance(error, KeyboardInterrupt) else f"failed: {error}"
+            )
+            self.herald.say(*self._end(_Stop(f"The fleet {why}")).lines())
+            raise
+        return delivery
 
-    def _check(self, work: _Json, directory: Path) -> None:
-        def halt() -> str:
-            return "stopped" if self.lookout.closed.is_set() else self.lookout.stoppage
-
-        with suppress(Refusal, *_PASSING_ERRORS):  # it is tried again
-            self.checker.check(work, directory, halt)
-
-    def _stop_drivers(self, after_seconds: float = 0) -> None:
-        give_up = time.monotonic() + after_seconds
-        for driver in self.drivers.values():
-            driver.stop(at_once=not after_seconds)
-        for thread in self.threads.values():
-            thread.join(max(0, give_up - time.monotonic()) if after_seconds else None)
-
-    def _end(self) -> None:
-        """A second Ctrl-C cuts the wait short, and the running turns then count as estimates."""
-        self.lookout.closed.set()
-        if self.state["state"] == "running":
-            self.state = {"state": "stopped", "detail": "it was told to stop"}
+    def _round(self, read_plan: Callable[[], _FleetFile]) -> bool:
+        """Returns whether the commission that it waits for is settled."""
         try:
-            self._stop_drivers()
-        finally:
-            self._say_summary()
-        with suppress(Refusal, SetupError):
-            self._report(self.owner)
-            self.steward("pulse")  # which has the hub store that
-            time.sleep(_FAREWELL_SECONDS * self.has_own_hub)
-
-    def _say_summary(self) -> None:
-        lines = [f"Spent in all: {self.ledger.summary()}"]
-        for name, driver in self.drivers.items():
-            own = driver.purse.seat
-            is_left_out = self.ledger.spent.dollars and own.spent.turns and not own.spent.dollars
-            note = "; it reports no dollars, so they are not in the total" if is_left_out else ""
-            lines.append(f"  {name}: {own.summary()}{note}")
-        with suppress(Refusal, SetupError):
-            items = [item for room_id in self.plan.rooms for item in self._open_items(room_id)]
-            if (more := len(items) - _OPEN_ITEMS_SHOWN) > 0:
-                items[_OPEN_ITEMS_SHOWN:] = [f"  and {more} more"]
-            lines += ["Still open:", *items] if items else ["Nothing is open."]
-        self.herald.say(*lines)
-
-    def _open_items(self, room_id: str) -> Iterator[str]:
-        digest = self.steward("digest", room_id=room_id)
-        for each in digest["commissions"]:
-            if each["state"] not in ("delivered", "closed"):
-                yield f"  the commission {each['thread_id']} ({each['state']})"
-        for column in "under_way", "ready", "waiting":
-            for task in digest["board"][column]:
-                yield f"  the task {task['name']!r} ({task['status']})"
-        for ask in digest["open_asks"]:
-            if "ask_id" in ask:
-                yield f"  the ask {ask['ask_id']} (to {ask['to']})"
-
-    # ---- Acting for the owner ----
-
-    def _report(self, owner: _Session) -> None:
-        checks = bool(self.plan.commands.keys() - {"notify"}) and not self.checker.broken
-        fields = {"fleet": self.state | {"checks": checks}}
-        owner.request("seat-status", fields | {"fleet_budget": _in_cents(self.plan.budget)})
-
-    def _look(self) -> bool:
-        """Reads the overview again if anything has changed, or an impasse may rest on its age."""
-        stamp: str = self.steward("pulse")["stamp"]
-        is_new = stamp != self.stamp
-        if is_new or (self.awaited and self._is_idle()):
-            self.overview = self.steward("overview")
-            self.stamp = stamp
-        return is_new
-
-    def _round(self) -> _Json | None:
-        """Returns the awaited commission, once it is delivered or closed."""
-        has_news = self.lookout.bell.is_set()
-        self.lookout.bell.clear()
-        self._tell_of_exhaustion()
-        try:
-            self._follow_file()
-            if time.time() >= self.renew_at:
-                self._renew_leases()
-            has_changed = self._look()
-            if has_news:
-                self._tell_news()
-            self._tell_deliveries()
-            if self.awaited and has_changed:
-                room_id = self.awaited.partition("#")[0]
-                commission = self.steward("commission", room_id=room_id, ref=self.awaited)
-                if commission["state"] in ("delivered", "closed"):
-                    return commission
+            self._follow_file(read_plan)
+            self._look()
+            if self.until_done and self._commission().get("status") in _SETTLED:
+                return True
+            with suppress(Refusal):  # on a hub that is paused or full
+                self._keep_rights(self.plan)
+            self._tend_threads()
+            self._tell_news()
+            self._note_impasse()
+            self._report("running", self.impasse or _Stop("", commands=[self.again()]))
+        except _NeedsPerson:
+            raise
         except (Refusal, *_PASSING_ERRORS):  # the hub is away, and the drivers have said so
-            self.stamp = ""
-            return None
-        self._start_idle_threads()
-        if self.awaited:
-            self._stop_at_impasse()
-        return None
+            self.moving_at = time.monotonic()
+        return False
 
-    def _follow_file(self) -> None:
+    def _look(self) -> None:
+        """Reads the overview again if anything has changed, or an impasse may rest on its age."""
+        pulse = self.steward("pulse")
+        if pulse["stamp"] != self.pulse["stamp"] or time.monotonic() > self.stale_at:
+            self.overview = self.steward("overview")
+            self.stale_at = time.monotonic() + _IMPASSE_SECONDS
+        self.pulse = pulse
+        kinds = {need["kind"] for need in self.overview["attention"]}
+        self.judge.is_held = self.overview["paused"] or "full" in kinds
+        self.judge.deliveries = [
+            each for each in self._commissions() if each["status"] in ("delivered", "halted")
+        ]
+
+    def _commissions(self) -> list[_Json]:
+        rows = [each for each in self.overview["commissions"] if each["room_id"] in self.plan.rooms]
+        return sorted(rows, key=lambda each: (each.get("place", 0), each["task_id"]))
+
+    def _commission(self) -> _Json:
+        """The one that it was given, or else the newest that is open, or else the newest."""
+        rows = [each for each in self._commissions() if each["room_id"] == self.plan.rooms[0]]
+        if self.awaited:
+            named = [each for each in rows if each["name"] == self.awaited]
+            return named[0] if named else _read_commission_row(self.data, self.awaited)
+        return max(
+            rows, key=lambda each: (each["status"] not in _SETTLED, each["task_id"]), default={}
+        )
+
+    def _follow_file(self, read_plan: Callable[[], _FleetFile]) -> None:
         stamps = _stamps_of(self.plan.sources)
-        if stamps == self.stamps or self.lookout.stoppage:
+        is_saved = stamps == self.last_stamps  # half a file would take seats away
+        self.last_stamps = stamps
+        if stamps == self.stamps or not is_saved:
             return
-        self.stamps = stamps
+        before = self.plan.settings
         try:
-            plan = self.read_plan()
-            self.take_up(plan)
-            self._report(self.owner)
+            self._take_up(read_plan())
         except (Refusal, SetupError, OSError) as error:
+            if getattr(error, "code", "") in ("paused", "unreachable") or not _hub_is_running(
+                self.data
+            ):
+                return  # it is tried again
             text = f"The fleet goes on as it was, since its changed file cannot be used: {error}"
             self.herald.tell(_Tidings("bad_file", text, "fleet"))
         else:
-            self.stamps = stamps if len(stamps) == len(plan.sources) else _stamps_of(plan.sources)
-            self.herald.say("The changed fleet file holds from each seat's next turn.", *plan.notes)
+            changed = sorted({key for key, _ in before.items() ^ self.plan.settings.items()})
+            text = f"The changed fleet file holds. Changed: {', '.join(changed) or 'no key'}."
+            self.herald.tell(_Tidings("changed_file", text, "fleet"), " ".join(self.plan.notes))
+        self.stamps = stamps
 
-    def _renew_leases(self) -> None:
-        for name in _OWNER, *self.admitted:
-            try:
-                self.steward("extend", fellow_id=name)
-            except Refusal as refusal:
-                if refusal.code != "unknown_ref":  # a revoked seat stays revoked
-                    raise
+    def _seated(self) -> list[str]:
+        return [seat.name for seat in self.plan.seats if _is_seated(seat, self.overview)]
+
+    def _tend_threads(self) -> None:
+        """One for the judge and for each seat that may work, and none for any other."""
+        wanted = {_OWNER, *self._seated()} - self.crashes.keys()
+        for name in self.drivers.keys() - wanted:
+            self.drivers[name].stop(at_once=True)
+        for name in wanted - {name for name, each in self.threads.items() if each.is_alive()}:
+            if name == _OWNER:
+                self.judge.stop.clear()
+                self.threads[name] = _start_thread(self.judge.run)
+                continue
+            if name not in self.drivers:
+                self._add_driver(self.setups[name])
+            self.drivers[name].last_turn.clear()
+            self.drivers[name].stop_now.clear()
+            self.threads[name] = _start_thread(self._drive, name)
+
+    def _drive(self, name: str) -> None:
+        """One seat's end, whatever its cause, is not the fleet's."""
+        try:
+            self.drivers[name].run()
+        except Exception as error:
+            if getattr(error, "code", "") == "lease_invalid":  # the file or a bar says what follows
+                return
+            if not isinstance(error, Refusal):
+                traceback.print_exc()
+            self.crashes[name] = _brief(str(error))
+            self.herald.tell(_Tidings("stopped", f"{name} has stopped: {self.crashes[name]}", name))
+
+    # ---- Telling the owner and the hub ----
+
+    def _news(self) -> Iterator[tuple[_Tidings, _Stop]]:
+        """All that holds now, and that the owner should have heard of once."""
+        commission = self._commission().get("name", "")
+        for need in self.overview["attention"]:
+            if need["kind"] not in _TOLD_BY_OTHERS:
+                stop = _stop_at(self.data, need, commission)
+                kind = "question" if need["kind"] == "operator_ask" else need["kind"]
+                yield _Tidings(kind, stop.why, str(need.get("id") or ""), need.get("room_id")), stop
+        if stop_of_money := self._stop_of_money():
+            yield _Tidings("stopped", stop_of_money.why, "fleet"), stop_of_money
         for seat in self.plan.seats:
-            if seat.powers and seat.name not in self.gone:
-                with suppress(Refusal):  # a paused hub delegates nothing; the next renewal does
-                    self.steward("delegate", fellow_id=seat.name, powers=seat.powers)
-        self.renew_at = time.time() + self.limits.lease_seconds / _RENEWALS_A_LEASE
-
-    def _tell_of_exhaustion(self) -> None:
-        exhaustion = self.ledger.exhaustion()
-        if exhaustion and exhaustion != self.exhaustion:
-            tidings = _Tidings("stopped", f"No more turns start: {exhaustion}", "fleet")
-            self.herald.tell(tidings, "To go on, raise it in the fleet file.")
-            for driver in self.drivers.values():
-                driver.lookout.bell.set()  # so that each says at once that it has stopped
-        self.exhaustion = exhaustion
+            if rooms := ", ".join(_barred_rooms(seat, self.overview)):
+                why = f"{seat.name} stays out of {rooms}, as it was revoked or removed by command."
+                others = {"To give that back": _admit_command(self.data, seat)}
+                yield _Tidings("barred", why, seat.name, rooms), _Stop(why, others=others)
 
     def _tell_news(self) -> None:
-        """By a cursor of its own: what the person has read with `inbox` is theirs to keep."""
-        has_more = True
-        while has_more:
-            page = self.owner.poll("inbox", {"recent_limit": 0}, self.owner.recall("told"))
-            for event in page["for_you"]:
-                if event["kind"] == "message":
-                    self._tell_message(event)
-                elif event["kind"] == "notice" and event["reason"] not in ("to_check", "delivered"):
-                    text = f"The hub says:\n{event['text']}"
-                    self.herald.tell(
-                        _Tidings(event["reason"], text, event["event_id"], event["room_id"])
-                    )
-            self.owner.remember("told", page["next_cursor"])
-            has_more = page["has_more"]
+        news = {_compact(each._replace(text="")): (each, stop) for each, stop in self._news()}
+        for tidings, stop in _omitting(news, self.told).values():
+            self.herald.tell(tidings)
+            if remedies := stop.remedies():
+                self.herald.say(*remedies)
+        if news.keys() != self.told:
+            self.told = set(news)  # a bar is told again at each start
+            _remember(self.data, "told of", [key for key in news if news[key][0].kind != "barred"])
 
-    def _tell_message(self, message: _Json) -> None:
-        sender = message["sender"]
-        room_id = message["room_id"]
-        asks = [ask for ask in message["data"].get("asks", ()) if _OWNER in ask["to"]]
-        for ask in asks:
-            ask_id = ask["ask_id"]
-            lines = [f"{sender} asks you ({ask_id}):", message["text"], ask.get("text")]
-            question = _Tidings("question", "\n".join(filter(None, lines)), ask_id, room_id)
-            reply = ["send", "--seat", _OWNER, "--answers", ask_id, "--text", "YOUR ANSWER"]
-            self.herald.tell(question, self.command_line(*reply))
-        is_delivery = any("." not in ref for ref in message["data"].get("answers", ()))
-        if not (asks or is_delivery):
-            text = f"{sender} writes to you ({message['message_id']}):\n{message['text']}"
-            self.herald.tell(_Tidings("message", text, message["message_id"], room_id))
-
-    def _deliveries(self) -> dict[str, _Json]:
-        """The latest commissions that count as delivered, by their delivery's id."""
-        return {c["delivered_by"]: c for c in self.overview["commissions"] if c["delivered_by"]}
-
-    def _tell_deliveries(self) -> None:
-        told = self.owner.recall("deliveries")
-        deliveries = self._deliveries()
-        for message_id, commission in deliveries.items():
-            if message_id not in told:
-                self.checker.write_out(commission["room_id"])
-                message = commission["delivery"]
-                text = f"{message['sender']} delivers {commission['thread_id']}\n{message['text']}"
-                tidings = _Tidings("delivered", text, message_id, commission["room_id"])
-                self.herald.tell(tidings, quote=commission["thread_id"] != self.awaited)
-        self.owner.remember("deliveries", list(deliveries))
-
-    def _delivery_lines(self, commission: _Json) -> list[str]:
-        if commission["state"] == "closed":
-            raise _NeedsPerson(
-                f"{self.awaited} was closed without a delivery; reword it to post it anew"
+    def _report(self, state: str, stop: _Stop) -> None:
+        if self.ledger.exhaustion() and state != "finished":
+            state = "spent"  # which stops its seats' clocks, so that no work passes on
+        fleet = {"state": state, "detail": stop.detail(), "commands": list(stop.commands)}
+        reported_at, before = self.reported
+        if fleet != before or time.monotonic() > reported_at + _STATUS_SECONDS:
+            figures = self.ledger.figures()
+            more = {"checks": "check" in self.plan.commands or "task_check" in self.plan.commands}
+            more["spent"] = figures["spent"]
+            self.owner.request(
+                "seat-status", {"fleet": fleet | more, "fleet_budget": figures["budget"]}
             )
-        self._look()
-        self._tell_deliveries()
-        self.checker.write_out(commission["room_id"])  # also for one that an earlier run has told
-        self.state = {"state": "finished", "detail": f"{self.awaited} is delivered"}
-        delivery = commission["delivery"]
-        return [f"{delivery['sender']} delivered {self.awaited}:", *_quoted(delivery["text"])]
+            self.reported = time.monotonic(), fleet
 
-    def _needs_of_seats(self) -> dict[str, str]:
-        return {name: driver.need_of_person() for name, driver in self.drivers.items()} | self.gone
+    # ---- Stopping ----
 
-    def _is_idle(self) -> bool:
-        """Whether nothing runs, and no seat that can go on is about to, or waits for a limit."""
-        able = [self.drivers[name] for name, need in self._needs_of_seats().items() if not need]
-        is_running = self.checker.lock.locked() or any(d.turn for d in self.drivers.values())
-        return not (is_running or any(d.has_reasons or d.status.seconds for d in able))
+    def _commission_command(self) -> str:
+        return self.again("--commission", "YOUR COMMISSION")
 
-    def _stop_at_impasse(self) -> None:
-        with suppress(Refusal, OSError):
-            if self._is_idle() and (impasse := self._impasse()):
-                self.impasse_since = min(self.impasse_since, time.monotonic())
-                if time.monotonic() - self.impasse_since < _IMPASSE_SECONDS:
-                    return
-                raise _NeedsPerson(f"{self.awaited} is not delivered: {impasse}")
-        self.impasse_since = math.inf
+    def _no_commission(self, why: str) -> _NeedsPerson:
+        return _NeedsPerson(_Stop(why, commands=[self._commission_command()]))
 
-    def _impasse(self) -> str:
+    def _stop_of_money(self) -> _Stop | None:
+        if exhaustion := self.ledger.exhaustion():
+            return _Stop(
+                f"No more turns start: {exhaustion}.", f"Raise it in {self.plan.sources[0]}."
+            )
+        return None
+
+    def _find_impasse(self) -> _Stop | None:
         """Why only a person can move the work on, if that is so. A pause is no such case: the
         person who paused is there, and needs the hub to resume."""
-        if self.overview["checking"] and not self.overview["paused"]:
-            return "a check cannot be run" if self.checker.broken else ""
-        needs = self._needs_of_seats()
-        if all(needs.values()):
-            causes = self.ledger.exhaustion() or "; ".join(map(": ".join, needs.items()))
-            return f"no seat can go on ({causes})"
-        for item in self.overview["attention"]:
-            if item["kind"] == "full" or self._waits_for_owner(item):
-                return (
-                    f"{item['text']}. {item['detail']}"
-                    if item["kind"] == "halted"
-                    else str(item["text"])
-                )
-        return ""
+        needs = {seat.name: "it was revoked or removed" for seat in self.plan.seats}
+        needs |= {
+            name: self.drivers[name].need_of_person() for name in self._seated()
+        } | self.crashes
+        able = [self.drivers[name] for name, need in needs.items() if not need]
+        is_full = self.judge.is_held and not self.overview["paused"]
+        is_busy = any(each.turn for each in self.drivers.values()) or any(
+            map(_Driver.is_busy, able)
+        )
+        faults = [self.judge.fault_of(work.place) for work in self.judge.waiting(self.pulse)]
+        commission = self._commission()
+        if commission.get("status", "closed") in _SETTLED:
+            fault = commission.get("delivery") and self.judge.fault_of(_delivery_key(commission))
+            return _Stop(fault, "Mend the cause.") if fault else None
+        if not is_full:
+            if is_busy or self.overview["paused"] or not all(faults):
+                return None
+            if faults:
+                return _Stop(f"Finished work cannot be judged.\n{faults[0]}", "Mend the cause.")
+            if not able:
+                return self._stop_of_money() or _stop_of_seats(self.plan, needs, self.overview)
+        for need in self.overview["attention"]:
+            if _waits_for_owner(self.data, need, self.limits):
+                return _stop_at(self.data, need, commission["name"])
+        return None
 
-    def _waits_for_owner(self, item: _Json) -> bool:
-        """Whether idle seats will leave this item of `overview` where it is."""
-        if self.overview["paused"] or any(seat["active_claims"] for seat in self.overview["seats"]):
-            return False
-        if item["kind"] == "open_claim":  # by then it has been put to one seat after another
-            longest_stall = self.limits.claim_ttl_seconds + self.limits.claim_accept_seconds
-            return bool(item["seconds"] >= longest_stall)
-        if item["kind"] != "operator_ask" or "default" in item:
-            return bool(item["kind"] == "halted")
-        digest = self.steward("digest", room_id=item["room_id"])
-        asks = [ask for ask in digest["open_asks"] if ask["to"] in self.drivers]
-        is_voting = any(not vote["closed"] for vote in digest["votes"])
-        return not is_voting and all(ask["overdue"] for ask in asks)
+    def _note_impasse(self) -> None:
+        if not (impasse := self._find_impasse()):
+            self.moving_at = time.monotonic()
+        self.impasse = impasse if time.monotonic() > self.moving_at + _IMPASSE_SECONDS else None
+        if self.impasse and self.until_done:
+            why = f"{self._commission()['name']} is not delivered. {self.impasse.why}"
+            raise _NeedsPerson(self.impasse._replace(why=why))
+
+    def _stop_threads(self, after_seconds: float = 0) -> None:
+        give_up = time.monotonic() + after_seconds
+        self.judge.stop.set()
+        for at_once in False, True:
+            for driver in self.drivers.values():
+                driver.stop(at_once or not after_seconds)
+            for thread in self.threads.values():
+                thread.join(None if at_once else max(0, give_up - time.monotonic()))
+
+    def _finish(self) -> list[str]:
+        """Nothing if the commission has been sent back or corrected meanwhile."""
+        name = self._commission()["name"]
+        if self._commission()["status"] == "closed":
+            raise self._no_commission(f"{name} was cancelled.")
+        self._stop_threads(_LAST_WORDS_SECONDS)
+        if (commission := _read_commission_row(self.data, name))["status"] != "delivered":
+            return []
+        try:
+            self.workshop.align()
+            report = self.judge.hand_over(commission)
+        except (SetupError, OSError) as error:
+            why = f"{name} is accepted, but cannot be handed over: {error}"
+            raise _NeedsPerson(_Stop(why, "Mend the cause.")) from None
+        others = {
+            "To send it back": _verdict_command(self.data, commission["room_id"], name, False),
+            "And then": self.again(),
+        }
+        self._bid_farewell("finished", _Stop(f"{name} is delivered.", commands=[self.again()]))
+        latest = _read_commission_row(self.data, name)
+        if (latest["status"], latest.get("place")) != ("delivered", commission.get("place")):
+            return []
+        self._say_summary()
+        self.herald.say(*_Stop("", others=others | self._page_command()).remedies())
+        return _delivery_lines(commission, report)
+
+    def _end(self, stop: _Stop) -> _Stop:
+        """Returns the stop with all its commands. A second Ctrl-C cuts the wait short, and the
+        running turns then count as estimates."""
+        if self._commission_command() not in stop.commands:
+            stop = stop._replace(commands=[*stop.commands, self.again()])
+        try:
+            self._stop_threads()
+        finally:
+            self._say_summary()
+        with suppress(Refusal, *_PASSING_ERRORS):
+            self._bid_farewell("stopped", stop)
+        return stop._replace(others={**stop.others, **self._page_command()})
+
+    def _page_command(self) -> dict[str, str]:
+        command = _whole_command(self.data, "serve", "--port", "0")
+        return {"To see the page again": command} if self.has_own_hub else {}
+
+    def _bid_farewell(self, state: str, stop: _Stop) -> None:
+        self._report(state, stop)
+        time.sleep(_FAREWELL_SECONDS * self.has_own_hub)
+
+    def _say_summary(self) -> None:
+        lines = [f"Spent in all: {self.ledger.summary()}"]
+        lines += [f"  {name}: {each.purse.seat.summary()}" for name, each in self.drivers.items()]
+        for each in self._commissions():
+            if each["status"] not in _SETTLED:
+                tasks = each.get("tasks", {})
+                done = f"{tasks.get('done', 0)} of {_counted(sum(tasks.values()), 'tasks')} done"
+                lines.append(
+                    f"Still open: the commission {each['name']} ({each['status']}, {done})"
+                )
+        self.herald.say(*lines)
 
 
 # ==== The command line ============================================================================
@@ -13887,35 +14085,90 @@ def _read_commission(options: argparse.Namespace) -> str:
     return text.strip()
 
 
-def _run_fleet(options: argparse.Namespace) -> Iterator[str]:
-    def read_plan() -> _FleetFile:
-        plan = _read_fleet_file(options.file, options.data)
-        if options.out:
-            return plan._replace(out=_read_out(Path.cwd(), options.data, options.out))
-        return plan
+def _try_fleet(workshop: _Workshop, expect_failure: bool) -> Iterator[str]:
+    yield from workshop.trials()
+    yield from workshop.vet_commission(expect_failure)
+    for name, setup in _seat_setups(workshop).items():
+        yield f"{name}, in {setup.directory}: {_shell_line(setup.turn_command())}"
+    yield from (f"{key}: {_shell_line(words)}" for key, words in workshop.plan.commands.items())
 
-    plan = read_plan()
-    commission = _read_commission(options)
-    for seat in plan.seats:
-        seat.setup.require_fence()
+
+def _take_fleet_lock(data: Path, resources: ExitStack) -> bool:
+    with _explained(f"cannot use {data}; give another directory with --data"):
+        data.mkdir(0o700, parents=True, exist_ok=True)
+        with suppress(SetupError):
+            resources.enter_context(closing(_take_lock(data / "fleet.lock", SetupError("taken"))))
+            return True
+    return False
+
+
+def _await_other_fleet(data: Path, name: str, has_ended: Callable[[], bool]) -> list[str]:
+    """Returns the delivery once the running fleet has handed it over, or nothing if that ends."""
+    moving_at = time.monotonic()
+    while not has_ended():
+        try:
+            commission = _read_commission_row(data, name)
+            fleet = _as_steward(data, "overview")["fleet"] or {}
+        except (Refusal, SetupError):  # the hub is away
+            continue
+        if commission["status"] == "closed":
+            raise _NeedsPerson(_Stop(f"{name} was cancelled."))
+        if commission["status"] == "delivered" and _is_handed_over(data, commission):
+            return _delivery_lines(commission, commission.get("report", "").splitlines())
+        if not fleet.get("detail") or fleet["state"] not in ("running", "spent"):
+            moving_at = time.monotonic()
+        elif time.monotonic() > moving_at + 2 * _IMPASSE_SECONDS:
+            why = f"{name} is not delivered. {fleet['detail']}"
+            raise _NeedsPerson(_Stop(why, commands=fleet.get("commands", ())))
+    return []
+
+
+def _work_as_fleet(
+    options: argparse.Namespace, workshop: _Workshop, text: str, resources: ExitStack
+) -> list[str]:
+    plan = workshop.plan
+    post = partial(_post_commission, workshop, text, options.expect_failure)
+    is_alone = partial(_take_fleet_lock, plan.data, resources)
+    if not is_alone():
+        if not text or _recall(plan.data, "fleet file") != str(plan.sources[0].resolve()):
+            remedy = "stop it, give another --data, or give its own file a --commission"
+            raise SetupError(f"a fleet is already running on {plan.data}; {remedy}")
+        name = post()
+        if not options.until_done:
+            return []
+        if delivery := _await_other_fleet(plan.data, name, is_alone):
+            return delivery
+        workshop.herald.say("The fleet that was running has ended, and this one goes on.")
+    for note in workshop.trials():
+        workshop.herald.say(note)
+    flags = ["--until-done"] * options.until_done
+    flags += ["--out", str(plan.out)] if options.out else []
+    flags += ["--port", str(options.port)] if options.port is not None else []
+    fleet = _Fleet(workshop, flags, resources)
+    fleet.start(next(port for port in (options.port, plan.port, 8470) if port is not None))
+    fleet.awaited = post() if text else ""
+    return fleet.run(partial(_read_fleet_file, options.file, options.data, options.out))
+
+
+def _run_fleet(options: argparse.Namespace) -> Iterator[str]:
+    plan = _read_fleet_file(options.file, options.data, options.out)
+    text = _read_commission(options)
+    if options.expect_failure and not plan.repo:
+        raise SetupError("--expect-failure is for a fleet with a `repo`; leave it out")
     yield from plan.notes
-    if options.check:
-        for seat in plan.seats:
-            command = _shell_line(seat.setup.turn_command())
-            yield _safe(f"{seat.name}, in {seat.setup.directory}: {command}")
-        yield from (_safe(f"{key}: {_shell_line(words)}") for key, words in plan.commands.items())
-        return
-    _stop_on_signals()
-    port = next(port for port in (options.port, plan.port, 8470) if port is not None)
-    try:
-        with ExitStack() as resources:
-            fleet = _Fleet(plan, read_plan, options.data, resources)
-            fleet.open_hub(port)
-            delivery = fleet.run(commission, options.until_done)
-        yield from delivery
-    except KeyboardInterrupt:
-        if options.until_done:  # there, 0 means delivered
-            raise
+    with ExitStack() as resources:
+        herald = resources.enter_context(closing(_Herald([], plan.directory, is_fleet=True)))
+        workshop = (_GitWorkshop if plan.repo else _FilesWorkshop)(plan, herald)
+        _seat_setups(workshop)
+        if options.check:
+            yield from map(_safe, _try_fleet(workshop, options.expect_failure))
+            return
+        _stop_on_signals()
+        try:
+            yield from _work_as_fleet(options, workshop, text, resources)
+        except KeyboardInterrupt:
+            if options.until_done:  # there, 0 means delivered
+                raise
 
 
 def _run_hook(options: argparse.Namespace) -> Iterator[str]:

@@ -8715,284 +8715,427 @@ def test_only_an_unquoted_hash_begins_a_comment_in_a_command(tmp_path):
 
 # ==== The fleet ===================================================================================
 
-# A seat that does as its role says.
+# What every scripted seat begins with. `job` is the commission that it is offered or holds.
 FLEET_AGENT = f"""
-import os, sys
+import os, sys, time
 sys.path.append({str(ROOT)!r})
 import agora
-prompt = sys.stdin.read()
 call = agora.Client(os.environ["AGORA_SEAT"]).call
 owed = call("inbox")["owed"]
 print('{{"type": "usage", "tokens": 100}}')
-if "ROLE lead" in prompt or "ROLE doubt" in prompt:
-    for commission in owed["from_operator"]:
-        asks = [{{"to": "hand" if "ROLE lead" in prompt else "owner"}}]
-        reply = {{"text": "Which $(colour)?", "reply_to": commission["message_id"]}}
-        call("send", room_id="lab", data={{"asks": asks}}, **reply)
-    for answer in owed["to_consume"]:
-        data = {{"answers": [answer["thread_id"]], "consumes": [answer["message_id"]]}}
-        call("send", room_id="lab", text="It is " + answer["text"], data=data)
-if "ROLE maker" in prompt:
-    for job in owed["from_operator"]:
-        call("plan", tasks=[{{"name": "$(touch pwned)", "next_step": "go"}}])
-    if owed["claims"] or call("take")["key"]:
-        (claim,) = call("owed")["claims"]
-        text = "".join(verdict["reason"] for verdict in claim["verdicts"])
-        call("file-put", path="a/b.txt", text=text, expect_version=claim["sent_back"])
-        call("claim", name=claim["name"], status="done")
-    elif any(job["state"] == "held" for job in owed["commissions"]):
-        call("send", text="Made.", data={{"answers": ["lab#1"]}})
-for ask in owed["to_answer"]:
-    call("send", room_id="lab", text="blue\\x1b.", data={{"answers": [ask["ask_id"]]}})
+jobs = [row for row in owed["commissions"] + owed["from_operator"] if "settle" in row]
+job = jobs[0] if jobs else None
+room = job["id"].partition("#")[0] if job else "lab"
+tries = job.get("sent_back", 0) if job else 0
+
+def put(path, text):
+    try:
+        version = call("file", room_id=room, path=path)["version"]
+    except agora.Refusal:
+        version = 0
+    call("file-put", room_id=room, path=path, text=text, expect_version=version)
+
+def deliver(text="Made."):
+    seen = [each["id"] for each in job.get("corrections", ())]
+    call("send", room_id=room, text=text, data={{"answers": [job["id"]], "consumes": seen}})
+"""
+CHECK_START = """
+import os, sys, time
+from pathlib import Path
+out = Path(os.environ["AGORA_OUT"])
+first = not os.path.exists("ran") and not os.mkdir("ran")
 """
 NOTE_TAKER = "import sys; open('told', 'a').write(sys.stdin.read())"
+DELIVERS = "if job: put('report.md', 'good'); deliver()"
+WANTS_GOOD = "sys.exit((out / 'report.md').read_text() != 'good')"
+JOB = ["--commission", "Make it.", "--until-done"]
+
+
+class FleetFolder:
+    """A fleet file whose seats and checks are a few lines of Python each."""
+
+    def __init__(self, folder):
+        self.folder, self.path = folder, folder / "fleet.ini"
+        self.data, self.out = folder / "agora-data", folder / "out"
+        self.steward = partial(agora._as_steward, self.data)
+
+    def write(self, terms="", turns=40, rooms="lab", fence="optional", **scripts):
+        """A script is a check's or a seat's. A seat's may come with lines for its section."""
+        python = f'"{sys.executable}"'
+        lines = ["[fleet]", f"rooms = {rooms}", "consent = yes", f"turns = {turns}", terms]
+        lines += [f"fence = {fence}", f'notify = {python} -S -c "{NOTE_TAKER}"']
+        for name, script in sorted(scripts.items(), key=lambda item: "check" not in item[0]):
+            code, more = (script, "") if isinstance(script, str) else script
+            start = CHECK_START if "check" in name else FLEET_AGENT
+            (self.folder / f"{name}.py").write_text(start + code)
+            key = name if "check" in name else f"[seat {name}]\ncommand"
+            lines += [f"{key} = {python} -S ./{name}.py", more]
+        self.path.write_text("\n".join(lines) + "\n")
+
+    def edit(self, old, new):
+        assert old in self.path.read_text()
+        self.path.write_text(self.path.read_text().replace(old, new))
+
+    def words(self, *flags):
+        return ["fleet", str(self.path), "--data", str(self.data), "--port", "0", *map(str, flags)]
+
+    def start(self, *flags, seconds=60):
+        return agora_process(*self.words(*flags), seconds=seconds, cwd=self.folder)
+
+    def call(self, seat, operation, /, **fields):
+        with agora._reachable_hub(self.data), agora.Client(self.data / f"seats/{seat}.json") as it:
+            return it.call(operation, **fields)
+
+    def overview(self):
+        with agora._reachable_hub(self.data):
+            return self.steward("overview")
+
+    def seats(self):
+        return {seat["fellow_id"]: seat for seat in self.overview()["seats"]}
+
+    def commission(self):
+        return max(self.overview()["commissions"], key=lambda each: each["task_id"])
+
+    def told(self):
+        return list(map(json.loads, (self.folder / "told").read_text().splitlines()))
+
+    def result(self):
+        files = (path for path in self.out.rglob("*") if path.is_file())
+        return {path.relative_to(self.out).as_posix(): path.read_bytes() for path in files}
 
 
 @pytest.fixture
-def fleet(tmp_path):
-    """Runs `fleet` with seats given as name=role, or name=[command]."""
-    (tmp_path / "agent.py").write_text(FLEET_AGENT)
+def fleet(tmp_path, capsys, monkeypatch):
+    """`fleet.run` is the command, in this process and with no waits for a person's eyes."""
+    for name, seconds in {"ROUND": 0.02, "IMPASSE": 0.3, "FAREWELL": 0}.items():
+        monkeypatch.setattr(agora, f"_{name}_SECONDS", seconds)
+    folder = FleetFolder(tmp_path)
 
-    def start(*flags, budget="turns = 20", **seats):
-        text = f"[fleet]\nrooms = lab\nconsent = yes\n{budget}\n"
-        text += f'notify = "{sys.executable}" -c "{NOTE_TAKER}"\n'
-        for name, role in seats.items():
-            command = role if isinstance(role, list) else [sys.executable, "./agent.py"]
-            text += f"[seat {name}]\ncommand = {shlex.join(command)}\nrole = ROLE {role}\n"
-        (tmp_path / "fleet.ini").write_text(text)
-        return agora_process("fleet", "fleet.ini", "--port", 0, *flags, cwd=tmp_path)
+    def run_fleet(*flags, status=0):
+        watchdog = threading.Timer(60, signal.raise_signal, [signal.SIGINT])
+        watchdog.start()
+        try:
+            found = agora.main(folder.words(*flags))
+        finally:
+            watchdog.cancel()
+        printed = "".join(capsys.readouterr())
+        assert found == status, printed
+        return printed
 
-    start.data = tmp_path / "agora-data"
-    start.told = lambda: list(map(json.loads, (tmp_path / "told").read_text().splitlines()))
-    return start
+    folder.run = run_fleet
+    return folder
 
 
 def test_a_fleet_delivers_a_commission_and_a_second_run_repeats_nothing(fleet, tmp_path):
     (tmp_path / "job.md").write_text("Name a colour.\n" * 1000, "utf-8-sig")
-    flags = ["--commission-file", "job.md", "--until-done"]
-    ledgers = []
+    fleet.write("out = out", ann="if job: deliver('It is blue\\x1b.')")
     for _ in range(2):
-        with fleet(*flags, chief="lead", hand="answer") as process:
-            assert "/agora#" in process.expect("Watch")
-            process.expect("chief delivered lab#1:")
-            assert process.stdout.read() == "  | It is blue\ufffd.\n" and process.wait(20) == 0
-        ledgers.append(ledger_of(fleet.data / "fleet"))
-    assert ledgers[0] == ledgers[1] and ledgers[0]["tokens"] == 100 * ledgers[0]["turns"]
+        printed = fleet.run("--commission-file", tmp_path / "job.md", "--until-done")
+        assert "/agora#" in printed and "ann delivered lab#1:\n  | It is blue\ufffd.\n" in printed
+        assert (
+            "Spent in all: 1 turn, 100 tokens" in printed and "cost 1 turn, 100 tokens" in printed
+        )
     (news,) = fleet.told()
-    assert (news["kind"], news["room_id"], news["id"]) == ("delivered", "lab", "lab#4")
-    with agora.serve(fleet.data, port=0), agora.Client(fleet.data / "seats/owner.json") as owner:
-        (file,) = owner.call("files", room_id="lab")["files"]
-        assert owner.call("file", room_id="lab", path=file["path"])["text"].count("colour") == 1000
-        messages = owner.call("history", room_id="lab")["events"]
-        assert [each["sender"] for each in messages] == ["owner", "chief", "hand", "chief"]
-        assert agora._as_steward(fleet.data, "overview")["capacity"]["events"]["limit"] == 10**7
-
-
-def test_a_question_reaches_the_owner_with_the_command_that_answers_it(fleet, tmp_path):
-    flags = ["--commission", "Name a colour.", "--until-done"]
-    with agora.serve(fleet.data, port=0):  # the fleet uses it, and leaves it running
-        with fleet(*flags, chief="doubt") as process:
-            process.expect("chief asks you (lab#2.1):")
-            answer = process.expect("--answers").replace("YOUR ANSWER", "red.")
-            process.expect("the commission lab#1 (waiting)")
-            assert "lab#2.1" in process.expect("lab#1 is not delivered") and process.wait(20) == 3
-        subprocess.run(shlex.split(answer), cwd=tmp_path, check=True)
-        with fleet("--until-done", chief="doubt") as process:
-            process.expect("chief delivered lab#1:")
-            assert "It is red." in process.stdout.read() and process.wait(20) == 0
-    question, _ = fleet.told()
-    assert question["id"] == "lab#2.1" and "Which $(colour)?" in question["text"]
+    assert (news["kind"], news["room_id"], news["id"]) == ("delivered", "lab", "lab#2")
+    assert [text.count(b"colour") for text in fleet.result().values()] == [1000]
+    overview = fleet.overview()
+    assert overview["capacity"]["events"]["limit"] == 10**7
+    assert overview["fleet"]["state"] == "finished" and not overview["attention"]
 
 
 def test_a_fleet_never_exceeds_its_turns_and_goes_on_when_it_is_given_more(fleet):
-    flags = ["--commission", "Name a colour.", "--until-done"]
-    seats = {"chief": "lead", "hand": "answer", "third": "idle", "fourth": "idle"}
+    fleet.write(turns=2, ann="", bob="", cat="")
+    printed = fleet.run(*JOB, status=3)
+    assert "the fleet's budget of 2 turns is spent" in printed and printed.count(": turn ") == 2
+    assert Counter(news["kind"] for news in fleet.told())["stopped"] == 1
+    assert fleet.overview()["fleet"]["state"] == "spent"
+    fleet.write(ann=DELIVERS, bob=DELIVERS, cat=DELIVERS)
+    fleet.run("--until-done")
+
+
+# ---- Exit 0 means that this very work passed ----
+
+
+def test_what_is_written_after_a_delivery_is_neither_judged_nor_handed_over(fleet):
+    late = "if job: put('report.md', 'good'); deliver(); put('report.md', 'bad'); put('late', 'x')"
+    fleet.write("out = out", ann=late, check=WANTS_GOOD)
+    fleet.run(*JOB)
+    assert fleet.result() == {"report.md": b"good"}
+    assert [verdict["by"] for verdict in fleet.commission()["verdicts"]] == ["(check)"]
+
+
+def test_another_fleets_result_cannot_pass_this_ones_check(fleet):
+    fleet.out.mkdir()
+    (fleet.out / "report.md").write_text("good")
+    fleet.write("out = out", ann="if job: deliver()", check=WANTS_GOOD)
+    assert "empty it, or name another directory" in fleet.run(*JOB, status=1)
+
+
+def test_an_out_that_release_1_2_wrote_is_still_the_fleets(fleet):
+    fleet.write("out = out", ann=DELIVERS, check=WANTS_GOOD)
     with agora.serve(fleet.data, port=0):
-        agora._as_steward(fleet.data, "pause")
-        with fleet(*flags, budget="turns = 2", **seats) as process:
-            process.expect("The hub is paused")
-            agora._as_steward(fleet.data, "resume")
-            process.expect("the fleet's budget of 2 turns is spent)")
-            assert process.wait(20) == 3
-        assert sum(": turn " in line for line in process.lines) == 2
-        assert ledger_of(fleet.data / "fleet")["turns"] == 2
-        told = Counter(news["kind"] for news in fleet.told())
-        assert told["budget"] == told["stopped"] == 1
-        with fleet(*flags, **seats) as process:
-            process.expect("chief delivered lab#1:")
+        agora._admit_seat(fleet.data, "owner", ["lab"], True, True)
+    fleet.out.mkdir()
+    (fleet.out / "report.md").write_text("old")
+    agora._remember(fleet.data, f"out {fleet.out / 'report.md'}", ["", agora._sha256("old")])
+    fleet.run(*JOB)
+    assert fleet.result() == {"report.md": b"good"}
+
+
+def test_what_a_check_changes_blocks_no_mended_version_and_is_not_the_result(fleet):
+    seat = "if job: put('report.md', 'good' if tries else 'bad'); deliver()"
+    check = """text = (out / 'report.md').read_text()
+(out / 'report.md').write_text(text.upper()); (out / 'litter').touch(); sys.exit(text != 'good')"""
+    fleet.write("out = out", ann=seat, check=check)
+    fleet.run(*JOB)
+    assert fleet.result() == {"report.md": b"good"}
+    assert (fleet.data / "set-aside/report.md").read_text() == "GOOD"
 
 
 @posix_only
-def test_a_stopped_fleet_ends_every_turn_and_says_what_was_spent(fleet, witness, tmp_path, run):
-    (tmp_path / "stubborn.py").write_text(STUBBORN_TURN)
-    command = [sys.executable, "./stubborn.py", *witness.command()[3:]]
-    with fleet(ann=command, bob=command) as process:
-        commission = process.expect("YOUR COMMISSION")
-        assert not (fleet.data / "fleet.ledger").exists()
-        assert "already running" in run(
-            "fleet", tmp_path / "fleet.ini", "--data", fleet.data, ok=False
-        )
-        subprocess.run(shlex.split(commission), cwd=tmp_path, check=True)
-        lines = witness.turn() + witness.turn()
-        process.send_signal(signal.SIGTERM)
-        process.expect("Spent in all: 2 turns")
-        process.expect("the commission lab#1 (open)")
-        assert process.wait(20) == 0
-        assert_warned_and_gone(lines, seconds=0)
+def test_a_persons_file_and_a_link_stop_a_delivery_and_nothing_is_lost(fleet, tmp_path):
+    fleet.write("out = out", ann=DELIVERS)
+    fleet.run(*JOB)
+    (fleet.out / "report.md").write_text("a person's")
+    assert "report.md is in the way" in fleet.run(*JOB, status=3)
+    (fleet.out / "report.md").rename(fleet.out / "mine.md")
+    (tmp_path / "outside").mkdir()
+    (fleet.out / "link").symlink_to(tmp_path / "outside")
+    fleet.write("out = out", ann="if job: put('link/a', '\\ufeffb\\r\\n'); deliver()", check="")
+    assert "beyond a link" in fleet.run("--commission", "More.", "--until-done", status=3)
+    assert not list((tmp_path / "outside").iterdir()) and not fleet.commission().get("sent_back")
+    (fleet.out / "link").unlink()
+    fleet.run("--until-done")
+    files = {"mine.md": b"a person's", "report.md": b"good", "link/a": "\ufeffb\r\n".encode()}
+    assert fleet.result() == files
 
 
-def test_a_fleet_keeps_leases_alive_and_outlives_a_revoked_seat(fleet):
-    fleet.data.mkdir()
-    (fleet.data / "agora.json").write_text(json.dumps({"limits": {"lease_seconds": 7}}))
+def test_a_delivery_that_the_disk_cannot_hold_is_not_judged(fleet, monkeypatch):
+    def write_bytes(path, content, write=Path.write_bytes):
+        if path.parent == fleet.out:
+            raise OSError(28, "No space left on device")
+        return write(path, content)
 
-    def lease_end():
-        seats = agora._as_steward(fleet.data, "overview")["seats"]
-        return next(seat["lease_expires_at"] for seat in seats if seat["fellow_id"] == "ann")
-
-    with fleet(ann="idle", bob="idle") as process:
-        process.expect("YOUR COMMISSION")
-        agora._as_steward(fleet.data, "revoke", fellow_id="bob")
-        process.expect("bob has stopped")
-        for _ in range(2):
-            until(lambda before=lease_end(): lease_end() > before)  # noqa: B008
-        assert process.poll() is None
+    fleet.write("out = out", ann=DELIVERS, check="")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", write_bytes)
+        assert "No space left" in fleet.run(*JOB, status=3)
+    assert fleet.commission()["status"] == "checking"
 
 
-def test_until_done_gives_up_on_work_that_no_seat_will_take(fleet):
-    agora._set_limits(fleet.data, {"claim_ttl_seconds": 1, "claim_accept_seconds": 1})
-    with fleet("--commission", "Go.", "--until-done", ann="idle") as process:
-        assert "has nobody on it" in process.expect("lab#1 is not delivered")
-        assert process.wait(20) == 3
-    assert [news["kind"] for news in fleet.told()] == ["work_unheld"]
+def test_an_out_whose_parent_vanishes_is_told_of(fleet, tmp_path):
+    (tmp_path / "far").mkdir()
+    seat = "import shutil; shutil.rmtree('far'); " + DELIVERS.removeprefix("if job: ")
+    fleet.write("out = far/out", fence="off", ann=seat, check="")
+    assert "far/out" in fleet.run(*JOB, status=3).partition("lab#1 is not delivered")[2]
 
 
-def test_until_done_ends_at_once_for_a_commission_that_was_settled_long_ago(make, tmp_path, run):
-    world = make("ann", served=True)
-    path = tmp_path / "fleet.ini"
-    seat = f'[seat idler]\ncommand = "{sys.executable}"'
-    path.write_text(f"[fleet]\nrooms = lab\nconsent = yes\nturns = 1\n{seat}")
-    with agora.Client(agora._admit_seat(world.data, "owner", ["lab"], True, True)) as owner:
-        for number in range(9):
-            thread_id = agora._post_commission(owner._session, "lab", f"Job {number}")
-            if number % 2:
-                owner.call("send", text="", data={"resolves": [thread_id]})
-            else:
-                world.ann.say(f"Result {number}", answers=[thread_id])
-    words = ["fleet", path, "--data", world.data, "--until-done", "--commission"]
-    assert run(*words, "Job 0").endswith("ann delivered lab#1:\n  | Result 0\n")
-    for closed in "Job 1", "Job 7":
-        assert agora.main([*map(str, words), closed]) == 3
+@pytest.mark.parametrize(
+    ("seat", "check", "cause"),
+    [("", "sys.exit(127)", "exit=127"), ("os.remove('check.py')\n", "", "check.py is missing")],
+)
+def test_a_check_that_cannot_run_blames_no_seat(fleet, seat, check, cause):
+    fleet.write(fence="off", ann=seat + DELIVERS, check=check)
+    printed = fleet.run(*JOB, status=3)
+    assert cause in printed.partition("lab#1 is not delivered")[2] and "--accept" not in printed
+    assert printed.count(": turn ") == 1 and not fleet.commission().get("sent_back")
+    assert [news["kind"] for news in fleet.told()] == ["not_judged"]
 
 
-def checks(tmp_path, **scripts):
-    """Lines of a fleet file, each of which runs some Python."""
-    for key, code in scripts.items():
-        (tmp_path / f"{key}.py").write_text(f"import os, sys, time\n{code}")
-    lines = [f'{key} = "{sys.executable}" ./{key}.py' for key in scripts]
-    return "\n".join(["turns = 20", *lines])
+@pytest.mark.parametrize("who", ["ann", "check"])
+def test_a_correction_before_or_during_the_check_is_in_the_result(fleet, who):
+    correct = f"""sys.path.append({str(ROOT)!r}); import agora
+if not os.path.exists('said'):
+    os.mkdir('said')
+    agora.Client('agora-data/seats/owner.json').call('send', text='blue', reply_to='lab#1')
+"""
+    seat = "if job: put('it', 'blue' if 'blue' in str(job) else 'red'); deliver()"
+    scripts = {"ann": seat, "check": ""}
+    scripts[who] = correct + scripts[who]
+    fleet.write("out = out", fence="off", **scripts)
+    fleet.run(*JOB)
+    assert fleet.result() == {"it": b"blue"}
 
 
-JOB = ["--commission", "Make it.", "--until-done"]
-FAILS_ONCE = """
-print(os.environ["AGORA_BY"], os.environ["AGORA_TASK"], "x" * 9000, "\\x1b[31mred\\a")
-sys.exit(not os.path.exists("tried") and not os.mkdir("tried"))"""
+def test_another_rooms_delivery_is_checked_apart_and_stays_out_of_out(fleet):
+    seat = "if job: put('report.md', room); deliver()"
+    check = "assert os.environ['AGORA_COMMISSION'].startswith((out / 'report.md').read_text())"
+    fleet.write("out = out", rooms="lab, hr", ann=seat, check=check)
+    with fleet.start("--commission", "Make it.") as process:
+        process.expect("ann delivers lab#1")
+        fleet.call("owner", "send", room_id="hr", text="Make another.")
+        process.expect("ann delivers hr#1")
+    assert fleet.result() == {"report.md": b"lab"}
 
 
-def test_a_checks_output_reaches_the_seat_and_the_accepted_result_is_on_disk(fleet, tmp_path):
-    check = 'assert "red?" in open(os.environ["AGORA_OUT"] + "/a/b.txt").read()'
-    terms = checks(tmp_path, task_check=FAILS_ONCE, check=check)
-    with fleet(*JOB, "--out", "result", budget=terms, ann="maker") as process:
-        process.expect("The task_check failed (exit=1)")
-        process.expect("The check passed")
-        assert process.wait(30) == 0
-    reason = (tmp_path / "result/a/b.txt").read_text()
-    assert reason.endswith("xxx red?")
-    assert len(reason) < 2100
-    assert "ann $(touch pwned) x" in (fleet.data / "seats/owner.log").read_text()
-    with agora.serve(fleet.data, port=0):
-        overview = agora._as_steward(fleet.data, "overview")
-    assert overview["fleet"]["state"] == "finished"
-    assert overview["commissions"][0]["spent"] == overview["spent"]
+MAKES_A_TASK = """
+if owed["from_operator"]:
+    call("plan", tasks=[{"name": "$(touch pwned)", "next_step": "go"}])
+if (task := call("take")).get("name"):
+    put("a/b.txt", "".join(verdict["reason"] for verdict in task.get("verdicts", ())) or "first")
+    call("claim", name=task["name"], status="done")
+elif job:
+    deliver()
+"""
 
 
-def test_a_check_that_can_never_pass_ends_the_fleet_after_six_tries(fleet, tmp_path):
-    terms = checks(tmp_path, check="sys.exit('Never.')")
-    with fleet(*JOB, budget=terms, ann="maker") as process:
-        assert "Never." in process.expect("lab#1 is not delivered")
-        assert process.wait(30) == 3
-    assert sum("The check failed (exit=1)" in line for line in process.lines[:-1]) == 6 + 1
+def test_a_task_check_gets_the_files_and_its_output_reaches_the_seat_masked(fleet, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "hunter2-hunter2")
+    task_check = """text = (out / 'a/b.txt').read_text()
+print('x' * 9000, *map(os.getenv, ['AGORA_BY', 'AGORA_TASK', 'MY_TOKEN']), '\\x1b[31mred\\a')
+sys.exit(text == 'first')"""
+    fleet.write(ann=MAKES_A_TASK, task_check=task_check)
+    assert "The task_check failed (exit=1)" in fleet.run(*JOB, "--out", fleet.out)
+    reason = fleet.result()["a/b.txt"].decode()
+    assert reason.endswith("xx ann $(touch pwned) [masked] red?") and len(reason) < 2100
+
+
+def test_a_check_that_passes_its_time_sends_the_work_back(fleet):
+    fleet.write("check_seconds = 1", ann=DELIVERS, check="time.sleep(50 * first)")
+    assert "The check failed (timeout=1)" in fleet.run(*JOB)
 
 
 def test_a_check_that_is_cut_off_runs_again_and_gives_one_verdict(fleet, tmp_path):
-    terms = checks(
-        tmp_path, task_check="os.path.exists('began') or time.sleep(os.mkdir('began') or 50)"
-    )
-    with fleet(*JOB, budget=terms, ann="maker"):
-        until((tmp_path / "began").exists)
-    with fleet(*JOB, budget=terms, ann="maker") as process:
-        assert process.wait(30) == 0
-    with agora.serve(fleet.data, port=0), agora.Client(fleet.data / "seats/owner.json") as owner:
-        verdicts = [each for each in owner.call("events")["events"] if each["kind"] == "verdict"]
-    assert [verdict["accept"] for verdict in verdicts] == [True]
+    check = "(out / 'report.md').write_text('half'); os.mkdir('began'); time.sleep(50)"
+    fleet.write("out = out", ann=DELIVERS, check=check)
+    with fleet.start(*JOB):
+        until((tmp_path / "began").exists, 40)
+    fleet.write("out = out", ann=DELIVERS, check=WANTS_GOOD)
+    fleet.run(*JOB)
+    assert [verdict["accept"] for verdict in fleet.commission()["verdicts"]] == [True]
 
 
-@posix_only
-def test_a_check_that_cannot_be_started_blames_no_seat(fleet, tmp_path):
-    (tmp_path / "check.sh").touch(0o700)
-    (tmp_path / "check.sh").write_text("#!/bin/sh\nrm $0; exit 1")
-    with fleet(*JOB, budget="turns = 9\ncheck = ./check.sh", ann="maker") as process:
-        process.expect("The check cannot be run")
-        process.expect("the commission lab#1 (checking)")
-        assert process.wait(30) == 3
+def test_the_fleets_own_calls_spend_no_rates(fleet):
+    """One call for each file would be over every rate."""
+    fleet.write("out = out", ann="if job: deliver()", check="assert len(os.listdir(out)) == 150")
+    with agora.serve(fleet.data, port=0, config=write_config(fleet.data, **NO_RATES)):
+        agora._admit_seat(fleet.data, "owner", ["lab"], True, True)
+        for number in range(150):
+            fleet.call("owner", "file-put", path=str(number), text="x", expect_version=0)
+    fleet.run(*JOB)
+    assert len(fleet.result()) == 150
 
 
-@posix_only
-def test_out_writes_nothing_outside_and_nothing_over_a_persons_file(web, tmp_path):
-    out, herald = (tmp_path / "out").resolve(), Told()
-    checker = agora._Checker(SimpleNamespace(out=out), web.seat_file("boss"), herald)
-    (tmp_path / "outside").mkdir()
-    out.mkdir()
-    (out / "link").symlink_to(tmp_path / "outside")
-    (out / "alias").symlink_to(tmp_path / "outside/file")
-    (out / "theirs").write_text("a person's")
-    paths = ["link/a", "alias", "theirs", ".git/config", "edited", "ours"]
-    for text in "one", "\ufefftwo\r\n":
-        for path in paths:
-            web.ann.put(text, path)
-        herald.told.clear()
-        checker.write_out("lab")
-        (out / "edited").write_text("a person's")
-    assert not list((tmp_path / "outside").iterdir())
-    assert [(out / name).read_text() for name in ("theirs", "edited")] == ["a person's"] * 2
-    assert (out / "ours").read_bytes() == "\ufefftwo\r\n".encode()
-    assert sorted(re.search(r"\n(.*?):", text)[1] for _, text in herald.told) == sorted(paths[:-1])
+# ---- The file says who may do what ----
 
 
-def test_a_changed_fleet_file_is_taken_up_and_a_bad_one_is_not(fleet, tmp_path):
-    path = tmp_path / "fleet.ini"
-    with fleet("--commission", "Name a colour.", budget="turns = 1", chief="idle") as process:
-        process.expect("No more turns start")
-        good = path.read_text().replace("turns = 1", "turns = 9").replace("ROLE idle", "ROLE lead")
-        path.write_text(good + "turnz = 1\n")
+def test_a_start_takes_away_what_the_file_does_not_give(fleet):
+    fleet.write(rooms="lab hr", ann=(DELIVERS, "powers = ruling"), bob="", terms="lead = ann")
+    with agora.serve(fleet.data, port=0):
+        for name in "ann", "guest":
+            agora._admit_seat(fleet.data, name, ["lab"], operator=True, consent=True)
+    fleet.run(*JOB)
+    assert not fleet.seats()["ann"].get("operator") and fleet.seats()["ann"]["powers"] == ["ruling"]
+    fleet.call("owner", "room-open", room_id="den", invite=["ann"])
+    fleet.write(rooms="lab hr", ann=("", "rooms = lab"))
+    fleet.run(*JOB)
+    seats = fleet.seats()
+    assert seats.keys() == {"owner", "ann", "guest"} and not seats["ann"].get("powers")
+    assert sorted(seats["ann"]["rooms"]) == ["den", "lab"]
+    with refused("out_of_scope"):
+        fleet.call("ann", "history", room_id="hr")
+    fleet.write(ann="", bob="")
+    fleet.run(*JOB)
+    assert "bob" in fleet.seats()
+
+
+def test_what_the_owner_took_away_stays_away_until_it_is_given_back(fleet, run):
+    fleet.write("lead = ann", rooms="lab hr", ann=DELIVERS, bob="")
+    fleet.run(*JOB)
+    run("backup", fleet.folder / "copy.db", "--data", fleet.data)
+    run("revoke", "--fellow-id", "bob", "--data", fleet.data)
+    fleet.call("owner", "remove", room_id="hr", fellow_id="ann")
+    for is_restored in False, True:
+        if is_restored:
+            run("restore", fleet.folder / "copy.db", "--data", fleet.data)
+        printed = fleet.run(*JOB)
+        assert "bob stays out of lab, hr" in printed and "ann stays out of hr" in printed
+        assert "bob" not in fleet.seats() and fleet.seats()["ann"]["rooms"] == ["lab"]
+    for line in re.findall(r".* admit .*", printed):
+        run(*shlex.split(line)[2:])
+    assert "stays out" not in fleet.run(*JOB)
+    assert [len(seat["rooms"]) for seat in fleet.seats().values()] == [2, 2, 2]
+
+
+def test_a_changed_file_is_taken_up_whole_or_not_at_all(fleet):
+    fleet.write(rooms="lab hr", ann=DELIVERS)
+    crowd = "".join(f"[seat s{n}]\ncommand = '{sys.executable}'\n" for n in range(15))
+    with agora.serve(fleet.data, port=0), fleet.start() as process:
+        process.expect("YOUR COMMISSION")
+        fleet.edit("turns = 40", "turnz = 40")
         assert "turnz" in process.expect("goes on as it was")
-        path.write_text(good + f'[seat hand]\ncommand = "{sys.executable}" ./agent.py\n')
-        process.expect("Seats: chief, hand. Budget: 9 turns")
-        process.expect("chief delivers lab#1")
-        path.write_text(good)
-        process.expect("hand has stopped: it was taken out")
+        fleet.edit("turnz = 40", "turns = 50")
+        process.expect("Changed: [fleet] turns.")
+        fleet.edit("[seat ann]", f"{crowd}[seat ann]")
+        assert "active_leases" in process.expect("goes on as it was")
+        until(lambda: fleet.seats().keys() == {"owner", "ann"})
+        fleet.edit(f"{crowd}[seat ann]", "[seat ann]\nrooms = lab")
+        process.expect("Changed: [seat ann] rooms.")
+        assert fleet.seats()["ann"]["rooms"] == ["lab"]
+        fleet.call("owner", "send", room_id="lab", text="Make it.")
+        process.expect("ann delivers lab#1")
 
 
-@posix_only
-def test_a_second_ctrl_c_still_says_what_was_spent(fleet, witness, tmp_path):
-    (tmp_path / "stubborn.py").write_text(STUBBORN_TURN)
-    with fleet(
-        *JOB, ann=[sys.executable, "./stubborn.py", *witness.command("stubborn")[3:]]
-    ) as process:
-        line, *_ = witness.turn()
-        process.send_signal(signal.SIGTERM)
-        assert line.recv(1) == b"T"
-        process.send_signal(signal.SIGTERM)
-        assert "1 turn" in process.expect("Spent in all")
+def test_an_edit_while_the_hub_is_away_holds_when_it_is_back(fleet):
+    fleet.write(ann="", bob="")
+    with ExitStack() as stack:
+        with agora.serve(fleet.data, port=0):
+            process = stack.enter_context(fleet.start())
+            process.expect("YOUR COMMISSION")
+        fleet.edit("turns = 40", "turns = 2")
+        process.expect("Budget: 2 turns")  # which needs no hub
+        fleet.edit("[seat bob]", "[seat cat]")
+        time.sleep(1)
+        stack.enter_context(agora.serve(fleet.data, port=0))
+        process.expect("Changed: [seat bob] command, [seat cat] command.")
+        assert fleet.seats().keys() == {"owner", "ann", "cat"}
+
+
+def test_a_fleet_keeps_leases_alive_and_outlives_a_revoked_seat(fleet):
+    fleet.write(ann="", bob="")
+    agora._set_limits(fleet.data, {"lease_seconds": 7})
+    with fleet.start() as process:
+        process.expect("YOUR COMMISSION")
+        fleet.steward("revoke", fellow_id="bob")
+        process.expect("bob stays out of lab")
+        before = fleet.seats()["ann"]["lease_expires_at"]
+        until(lambda: fleet.seats()["ann"]["lease_expires_at"] > before)
+        assert process.poll() is None and "bob" not in fleet.seats()
+
+
+# ---- The second day ----
+
+
+def test_a_commission_is_posted_to_a_running_fleet_which_no_other_file_may_use(fleet, run):
+    fleet.write("out = out", ann=DELIVERS)
+    with fleet.start() as process:
+        process.expect("YOUR COMMISSION")
+        assert "already running" in fleet.run(status=1)
+        other = shutil.copy(fleet.path, fleet.folder / "other.ini")
+        assert "already running" in run("fleet", other, "--data", fleet.data, *JOB, ok=False)
+        assert "ann delivered lab#1:\n  | Made.\nIts 1 file" in fleet.run(*JOB)
+        assert fleet.result() == {"report.md": b"good"} and process.poll() is None
+
+
+def test_halted_work_is_shown_with_its_checks_lines_and_can_be_cancelled(fleet, run):
+    fleet.write(ann=DELIVERS, check="sys.exit('Never.\\nEver.')")
+    printed = fleet.run(*JOB, status=3)
+    assert printed.count("of ann: The check failed (exit=1)") == 6 and "\ufffd" not in printed
+    assert "  | Never.\n  | Ever.\n" in printed.partition("lab#1 is not delivered")[2]
+    run(*shlex.split(re.search(r".* --resolves .*", printed)[0])[2:])
+    assert "lab#1 was cancelled" in fleet.run(*JOB, status=3)
+
+
+def test_an_owners_command_with_no_hub_moves_no_deadline_and_no_address(make, run):
+    world = make("ann", served=True, events=20_000)
+    world.ann.claim(**WORK, ttl_seconds=1)
+    world.close()
+    (world.data / "hub.json").write_text('{"url": "https://hub.invalid:1"}')
+    with agora._reachable_hub(world.data):
+        time.sleep(1.2)
+        (task,) = agora._as_steward(world.data, "digest", room_id="lab")["board"]["under_way"]
+    assert task["owner"] == "ann" and "20,000" in run("limits", "--data", world.data)
+    assert json.loads((world.data / "hub.json").read_text()) == {"url": "https://hub.invalid:1"}
 
 
 # ==== A fleet that writes code ====================================================================
