@@ -11532,7 +11532,7 @@ class _Driver:
         what = "; ".join(filter(None, [", ".join(turn.writes()), turn.ending.detail])) or "no write"
         line = f"{words.get(turn.ending.kind, 'failed')} ({', '.join(spent)}): {what}"
         if turn.ending.is_failure:
-            line += f"; next try in {_span(self.pace.rest_left())}"
+            line += f"; next try in {_span(math.ceil(self.pace.rest_left()))}"
         if self.herald.is_fleet:
             number = self.purse.seat.spent.turns + (not cost.turns)
             self.herald.say(f"{self.name}: turn {number} for {', '.join(turn.kinds())} {line}")
