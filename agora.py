@@ -12560,7 +12560,7 @@ _LISTED = 20  # the most files or commits that one list names
 _CONFLICT_MARK = "^(<{7,}|>{7,}) [0-9a-f]{40}"  # git labels each side with its commit
 _MEND_MARKS = "Mend each place between <<<<<<< and >>>>>>>, where the merged lines come first"
 _EDITABLE = ("open", "held", "waiting")
-_DONE = ("done", "delivered")
+_OVER = ("delivered", "closed")
 _TREE_PROMPT = """\
 Your working directory is a checkout of your own, with the merged work in it. {purpose}
 Test with `{check}`. You need no git: the fleet records your files after each turn, and merges them \
@@ -12579,7 +12579,6 @@ class _Trunk:
     tip: str  # the commit of the latest work that is done
     must_pass: bool  # false under --expect-failure, until the check first passes
     offered: list[str] = field(default_factory=list)  # the commits that became branches
-    settled: int = 0  # the commission's version, if it was over when last aligned
 
 
 @dataclass
@@ -12601,8 +12600,8 @@ class _OpenTurn:
     """From when a tree is ready until it is recorded."""
 
     tree: str  # what the seat found there
-    commission: str
     task_id: int  # of the task or commission that it edits for, or 0
+    if_holder_of: str  # for a commission, its id: the edits count only if the seat then holds it
 
 
 def _listed(lines: Sequence[str]) -> list[str]:
@@ -12611,6 +12610,11 @@ def _listed(lines: Sequence[str]) -> list[str]:
 
 def _sent_back(headline: str, lines: Sequence[str]) -> _Judgement:
     return _Judgement("sent_back", "\n".join([headline, *_listed(lines)]))
+
+
+def _result_of(row: _Json) -> str:
+    """Its finisher's words, of a task or a commission."""
+    return str(row["delivery"]["text"] if "delivery" in row else row.get("result", ""))
 
 
 def _conflict(paths: Sequence[str]) -> _Judgement:
@@ -12713,15 +12717,15 @@ class _CodeChecks(_Workshop):
 class _GitWorkshop(_CodeChecks):
     def __init__(self, plan: _FleetFile, herald: _Herald) -> None:
         super().__init__(plan, herald)
-        self.lock = threading.RLock()  # over what follows, which drivers' threads use too
+        self.lock = threading.Condition()  # over what follows, which drivers' threads use too
         self.notes = plan.data / "repo.json"
         notes = json.loads(self.notes.read_bytes()) if self.notes.exists() else defaultdict(dict)
         self.trunks = {id: _Trunk(**each) for id, each in notes["trunks"].items()}
         self.works = {int(id): _Edits(**each) for id, each in notes["works"].items()}
         self.turns = {seat: _OpenTurn(**each) for seat, each in notes["turns"].items()}
-        self.running: set[str] = set()  # the seats whose open turn is not over
+        self.running: dict[str, int] = {}  # by seat, the task that its running turn is for, or 0
         self.unused: set[str] = set()  # those that are yet to hear that edits were left out
-        self.commissions: list[_Json] = []  # as the hub last listed them
+        self.commissions: dict[str, _Json] = {}  # as the hub last listed them
 
     @cached_property
     def store(self) -> _Store:
@@ -12731,7 +12735,7 @@ class _GitWorkshop(_CodeChecks):
         driver.escort = _TreeEscort(self, driver.name)
 
     def close(self) -> None:
-        if not self.turns and all(trunk.settled for trunk in self.trunks.values()):
+        if not self.turns and all(row["status"] in _OVER for row in self.commissions.values()):
             _erase(self.root, self.root.parent)
 
     def save(self) -> None:
@@ -12740,38 +12744,31 @@ class _GitWorkshop(_CodeChecks):
 
     # ---- Agreeing with the hub ----
 
-    def rows_of(self, commission: str) -> list[_Json]:
-        """Its tasks in the order of their finishing, and then itself."""
-        fields = {"room_id": commission.partition("#")[0], "commission": commission}
-        steward = partial(_as_steward, self.plan.data, **fields)
-        tasks: list[_Json] = []
-        page: _Json = {"more_after": ""}
-        while page["more_after"] is not None:
-            page = steward("rows", prefix="claim:", after=page["more_after"])
-            tasks += (row["value"] for row in page["rows"])
-        tasks.sort(key=lambda task: task.get("place", 0))
-        return [*tasks, *steward("digest")["commissions"]]
-
     def align(self) -> None:
         with self.lock:
-            for seat in self.turns.keys() - self.running:
+            self._read_commissions()
+            for seat in self.turns.keys() - self.running:  # after a kill, or a fault
                 self.record(seat)
-            self.commissions = _as_steward(self.plan.data, "overview")["commissions"]
-            for row in self.commissions:
-                is_over = row["status"] in ("delivered", "closed")
-                if (
-                    row["name"] not in self.trunks
-                    and row["room_id"] in self.plan.rooms
-                    and not is_over
-                ):
-                    self._begin(row["name"], row["room_id"])
-                trunk = self.trunks.get(row["name"])
-                if trunk and trunk.settled != row["version"]:
-                    for each in self.rows_of(row["name"]):
-                        self._follow(trunk, each, row)
-                    if trunk.settled or is_over:
-                        trunk.settled = row["version"] * is_over
-                        self.save()
+            for name, commission in self.commissions.items():
+                if name not in self.trunks and commission["status"] not in _OVER:
+                    self._begin(name, commission["room_id"])
+                if trunk := self.trunks.get(name):
+                    for row in *self._tasks_of(commission), commission:
+                        self._follow(trunk, row, commission)
+
+    def _read_commissions(self) -> None:
+        rows = _as_steward(self.plan.data, "overview")["commissions"]
+        self.commissions = {row["name"]: row for row in rows if row["room_id"] in self.plan.rooms}
+
+    def _tasks_of(self, commission: _Json) -> list[_Json]:
+        """In the order of their finishing."""
+        fields = {"room_id": commission["room_id"], "commission": commission["name"], "after": ""}
+        tasks: list[_Json] = []
+        while fields["after"] is not None:
+            page = _as_steward(self.plan.data, "rows", **fields)
+            tasks += (row["value"] for row in page["rows"] if row["key"].startswith("claim:"))
+            fields["after"] = page["more_after"]
+        return sorted(tasks, key=lambda task: task.get("place", 0))
 
     def _begin(self, commission: str, room_id: str) -> None:
         """One that was not posted by `fleet`, or whose start has moved since, is vetted now."""
@@ -12800,7 +12797,7 @@ class _GitWorkshop(_CodeChecks):
     def _follow(self, trunk: _Trunk, row: _Json, commission: _Json) -> None:
         """Merges work that is done, and takes out again what has been cancelled since."""
         work = self.works.get(row["task_id"])
-        if work and row["status"] in _DONE and work.before != work.after:
+        if work and row["status"] in ("done", "delivered") and work.before != work.after:
             commit, fault = self._candidate(trunk, work, row)
             if fault:  # the owner accepted it by hand
                 fields = {"room_id": commission["room_id"], "ref": row["name"], "accept": False}
@@ -12811,7 +12808,7 @@ class _GitWorkshop(_CodeChecks):
             trunk.must_pass |= commit == work.passed
             trunk.tip = commit
             self.save()
-        is_open = commission["status"] not in ("delivered", "closed")
+        is_open = commission["status"] not in _OVER
         while work and work.merges and row["status"] == "cancelled" and is_open:
             without, within = work.merges.pop()
             undoing = row | {"name": f"Take out {row['name']}", "result": "It was cancelled."}
@@ -12832,7 +12829,8 @@ class _GitWorkshop(_CodeChecks):
         merged = self.store.tree(trunk.tip)
         tree, conflicts = self.store.merge(work.before, merged, work.after)
         conflicts = conflicts or self.store.changes(merged, tree, "-G", _CONFLICT_MARK)
-        text = f"{row['name']}\n\n{row.get('result', '')}\n"
+        title = _gist(row.get("text", row["name"]))
+        text = f"{title}\n\n{_result_of(row)}\n"
         commit = self.store.commit(
             tree, trunk.tip, text=text, by=row["owner"] or _OWNER, at=work.edited_at
         )
@@ -12850,9 +12848,10 @@ class _GitWorkshop(_CodeChecks):
             trunk = self.trunks.get(work.id if work.is_delivery else work.commission)
             if not trunk:
                 return _Judgement("accepted", "It has no commission, so no edit of it is merged.")
+            work = self._with_row(work)
             tip = trunk.tip
             edits = self.work_of(work.row["task_id"], trunk)
-            commit, fault = self._candidate(trunk, edits, work.row | {"owner": work.by})
+            commit, fault = self._candidate(trunk, edits, work.row)
         has_edits = commit != (trunk.start if work.is_delivery else tip)
         if edits.is_lost:
             return _Judgement(
@@ -12872,10 +12871,14 @@ class _GitWorkshop(_CodeChecks):
             if not (fault or trunk.must_pass or work.is_delivery or edits.passed):
                 judgement = _Judgement("accepted", "It is merged; the check does not pass yet.")
             # Work in files is the same if they are, and an answer if its words are.
-            basis = self.store.tree(commit) if has_edits else _sha256(work.row.get("result", ""))
+            basis = self.store.tree(commit) if has_edits else _sha256(_result_of(work.row))
             edits.judged[str(work.place)] = [basis, "conflict" if fault else judgement.outcome]
             self.save()
         return self._if_repeated(work, edits, judgement, is_merged=commit == tip)
+
+    def _with_row(self, work: _Finishing) -> _Finishing:
+        """As `align` reads it, so that both make the same commit."""
+        return work._replace(row=self.commissions.get(work.name, work.row) | {"owner": work.by})
 
     def _too_large(self, tip: str, commit: str) -> _Judgement | None:
         changed = set(self.store.changes(tip, commit))
@@ -12936,7 +12939,7 @@ class _GitWorkshop(_CodeChecks):
                 )
                 self.herald.tell(_Tidings("flaky", text, work.id, work.room_id))
             return judgement
-        words = f"{work.by} says: {work.row.get('result', '')[:500]}"
+        words = f"{work.by} says: {_result_of(work.row)[:500]}"
         headline = "It was sent back, and finished again with no change."
         return _Judgement("halted", f"{headline}\n{words}\n{judgement.reason}")
 
@@ -12948,7 +12951,7 @@ class _GitWorkshop(_CodeChecks):
             if not (trunk := self.trunks.get(delivery.id)):
                 return []
             work = self.work_of(delivery.row["task_id"], trunk)
-            commit, _ = self._candidate(trunk, work, delivery.row | {"owner": delivery.by})
+            commit, _ = self._candidate(trunk, work, self._with_row(delivery).row)
             if not self.store.changes(trunk.start, commit):
                 return ["It changes no file, so there is no branch."]
             if commit not in trunk.offered:
@@ -13012,7 +13015,10 @@ class _GitWorkshop(_CodeChecks):
             if work:
                 work.is_lost = True
         is_changed = tree != turn.tree
-        if is_changed and work and self._had_task(seat, turn):
+        if is_changed and work and turn.if_holder_of:
+            self._read_commissions()
+            work = work if self.commissions[turn.if_holder_of]["owner"] == seat else None
+        if is_changed and work:
             work.after, _ = self.store.merge(turn.tree, work.after, tree)
             work.edited_at = int(time.time())
         elif is_changed:
@@ -13027,15 +13033,6 @@ class _GitWorkshop(_CodeChecks):
         self.save()
         return is_changed
 
-    def _had_task(self, seat: str, turn: _OpenTurn) -> bool:
-        """A seat that passed its task on in the turn had it. One that left an offer did not."""
-        (row,) = (row for row in self.rows_of(turn.commission) if row["task_id"] == turn.task_id)
-        if row["owner"] == seat or row["status"] in ("checking", "halted", *_DONE):
-            return bool(row["owner"] == seat)
-        fields = {"room_id": turn.commission.partition("#")[0], "commission": turn.commission}
-        timeline = _as_steward(self.plan.data, "scorecard", **fields)["timeline"]
-        return any((each["task_id"], each["seat"]) == (turn.task_id, seat) for each in timeline)
-
 
 class _TreeEscort(_Escort):
     def __init__(self, workshop: _GitWorkshop, seat: str) -> None:
@@ -13045,17 +13042,32 @@ class _TreeEscort(_Escort):
             None  # the runners' settings that the tree had at its last `setup`
         )
 
-    def before_turn(self, setup: _SeatSetup, owed: _Json) -> _TurnPlan:
+    def before_turn(self, setup: _SeatSetup, owed: _Json) -> _TurnPlan | None:
+        """A task is edited in one tree at a time, so that an heir has all that was done on it."""
         workshop = self.workshop
-        rows = [row for row in owed["claims"] + owed["ready"] if "settle" in row]
+        task = next((row for row in owed["claims"] + owed["ready"] if "settle" in row), {})
+        task_id = task.get("task_id", 0)
         with workshop.lock:
-            workshop.running.discard(self.seat)
+            if task and task_id in workshop.running.values():
+                workshop.lock.wait_for(lambda: task_id not in workshop.running.values())
+                return None
             workshop.align()
-            commission, task_id = self._subject(rows)
+            workshop.running[self.seat] = task_id
+        try:
+            return _TurnPlan(setup, self._prepare(task), only_task=task_id)
+        except BaseException:
+            self._let_go()
+            raise
+
+    def _prepare(self, task: _Json) -> list[str]:
+        """Returns the lines for the prompt."""
+        workshop = self.workshop
+        with workshop.lock:
+            commission, task_id = self._subject(task)
             trunk, tree, conflicts = workshop.prepare(commission, task_id)
         checkout = workshop.tree_of(self.seat)
-        check = _shell_line(workshop.plan.commands["task_check" if rows else "check"])
-        notes = [_TREE_PROMPT.format(purpose=_FOR_TASK if rows else _FOR_COMMISSION, check=check)]
+        check = _shell_line(workshop.plan.commands["task_check" if task else "check"])
+        notes = [_TREE_PROMPT.format(purpose=_FOR_TASK if task else _FOR_COMMISSION, check=check)]
         settings = workshop.store.git("ls-tree", tree, *_RUNNER_SETTINGS)
         is_new = settings != self.set_up_for or not checkout.path.exists()
         checkout.fill(tree, trunk.tip, trunk.start)
@@ -13067,34 +13079,35 @@ class _TreeEscort(_Escort):
             checkout.fill(tree, trunk.tip, trunk.start)  # what `setup` changed is not the seat's
         if conflicts:  # whose names are seats' text, and so stay out of the prompt
             (checkout.path / ".git/CONFLICTS").write_bytes(os.fsencode("\n".join(conflicts)))
-            notes += [
-                f"It conflicts with the merged work in the files that .git/CONFLICTS lists. {_MEND_MARKS}."
-            ]
+            notes += [f"The files listed in .git/CONFLICTS conflict. {_MEND_MARKS}."]
         with workshop.lock:
             if self.seat in workshop.unused:
                 workshop.unused.remove(self.seat)
                 notes += ["Your last edits belonged to no task of yours, and are not used."]
-            workshop.turns[self.seat] = _OpenTurn(tree, commission, task_id)
-            workshop.running.add(self.seat)
+            workshop.turns[self.seat] = _OpenTurn(tree, task_id, "" if task else commission)
             workshop.save()
-        return _TurnPlan(setup, notes, only_task=rows[0]["task_id"] if rows else 0)
+        return notes
 
-    def _subject(self, tasks: list[_Json]) -> tuple[str, int]:
+    def _subject(self, task: _Json) -> tuple[str, int]:
         """The turn's commission, and the id of the work that its edits are for, or 0."""
-        workshop = self.workshop
-        if tasks:
-            commission = tasks[0].get("commission", "")
-            return commission, tasks[0]["task_id"] if commission in workshop.trunks else 0
-        known = [row for row in workshop.commissions if row["name"] in workshop.trunks]
+        trunks = self.workshop.trunks
+        if task:
+            commission = task.get("commission", "")
+            return commission, task["task_id"] if commission in trunks else 0
         for holder in self.seat, None:
-            for row in known:
-                if row["owner"] == holder and row["status"] in _EDITABLE:
-                    return row["name"], row["task_id"]
-        return next(reversed(workshop.trunks), ""), 0
+            for name, row in self.workshop.commissions.items():
+                if name in trunks and row["owner"] == holder and row["status"] in _EDITABLE:
+                    return name, row["task_id"]
+        return next(reversed(trunks), ""), 0
+
+    def _let_go(self) -> None:
+        with self.workshop.lock:
+            del self.workshop.running[self.seat]
+            self.workshop.lock.notify_all()
 
     def after_turn(self) -> bool:
         with self.workshop.lock:
-            self.workshop.running.discard(self.seat)
+            self._let_go()
             return self.workshop.record(self.seat)
 
 

@@ -9188,7 +9188,7 @@ class PuppetTurn:
     def reason(self):
         """Why its work was last sent back."""
         rows = self.owed["claims"] + self.owed["ready"] + self.owed["commissions"]
-        return rows[0]["verdicts"][-1]["reason"]
+        return (rows[0].get("verdicts") or self.call("take")["verdicts"])[-1]["reason"]
 
     def end(self, script=""):
         with self.box.with_suffix(".orders").open("w") as orders:
@@ -9335,7 +9335,7 @@ def test_a_branch_has_each_tasks_files_however_the_seat_and_the_owner_use_git(pr
     second.finish({"b.txt": "b\n"}, script="git add b.txt && git commit -m Mine && echo c >c.txt")
     project.turn("ann").deliver({"README": "By the lead.\n"})
     printed = project.ends()
-    assert project.commits() == ["bob: Привет", "bob: Спасибо", "ann: lab#1"]
+    assert project.commits() == ["bob: Привет", "bob: Спасибо", "ann: Improve it."]
     assert project.git("log", "-1", "--format=%b", "agora/lab-1~2") == "Never added."
     added = project.git("diff", "--name-only", "master", "agora/lab-1").split()
     assert added == ["README", "b.txt", "c.txt", "new/a.txt"]

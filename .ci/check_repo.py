@@ -55,7 +55,7 @@ def test_a_cancelled_task_does_not_land_and_nor_does_any_on_the_owners_new_branc
     hold.touch()
     bob.finish({"doomed.txt": "doomed\n"})
     until((project.boxes / "held").exists)
-    project.call("owner", "plan", room_id="lab", tasks=[{"name": "doomed", "cancel": True}])
+    project.call("owner", "claim", room_id="lab", name="doomed", status="cancelled")
     hold.unlink()
     project.turn("ann").deliver()
     project.ends()
@@ -70,7 +70,7 @@ def test_a_task_that_is_cancelled_after_its_merge_is_taken_out_again(project):
     lead = project.turn("ann")
     verdict(project, "first", False)
     bob = project.turn("bob")
-    lead.call("plan", tasks=[{"name": "first", "cancel": True}])
+    lead.call("claim", name="first", status="cancelled")
     bob.end()
     lead.deliver()
     project.ends()
@@ -311,7 +311,7 @@ class KilledCrew:
             return
         assert turn.read(name) == "1\n"
         if name == self.names[-1]:
-            self.project.call("owner", "plan", room_id="lab", tasks=[{"name": name, "cancel": True}])
+            self.project.call("owner", "claim", room_id="lab", name=name, status="cancelled")
             return
         write_files(turn.tree, MENDED_LIB if taken.get("verdicts") else {})
         turn.call("claim", name=name, status="done", result="Written.")
