@@ -11476,7 +11476,11 @@ class _Driver:
             self.memory.briefing = _sha256(self.setup.role)
             epoch, read_to = _epoch_and_seq(str(self.client.recall("inbox")))
             is_current = self.last_cursor.startswith(epoch)  # and not from before a restore
-            self.good_turn = _filled(read_to=read_to * is_current, worked=turn.changed_own_files)
+            self.good_turn = _filled(
+                read_to=read_to * is_current,
+                worked=turn.changed_own_files,
+                unwatched=self.setup.is_plain,
+            )
 
     def _note_failure(self, turn: _Turn, was_charged: bool) -> None:
         pace = self.pace
@@ -11596,48 +11600,6 @@ def _open_driver(
         with closing(_take_lock(seat_file.with_suffix(".lock"), taken)):
             own = _Ledger(f"{seat_file.stem}'s", seat_file.with_suffix(".ledger"), setup.budget)
             yield _Driver(client, setup, _Purse(own, fleet), herald, clock)
-
-
-if "begins" not in _OPERATIONS[_SEAT_PATH + "seat-status"].fields:  # until the new hub is in
-    _plain_request = _Session.request
-    _interim: _Json = {}
-
-    def _interim_request(self: Any, operation: str, fields: _Json) -> _Json:
-        mine = _interim.setdefault(str(self.path), {"turn": []})
-        if (
-            operation == "wake"
-            and fields.keys() == {"cursor"}
-            and sys._getframe(2).f_code.co_name == "_ask_hub"
-        ):
-            reply = _plain_request(self, "wake", {"cursor": self.recall("interim") or ""})
-            new = [
-                r
-                for r in reply["reasons"]
-                if self.seat["fellow_id"] in r.get("for", [self.seat["fellow_id"]])
-            ]
-            rows = [
-                {
-                    "kind": r["kind"],
-                    "id": r.get("ask_id") or r.get("message_id"),
-                    "room_id": r.get("room_id"),
-                }
-                for r in new
-            ]
-            mine.update(turn=rows or mine["turn"], cursor=reply["next_cursor"])
-            if not rows:
-                self.remember("interim", reply["next_cursor"])
-            return reply | {"turn": mine["turn"]}
-        if operation != "seat-status":
-            return _plain_request(self, operation, fields)
-        if fields.get("good_turn") is not None:
-            self.remember("interim", mine["cursor"])
-            mine["turn"] = []
-        reply = _plain_request(
-            self, operation, {k: v for k, v in fields.items() if k not in ("begins", "good_turn")}
-        )
-        return reply | {"turn": mine["turn"], "owed": dict.fromkeys(_DEBT_LISTS, [])}
-
-    _Session.request = _interim_request
 
 
 # ==== The fleet file ==============================================================================
