@@ -2870,10 +2870,10 @@ DELETE FROM rings WHERE reason LIKE '%"name":%' OR reason LIKE '%"track":%'
   OR reason LIKE '%"claim_%' OR reason LIKE '%"work_%' OR reason LIKE '%"escalation"%';
 UPDATE rings SET urgency = 2 - (reason LIKE '%"informs":%');
 UPDATE OR REPLACE alarms SET kind = 'seat' WHERE kind = 'departure';
-DELETE FROM alarms WHERE kind NOT IN ('lease_ended', 'lease_ending', 'nearly_full', 'vote', 'seat');
+DELETE FROM alarms WHERE kind NOT IN ('lease_ended', 'lease_ending', 'ask', 'vote', 'seat');
 REPLACE INTO alarms (room_id, ref, kind, on_wall, due)
   SELECT room_id, ref, 'ask', 0, due FROM debts
-  WHERE outcome IS NULL AND kind IN ('from_operator', 'to_answer')
+  WHERE outcome IS NULL AND (kind = 'from_operator' OR kind = 'to_answer' AND NOT overdue)
   UNION ALL SELECT room_id, 'changed', 'tasks', 0, work FROM rooms, hub WHERE NOT closed
 """
 

@@ -1026,7 +1026,7 @@ def test_an_upgrade_gives_todays_schema_in_no_more_space_and_keeps_a_copy(frozen
     before, size = dump_of(database), database.stat().st_size
     frozen.start()
     assert schema(frozen) == schema(make())
-    assert frozen.hub.usage["database_bytes"] < 1.1 * size
+    assert frozen.hub.usage["database_bytes"] < size + 40_000  # for the new tables
     assert dump_of(frozen.data / f"format-{frozen.format}.db") == before
 
 
@@ -1087,7 +1087,9 @@ def test_open_asks_and_votes_of_an_earlier_format_go_on(old):
     assert old.ids["overdue"] in ids_of(old.dan.owed()["to_answer"])
     assert old.ids["private"] in ids_of(old.cat.owed()["to_answer"])
     assert old.ids["answer"] in ids_of(old.bob.owed()["to_consume"])
-    assert "ask" in old.eve.rung()
+    old.eve.cursor = old.facts["cursor"].partition(".")[0] + ".1"
+    assert old.ids["fresh"] in [reason.get("ask_id") for reason in old.eve.reasons()]
+    old.ann.reasons()
     (ask,) = old.eve.owed()["to_answer"]
     follow(old.eve, ask, text="Yes.")
     assert "answer" in old.ann.rung()
@@ -1153,7 +1155,7 @@ def test_a_plan_and_commissions_of_an_earlier_format_go_on(old):
     old.hal.say("Cloth", answers=[old.ids["with a default"]], **works)
     old.boss.say("Laid", answers=[old.ids["of the operator"]], **works)
     assert (status("cover"), status("print"), status("parked")) == ("open", "waiting", "active")
-    old.gil.ballot(vote_id=old.ids["size"], choice="Quarto", **works)
+    old.gil.ballot(vote_id=old.ids["size"], choice="Quarto")
     old.gil.phase(track="book", current="v2", **works)
     assert (status("print"), status("sell")) == ("open", "waiting")
     old.gil.phase(track="book", status="complete", **works)
@@ -1173,7 +1175,7 @@ def test_checking_and_halted_work_of_format_3_goes_on(old):
     values = old.values("checked")
     assert values[f"claim:tests ({old.ids['accepted']})"]["commission"] == old.ids["accepted"]
     assert (values["claim:hopeless"]["sent_back"], values["claim:ship"]["status"]) == (6, "waiting")
-    with refused("not_permitted"):
+    with refused("invalid", "halted"):
         old.max.claim(name="hopeless", **room)
     old.boss.verdict(ref="unchecked", accept=True, **room)
     assert old.values("checked")["claim:ship"]["status"] == "open"
@@ -1182,7 +1184,6 @@ def test_checking_and_halted_work_of_format_3_goes_on(old):
 
 
 def test_a_finished_name_of_an_earlier_format_is_used_again(old):
-    old.boss.say("Another job.")
     old.eve.plan(tasks=[task("done") | {"commission": old.boss.say("Job.")["message_id"]}])
     assert [key for key in old.values("lab") if key.startswith("claim:done")][1:]
 
@@ -1207,7 +1208,7 @@ def test_verify_export_backup_and_restore_take_an_earlier_format(frozen, run, tm
 
 def test_verify_finds_a_changed_claim_of_an_earlier_format(frozen, run):
     with closing(sqlite3.connect(frozen.data / "agora.db")) as db, db:
-        db.execute("UPDATE rows SET value = replace(value, 'Draw', 'Erase')")
+        db.execute("UPDATE rows SET value = replace(value, 'Draw', 'Erase') WHERE kind = 'claim'")
     assert "the task 'claim:" in run("verify", "--data", frozen.data, ok=False)
 
 
@@ -2459,7 +2460,7 @@ def test_a_restore_ends_leases_and_reuses_no_id(web, run, tmp_path):
         bob.events(cursor=cursor)
     fresh = ann.say("after the restore")
     assert fresh["message_id"] == "lab#3" and fresh["event_id"] != lost["event_id"]
-    assert bob.owed()["count"] == 1 and bob.participants()["participants"][1]["powers"] == []
+    assert len(bob.owed()["to_answer"]) == 1 and not bob.participants()["participants"][1]["powers"]
     with agora.Client(web.seat_file("cat")) as client:
         page = client.call("events")
     assert page["gap"] and [event["text"] for event in page["events"]] == ["after the restore"]
