@@ -12791,7 +12791,7 @@ class _GitWorkshop(_CodeChecks):
         merged = self.store.tree(trunk.tip)
         tree, conflicts = self.store.merge(work.before, merged, work.after)
         conflicts = conflicts or self.store.changes(merged, tree, "-G", _CONFLICT_MARK)
-        title = _gist(row.get("text", row["name"]))
+        title = _gist(row.get("text") or row["name"])
         text = f"{title}\n\n{_result_of(row)}\n"
         commit = self.store.commit(
             tree, trunk.tip, text=text, by=row["owner"] or _OWNER, at=work.edited_at
@@ -12823,11 +12823,11 @@ class _GitWorkshop(_CodeChecks):
             judgement = fault or self._too_large(tip, commit) or self._test(trunk, commit, work)
         else:
             judgement = _Judgement("accepted", "It changes no file.")
+        if trunk.tip != tip:  # the owner accepted something meanwhile
+            return self.judge(work)
+        if judgement.outcome == "not_judged":
+            return judgement
         with self.lock:
-            if trunk.tip != tip:  # the owner accepted something meanwhile
-                return self.judge(work)
-            if judgement.outcome == "not_judged":
-                return judgement
             edits.passed = commit if judgement.outcome == "accepted" and has_edits else ""
             edits.output = judgement.reason
             if not (fault or trunk.must_pass or work.is_delivery or edits.passed):
@@ -13007,7 +13007,7 @@ class _TreeEscort(_Escort):
     def before_turn(self, setup: _SeatSetup, owed: _Json) -> _TurnPlan | None:
         """A task is edited in one tree at a time, so that an heir has all that was done on it."""
         workshop = self.workshop
-        task = next((row for row in owed["claims"] + owed["ready"] if "settle" in row), {})
+        task: _Json = next((row for row in owed["claims"] + owed["ready"] if "settle" in row), {})
         task_id = task.get("task_id", 0)
         with workshop.lock:
             if task and task_id in workshop.running.values():

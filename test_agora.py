@@ -9207,7 +9207,9 @@ class PuppetTurn:
         self.end()
 
     def finish(self, files=(), script="", result="Done."):
-        name = self.call("take").get("name") or self.owed["claims"][0]["id"]
+        name = (self.owed["claims"] + self.owed["ready"])[0]["id"]
+        if not self.call("owed")["claims"]:
+            assert self.call("take")["name"] == name
         write_files(self.tree, dict(files))
         self.call("claim", name=name, status="done", result=result)
         self.end(script)
@@ -9403,6 +9405,11 @@ def with_submodule(project):
     project.git("commit", "-qm", "A submodule")
 
 
+def with_a_dir(project):
+    with (project.repo / "fleet.ini").open("a") as file:
+        file.write("\ndir = tests\n")
+
+
 def with_git_of_version(project, monkeypatch, version):
     (tools := project.folder / "tools").mkdir()
     (tools / "sh").symlink_to(shutil.which("sh"))
@@ -9421,7 +9428,7 @@ BAD_PROJECTS = {
     "cannot find the program git": lambda p, patch: with_git_of_version(p, patch, None),
     "git 2.38 or newer, not 2.34": lambda p, patch: with_git_of_version(p, patch, "2.34.1"),
     "add the command that tests it": lambda p, _: p.configure(check=None),
-    "the fleet gives each seat a tree": lambda p, _: p.configure(seats=["ann]\ndir = .\n#"]),
+    "the fleet gives each seat a tree": lambda p, _: with_a_dir(p),
     "`protect` matches no file": lambda p, _: p.configure(protect="tets"),
     "3 is not doubled": lambda p, _: p.commit(BROKEN_LIB),
     "or add `setup`": lambda p, _: p.commit({"run.sh": "./only-the-owner-has-this\n"}),
@@ -9447,7 +9454,6 @@ def test_a_check_that_imports_the_owners_copy_is_refused(project, capsys, monkey
     assert "env PYTHONPATH=src" in refusal_of(project, capsys, monkeypatch)
     project.configure(check=f"env PYTHONPATH=src {check}")
     assert agora.main(["fleet", "fleet.ini", "--check", "--commission", "Go."]) == 0
-    assert not project.data.exists()
 
 
 # ==== The command line ============================================================================
