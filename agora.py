@@ -8526,8 +8526,8 @@ class _Session:
         """The furthest that the seat has read or been told."""
         cursors = [self.recall(name) or "" for name in ("news", *_POLLS_WITH_A_PLACE)]
         epoch = _epoch_and_seq(cursors[0])[0]  # those of a log that was replaced do not count
-        current = [cursor for cursor in cursors if cursor.startswith(epoch)]
-        return max(current, key=lambda cursor: _epoch_and_seq(cursor)[1])
+        current = [cursor for cursor in cursors if cursor and cursor.startswith(epoch)]
+        return max(current, key=lambda cursor: _epoch_and_seq(cursor)[1], default="")
 
     def peek_news(self, listed: Collection[object] = ()) -> tuple[str, _Json]:
         """A line on what newly names the seat, and the memo that marks it as told. `listed` has the
@@ -8578,7 +8578,6 @@ class Client:
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _PROSE = "text diff detail note next_step result reason summary topic what purpose".split()
-_EMPTY: tuple[object, ...] = (None, "", [], {})
 _GIST_CHARACTERS = 80
 
 
@@ -8620,7 +8619,7 @@ def _fact(name: str, value: object) -> str | None:
 
 def _render(record: _Json, indent: str = "") -> Iterator[str]:
     """At the top, each fact has a line. Further in, a record's facts share one."""
-    members = {name: value for name, value in record.items() if value not in _EMPTY}
+    members = {name: value for name, value in record.items() if value not in (None, "", [], {})}
     facts = _filled(**{name: _fact(name, value) for name, value in members.items()})
     if not indent:
         yield from facts.values()
@@ -8743,11 +8742,13 @@ def _command_to_paste(call: _Json, extra_words: Sequence[str]) -> _Pasted:
 
 # ---- What a reader is shown ----
 
-# What only a program needs. `--json` has it.
-_PLUMBING = "token event_id payload_sha256 sha256 next_cursor has_more unjoined".split()
-_PLUMBING_AND_TIMES = [*_PLUMBING, "at", "updated_at", "declared_at"]  # a model has no clock
-_AS_GIVEN = ("value", "counts")  # whose members seats have named
-_CALLS = ("settle", "send_back")
+# What only a program needs; and what a seat at work, which has no clock, can also do without.
+# `--json` has it all.
+_PLUMBING = """token event_id payload_sha256 sha256 next_cursor has_more unjoined task_id place
+  work presence""".split()
+_PLUMBING_AND_TIMES = _PLUMBING + "at updated_at expires_at closes_at last_write_at".split()
+_AS_GIVEN = ("value", "counts", "accept")  # where even what is empty or false says something
+_CALLS = ("settle", "send_back", "cancel")
 _Speller = Callable[[_Json], object]  # spells a call, {operation, fields}, as its reader makes it
 
 
@@ -8762,16 +8763,24 @@ def _pruned(value: Any, dropped: Collection[str], spell: _Speller) -> Any:
             kept[name] = member
         elif name in _CALLS and member:
             kept[name] = spell(member)
-        elif (member := _pruned(member, dropped, spell)) not in _EMPTY:
+        elif member := _pruned(member, dropped, spell):
             kept[name] = member
-    if kept.get("kind") == "message":  # its id says as much, and names the room
-        return _omitting(kept, ["kind", "room_id"])
+    if kept.get("kind") == "message":
+        del kept["kind"]
+    if "message_id" in kept or "settle" in kept:  # which name the room
+        kept.pop("room_id", None)
     return kept
 
 
-def _reply_lines(op: _Operation, reply: _Json, paste: _Speller) -> list[str]:
+def _shown(op: _Operation, reply: _Json, spell: _Speller) -> _Json:
+    """At the top of a reply, false and zero are answers."""
     dropped = _PLUMBING if op.caller == "steward" else _PLUMBING_AND_TIMES
-    lines = list(_render(_pruned(reply, dropped, paste)))
+    answers = {name: value for name, value in reply.items() if value in (0, False)}
+    return dict(_pruned(reply, dropped, spell)) | _omitting(answers, [*dropped, "omitted"])
+
+
+def _reply_lines(op: _Operation, reply: _Json, paste: _Speller) -> list[str]:
+    lines = list(_render(_shown(op, reply, paste)))
     return lines or ["Done." if op.method == "POST" else "Nothing to show."]
 
 
@@ -8939,7 +8948,7 @@ def _tool_operations() -> dict[str, _Operation]:
     ops = {
         op.name: op
         for op in _OPERATIONS.values()
-        if op.caller == "seat" and op.effect not in ("session", "receipt")
+        if op.caller == "seat" and op.effect in ("read", "write", "exit")
     }
     return {name: ops[name] for name in (*_FIRST_TOOLS, *sorted(ops)) if name in ops}
 
@@ -8976,7 +8985,7 @@ class _JsonForm:
     name = "json"
 
     def content(self, op: _Operation, reply: _Json) -> Any:
-        return _pruned(reply, _PLUMBING_AND_TIMES, _as_tool_call)
+        return _shown(op, reply, _as_tool_call)
 
     def text(self, content: _Json, next_call: _Json | None, news: str) -> str:
         rest = _filled(news=news, **{"continue": next_call})
@@ -14423,7 +14432,7 @@ def _run_push(options: argparse.Namespace) -> Iterator[str]:
 # ---- The steward's commands ----
 # Each works with no hub running: _reachable_hub then opens the data directory for that one command.
 
-_NOT_IN_OVERVIEW = [*_PLUMBING, "capacity", "hub", "now", "version", "task_id", "place"]
+_NOT_IN_OVERVIEW = [*_PLUMBING, "capacity", "hub", "now", "version", "updated_at", "planner"]
 
 
 def _spending(amounts: _Json) -> str:
@@ -14436,7 +14445,8 @@ def _spending(amounts: _Json) -> str:
 
 def _need_lines(need: _Json) -> Iterator[str]:
     waited = f" ({_span(need['seconds'])})" if need.get("seconds") else ""
-    yield f"  {need['kind'].replace('_', ' ')}{waited}: {_safe(need['text'])}"
+    about = f" {_compact(need['id'])}" if "id" in need else ""
+    yield _safe(f"  {need['kind'].replace('_', ' ')}{about}{waited}: {need['text']}")
     yield from _quoted(need.get("detail", ""), "  ")
     if "settle" in need:
         yield f"    settle: {need['settle']}"

@@ -6345,7 +6345,7 @@ def test_news_is_ids_told_once_and_eats_no_mail(web, ann):
     news = ann._session.news()
     assert "ask lab#1.1" in news and "SECRET" not in news and ann._session.news() == ""
     web.bob.say("already read", mentions=["ann"])
-    assert texts_of(ann.call("inbox")["for_you"]) == ["SECRET WORDS", "already read"]
+    assert texts_of(ann.call("inbox")["for_you"]) == ["already read"]
     assert ann._session.news() == ""
     web.steward.pause()  # which changes the shape of a cursor of `wake`
     assert [ann._session.news(), ann._session.news()] == ["", ""]
@@ -6460,7 +6460,7 @@ def test_digest_shows_each_task_once_in_its_column(web, as_ann):
     web.cat.take()
     web.cat.put("one two\nthree\n")
     printed = as_ann("digest")
-    board = re.findall(r"^  (\w+):\n    name: (\w+)", printed, re.M)
+    board = re.findall(r"^  (\w+):\n    .*name: (\w+)", printed, re.M)
     assert board == [
         ("waiting", "edit"),
         ("ready", "art"),
@@ -6678,9 +6678,9 @@ def host(web):
 
 def test_mcp_tools_are_small_plain_and_free_of_plumbing(host):
     tools = {tool["name"]: tool for tool in host.rpc("tools/list")["tools"]}
-    assert {*RELEASED_TOOLS, "inbox", "plan", "take"} <= set(tools)
+    assert {*RELEASED_TOOLS, "inbox", "plan", "take", "verdict", "guide", "more"} == set(tools)
     listing = json.dumps({"tools": list(tools.values())}, separators=(",", ":"))
-    assert len(listing) < 20_000
+    assert len(listing) <= 18_970  # as in 1.2.0
     assert not re.search(r'anyOf|oneOf|"type":\[|secret|token|cursor|idempotency', listing)
     assert listing.count('"type":"array"') == listing.count('"items":')
     assert listing.count('"openWorldHint":false') == len(tools)
@@ -6695,7 +6695,9 @@ def test_mcp_tools_are_small_plain_and_free_of_plumbing(host):
 def test_the_core_tools_are_a_short_list(web):
     bridge = Host(web.seat_file("ann"), "--tools", "core")
     with bridge.process:
-        names = [tool["name"] for tool in bridge.rpc("tools/list")["tools"]]
+        tools = bridge.rpc("tools/list")["tools"]
+    names = [tool["name"] for tool in tools]
+    assert len(agora._compact(tools)) <= 10_021  # as in 1.2.0
     assert names[0] == "inbox" and sorted(names) == sorted(agora._CORE_TOOLS)
 
 
@@ -9834,13 +9836,14 @@ def test_overview_leads_with_what_needs_the_owner_and_how_to_settle_it(web, at, 
     shutil.copy(web.seat_file("boss"), web.data / "seats")
     web.ann.ask("boss", "May I cut chapter 2?")
     web.bob.report(message_id="lab#1", reason="Rude.")
+    web.boss.say("A job.")
     web.wait(180)
     spending = {"turns": 3, "tokens": 12_000, "cents": 150, "budget": {"cents": 500}}
     web.bob.seat_status(activity="stopped", detail="out of budget", **spending)
     web.boss.seat_status(activity="waiting", fleet={"state": "spent", "commands": ["go on"]})
     web.steward.pause()
     printed = at("overview")
-    assert printed.startswith("Needs you:\n") and "  operator ask (3 min): " in printed
+    assert printed.startswith("Needs you:\n") and 'operator ask "lab#1.1" (3 min): ' in printed
     assert "    | May I cut chapter 2?" in printed and "    run: go on\n" in printed
     (bob,) = re.findall(r"^  fellow_id: bob;.*", printed, re.M)
     assert "stopped" in bob and '"3 turns, 12,000 tokens, $1.50"' in bob and '"$5.00"' in bob
