@@ -8936,9 +8936,9 @@ _CORE_TOOLS = """inbox owed send history digest participants plan take claim pha
   file file-put file-edit fix guide more""".split()
 _RARE_FIELDS = """source_refs thread_id resolves track vote fyi lead priority commission limit
   recent_limit from_line to_line due_seconds""".split()  # which the core tools do not list
-_BRIDGE_FIELDS = ("cursor", "idempotency_key", "data", "tail")  # not for the model
+_BRIDGE_FIELDS = ("cursor", "idempotency_key", "data", "tail", "place")  # not for the model
 _DESTRUCTIVE_TOOLS = ("room-close", "remove")  # which no seat can undo
-_SELF_EXPLAINING_FIELDS = ("room_id", "fellow_id", "path", "limit")
+_SELF_EXPLAINING_FIELDS = ("room_id", "fellow_id", "path", "limit", "to_line")
 
 
 # ---- Tools ----
