@@ -2936,12 +2936,12 @@ def _old_holding(db: sqlite3.Connection, old: _Json, value: _Json) -> _Json:
 
 
 def _old_waits(db: sqlite3.Connection, room_id: str, refs: Iterable[str]) -> Iterator[str]:
-    query = "SELECT rowid FROM old_tasks WHERE room_id = ? AND key = ?"
+    query = "SELECT rowid FROM old_tasks WHERE room_id = ? AND key IN (?, 'claim:' || ?)"
     for ref in refs:
         track, _, phase = ref.rpartition("=")
-        if task := db.execute(query, [room_id, ref]).fetchone():
+        if task := db.execute(query, [room_id, ref, ref]).fetchone():
             yield f"{task[0]} {'@0' if ref.startswith('phase:') else ''}"
-        elif task := db.execute(query, [room_id, track]).fetchone():
+        elif task := db.execute(query, [room_id, track, None]).fetchone():
             yield f"{task[0]} ={phase}"
         elif re.fullmatch(r"[\w-]+#[0-9.]+", ref):
             yield f"?{ref} "

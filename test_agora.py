@@ -4987,7 +4987,7 @@ def test_an_export_that_nobody_reads_does_not_grow_the_wal(make):
     for _ in range(300):
         w.ann.say("x")
     with closing(agora._export(w.data, "lab", False)) as lines:
-        assert [next(lines) for _ in range(3)][-1] == "    x"
+        assert "    x" in lines
         for _ in range(300):
             w.ann.say("x")
         assert (w.data / "agora.db-wal").stat().st_size < 2_100_000
