@@ -14837,7 +14837,7 @@ body {
   background: light-dark(#f5f5f2, #121417); color: light-dark(#1c2026, #e6e8eb);
   font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere;
 }
-h1, h2, h3, h4 { font-size: 1em }
+h1, h2, h3 { font-size: 1em }
 small { color: var(--soft) }
 bdi, mark, code, .spell, .line { font: 13px/1.6 Menlo, Consolas, monospace }
 
@@ -14880,7 +14880,7 @@ main:has(.narrow) { max-width: 52rem }
 .tile strong { color: var(--tone); font-size: clamp(1rem, 4vw, 2rem) }
 .chip { padding: 2px 8px; border-radius: 1em; color: var(--tone); font: 600 12px system-ui }
 .chip, .spell, .line { background: color-mix(in srgb, var(--tone) 11%, var(--card)) }
-progress { width: 100% }
+.meter { height: 6px; background: linear-gradient(90deg, var(--blue) var(--done), var(--line) 0) }
 
 /* A long text or list is cut until the reader opens it. An item in use is never cut off. */
 .excerpt:has(+ [open]), .all:not([open]) ~ article:nth-of-type(n+5):not(:focus-within) {
@@ -14994,16 +14994,15 @@ const LABELS = {
 };
 
 const labelOf = word => LABELS[word] ?? word.replaceAll("_", " ");
-const number = (value = 0) => value.toLocaleString("en");
+const number = value => value.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const asText = value => typeof value === "string" ? value : JSON.stringify(value, null, 2);
 const dateTime = at => new Date(at).toLocaleString([], {dateStyle: "medium", timeStyle: "short"});
 
-function duration(seconds = 0) {
+function duration(seconds) {
   if (seconds < 60) return `${Math.round(seconds)} s`;
   if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
-  if (seconds < 172800) return `${Math.round(seconds / 3600)} h`;
-  return `${Math.round(seconds / 86400)} days`;
+  return `${Math.round(seconds / 3600)} h`;
 }
 
 // By the hub's clock, since the reader's may be wrong.
@@ -15237,22 +15236,19 @@ function quote(text, start = 0) {
   const excerpt = text.slice(start).match(EXCERPT)[0].trimEnd();
   return [
     el("blockquote.excerpt", start && "\u2026", linked(excerpt), "\u2026"),
-    folded(`All ${counted([...text].length, "character")}`, whole),
+    folded(`Show all ${counted([...text].length, "character")}`, whole),
   ];
 }
 
 const captioned = (caption, text) => text && [facts(linked(caption)), quote(text)];
 
 function list(items) {
-  return [items.length > FEW && el("details.all", el("summary", `All ${items.length}`)), items];
+  return [items.length > FEW && el("details.all", el("summary", `Show all ${items.length}`)), items];
 }
 
 function listPanel(title, things, drawOne) {
   return panel(title, things?.length ? list(things.map(drawOne)) : facts("None."));
 }
-
-// The words beside a meter say the same, so it is only a picture.
-const meter = (value, max) => el("progress", {value: String(value), max, "aria-hidden": true});
 
 // A form only ever leads to an address.
 function addressForm(route, ...controls) {
@@ -15298,9 +15294,12 @@ const MEASURES = [
   ["turns", " turn", number],
 ];
 
-function progress({waiting = 0, ready = 0, under_way = 0, done = 0}) {
+function progress({waiting, ready, under_way, done}) {
   const total = waiting + ready + under_way + done;
-  return total && [facts(`${done} of ${counted(total, "task")} done`), meter(done, total)];
+  return total && [
+    facts(`${done} of ${counted(total, "task")} done`),
+    el("div.meter", {style: `--done: ${100 * done / total}%`}),
+  ];
 }
 
 // A verdict on an earlier finishing must not pass for one on this.
@@ -15325,7 +15324,7 @@ function amounts(spent, budget) {
     const most = budget?.[name];
     const figure = used || !spent?.turns ? format(used) : "unknown"; // not every host reports all
     const unit = noun && (most ?? used) !== 1 ? `${noun}s` : noun;
-    return most ? [`${figure} of ${format(most)}${unit}`, meter(used, most)] : figure + unit;
+    return most ? `${figure} of ${format(most)}${unit}` : figure + unit;
   });
 }
 
@@ -15343,7 +15342,7 @@ const isOver = commission => ["delivered", "closed"].includes(commission.status)
 function needItem({kind, text, detail, seconds, room_id, id, settle, commands}) {
   const isForReview = ["report", "proposal"].includes(kind);
   return item(`${kind} ${room_id} ${id}`, [chip(kind, "warn"), el("h3", linked(text))],
-    facts(id && !text.includes(id) && named(id), room_id, seconds && `for ${duration(seconds)}`),
+    facts(id && !isForReview && named(id), seconds && `for ${duration(seconds)}`),
     quote(detail),
     isForReview ? link("Decide", {view: "review"}) : settle && command(settle),
     commands?.map(commandLine));
@@ -15408,7 +15407,7 @@ function drawNow() {
     el("div.columns",
       tile("Needs you", needs ? "warn" : "good", needs ? number(needs) : "nothing"),
       workTile(commissions),
-      tile("Spent", "plain", cost, otherCosts.map(each => facts(each)))),
+      tile("Spent", "plain", cost, facts(...otherCosts))),
     split([
       needs && panel("Needs you", attention.map(needItem)),
       listPanel("Commissions", commissions, commissionItem),
@@ -15427,14 +15426,15 @@ function commissionChoices(route) {
     choice(message_id, {...route, commission: message_id}, message_id === route.commission));
 }
 
+// Of any kind: a claim, a track or a fix.
 function taskCard(task) {
-  const {name, status, owner, offered_to, expires_at, dropped_by, waits_for, paths} = task;
-  const isJudged = ["checking", "halted"].includes(status);
+  const {name, status, owner, expires_at, offered_to, dropped_by, waits_for, paths} = task;
+  const {current, next, present, absent} = task;
   return el("article.card", {key: task.task_id},
-    row(el("h4", named(name)), isJudged && chip(status)),
-    quote(isJudged || status === "done" ? task.result : task.next_step),
+    row(el("h3", named(name)), ["checking", "halted", "complete"].includes(status) && chip(status)),
+    quote(task.result ?? task.what ?? task.note ?? task.next_step),
     facts(owner && el("b", owner), expires_at && `passes on ${relative(expires_at)}`),
-    fieldFacts({offered_to, dropped_by, waits_for, paths}),
+    fieldFacts({current, next, offered_to, dropped_by, waits_for, paths, present, absent}),
     lastVerdict(task));
 }
 
@@ -15445,10 +15445,6 @@ function boardColumn(name, tasks, count) {
     facts(count > tasks.length && `Only ${tasks.length} are here.`));
 }
 
-function phaseItem({track, current, status, note, steward, next}) {
-  return item(track, named(track), quote(note), fieldFacts({current, status, next, steward}));
-}
-
 function askItem({ask_id, from, to, text, overdue, waited_seconds}) {
   return item(`${ask_id} ${to}`,
     [
@@ -15457,12 +15453,6 @@ function askItem({ask_id, from, to, text, overdue, waited_seconds}) {
       facts(linked(ask_id), `for ${duration(waited_seconds)}`),
     ],
     quote(text));
-}
-
-function fixItem({name, path, what, present, absent, raised_by, owner}) {
-  return item(name, named(name),
-    quote(what),
-    fieldFacts({path, present, absent, raised_by, owner}));
 }
 
 function voteOption({closed, roll_call, winner}, option) {
@@ -15496,13 +15486,13 @@ function drawWork(digest, route) {
   const columns = COLUMNS.map(name => boardColumn(name, board[name], board_counts[name]));
   return [
     row(choice("All tasks", {view: "work", room}, !commission), commissionChoices(route)),
-    panel("The plan", progress(board_counts), el("div.columns.board", columns)),
+    panel("The plan", el("div.columns.board", columns)),
     split([
       listPanel("Open asks", digest.open_asks, askItem),
-      listPanel("Queued fixes", digest.fixes, fixItem),
+      listPanel("Queued fixes", digest.fixes, taskCard),
       listPanel("Stored decisions", digest.rows, recordItem),
     ], [
-      listPanel("Phases", digest.phases, phaseItem),
+      listPanel("Phases", digest.phases, taskCard),
       listPanel("Votes", digest.votes, voteItem),
       link("Find older votes", {view: "talk", room, query: "Result of vote"}),
     ]),
@@ -15522,7 +15512,7 @@ function spellBar(spell, start, length) {
   const left = 100 * (spell.began - start) / length;
   const width = 100 * (spell.ended - spell.began) / length;
   return el(`span.spell.${spellWord(spell)}`,
-    {style: `left: min(${left}%, 99%); width: ${width}%`}, width > 8 && spell.name);
+    {style: `left: min(${left}%, 99%); width: ${width}%`}, spell.seat && width > 8 && spell.name);
 }
 
 function spellLine(spell) {
@@ -15630,7 +15620,7 @@ function messageItem(message, withheld, {room, thread, query, around}) {
     ],
     quote(text, startOfHit(text, query)),
     asks?.map(ask => askInMessage(ask, message)),
-    fieldFacts({audience, reply_to, mentions, ...data, ...vote, source_refs}));
+    fieldFacts({audience, reply_to, mentions, source_refs, ...data, ...vote, private: null}));
 }
 
 function drawTalk({events, withheld, earlier, later}, route) {
@@ -15654,7 +15644,7 @@ function drawTalk({events, withheld, earlier, later}, route) {
 // ---- Files ----
 
 const PAGE_LINES = 2000;
-const DIFF_TONES = {"+": "good", "-": "bad"};
+const DIFF_TONES = {"+": "good", "-": "bad", "@": "hunk"};
 const RIGHT_TO_LEFT =
   "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]";
 // A line that opens in such a script, and has none of the signs of code.
@@ -15697,12 +15687,7 @@ function fileLine(margin, text, tone = "same") {
     : el("span", replaced(text, PHRASE, isolated)));
 }
 
-function diffLine(line) {
-  const [, start] = line.match(/^@@ \S+ \+(\d+)/) ?? [];
-  if (start) return fileLine("@", `line ${start}`, "hunk");
-  return fileLine(line[0], line.slice(1), DIFF_TONES[line[0]]);
-}
-
+const diffLine = line => fileLine(line[0], line.slice(1), DIFF_TONES[line[0]]);
 const nextPage = after => after && link("Next page", {...currentRoute(), after});
 
 function fileLines({text, diff}, skipped) {
@@ -15745,9 +15730,8 @@ function seatCard(seat) {
     seat.state === "silent" && el("p", "It let a deadline pass, and has written nothing since."),
     quote(seat.detail),
     captioned("Its role", seat.role),
-    amounts(seat.spent, seat.budget).map(amount => facts(amount)),
     fieldFacts({working_on, rooms, powers}),
-    facts(`lease to ${dateTime(seat.lease_expires_at)}`),
+    facts(...amounts(seat.spent, seat.budget), `lease to ${dateTime(seat.lease_expires_at)}`),
     row(pauseButton(seat.paused, fellow_id),
       actionButton("Revoke", `${fellow_id}, and pass its work on`, "revoke", {fellow_id})));
 }
@@ -15777,8 +15761,7 @@ function auditItem({id, at, actor, operation, detail}) {
 }
 
 function capacityLine([name, {used, limit}]) {
-  return item(name, [labelOf(name), facts(`${number(used)} of ${number(limit)}`)],
-    meter(used, limit));
+  return row(labelOf(name), el("small.end", `${number(used)} of ${number(limit)}`));
 }
 
 function drawReview({audit}, {before}) {

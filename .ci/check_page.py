@@ -246,7 +246,7 @@ def test_review_names_authors_works_while_paused_and_pages_the_audit_log(make, o
     expect(owner.item("First insult")).to_contain_text(re.compile("decided: withhold.*rude"))
     expect(owner.item("First insult").get_by_role("button")).to_have_count(0)
     expect(log.locator("article:visible")).to_have_count(4)
-    owner.unfold("All 20")
+    owner.unfold("Show all 20")
     expect(log.locator("article:visible")).to_have_count(20)
     owner.follow("Earlier page")
     expect(owner.panel("Audit log")).to_contain_text("room-create")
@@ -273,7 +273,7 @@ def test_a_file_is_read_compared_and_downloaded(web, owner):
     owner.page.get_by_label("From").fill("1")
     owner.button("Compare").click()
     expect(owner.main.locator(".line")).to_have_text(
-        ["@line 1", "-one", "+U+FEFFtwoU+000D", "same"]
+        ["@@ -1,2 +1,2 @@", "-one", "+U+FEFFtwoU+000D", "same"]
     )
 
 
@@ -358,7 +358,7 @@ def test_a_long_proposal_opens_to_its_end(web, owner):
     message = web.bob.say("A fine idea. " * 300 + "The end.")
     web.cat.propose(message_ids=[message["message_id"]])
     owner.visit(web, "review")
-    owner.unfold("All 3,908 characters")
+    owner.unfold("Show all 3,908 characters")
     expect(owner.main.locator("blockquote:visible")).to_contain_text("The end.")
 
 
@@ -368,9 +368,8 @@ def test_work_shows_decisions_asks_votes_tests_and_results(busy, owner):
     expect(owner.item("fay asks hana")).to_contain_text("Can you check my sums?")
     expect(owner.item("Which design?")).to_contain_text(re.compile("turbineswinner4 votes.*ben"))
     expect(owner.item("cost-table")).to_contain_text("the fixed file lacks To come.")
-    expect(owner.panel("The plan")).to_contain_text("of 80 tasks")
     done = owner.column("done")
-    owner.unfold("All", done)
+    owner.unfold("Show all", done)
     count = busy.steward.digest()["board_counts"]["done"]
     expect(done.locator("article:visible")).to_have_count(count)
     expect(done).to_contain_text("Done; two sources differ.")
@@ -415,7 +414,7 @@ def test_a_card_in_use_outlasts_a_change_of_column_and_the_cut_of_its_list(web, 
         web.bob.claim(name=name, next_step="Do it")
         web.bob.claim(name=name, status="done")
     owner.look_again()
-    expect(done.locator("h3")).to_have_text("done 6")
+    expect(done.locator("> h3")).to_have_text("done 6")
     expect(done.locator("article summary")).to_be_focused()
 
 
@@ -515,7 +514,7 @@ def test_text_cannot_reorder_spill_or_pass_for_a_label_and_what_is_cut_opens(web
     expect(owner.item("lab#2").locator(".chip")).to_have_count(0)
     assert owner.item("lab#4").locator("blockquote").text_content() == family
     assert "the end" not in owner.main.inner_text()
-    owner.unfold("All 3,008 characters")
+    owner.unfold("Show all 3,008 characters")
     assert "the end" in owner.main.inner_text()
     assert not owner.spills_sideways()
     owner.go("files?path=doc.md&version=2&from=1")

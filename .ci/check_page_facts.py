@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 from contextlib import closing
+from functools import partial
 
 import pytest
 from page_owner import PHONE, SHELL, owner, paste, tab
@@ -18,13 +19,21 @@ def deliver(web, is_checked=True):
     """ann does so in one turn, which costs $1.25."""
     web.steward.room_check(deliveries=is_checked)
     commission = web.boss.say("Name a colour.\n" * 20)["message_id"]
-    web.ann.seat_status(activity="working", begins={})
+    web.ann.seat_status(activity="working", turns=0, begins={})
     web.ann.plan(tasks=[{"name": "choose", "next_step": "Choose"}])
     web.ann.claim(name=web.ann.take()["name"], status="done")
     web.ann.say("It is blue.", answers=[commission])
     web.ann.seat_status(activity="waiting", turns=1, cents=125)
     web.wait(1)
     return commission
+
+
+def judge(web, outcome, reason="So."):
+    """As a fleet's check does. Returns the call, for more on the same work."""
+    (work,) = web.steward.pulse()["checking"]
+    call = partial(web.steward.check_result, task_id=work["task_id"], version=work["version"])
+    call(outcome=outcome, reason=reason)
+    return call
 
 
 def status_of(world):
@@ -62,9 +71,7 @@ def test_work_that_nobody_takes_needs_the_owner_once(web, owner):
 def test_a_check_that_cannot_run_needs_the_owner_and_offers_no_acceptance(web, owner):
     deliver(web)
     web.boss.seat_status(fleet={"state": "running", "checks": True})
-    (work,) = web.steward.pulse()["checking"]
-    about = {name: work[name] for name in ("task_id", "version")}
-    web.steward.check_result(**about, outcome="not_judged", reason="No such program.")
+    judge(web, "not_judged", "No such program.")
     owner.visit(web)
     expect(owner.panel("Needs you")).to_contain_text("No such program.")
     expect(owner.panel("Needs you")).not_to_contain_text("--accept ")
@@ -142,10 +149,8 @@ def test_a_phones_first_screen_has_the_delivery_its_author_verdict_and_cost(web,
 
 def test_a_checks_verdict_is_not_a_persons_and_the_fleets_report_is_shown(web, owner):
     deliver(web)
-    (work,) = web.steward.pulse()["checking"]
-    about = {name: work[name] for name in ("task_id", "version")}
-    web.steward.check_result(**about, outcome="accepted", reason="It passed.")
-    web.steward.check_result(**about, outcome="report", reason="The branch is agora/lab-1.")
+    check_result = judge(web, "accepted", "It passed.")
+    check_result(outcome="report", reason="The branch is agora/lab-1.")
     owner.visit(web)
     words = re.compile("acceptedby the fleet's check.*It passed.*agora/lab-1")
     expect(owner.panel("Commissions")).to_contain_text(words)
@@ -180,8 +185,7 @@ def test_only_a_delivery_that_stands_is_called_delivered(web, owner):
     expect(owner.panel("Needs you").locator("code")).to_have_text(["go on"])
     web.boss.seat_status(fleet={"state": "running"})
     web.ann.say("It is light blue.", answers=[commission])
-    (work,) = web.steward.pulse()["checking"]
-    web.steward.check_result(task_id=work["task_id"], version=work["version"], outcome="halted")
+    judge(web, "halted")
     await_standing("halted")
     web.boss.verdict(ref=commission, accept=True)
     await_standing("delivered")
@@ -258,7 +262,7 @@ def test_the_timeline_puts_each_spell_where_it_was(web, owner):
     web.wait(600)
     owner.visit(web, "timeline")
     assert bars(owner, "ann") == [("dropped", 0, 0.5)]
-    assert bars(owner, "(nobody)") == [("open", 0.5, 0.25)]
+    assert bars(owner, "(nobody)") == [("open", 0.5, 0.12), ("open", 0.62, 0.12)]  # on offer, and then not
     assert bars(owner, "bob") == [("active", 0.75, 0.25)]
     expect(owner.unfold("ann")).to_contain_text(re.compile("droppedessayclaim.*20 min"))
 
@@ -266,6 +270,7 @@ def test_the_timeline_puts_each_spell_where_it_was(web, owner):
 def test_the_next_morning_a_commission_fills_its_timeline_and_a_pause_takes_no_room(web, owner):
     commission = web.boss.say("Name a colour.")["message_id"]
     web.ann.say("Mine.", commission)
+    web.ann.phase(track="colours", current="draft", next="review")
     web.wait(300)
     web.steward.pause()
     web.wait(6000, step=3000)
@@ -291,8 +296,7 @@ def test_the_longest_stall_is_named_and_may_be_a_halted_task(web, owner):
     web.steward.room_check(tasks=True)
     web.ann.claim(name="essay", next_step="Write")
     web.ann.claim(name="essay", status="done")
-    (work,) = web.steward.pulse()["checking"]
-    web.steward.check_result(task_id=work["task_id"], version=work["version"], outcome="halted")
+    judge(web, "halted")
     web.wait(3000, step=1000)
     owner.visit(web, "timeline")
     expect(owner.main).to_contain_text("Longest stall:essay50 min")

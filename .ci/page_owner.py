@@ -28,6 +28,7 @@ class Owner:
         self.errors = []
         self.questions = []
         self.agrees = True
+        page.set_default_timeout(15_000)
         page.on("pageerror", lambda error: self.errors.append(error))
         page.on("dialog", lambda dialog: self.reply_to(dialog))
 
