@@ -10966,6 +10966,7 @@ _FAILURES_PER_CONVERSATION = 3  # that were charged, and it begins a fresh one
 _HOPELESS_FAILURES = 6  # a quarter of an hour of them
 _HOPELESS_LIMITS = 9  # an hour of them, where no reset is named
 _SLOWED = "slowed: its turns change no file, task or debt"
+_WORK_KINDS = ("commission", "task", "track", "fix")  # of the hub's reasons
 _DRIVERS_CALLS = {"wake", "seat-status", "progress"}
 _PASSING_ERRORS = (OSError, sqlite3.Error, SetupError)  # such as of a disk that is full for now
 _REMEDIES = {  # of the failures that no wait mends
@@ -11048,7 +11049,7 @@ class _Lookout:
 
     def _poll(self, client: _Session, cursor: str) -> str:
         reply = client.request("wake", {"cursor": cursor, "wait": _POLL_SECONDS})
-        stoppage = reply.get("stoppage", "")
+        stoppage = reply["stoppage"] or ""
         self.halt = "paused" if stoppage == "paused" else ""
         has_news = reply["reasons"] or not cursor or stoppage != self.stoppage
         self.stoppage = stoppage
@@ -11283,7 +11284,7 @@ class _Driver:
 
     def _reasons(self, reply: _Json) -> list[_Json]:
         is_new = self.setup.is_plain and not self.memory.is_oriented
-        return [{"kind": "first turn"}] * is_new + list(reply.get("turn", ()))
+        return [{"kind": "first turn"}] * is_new + list(reply["turn"])
 
     def _ask_hub(self) -> _Json:
         """The hub plans turns only for a driven seat, and must first know how the last one went."""
@@ -11293,15 +11294,15 @@ class _Driver:
         wake = self.client.poll("wake", {}, self.last_cursor)
         self.last_cursor = wake["next_cursor"]
         self.is_wanted = bool(self._reasons(wake))
-        if self.is_wanted and wake.get("summoned"):
+        if self.is_wanted and wake["summoned"]:
             self.pace.end_rest()
         if self.pace.failures >= _FAILURES_TO_GIVE_WAY and not self.pace.gives_up_work:
             self.pace.gives_up_work = self._has_a_relief(wake)
         return wake
 
     def _has_a_relief(self, wake: _Json) -> bool:
-        """Whether a seat that is in no trouble could take over what this one is wanted for."""
-        for room_id in {reason.get("room_id") for reason in self._reasons(wake)} - {None}:
+        """Whether a seat that is in no trouble could take over this one's work."""
+        for room_id in {each["room_id"] for each in wake["turn"] if each["kind"] in _WORK_KINDS}:
             for seat in self.client.request("participants", {"room_id": room_id})["participants"]:
                 is_other = seat["fellow_id"] != self.name and not seat.get("operator")
                 if is_other and seat["state"] in ("waiting", "working", "connected"):
@@ -11348,7 +11349,7 @@ class _Driver:
         try:
             self._run_escorted(turn)
         finally:
-            self._end_turn(turn, bool(wake.get("summoned")))
+            self._end_turn(turn, bool(wake["summoned"]))
         self.show(self._hold(self._ask_hub()))
 
     def _run_escorted(self, turn: _Turn) -> None:
@@ -11531,8 +11532,8 @@ class _Driver:
     def _trace_no_turn(self, wake: _Json, hold: _SeatStatus) -> None:
         if self.is_wanted:
             self._trace(f"turn-held reason={hold.detail!r}")
-        elif wake.get("unread"):
-            self._trace(f"wake-noop reason=unowned-broadcast owed={wake.get('owed', 0)}")
+        elif wake["unread"]:
+            self._trace(f"wake-noop reason=unowned-broadcast owed={wake['owed']}")
 
     def _tell(self, kind: str, text: str, answer: str = "") -> None:
         self.herald.tell(_Tidings(kind, text, self.name), answer)

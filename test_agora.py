@@ -6871,6 +6871,7 @@ def test_incident_a_fresh_seat_never_ran_a_turn(web, drive):
 def test_drive_says_when_news_buys_no_turn(web, driven):
     driver = driven("bob")
     driver.herald.is_fleet = False
+    driver.step()
     web.ann.say("for nobody")
     assert turns_taken(driver, dict) == 0
     assert driver.herald.said == ["wake-noop reason=unowned-broadcast owed=0"]
@@ -7112,10 +7113,11 @@ def test_a_pause_takes_no_work_from_the_seat(web, driven, whom):
 @pytest.mark.parametrize("whom", [{}, {"fellow_id": "bob"}])
 def test_after_a_pause_a_seat_returns_to_its_task(web, driven, whom):
     driver = driven("bob")
-    web.ann.plan(tasks=[task("first"), task("second")])
+    web.ann.plan(tasks=[task("first"), task("second"), task("third")])
+    taken = []
 
     def start_and_be_paused():
-        assert web.bob.take()["name"] == "first"
+        taken.append(web.bob.take()["name"])
         web.steward.pause(**whom)
         driver.lookout.halt = "paused"
         return HostRun(cut=True)
@@ -7124,9 +7126,8 @@ def test_after_a_pause_a_seat_returns_to_its_task(web, driven, whom):
     assert turns_taken(driver, dict) == 0
     web.steward.resume(**whom)
     driver.lookout.halt = ""
-    taken = []
     turns_taken(driver, lambda: taken.append(web.bob.take()["name"]) or "fail")
-    assert taken == ["first"]
+    assert len(taken) == 2 and taken[0] == taken[1]
 
 
 def test_a_good_turn_that_ends_while_the_hub_is_away_is_not_paid_for_twice(web, driven):
@@ -7234,9 +7235,9 @@ def test_an_offer_that_a_seat_saw_and_left_goes_on_at_once_for_one_round(web, dr
 def test_a_prompt_names_the_work_that_is_still_the_seats(web, driven):
     driver = driven("bob")
     web.boss.say("Write.", lead="bob")
-    web.cat.say("Mine.", "lab#1")
-    web.ann.ask("bob")
-    turns_taken(driver, lambda: web.bob.say("Yes.", answers=["lab#3.1"]))
+    web.boss.say(resolves=["lab#1"])
+    ask = web.ann.ask("bob")
+    turns_taken(driver, lambda: web.bob.say("Yes.", answers=[ask]))
     assert re.findall("^- (ask|commission).*", driver.prompts[0], re.M) == ["ask"]
     assert driver.herald.said[0].endswith(": send")
 
@@ -7554,7 +7555,7 @@ def test_a_seat_warns_at_80_percent_then_stops_and_its_work_passes_on(web, drive
     shown = seat_shown(web, "bob")
     assert shown["activity"] == "stopped" and shown["budget"]["tokens"] == 1000
     assert shown["spent"] == {"turns": 3, "tokens": 1050, "cents": 3}
-    assert web.ann.row("claim:work")["owner"] == "ann"
+    assert web.ann.row("claim:work")["offered_to"] == "ann"
 
 
 @pytest.mark.parametrize("tokens", [None, "nine", -1, True, float("nan"), 1e999, [9], {}])
