@@ -8745,7 +8745,7 @@ def _command_to_paste(call: _Json, extra_words: Sequence[str]) -> _Pasted:
 # What only a program needs; and what a seat at work, which has no clock, can also do without.
 # `--json` has it all.
 _PLUMBING = """token event_id payload_sha256 sha256 next_cursor has_more unjoined task_id place
-  work presence""".split()
+  work presence timeline""".split()
 _PLUMBING_AND_TIMES = _PLUMBING + "at updated_at expires_at closes_at last_write_at".split()
 _AS_GIVEN = ("value", "counts", "accept")  # where even what is empty or false says something
 _CALLS = ("settle", "send_back", "cancel")
@@ -14303,13 +14303,12 @@ def _write_out(client: _Session, result: _Result) -> None:
 
 @contextmanager
 def _seat_at_hand(options: argparse.Namespace) -> Iterator[_Session]:
-    """For a person, a seat in a data directory works with no hub running. A seat's own turn, whose
-    AGORA_SEAT is an absolute path, must find the hub as it is."""
+    """For a person, a seat in a data directory works with no hub running. A seat's own turn must
+    find the hub as it is."""
     seat_file = _seat_file(options)
     data = seat_file.absolute().parent.parent
     is_in_data = seat_file.absolute().parent.name == "seats" and os.path.exists(data / _DATABASE)
-    is_turn = os.path.isabs(os.environ.get("AGORA_SEAT", ""))
-    with _reachable_hub(data) if is_in_data and not is_turn else nullcontext():
+    with _reachable_hub(data) if is_in_data and "AGORA_TURN" not in os.environ else nullcontext():
         with closing(_Session(seat_file)) as client:
             yield client
 

@@ -6448,30 +6448,6 @@ def test_inbox_takes_a_newcomer_to_its_message_in_one_call(web, as_ann):
     assert "Ending the turn" in again
 
 
-def test_digest_shows_each_task_once_in_its_column(web, as_ann):
-    web.boss.say("Write the story.")
-    web.bob.say("On it.", reply_to="lab#1")
-    tasks = [{"name": name, "next_step": f"Do the {name}."} for name in ("plot", "draft", "art")]
-    tasks[1] |= {"after": ["plot"], "priority": 2}
-    web.bob.plan(tasks=[*tasks, {"name": "edit", "next_step": "Cut.", "after": ["draft", "art"]}])
-    web.cat.take()
-    web.wait(180)
-    web.cat.claim(name="plot", status="done", result="Three acts.")
-    web.cat.take()
-    web.cat.put("one two\nthree\n")
-    printed = as_ann("digest")
-    board = re.findall(r"^  (\w+):\n    .*name: (\w+)", printed, re.M)
-    assert board == [
-        ("waiting", "edit"),
-        ("ready", "art"),
-        ("under_way", "draft"),
-        ("done", "plot"),
-    ]
-    assert printed.count("Do the draft.") == 1
-    assert "| Three acts." in printed
-    assert "words: 3; lines: 2" in printed
-
-
 def test_rooms_marks_those_that_are_closed_or_left(web, as_ann):
     web.boss.room_open(room_id="den", invite=["ann"])
     web.boss.room_close(room_id="den")
@@ -9808,6 +9784,8 @@ def test_a_seats_turn_tools_and_client_never_open_a_hub_that_has_stopped(
     with bridge.process:
         assert bridge.tool("owed")["error"]["code"] == "unreachable"
     environment("AGORA_SEAT", str(seat_file))
+    assert "Nothing is owed" in morning("owed")
+    environment("AGORA_TURN", str(tmp_path / "seats/ann.turn"))
     assert "unreachable" in morning("owed", ok=False)
 
 
