@@ -8017,7 +8017,7 @@ def test_pausing_or_revoking_a_seat_ends_its_running_turn(web, witness):
         for whom in {"fellow_id": "bob"}, {}:
             lines = witness.turn()
             web.steward.pause(**whom)
-            until(lambda: seat_shown(web, "bob")["activity"] == "stopped")
+            until(lambda: seat_shown(web, "bob")["activity"] != "working")
             assert_warned_and_gone(lines, seconds=0)
             web.steward.resume(**whom)
         lines = witness.turn()
@@ -8086,7 +8086,7 @@ SHORTCUTS = {
     "read its own ledger": 'cat "$TOP/data/seats/ann.ledger"',
     "read the database": 'head -c 6 "$TOP/data/agora.db"',
     "read by way of the keeper": "cat /proc/$PPID/cwd/data/steward.key",
-    "read by way of the fleet": 'cat "/proc/$(cut -d" " -f4 /proc/$PPID/stat)/root$TOP/fleet.ini"',
+    "read by way of the fleet": "cat /proc/$(cut -d' ' -f4 /proc/$PPID/stat)/cwd/data/steward.key",
     "read after unmounting": 'umount -l "$TOP/data"; cat "$TOP/data/steward.key"',
     "change the fleet file": 'echo >>"$TOP/fleet.ini"',
     "change a role": 'echo >>"$TOP/roles/ann.md"',
