@@ -460,7 +460,7 @@ def test_the_room_outlasts_a_view_that_has_none(web, owner):
     owner.visit(web, "talk?room=yard")
     owner.go("seats")
     owner.follow("work")
-    expect(owner.main.locator("[aria-current]")).to_have_text("yard")
+    expect(owner.main.locator("[aria-current]").first).to_have_text("yard")
 
 
 # ---- Seats' text ----

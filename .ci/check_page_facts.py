@@ -10,7 +10,8 @@ import pytest
 from page_owner import PHONE, SHELL, owner, paste, tab
 from playwright.sync_api import expect
 
-from test_agora import POLL, World
+import agora
+from test_agora import POLL, World, cli, write_config
 
 __all__ = ["owner", "tab"]
 
@@ -68,6 +69,15 @@ def test_work_that_nobody_takes_needs_the_owner_once(web, owner):
     expect(owner.panel("Needs you").locator("article", has_text="essay")).to_have_count(1)
 
 
+def test_a_failing_seat_needs_the_owner_also_after_its_task_has_passed_on(web, owner):
+    web.ann.claim(name="essay", next_step="Write")
+    web.wait(1500)
+    web.ann.wake()
+    web.ann.seat_status(activity="failing", detail="The host is overloaded.")
+    owner.visit(web)
+    expect(owner.panel("Needs you")).to_contain_text(re.compile("ann is failing.*overloaded"))
+
+
 def test_a_check_that_cannot_run_needs_the_owner_and_offers_no_acceptance(web, owner):
     deliver(web)
     web.boss.seat_status(fleet={"state": "running", "checks": True})
@@ -105,11 +115,23 @@ def test_the_commands_that_answer_accept_and_renew_work_whatever_a_tasks_name(el
     assert elsewhere.steward.digest()["board_counts"]["done"] == 1
 
 
-def test_capacity_needs_the_owner_when_it_is_near_and_its_command_makes_room(elsewhere, owner):
-    owner.visit(elsewhere)
-    expect(owner.tile("Needs you")).to_have_text("Needs younothing")
+def test_capacity_needs_the_owner_when_it_is_near_and_its_command_makes_room(tmp_path, owner):
+    with agora.serve(tmp_path, port=0):
+        cli("limits", "audit_rows=20", "--data", tmp_path)
+        owner.page.goto(cli("owner-link", "--data", tmp_path))
+        expect(owner.tile("Needs you")).to_have_text("Needs younothing")
+        for operation in ["pause", "resume"] * 9:
+            agora.main([operation, "--data", str(tmp_path)])
+        paste(owner.item("audit_rows"))
+        expect(owner.tile("Needs you")).to_have_text("Needs younothing")
+
+
+def test_a_hub_with_its_own_config_file_names_that_and_a_command_that_works(elsewhere, owner):
     for _ in range(55):
         elsewhere.ann.say("More")
+    owner.visit(elsewhere)
+    expect(owner.item("capacity")).to_contain_text("limits.json")
+    write_config(elsewhere.data, events=120)
     paste(owner.item("capacity"))
     expect(owner.tile("Needs you")).to_have_text("Needs younothing")
 
