@@ -1,106 +1,109 @@
-"""The owner page through the end of a real fleet, whose hub stops with it."""
+"""A real fleet is brought to each way in which it can stop. Its hub stops with it, and the work goes
+on by exactly the commands that the page shows."""
 
 import re
-import shlex
-import sys
-from contextlib import ExitStack, closing, contextmanager
+import signal
+import subprocess
 
 import pytest
-from page_owner import owner, playwright, tab
+from page_owner import SHELL, owner, tab
 from playwright.sync_api import expect
 
-from test_agora import ROOT, agora_process, until
+from test_agora import DELIVERS, JOB, FleetFolder
 
-__all__ = ["owner", "playwright", "tab"]
+__all__ = ["owner", "tab"]
 
-# Begins its turn, and delivers once the test lets it.
-SEAT = f"""
-import os, pathlib, sys, time
-sys.path.append({str(ROOT)!r})
-import agora
-folder = pathlib.Path(__file__).parent
-(folder / "begun").touch()
+# No turn does anything until the page is open.
+AWAITS_PAGE = """
 give_up = time.monotonic() + 60
-while not (folder / "go").exists() and time.monotonic() < give_up:
+while not os.path.exists({!r}) and time.monotonic() < give_up:
     time.sleep(0.05)
-call = agora.Client(os.environ["AGORA_SEAT"]).call
-for commission in call("owed")["from_operator"]:
-    call("send", room_id="lab", text="It is blue.", data=dict(answers=[commission["thread_id"]]))
 """
-# The page's timer is then slower than the hub's farewell. It also notes any banner of alarm.
-HIDE = """() => {
-  Object.defineProperty(document, "hidden", {value: true});
-  document.dispatchEvent(new Event("visibilitychange"));
-  self.alarms = [];
-  new MutationObserver(() => {
-    alarms.push(...[...document.querySelectorAll("header .bad")].map(node => node.textContent));
-  }).observe(document.body, {subtree: true, childList: true, attributes: true});
-}"""
+ASKS_FIRST = """
+if owed["to_consume"]:
+    call("send", room_id=room, data={"consumes": [owed["to_consume"][0]["id"]]})
+    call("send", room_id=room, text="Made.", data={"answers": ["lab#1"]})
+elif job:
+    ask = {"asks": [{"to": "owner"}]}
+    call("send", room_id=room, text="Which colour?", reply_to=job["id"], data=ask)
+"""
+FAILS_ONCE = "sys.exit(first)"
 
 
-@pytest.fixture(scope="module", params=["chromium", "firefox"])
-def browser_name(request):
-    return request.param
+@pytest.fixture
+def fleet(tmp_path):
+    return FleetFolder(tmp_path)
 
 
-@contextmanager
-def running_fleet(folder):
-    """Its process has the page's `link`, and `finish`, which waits until it has exited."""
-    (folder / "seat.py").write_text(SEAT)
-    seat = shlex.join([sys.executable, "./seat.py"])
-    check = shlex.join([sys.executable, "-c", "pass"])
-    (folder / "fleet.ini").write_text(
-        f"[fleet]\nrooms = lab\nconsent = yes\nturns = 20\ncheck = {check}\n"
-        f"[seat ann]\ncommand = {seat}\n"
-    )
-    flags = "--port", 0, "--commission", "Name a colour.", "--until-done"
-    with agora_process("fleet", "fleet.ini", *flags, cwd=folder) as process:
-
-        def finish():
-            (folder / "go").touch()
-            assert process.wait(30) == 0
-
-        process.link = re.search(r"http\S+", process.expect("Watch"))[0]
-        process.finish = finish
-        until((folder / "begun").exists)
-        yield process
-
-
-def test_a_hidden_tab_says_that_the_fleet_finished_and_keeps_delivery_and_cost(owner, tmp_path):
-    with running_fleet(tmp_path) as fleet:
-        owner.page.goto(f"{fleet.link}/talk")
-        expect(owner.main).to_contain_text("Name a colour.")
-        owner.page.evaluate(HIDE)
-        fleet.finish()
-    owner.look_again()
-    expect(owner.header).to_contain_text("The fleet has finished. Its hub is off")
-    owner.follow("now")
-    expect(owner.panel("Commissions")).to_contain_text(re.compile("delivered.*blue.*accepted"))
-    expect(owner.tile("Spent")).to_contain_text("1 of 20 turns")
-    expect(owner.tile("Needs you")).to_contain_text("Nothing")
-    assert owner.page.evaluate("alarms") == []
-
-
-def test_tabs_share_one_long_poll_and_all_learn_of_the_end(owner, tmp_path):
-    if owner.browser_name != "chromium":
-        pytest.skip("one browser will do")
-    with running_fleet(tmp_path) as fleet, ExitStack() as stack:
-        pages = [stack.enter_context(closing(owner.page.context.new_page())) for _ in range(3)]
-        urls = []
-        for page in pages:
-            page.on("request", lambda request: urls.append(request.url))
-            page.goto(fleet.link)
-            expect(page.locator("main")).to_contain_text("Name a colour.")
-            page.evaluate(HIDE)
-        assert sum("wait=" in url for url in urls) == 1
-        fleet.finish()
-        for page in pages:
-            expect(page.locator("header")).to_contain_text("The fleet has finished.")
-
-
-def test_a_fleet_that_is_killed_is_not_said_to_have_finished(owner, tmp_path):
-    with running_fleet(tmp_path) as fleet:
-        owner.page.goto(fleet.link)
-        expect(owner.main).to_contain_text("Name a colour.")
-    owner.look_again()
+def watch_until_it_ends(owner, fleet, seat=DELIVERS, end=None, **terms):
+    opened = fleet.folder / "opened"
+    fleet.write(fence="off", ann=AWAITS_PAGE.format(str(opened)) + seat, **terms)
+    with fleet.start(*JOB) as process:
+        owner.page.goto(re.search(r"http\S+", process.expect("/agora#"))[0])
+        expect(owner.main).to_contain_text("Make it.")
+        if end:
+            process.send_signal(end)
+        else:
+            opened.touch()
+        process.stdout.read()
+    opened.touch()
     expect(owner.header).to_contain_text("The hub does not answer.")
+
+
+def go_on(within, fleet):
+    lines = within.locator("code").all_text_contents()
+    print(within.inner_text())
+    for line in lines:
+        subprocess.run(line, check=True, timeout=60, **SHELL)
+    assert fleet.commission()["status"] == "delivered"
+
+
+def test_a_finished_fleet_keeps_its_delivery_in_view_and_it_can_be_sent_back(owner, fleet):
+    watch_until_it_ends(owner, fleet, check="")
+    expect(owner.header).to_contain_text("The fleet has finished.")
+    expect(owner.header.locator(".bad")).to_have_count(0)
+    delivery = re.compile("delivered.*Made.*acceptedby the fleet's check")
+    expect(owner.panel("Commissions")).to_contain_text(delivery)
+    expect(owner.tile("Spent")).to_contain_text("1 of 40 turns")
+    expect(owner.tile("Needs you")).to_contain_text("nothing")
+    go_on(owner.unfold("Send it back"), fleet)
+    assert fleet.commission()["sent_back"] == 1
+
+
+def test_after_six_failed_checks(owner, fleet):
+    watch_until_it_ends(owner, fleet, check="sys.exit(not os.path.exists('mended'))")
+    expect(owner.tile("Work")).to_contain_text("halted")
+    (fleet.folder / "mended").touch()
+    go_on(owner.panel("Needs you"), fleet)
+
+
+def test_after_a_spent_budget(owner, fleet):
+    watch_until_it_ends(owner, fleet, turns=1, check=FAILS_ONCE)
+    expect(owner.panel("Needs you")).to_contain_text(f"Raise it in {fleet.path}")
+    fleet.edit("turns = 1", "turns = 2")
+    go_on(owner.panel("Needs you"), fleet)
+
+
+def test_after_a_check_that_could_not_run(owner, fleet):
+    watch_until_it_ends(owner, fleet, check="sys.exit(0 if os.path.exists('mended') else 127)")
+    expect(owner.panel("Needs you")).to_contain_text("exit=127")
+    (fleet.folder / "mended").touch()
+    go_on(owner.panel("Needs you"), fleet)
+    assert [verdict["by"] for verdict in fleet.commission()["verdicts"]] == ["(check)"]
+
+
+def test_after_a_question_to_the_owner(owner, fleet):
+    watch_until_it_ends(owner, fleet, ASKS_FIRST)
+    expect(owner.panel("Needs you")).to_contain_text("Which colour?")
+    go_on(owner.panel("Needs you"), fleet)
+
+
+def test_after_ctrl_c(owner, fleet):
+    watch_until_it_ends(owner, fleet, end=signal.SIGINT)
+    expect(owner.header).to_contain_text("The fleet has stopped.")
+    go_on(owner.panel("Needs you"), fleet)
+
+
+def test_a_fleet_that_is_killed_is_not_said_to_have_finished(owner, fleet):
+    watch_until_it_ends(owner, fleet, end=signal.SIGKILL)
+    expect(owner.header.locator(".bad")).to_have_text(re.compile(r"^\s*The hub does not answer"))
