@@ -8050,8 +8050,11 @@ PRAGMA auto_vacuum = FULL; VACUUM; PRAGMA user_version = 1
 class _Bookmark(NamedTuple):
     """What to store once a reply has reached its reader."""
 
-    memos: _Json = {}  # cursors and marks that move, by name
+    memos: _Json  # cursors and marks that move, by name
     told: Sequence[str] = ()  # the keys of outbox entries whose fate the reply tells
+
+
+_NO_BOOKMARK = _Bookmark({})
 
 
 class _Copy(NamedTuple):
@@ -8484,7 +8487,7 @@ class _Session:
         op = _seat_operation(operation)
         fields = {name: value for name, value in given.items() if value is not None}
         if op.caller == "anyone":
-            return self._connect(operation, fields), _Bookmark()
+            return self._connect(operation, fields), _NO_BOOKMARK
         if _room_may_be_left_out(op) and "room_id" not in fields:
             fields["room_id"] = self.room_for(fields)
         reply, memos = (self._send(fields), {}) if op.name == "send" else self._other(op, fields)
@@ -8813,7 +8816,7 @@ class _Form(Protocol):
 
 class _Result(NamedTuple):
     text: str
-    bookmark: _Bookmark = _Bookmark()  # to keep once the text has been written out
+    bookmark: _Bookmark = _NO_BOOKMARK  # to keep once the text has been written out
 
 
 def _fits(value: object, most: int) -> bool:
@@ -9024,7 +9027,7 @@ class _RpcCall:
     request: Any  # as it came, and so of any shape
     cancelled: threading.Event = field(default_factory=threading.Event)
     response: _Json | None = None  # None for what is never answered
-    bookmark: _Bookmark = _Bookmark()  # to keep once the response has been written out
+    bookmark: _Bookmark = _NO_BOOKMARK  # to keep once the response has been written out
 
 
 def _rpc_failure(request_id: object, code: int, message: str, data: object = None) -> _Json:
@@ -9407,7 +9410,7 @@ _IS_LAST_VERSION = """version = (SELECT max(version) FROM files later
 
 
 def _block(text: str) -> Iterator[str]:
-    return ("    " + _safe(line) for line in text.splitlines())
+    return (line and "    " + _safe(line) for line in text.splitlines())
 
 
 def _version_heading(record: Any) -> str:
