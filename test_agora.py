@@ -5218,21 +5218,31 @@ def test_a_seats_last_write_is_shown_only_to_those_who_share_all_its_rooms(w):
 
 LONGEST_TURN, CLAIM_TTL, LONGEST_STALL = 900, 1200, 1500
 FATES = ("is silent", "polls on", "writes once more", "leaves", "is revoked", "has no budget")
+DRIVEN_FATES = ("ignores its work", "ignores its work", "keeps failing")
+DEBTS = ("from_operator", "to_answer", "to_vote", "to_merge", "to_consume", "to_close")
 STEPS = ("plan", "plan", "ask", "vote", "phases", "ask-operator")
-TWISTS = ("ask", "vote", "split", "hand", "release", "fix", *["none"] * 8)
+TWISTS = ("ask", "vote", "split", "hand", "release", "fix", "break", "linger", *["none"] * 8)
 
 
 class SimulatedSeat:
     """Acts on `wake` and `owed`, and remembers nothing between turns. A turn is a generator of the
-    seconds for which the seat is deaf."""
+    seconds for which the seat is deaf. A driven seat tells the hub how each turn begins and ends,
+    and often ends one early; any other goes on until it owes nothing."""
 
-    def __init__(self, fleet, caller):
+    def __init__(self, fleet, caller, is_driven):
         self.fleet, self.caller, self.name, self.rng = fleet, caller, caller.name, fleet.rng
         self.turn = None
         self.deaf_until = 0
         self.fate = None  # how it died, or that it is slow
         self.wrote_at = 0
         self.writes = 0
+        self.is_driven = is_driven
+        self.cursor = ""  # of `inbox`
+        self.idle_turns = 0  # while it ignores its work
+        self.report(activity="waiting")
+
+    def report(self, **status):
+        return self.caller.seat_status(**status) if self.is_driven else None
 
     def write(self, operation, /, **fields):
         try:
@@ -5240,8 +5250,8 @@ class SimulatedSeat:
         except agora.Refusal as refusal:
             self.fleet.note(self.name, operation, fields, "REFUSED", refusal.message)
             raise
-        self.fleet.note(self.name, operation, fields, reply.get("key") or "")
-        if operation != "take" or reply["key"]:
+        self.fleet.note(self.name, operation, fields, reply.get("name") or "")
+        if operation != "take" or "name" in reply:
             self.wrote_at = self.fleet.now
             self.writes += 1
         return reply
@@ -5252,13 +5262,30 @@ class SimulatedSeat:
     def settle(self, row, **changes):
         return self.write(row["settle"]["operation"], **row["settle"]["fields"] | changes)
 
+    def reasons(self):
+        if self.is_driven:
+            return self.caller.wake(cursor=self.caller.cursor)["turn"]
+        return [reason for reason in self.caller.reasons() if not reason.get("informs")]
+
     def listen(self):
         """Begins a turn if the hub gives it a reason."""
-        reasons = self.caller.reasons()
-        if kinds := [each["kind"] for each in reasons if self.name in each.get("for", [self.name])]:
-            self.fleet.note(self.name, "is rung for", *kinds)
+        if reasons := self.reasons():
+            self.fleet.note(self.name, "is rung for", reasons)
             self.turn = self.take_turn()
-            self.deaf_until = self.fleet.now + self.rng.choice([0, 0, self.fleet.grain])
+            self.deaf_until = self.fleet.now
+            self.report(activity="working", begins={"consumes": self.rng.random() < 0.5})
+
+    def look(self):
+        if not self.is_driven:
+            self.caller.reasons()  # what rang by now is in `owed`
+            return self.caller.owed()
+        inbox = self.caller.inbox(cursor=self.cursor, recent_limit=0)
+        self.cursor = self.caller.cursor = inbox["next_cursor"]
+        return inbox["owed"]
+
+    def end_turn(self):
+        if self.is_driven:
+            self.report(activity="waiting", good_turn={"read_to": int(self.cursor.split(".")[1])})
 
     def go_on(self):
         try:
@@ -5270,47 +5297,58 @@ class SimulatedSeat:
         """What the driver of a dead seat goes on doing."""
         if self.fate == "polls on":
             self.caller.reasons()
-        elif self.fate == "has no budget":
-            self.caller.seat_status(activity="stopped")
+        elif self.fate == "ignores its work" and self.reasons():
+            self.fleet.note(self.name, "wastes a turn")
+            self.report(activity="working", begins={})
+            self.look()
+            self.end_turn()
+            self.idle_turns += 1
+            return True
+        return False
 
     def someone(self):
         return self.rng.choice([name for name in self.fleet.present if name != self.name])
 
     def take_turn(self):
         writes = self.writes
+        if self.rng.random() < 0.25:
+            yield self.fleet.grain
         for _ in range(500):
-            self.caller.reasons()  # what rang by now is in `owed`
-            owed = self.caller.owed()
+            owed = self.look()
+            if "advice" in owed:
+                break
             try:
-                has_acted = self.settle_debts(owed) or self.lead(owed)
-                if not has_acted and not (yield from self.work(owed)):
-                    break
+                goes_on = self.settle_debts(owed) or self.lead(owed) or (yield from self.work(owed))
             except agora.Refusal as refusal:  # the room moved on while it was deaf
                 assert refusal.status in (400, 403, 409), refusal
+                continue
+            if not goes_on or (self.is_driven and self.rng.random() < 0.3):
+                break
         else:
             pytest.fail(f"{self.name} cannot settle what it owes: {owed}")
+        self.end_turn()
         self.fleet.counts.update(turns=1, empty_turns=self.writes == writes)
 
     def settle_debts(self, owed):
-        writes = self.writes
-        for ask in owed["from_operator"] + owed["to_answer"] + owed["open_asks"]:
-            if ask in owed["to_answer"] and self.rng.random() < 0.1:
-                self.say("Not mine.", declines=[ask["ask_id"]])
-            else:
-                self.settle(ask, text="On it, or here it is.")
-        for vote in owed["to_vote"]:
-            self.settle(vote, choice=self.rng.choice([1, 2]))
-        if owed["to_consume"]:
-            self.say(consumes=[row["message_id"] for row in owed["to_consume"]])
-        if late := {ask["ask_id"] for ask in owed["waiting_on"] if ask["overdue"]}:
-            self.say(withdraws=sorted(late))
-        for fix in owed["to_merge"]:
-            self.append(fix["path"], fix["present"])
-            self.settle(fix)
-        for row in owed["open_claims"]:
-            if "track" in row["settle"]["fields"]:
-                self.settle(row)
-        return self.writes > writes
+        """Time stands still meanwhile, so no `settle` may be refused."""
+        debts = [(name, row) for name in DEBTS for row in owed[name] if "settle" in row]
+        for name, row in debts:
+            try:
+                self.settle_debt(name, row)
+            except agora.Refusal as refusal:
+                assert row is not debts[0][1], f"{row} was refused: {refusal.message}"
+        return bool(debts)
+
+    def settle_debt(self, name, row):
+        if name == "to_answer" and self.rng.random() < 0.1:
+            self.say("Not mine.", declines=[row["id"]])
+        elif name == "to_vote":
+            self.settle(row, choice=self.rng.choice([1, 2]))
+        elif row["settle"]["operation"] == "fix":
+            self.append(*self.fleet.fixes[row["id"]])
+            self.settle(row)
+        else:
+            self.settle(row)
 
     def append(self, path, line):
         text, version = self.fleet.files.get(path, ("", 0))
@@ -5320,31 +5358,43 @@ class SimulatedSeat:
     # ---- Tasks ----
 
     def find_task(self, owed):
-        started = [claim for claim in owed["claims"] if claim["status"] == "active"]
-        for claim in started:
-            self.write("claim", name=claim["name"])
-            self.fleet.judge.in_hand[f"claim:{claim['name']}"] = self, self.fleet.now
+        started = [row for row in owed["claims"] if "settle" in row]
+        for row in started:
+            self.write("claim", name=row["id"])
+            self.fleet.judge.in_hand[f"claim:{row['id']}"] = self, self.fleet.now
         if started:
-            return self.rng.choice(started)
-        if any(claim["status"] == "checking" for claim in owed["claims"]):
-            return None
-        for row in owed["open_claims"] + owed["ready"][:1]:
-            with suppress(agora.Refusal):  # its paths may be held
-                if key := (taken := self.settle(row))["key"]:
-                    self.fleet.judge.in_hand[key] = self, self.fleet.now
-                    return taken["value"] | {"name": key.removeprefix("claim:")}
+            row = self.rng.choice(started)
+            return row["id"], row["text"], row.get("paths", [])
+        for row in [row for row in owed["ready"] if "settle" in row][:1]:
+            taken = self.settle(row)
+            assert "name" in taken, f"{row} could not be taken: {taken}"
+            self.fleet.judge.in_hand[f"claim:{taken['name']}"] = self, self.fleet.now
+            return taken["name"], taken["next_step"], taken.get("paths", [])
         return None
 
+    def linger(self, name):
+        """A turn that is alive keeps its task, though it writes nothing for longer than a TTL."""
+        for _ in range(8):
+            self.report(activity="working", quiet_seconds=0)
+            self.wrote_at = self.fleet.now
+            self.fleet.judge.in_hand[f"claim:{name}"] = self, self.fleet.now
+            yield 200
+
     def work(self, owed):
-        """Does one task, and returns whether there was one."""
-        if not (claim := self.find_task(owed)):
+        """Does one task, and returns whether its turn may go on."""
+        if not (found := self.find_task(owed)):
             return False
-        name, rng = claim["name"], self.rng
+        (name, step, paths), rng = found, self.rng
+        twist = rng.choice(TWISTS) if step == "do" else "none"
         longest = LONGEST_TURN - 2 * self.fleet.grain
-        seconds = rng.choice([100, 200, self.fleet.some_seconds(longest)])
-        yield longest if claim["next_step"] == "toil" else seconds
+        if twist == "linger" and self.is_driven:
+            yield from self.linger(name)
+        else:
+            yield longest if step == "toil" else rng.choice([100, self.fleet.some_seconds(longest)])
+        if twist == "break" and self.is_driven:  # the hub gives it one more turn
+            self.write("claim", name=name, next_step="finish")
+            return False
         self.fleet.judge.in_hand.pop(f"claim:{name}", None)
-        twist = rng.choice(TWISTS) if claim["next_step"] == "do" else "none"
         onward = {"name": name, "next_step": "finish", "deputy": self.someone()}
         if twist == "ask":
             sent = self.say("Well?", asks=[{"to": self.someone()}], private=rng.random() < 0.3)
@@ -5352,7 +5402,7 @@ class SimulatedSeat:
         elif twist == "vote":
             self.write("claim", **onward, after=[self.write("vote-open", **POLL)["vote_id"]])
         elif twist == "split":  # onto its own paths, which it must then give up
-            part = {"name": f"{name}+", "next_step": "finish", "paths": claim["paths"]}
+            part = {"name": f"{name}+", "next_step": "finish", "paths": paths}
             self.write("plan", tasks=[part])
             self.write("claim", **onward, after=[part["name"]])
         elif twist == "hand":
@@ -5361,7 +5411,8 @@ class SimulatedSeat:
             self.write("claim", **onward, status="released")
         else:
             if twist == "fix":
-                self.write("fix", name=f"fix-{name}", path=rng.choice("ab"), present=f"[{name}]")
+                path, line = self.fleet.fixes[f"fix-{name}"] = rng.choice("ab"), f"[{name}]"
+                self.write("fix", name=f"fix-{name}", path=path, present=line)
             self.write("claim", name=name, status="done", result="written")
             self.fleet.finished.append((name, self.name, self.fleet.now))
         return True
@@ -5370,18 +5421,19 @@ class SimulatedSeat:
 
     def lead(self, owed):
         for track in owed["phases"]:
-            if track["steward"] == self.name and track["state"] == "held":
-                step = {"status": "complete"} if track["status"] == "open" else {"current": "v2"}
-                return self.write("phase", track=track["track"], **step)
+            if "settle" in track:
+                return self.settle(track)
         for commission in owed["commissions"]:
-            if commission["state"] == "held":
+            if "settle" in commission:
                 self.advance(commission)
                 return True
         return False
 
     def advance(self, commission):
         """The fleet keeps the steps that are left, as a seat would in a file."""
-        ref = commission["thread_id"]
+        ref = commission["id"]
+        if self.fleet.unheeded.pop(ref, None) and self.rng.random() < 0.7:
+            return self.say("It will be shorter.")
         steps = self.fleet.steps[ref]
         if not steps:
             return self.settle(commission)
@@ -5400,9 +5452,7 @@ class SimulatedSeat:
         else:
             if track := label if step == "phases" else None:
                 holders = {"steward": self.name, "deputy": self.someone()}
-                self.fleet.w.steward.delegate(fellow_id=self.name, powers=["ruling"])
                 self.write("phase", track=track, current="v1", next="v2", **holders)
-                self.fleet.w.steward.delegate(fellow_id=self.name, powers=[])
             self.write("plan", tasks=[t | {"commission": ref} for t in self.tasks(label, track)])
 
     def tasks(self, label, track):
@@ -5431,37 +5481,28 @@ class SeenTask(NamedTuple):
     held_paths: list[str]
 
 
-def holder_of(fix):
-    return fix["held_by"][-1]["fellow_id"] if fix["state"] == "held" else None
+def is_waiting(task):
+    """A track's `status` is its phase's."""
+    return task.get("turn", task["status"]) in ("waiting", "parked", "checking", "halted")
 
 
 def tasks_in(digest):
-    seen = {}
-    for row in (
-        row for column in ("waiting", "ready", "under_way") for row in digest["board"][column]
-    ):
-        status = row["status"]
-        waits = row.get("waits_for") or row.get("paths_held_by") or status in ("checking", "halted")
-        paths = row["paths"] if status in ("active", "checking") else []
-        seen[f"claim:{row['name']}"] = SeenTask(
-            row["owner"],
-            row["offered_to"],
-            row["deputy"],
-            True,
-            bool(waits),
-            status == "checking",
-            paths,
+    board = digest["board"]
+    rows = [*board["waiting"], *board["ready"], *board["under_way"], *digest["fixes"]]
+    rows += [row for row in digest["commissions"] if row["status"] not in ("delivered", "closed")]
+    rows += [row for row in digest["phases"] if row["turn"] not in ("done", "cancelled")]
+    return {
+        f"{row['kind']}:{row['name']}": SeenTask(
+            seat=row["owner"],
+            offered_to=row.get("offered_to"),
+            deputy=row.get("deputy"),
+            is_plain=row["kind"] == "claim",
+            waits=is_waiting(row),
+            is_checking=(row["kind"], row["status"]) == ("claim", "checking"),
+            held_paths=row.get("paths", []) if row["status"] in ("active", "checking") else [],
         )
-    others = [(row["thread_id"], row["holder"], row) for row in digest["commissions"]]
-    others += [(f"phase:{row['track']}", row["steward"], row) for row in digest["phases"]]
-    others += [(f"fix:{row['name']}", holder_of(row), row) for row in digest["fixes"]]
-    for key, seat, row in others:
-        if row["state"] not in ("settled", "delivered", "closed"):
-            waits = row["state"] not in ("held", "open")
-            seen[key] = SeenTask(
-                seat, row["offered_to"], row.get("deputy"), False, waits, False, []
-            )
-    return seen
+        for row in rows
+    }
 
 
 @dataclass
@@ -5535,19 +5576,26 @@ class SimulatedFleet:
         self.present = CREW.split()[: rng.choice([4, 4, 4, 5, 5, 8])]  # as far as the hub knows
         lasting = {"token_seconds": 86_400, "disk_reserve_bytes": 1}
         self.w = w = World(data, " ".join([*self.present, "boss"]), **lasting)
-        self.seats = {name: SimulatedSeat(self, w.seats[name]) for name in self.present}
+        driven_share = rng.choice([0, 0.5, 1, 1])
+        self.seats = {
+            name: SimulatedSeat(self, w.seats[name], rng.random() < driven_share)
+            for name in self.present
+        }
         self.judge = SimulationJudge(self)
         self.grain = rng.choice([100, 100, 50, 7])  # of all times; a coarse one makes them coincide
         self.now = 0
         self.trace, self.counts = [], Counter()
-        self.steps, self.files, self.finished = {}, {}, []
+        # What seats would keep in files: the steps of commissions, and so on.
+        self.steps, self.fixes, self.files, self.unheeded = {}, {}, {}, {}
+        self.finished = []  # of each plain task: its name, its seat and the time
         self.being_checked = set()
         self.came_back = None  # the slow seat, and when
         is_checked = rng.random() < 0.35
         w.steward.room_check(tasks=is_checked, deliveries=is_checked)
         self.agenda = [(0, self.commission)]
         happenings = self.commission, self.operator_asks, self.pause, self.restart
-        for act in rng.sample([*happenings, self.send_back, self.correct], 3):
+        happenings += (self.send_back, self.correct, *[self.run_out] * (driven_share == 1))
+        for act in rng.sample(happenings, 3):
             self.plan(self.some_seconds(2000), act)
         self.fails = [], [self.slow_down], *[[self.kill, self.kill]] * 3
         self.fails = self.fails[seed % 5]
@@ -5576,14 +5624,17 @@ class SimulatedFleet:
         self.note("boss commissions", ref, *reversed(steps), "lead:", lead)
 
     def correct(self):
-        if undelivered := [ref for ref in self.steps if ref in self.judge.tasks]:
+        if undelivered := [ref for ref in self.steps if f"commission:{ref}" in self.judge.tasks]:
             ref = self.rng.choice(undelivered)
             self.note("boss corrects", ref, self.w.boss.say("Shorter.", ref)["message_id"])
+            self.unheeded[ref] = True
             self.counts["broadcasts"] += 1
 
     def send_back(self):
         done = [name for name, _, _ in self.finished] + list(self.steps)
-        done = [ref for ref in done if not {ref, f"claim:{ref}"} & self.judge.tasks.keys()]
+        done = [
+            ref for ref in done if not {f"commission:{ref}", f"claim:{ref}"} & {*self.judge.tasks}
+        ]
         for ref in self.rng.sample(done, min(2, len(done))):
             self.give_verdict(ref, accept=False)
 
@@ -5599,10 +5650,10 @@ class SimulatedFleet:
         """As a fleet's checks do, or the owner."""
         rows = [row for column in digest["board"].values() for row in column]
         for row in rows + digest["commissions"]:
-            ref = row.get("name") or row["thread_id"]
-            if row["state"] in ("checking", "halted") and ref not in self.being_checked:
+            ref = row["name"]
+            if row["status"] in ("checking", "halted") and ref not in self.being_checked:
                 self.being_checked.add(ref)
-                accept = row["state"] == "halted" or self.rng.random() < 0.75
+                accept = row["status"] == "halted" or self.rng.random() < 0.75
                 self.plan(100, partial(self.give_verdict, ref, accept))
 
     def operator_asks(self):
@@ -5620,6 +5671,17 @@ class SimulatedFleet:
         self.note("the hub restarts")
         self.w.restart(down_for=self.rng.choice([0, 5000]))
 
+    def run_out(self):
+        """While the fleet's budget is spent, no seat can go on, so nothing passes."""
+        self.note("the fleet's budget is spent, and raised")
+        before = {key: task.seat for key, task in tasks_in(self.w.boss.digest()).items()}
+        self.w.boss.seat_status(fleet={"state": "spent"})
+        self.w.wait(self.rng.choice([11, 3000]), step=500)
+        self.w.boss.seat_status(fleet={"state": "running"})
+        after = {key: task.seat for key, task in tasks_in(self.w.boss.digest()).items()}
+        assert before == after
+        self.judge.stalls.clear()  # clocks begin anew
+
     def choose_victim(self):
         """Most often a seat that the others depend on, or that stands in for a dead one."""
         needed = []
@@ -5633,12 +5695,16 @@ class SimulatedFleet:
 
     def kill(self):
         victim = self.choose_victim()
-        victim.fate, victim.turn = self.rng.choice(FATES), None
+        victim.fate, victim.turn = self.rng.choice(FATES + DRIVEN_FATES * victim.is_driven), None
         self.note(victim.name, "DIES and", victim.fate)
         if victim.fate == "leaves":
             victim.caller.leave()
         elif victim.fate == "is revoked":
             self.w.steward.revoke(fellow_id=victim.name)
+        elif victim.fate == "has no budget":
+            victim.caller.seat_status(activity="stopped")
+        elif victim.fate == "keeps failing":
+            victim.report(activity="failing")
         elif victim.fate == "writes once more":  # so that its next lapse does not show it silent
             self.plan(self.some_seconds(1100), partial(victim.say, "Last words."))
         if victim.fate in ("leaves", "is revoked", "has no budget"):
@@ -5653,6 +5719,7 @@ class SimulatedFleet:
     def come_back(self, seat):
         """There is then more to do than the others can."""
         seat.fate = None
+        seat.report(activity="waiting")
         self.came_back = seat.name, self.now
         self.judge.in_hand = {k: v for k, v in self.judge.in_hand.items() if v[0] is not seat}
         self.note(seat.name, "IS BACK")
@@ -5667,13 +5734,13 @@ class SimulatedFleet:
         while self.agenda and self.agenda[0][0] <= self.now:
             self.agenda.pop(0)[1]()
         seats = list(self.seats.values())
-        for seat in seats:
-            seat.haunt()
         self.rng.shuffle(seats)
         for _ in range(100):
             for seat in seats:
                 if seat.turn and seat.deaf_until <= self.now:
                     seat.go_on()
+            while any(seat.haunt() for seat in seats):
+                assert max(seat.idle_turns for seat in seats) < 100, "turns are burnt in a loop"
             for seat in seats:
                 if not (seat.turn or seat.fate):
                     seat.listen()
@@ -5701,14 +5768,15 @@ class SimulatedFleet:
             self.step()
             moments = [seat.deaf_until for seat in self.seats.values() if seat.turn]
             moments += [at for at, _ in self.agenda]
-            if not (moments or self.judge.tasks or self.digest["open_asks"]):
+            asks = [ask for ask in self.digest["open_asks"] if ask["from"] == "boss"]
+            if not (moments or self.judge.tasks or asks):
                 return self.check_outcome()
             self.pass_time(min(moments, default=self.now + 2000))
             self.judge.measure()
         pytest.fail(f"work is left: {self.judge.tasks} {self.digest['open_asks']}")
 
     def check_outcome(self):
-        assert {each["state"] for each in self.digest["commissions"]} == {"delivered"}
+        assert {each["status"] for each in self.digest["commissions"]} == {"delivered"}
         if self.came_back:
             name, since = self.came_back
             has_worked = any(by == name and at > since for _, by, at in self.finished)
@@ -5736,7 +5804,6 @@ def simulate(seed):
 
 def test_no_stall_whichever_two_seats_die(capsys):
     seeds = range(*map(int, os.environ.get("AGORA_SEEDS", "0:500" if LONG else "0:40").split(":")))
-    seeds = [seed for seed in seeds if seed % 5 != 1]  # a slow seat is not yet asked again
     counts, stalls = zip(*map(simulate, seeds), strict=True)
     assert capsys.readouterr().err == ""  # no alarm failed
     print(f"{len(seeds)} seeds: longest stall {max(stalls)} s, {dict(sum(counts, Counter()))}")
