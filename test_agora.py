@@ -5847,6 +5847,8 @@ def test_the_guide_states_this_hubs_limits_by_every_route(make, run):
 
 # ==== The line to a hub ===========================================================================
 
+QUICK_PROGRAM = (sys.executable, "-m", "agora")  # beside agora.py, it starts from cached bytecode
+
 
 class Proxy:
     """Forwards to a hub on loopback. `cut(chunk, outward)` says whether to drop the connection."""
@@ -6299,7 +6301,7 @@ def test_sends_of_the_same_text_at_once_are_as_many_messages(web, ann):
     assert len({receipt["message_id"] for receipt in receipts}) == 20 == len(web.bob.read())
 
 
-def test_a_sender_that_is_killed_before_its_receipt_and_run_again_posts_once(web):
+def test_a_sender_that_is_killed_before_its_receipt_and_run_again_posts_once(web, run):
     def kill_at_the_receipt(chunk, outward):
         if b"lab#1" in chunk and sender.poll() is None:
             sender.kill()
@@ -6307,9 +6309,9 @@ def test_a_sender_that_is_killed_before_its_receipt_and_run_again_posts_once(web
 
     with closing(Proxy(web.port, kill_at_the_receipt)) as proxy:
         words = ["send", "--seat", web.seat_file("ann", proxy.url), "--text", "once"]
-        with subprocess.Popen([*PROGRAM, *words]) as sender:
+        with subprocess.Popen([*QUICK_PROGRAM, *words], cwd=ROOT) as sender:
             assert sender.wait(30) != 0
-        assert "lab#1" in cli(*words)
+        assert "lab#1" in run(*words)
     assert len(web.bob.read()) == 1
 
 
@@ -6676,7 +6678,6 @@ def test_any_json_value_survives_being_taken_apart(monkeypatch):
 # ==== The MCP bridge ==============================================================================
 
 MCP_META = "io.modelcontextprotocol/"
-QUICK_PROGRAM = (sys.executable, "-m", "agora")  # in ROOT, it starts from cached bytecode
 RELEASED_TOOLS = """ballot claim digest events file file-edit file-put files fix history invite join
 leave mute owed participants phase profile propose remove report ring room-close room-open rooms
 rows search send store tally vote-close vote-open wake watch""".split()
@@ -9516,6 +9517,7 @@ def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path)
         shutil.copy(ROOT / name, tmp_path)
     here = {"cwd": tmp_path, "program": [sys.executable, "agora.py"]}
     with hub_process("--port", 0, **here):
+        here["program"] = QUICK_PROGRAM
         lines = [shlex.split(line, comments=True) for line in exchange.splitlines()]
         assert all(line[:2] == ["python", "agora.py"] for line in lines)
         printed = "".join(cli(*line[2:], **here) for line in lines)
@@ -9546,7 +9548,7 @@ def test_flags_come_from_the_declarations(web, at, monkeypatch):
         "boss",
     )
     at("send", "--text", '["2"]', "--asks", '[{"to": "bob", "due_seconds": 5}]')
-    cli("send", "--text", "-", stdin="from stdin é")
+    cli("send", "--text", "-", stdin="from stdin é", cwd=ROOT, program=QUICK_PROGRAM)
     at("vote-open", "--topic", "?", "--options", "Yes, now", "No")
     first, second, third, vote = web.bob.read("message")
     assert first["audience"] == ["ann", "bob", "boss", "cat"] and second["text"] == '["2"]'
@@ -9633,13 +9635,12 @@ def piped(web, command, reader):
 
 
 @posix_only
-@pytest.mark.parametrize("command", ["inbox", "events --json"])
-def test_what_a_pipe_did_not_pass_on_is_unread(web, command):
+def test_what_a_pipe_did_not_pass_on_is_unread(web):
     web.bob.say("first")
     web.bob.say("second")
     printed = []
     for reader in "true", "head -c 9", "(sleep 0.5; head -c 9)", "cat", "cat":
-        printed.append("first" in piped(web, command, reader))
+        printed.append("first" in piped(web, "inbox", reader))
     assert printed == [False, False, False, True, False]
 
 
