@@ -15352,9 +15352,10 @@ function needItem({kind, text, detail, seconds, room_id, id, settle, commands}) 
 }
 
 // Its tasks may all be done while it is not, so only this word says how it stands.
-function standing({status, sent_back}) {
-  if (!["held", "waiting"].includes(status)) return status;
+function standing({status, offered_to, sent_back}) {
+  if (!["open", "held", "waiting"].includes(status)) return status;
   if (fleetEnding()) return "stopped";
+  if (status === "open") return offered_to ? "on_offer" : status;
   return sent_back ? "sent_back" : "held";
 }
 

@@ -1,5 +1,5 @@
-"""A real fleet is brought to each way in which it can stop. Its hub stops with it, and the work goes
-on by exactly the commands that the page shows."""
+"""A real fleet is brought to each way in which it can stop. Its hub stops with it, and the work
+goes on by exactly the commands that the page shows."""
 
 import re
 import signal
@@ -41,6 +41,7 @@ def watch_until_it_ends(owner, fleet, seat=DELIVERS, end=None, **terms):
     with fleet.start(*JOB) as process:
         owner.page.goto(re.search(r"http\S+", process.expect("/agora#"))[0])
         expect(owner.main).to_contain_text("Make it.")
+        expect(owner.page.get_by_role("alert")).to_have_count(0)
         if end:
             process.send_signal(end)
         else:
@@ -51,9 +52,7 @@ def watch_until_it_ends(owner, fleet, seat=DELIVERS, end=None, **terms):
 
 
 def go_on(within, fleet):
-    lines = within.locator("code").all_text_contents()
-    print(within.inner_text())
-    for line in lines:
+    for line in within.locator("code").all_text_contents():
         subprocess.run(line, check=True, timeout=60, **SHELL)
     assert fleet.commission()["status"] == "delivered"
 
