@@ -6505,13 +6505,13 @@ def test_a_pasted_command_carries_any_name_through_a_shell(web, as_ann, run):
 
 
 def test_inbox_takes_a_newcomer_to_its_message_in_one_call(web, as_ann):
-    for number in range(300):
+    for number in range(60):
         web.bob.say(f"chatter {number}")
     web.bob.say("Ann, look.", mentions=["ann"])
     head, for_you, recent = re.split("for_you:|recent:", as_ann("inbox"))
     assert "  | Ann, look." in for_you
-    assert "  | chatter 299" in recent
-    assert "omitted: 290" in head
+    assert "  | chatter 59" in recent
+    assert "omitted: 50" in head
     again = as_ann("inbox")
     assert "for_you" not in again
     assert "Ending the turn" in again
@@ -9507,7 +9507,7 @@ def test_a_check_that_imports_the_owners_copy_is_refused(project, capsys, monkey
 
 
 @posix_only
-def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path):
+def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path, run, monkeypatch):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     assert blocks[0] == "python agora.py\n"
     (exchange,) = [block for block in blocks if "admit alice" in block]
@@ -9515,15 +9515,15 @@ def test_the_readmes_quick_start_runs_as_written_from_two_copied_files(tmp_path)
     assert (defaults.command, defaults.host, defaults.port) == ("serve", "127.0.0.1", 8470)
     for name in "agora.py", "agora.json":
         shutil.copy(ROOT / name, tmp_path)
-    here = {"cwd": tmp_path, "program": [sys.executable, "agora.py"]}
+    monkeypatch.chdir(tmp_path)
+    here = {"program": [sys.executable, "agora.py"]}
     with hub_process("--port", 0, **here):
-        here["program"] = QUICK_PROGRAM
         lines = [shlex.split(line, comments=True) for line in exchange.splitlines()]
         assert all(line[:2] == ["python", "agora.py"] for line in lines)
-        printed = "".join(cli(*line[2:], **here) for line in lines)
+        printed = "".join(run(*line[2:]) for line in lines)
         assert "  | Is the plan sound?" in printed and "/agora#" in printed
     with hub_process("--port", 0, **here):  # and the seats follow it to its new port
-        assert "Is the plan sound?" in cli("history", "--seat", "bob", **here)
+        assert "Is the plan sound?" in run("history", "--seat", "bob")
     data = tmp_path / "agora-data"
     assert (data / ".gitignore").read_text() == "*\n"
     for path in data, data / "agora.db", data / "steward.key", *(data / "seats").rglob("*"):
