@@ -37,7 +37,7 @@ def test_three_hosts_take_a_commission_to_its_delivery(stage):
 
     def hand(name):
         if asks := stage.call(name, "owed")["to_answer"]:
-            yield "send", lab | {"text": f"I am {name}.", "answers": [asks[0]["ask_id"]]}
+            yield "send", lab | {"text": f"I am {name}.", "answers": [asks[0]["id"]]}
         elif "Write it." in (yield "take", lab):
             yield "file-put", lab | {"path": f"{name}.md", "text": name, "expect_version": 0}
             yield "claim", lab | {"name": name, "status": "done", "result": "Written."}
