@@ -7781,8 +7781,9 @@ class NightHost:
         kind = {"claude": "system", "codex": "thread.started", "gemini": "init"}[self.program]
         return {"type": kind, "session_id": session, "thread_id": session}
 
-    def request(self, calls_a_tool=True):
+    def request(self, session, calls_a_tool=True):
         self.requests += 1
+        self.totals[session] += 1
         if self.program == "claude":
             return list(claude_requests(1, self.read))[1 : 3 + calls_a_tool]
         return [
@@ -7820,7 +7821,7 @@ class NightHost:
 class Night:
     def __init__(self, w, seed, players):
         self.w, self.rng, self.players = w, random.Random(seed), players
-        self.budget = [{"dollars": 50, "turns": 500}, {"dollars": 0.3, "tokens": 90_000}][seed % 2]
+        self.budget = {"dollars": 0.6, "tokens": 200_000} if seed % 3 == 1 else {"dollars": 50}
         broken = self.rng.sample(CREW.split(), 8 if seed % 5 == 2 else self.rng.choice([0, 2, 5]))
         self.hosts = {name: NightHost(self.rng, name in broken) for name in CREW.split()}
         self.job = w.boss.say("Do it.", lead="ann")["thread_id"]
@@ -7841,9 +7842,10 @@ class Night:
             if not driver.turn_lock.locked():
                 driver.step()
                 self.check_money(driver, self.hosts[driver.name])
+                self.check_holder(driver)
 
     def work(self, call):
-        """One request's worth. Says whether there was anything to do."""
+        """One request's worth."""
         owed = call("inbox")["owed"]
         for claim in owed["claims"]:
             return call("claim", name=claim["id"], status="done")
@@ -7853,7 +7855,7 @@ class Night:
             if call("rows", prefix="claim:")["rows"]:
                 return call("send", text="Mine.", reply_to=self.job)
             return call("plan", tasks=[task(str(n), *[str(n - 4)][: n // 4]) for n in range(8)])
-        return call("take").get("name")
+        return call("take")
 
     def play(self, driver, host, orders, read_stdout, read_stderr, log, watch):
         def show(run):
@@ -7862,42 +7864,41 @@ class Night:
         words = dict(zip(orders.command, orders.command[1:], strict=False))
         session = words.get("--resume") or words.get("resume") or f"c{self.rng.getrandbits(60)}"
         show(HostRun(host.opening(session)))
-        fate = self.rng.choice(["refused"] * 4 + ["fails", "hangs", "killed"] + ["good"] * 10)
+        fate = self.rng.choice(["refused"] * 4 + ["fails", "hangs", "killed"] + ["good"] * 6)
         if host.is_broken or fate == "refused":
             return show(host.refusal(self.w.clock.wall))
         host.turns += 1
-        most = 99 if fate == "good" else self.rng.randrange(1, 4)
         cap = float(words.get("--max-budget-usd", "inf"))
-        made = self.make_requests(driver, host, show, min(most, -(-cap // host.price) or 1))
-        is_capped = made * host.price >= cap
-        if fate == "good" and not is_capped:
+        before = host.totals[session]
+        host.totals[session] *= not host.restarts
+        made = 0
+        for _ in range(self.rng.randrange(1, 4)):
             made += 1
-            show(HostRun(*host.request(calls_a_tool=False)))
+            show(HostRun(*host.request(session)))
+            self.serve(driver)
+            if made * host.price >= cap:
+                capped = host.result(host.totals[session], "Cap.", subtype="error_max_budget_usd")
+                return show(HostRun(capped, status=1))
         if fate == "killed" and host.program == "claude":  # which then forgets the turn
+            host.totals[session] = before
             return show(HostRun(status=137))
-        host.totals[session] = made + host.totals[session] * (not host.restarts)
         if fate in ("hangs", "killed"):
             return show(HostRun(cut=True))
         if fate == "fails":
             return show(HostRun(host.result(host.totals[session], "It broke."), status=1))
-        capped = {"error": "Cap.", "subtype": "error_max_budget_usd"}
-        return show(HostRun(host.result(host.totals[session], **(capped if is_capped else {}))))
+        last = host.request(session, calls_a_tool=False)
+        return show(HostRun(*last, host.result(host.totals[session])))
 
-    def make_requests(self, driver, host, show, most):
-        made = 0
+    def serve(self, driver):
+        """One tool call, during which another turn may run, or the whole fleet be killed."""
         try:
-            while not made or made < most:
-                made += 1
-                show(HostRun(*host.request()))
-                self.step_some(1)
-                if self.rng.random() < 0.02:
-                    raise Killed
-                if not self.work(driver.client.call):
-                    break
+            self.step_some(1)
+            if self.rng.random() < 0.02:
+                raise Killed
         except Killed:
             driver._end_turn = lambda *arguments: None
             raise
-        return made
+        self.work(driver.client.call)
 
     def check_money(self, driver, host):
         spent = driver.purse.seat.spent
@@ -7906,16 +7907,13 @@ class Night:
         assert spent.dollars >= host.dollars() - 1e-6
         assert host.requests or spent == agora._Cost()
 
-    def check_holders(self):
+    def check_holder(self, driver):
         """A seat that rests after its second failure holds nothing that a sound seat could do."""
-        self.step_some(8)
-        sound = [d for d in self.drivers if d.status == agora._SeatStatus("waiting")]
-        tasks = [row["value"] for row in self.w.boss.rows(prefix="claim:")["rows"]]
-        holders = {each["owner"] for each in tasks if each["status"] == "active"}
-        for driver in self.drivers:
-            if driver.name in holders and driver.pace.failures >= 2 and driver.status.seconds:
-                driver.step()
-                assert not sound or not driver.client.request("owed", {})["claims"]
+        if driver.pace.failures >= 2 and driver.status.seconds and not self.ledger.exhaustion():
+            owed = driver.client.request("owed", {})
+            if owed["claims"] or any("settle" in row for row in owed["commissions"]):
+                states = {seat["state"] for seat in self.w.steward.overview()["seats"]}
+                assert not states & {"waiting", "working"}
 
     def outcome(self):
         for _ in range(400):
@@ -7925,7 +7923,6 @@ class Night:
             if all(driver.need_of_person() for driver in self.drivers):  # `fleet` exits 3
                 return "budget" if self.ledger.exhaustion() else "failing"
             if not any(d.is_wanted and not d.status.seconds for d in self.drivers):
-                self.check_holders()
                 self.w.wait(300, step=300)
         pytest.fail("the fleet neither delivers nor stops")
 
