@@ -14837,8 +14837,7 @@ _PAGE_STYLE = """
 
 * { box-sizing: border-box; min-width: 0; margin: 0; border: 0 solid var(--line) }
 body {
-  background: light-dark(#f5f5f2, #121417); color: light-dark(#1c2026, #e6e8eb);
-  font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere;
+  background: light-dark(#f5f5f2, #121417); font: 15px/1.45 system-ui; overflow-wrap: anywhere;
 }
 h1, h2, h3 { font-size: 1em }
 small { color: var(--soft) }
@@ -14987,8 +14986,7 @@ const LABELS = {
   open: "nobody has it",
   expired: "lease ended",
   offline: "not polling",
-  operator_ask: "asks you",
-  to_check: "awaits your verdict",
+  silent: "silent past a deadline",
   working_on: "on",
   present: "the fixed file holds",
   absent: "the fixed file lacks",
@@ -15239,7 +15237,7 @@ function quote(text, start = 0) {
   const excerpt = text.slice(start).match(EXCERPT)[0].trimEnd();
   return [
     el("blockquote.excerpt", start && "\u2026", linked(excerpt), "\u2026"),
-    folded(`Show all ${counted([...text].length, "character")}`, whole),
+    folded("The whole text", whole),
   ];
 }
 
@@ -15344,8 +15342,11 @@ const isOver = commission => ["delivered", "closed"].includes(commission.status)
 
 function needItem({kind, text, detail, seconds, room_id, id, settle, commands}) {
   const isForReview = ["report", "proposal"].includes(kind);
-  return item(`${kind} ${room_id} ${id}`, [chip(kind, "warn"), el("h3", linked(text))],
-    facts(id && !isForReview && named(id), seconds && `for ${duration(seconds)}`),
+  return item(`${kind} ${room_id} ${id}`,
+    [
+      el("h3", linked(text)),
+      facts(id && !isForReview && named(id), seconds && `for ${duration(seconds)}`),
+    ],
     quote(detail),
     isForReview ? link("Decide", {view: "review"}) : settle && command(settle),
     commands?.map(commandLine));
@@ -15377,8 +15378,7 @@ function commissionItem(commission) {
     progress(commission.tasks),
     row(
       delivery && link("Files as delivered", {view: "files", room, place}),
-      link("Thread", {view: "talk", room, thread: message_id}),
-      link("Tasks", {view: "work", room, commission: message_id})),
+      link("Thread", {view: "talk", room, thread: message_id})),
     send_back && folded("Send it back", command(send_back),
       state.hub.fleet?.state === "finished" && state.hub.fleet.commands.map(commandLine)),
     cancel && folded("Cancel it", command(cancel)));
@@ -15422,13 +15422,6 @@ function drawNow() {
 // ---- Work ----
 
 const COLUMNS = ["waiting", "ready", "under_way", "done", "cancelled"];
-
-const commissionsOf = room => state.hub.commissions.filter(each => each.room_id === room);
-
-function commissionChoices(route) {
-  return commissionsOf(route.room).map(({message_id}) =>
-    choice(message_id, {...route, commission: message_id}, message_id === route.commission));
-}
 
 // Of any kind: a claim, a track or a fix.
 function taskCard(task) {
@@ -15484,12 +15477,10 @@ function recordItem({key, value, updated_by, updated_at}) {
   return item(key, [named(key), facts(updated_by, relative(updated_at))], quote(asText(value)));
 }
 
-function drawWork(digest, route) {
+function drawWork(digest, {room}) {
   const {board, board_counts} = digest;
-  const {room, commission} = route;
   const columns = COLUMNS.map(name => boardColumn(name, board[name], board_counts[name]));
   return [
-    row(choice("All tasks", {view: "work", room}, !commission), commissionChoices(route)),
     panel("The plan", el("div.columns.board", columns)),
     split([
       listPanel("Open asks", digest.open_asks, askItem),
@@ -15505,9 +15496,10 @@ function drawWork(digest, route) {
 
 // ---- Timeline ----
 
-function readScorecard(route, hub) {
-  route.commission ??= hub.commissions.find(each => each.room_id === route.room)?.message_id;
-  return read("scorecard", {room_id: route.room, commission: route.commission});
+async function readScorecard({room: room_id, commission}, hub) {
+  const ids = hub.commissions.filter(each => each.room_id === room_id).map(each => each.name);
+  const chosen = commission ?? ids[0];
+  return {ids, chosen, ...await read("scorecard", {room_id, commission: chosen})};
 }
 
 const spellWord = spell => ["paused", "dropped"].find(word => spell[word]) ?? spell.status;
@@ -15541,12 +15533,12 @@ function scoreLine([name, value]) {
   return row(labelOf(name), el("b.end", figure));
 }
 
-function drawTimeline({timeline, longest_stall: stall, ...score}, route) {
+function drawTimeline({ids, chosen, timeline, longest_stall: stall, ...score}, route) {
   const start = Math.min(...timeline.map(spell => spell.began));
   const length = Math.max(1, ...timeline.map(spell => spell.ended - start));
   const lanes = [...Map.groupBy(timeline, spell => spell.seat ?? "(nobody)")].sort();
   return [
-    row(commissionChoices(route)),
+    row(ids.map(id => choice(id, {...route, commission: id}, id === chosen))),
     split(
       panel("Who held what",
         row([...new Set(timeline.map(spellWord))].map(word => chip(word))),
@@ -15559,6 +15551,7 @@ function drawTimeline({timeline, longest_stall: stall, ...score}, route) {
 
 // ---- Talk ----
 
+const MOST_PAGES = 50; // at one go, which for a search is 10,000 messages
 const NEIGHBOURS = 2; // before a message that is shown in its context
 
 async function readOnwards({room: room_id, around}) {
@@ -15583,7 +15576,7 @@ async function readBackwards({room: room_id, thread, query, before}) {
   const keep = messageToKeep();
   const found = {events: [], withheld: [], earlier: before};
   const fields = query ? {query} : {thread_id: thread, tail: true};
-  for (;;) {
+  for (let pages = 1; ; pages++) {
     const page = await read(query ? "search" : "history",
       {...fields, room_id, before: found.earlier});
     const start = page.events.findIndex(message => message.message_id === keep);
@@ -15591,22 +15584,13 @@ async function readBackwards({room: room_id, thread, query, before}) {
     found.withheld.push(...page.withheld);
     found.earlier = start > 0 ? keep : page.earlier;
     const wantsMore = keep ? start < 0 : thread || !found.events.length;
-    if (!wantsMore || !found.earlier) return found;
+    if (!wantsMore || !found.earlier || pages === MOST_PAGES) return found;
   }
 }
 
-// A little before the query's first word, on its line.
-function startOfHit(text = "", query = "") {
+function startOfHit(text, query = "") {
   const [word] = query.toLowerCase().trim().split(" ");
-  const hit = Math.max(text.toLowerCase().indexOf(word), 0);
-  return text.slice(0, hit).search(/.{0,80}$/u);
-}
-
-function askInMessage({ask_id, to, text, default: by_default}, message) {
-  return [
-    row(chip("asks", "held"), fieldFacts({to, ask_id, by_default})),
-    text !== message.text && quote(text),
-  ];
+  return Math.max(text.toLowerCase().indexOf(word), 0);
 }
 
 function messageItem(message, withheld, {room, thread, query, around}) {
@@ -15623,7 +15607,10 @@ function messageItem(message, withheld, {room, thread, query, around}) {
       !thread && link("Thread", {view: "talk", room, thread: message.thread_id}),
     ],
     quote(text, startOfHit(text, query)),
-    asks?.map(ask => askInMessage(ask, message)),
+    asks?.map(ask => [
+      row(chip("asks", "held"), fieldFacts({...ask, text: null})),
+      ask.text !== text && quote(ask.text),
+    ]),
     fieldFacts({audience, reply_to, mentions, source_refs, ...data, ...vote, private: null}));
 }
 
@@ -15641,7 +15628,7 @@ function drawTalk({events, withheld, earlier, later}, route) {
       el("button", "Search")),
     panel(title,
       (isOldestFirst || query || before) && link("Latest messages", wholeRoom),
-      !messages.length && facts("None."),
+      !messages.length && facts(earlier ? "None so far." : "None."),
       isOldestFirst ? [goBack, messages, goOn] : [messages.reverse(), goBack]));
 }
 
@@ -15731,7 +15718,6 @@ function seatCard(seat) {
   const {fellow_id, working_on, rooms, powers} = seat;
   return el("article.panel", {key: fellow_id},
     row(seatHead(seat)),
-    seat.state === "silent" && el("p", "It let a deadline pass, and has written nothing since."),
     quote(seat.detail),
     captioned("Its role", seat.role),
     fieldFacts({working_on, rooms, powers}),
@@ -15781,13 +15767,12 @@ function drawReview({audit}, {before}) {
 
 // ---- The whole page ----
 
-const readDigest = ({room, commission}) => read("digest", {room_id: room, commission});
 const readMessages = route => route.around ? readOnwards(route) : readBackwards(route);
 
 // A view that reads nothing draws the overview.
 const VIEWS = {
   now: {draw: drawNow},
-  work: {read: readDigest, draw: drawWork, hasRoom: true},
+  work: {read: ({room}) => read("digest", {room_id: room}), draw: drawWork, hasRoom: true},
   timeline: {read: readScorecard, draw: drawTimeline, hasRoom: true},
   talk: {read: readMessages, draw: drawTalk, hasRoom: true},
   files: {read: readFiles, draw: drawFiles, hasRoom: true},
@@ -15869,15 +15854,15 @@ function content() {
 function remedy() {
   if (isRefused(state.failure)) return command({operation: "owner-link"});
   const start = command({operation: "serve", fields: state.program.serve});
-  return !state.failure.status && panel("To start the hub again", start);
+  return !state.failure.status && folded("To start the hub again", start);
 }
 
 function wholePage() {
   return [
     header(),
     el("main.stack", {tabindex: "-1"},
-      state.shown && content(),
-      state.failure && state.program && remedy()),
+      state.failure && state.program && remedy(),
+      state.shown && content()),
     el("p.notice", {role: "status"}, state.notice),
   ];
 }
@@ -16005,6 +15990,10 @@ def _owner_page() -> _PublicPage:
     ]
     headers = "Content-Type: text/html; charset=utf-8\r\n"
     return _PublicPage(_PAGE.encode, f"{headers}Content-Security-Policy: {'; '.join(policy)}\r\n")
+
+
+# ==== The kit, and what the tools add to a hub ====================================================
+# The file that is cut off above the tools serves neither the owner page nor the kit.
 
 
 def _kit(discovery: bytes, limits: _Limits) -> bytes:

@@ -322,10 +322,10 @@ def test_a_question_is_shown_with_its_message(web, owner):
     expect(owner.item("May we?")).to_contain_text("The figures are unpublished.")
 
 
-def test_a_hit_deep_in_a_message_is_shown_with_the_words_around_it(web, owner):
+def test_a_hit_deep_in_a_message_is_shown(web, owner):
     web.ann.say("Hay.\n" * 200 + "Here is the needle at last.\n" + "Hay.\n" * 200)
     owner.visit(web, "talk?query=NEEDLE")
-    expect(owner.main.locator("blockquote:visible")).to_contain_text("Here is the needle at last.")
+    expect(owner.main.locator("blockquote:visible")).to_contain_text("needle at last.")
 
 
 def test_a_search_goes_through_the_whole_room_and_a_hit_leads_both_ways(make, owner):
@@ -340,6 +340,16 @@ def test_a_search_goes_through_the_whole_room_and_a_hit_leads_both_ways(make, ow
     expect(texts).to_have_text(["needle", "5", "6", "7", "8"])
     owner.follow("Earlier messages")
     expect(texts).to_have_text(["three", "two", "one"])
+
+
+def test_a_search_that_stops_short_says_so_and_goes_on(make, owner):
+    web = make(served=True, event_scan_rows=1)
+    for text in ["needle", *["hay"] * 55]:
+        web.ann.say(text)
+    owner.visit(web, "talk?query=needle")
+    expect(owner.main).to_contain_text("None so far.")
+    owner.follow("Earlier messages")
+    expect(owner.main.locator("blockquote")).to_have_text(["needle"])
 
 
 def test_ids_are_links_wherever_they_stand(web, owner):
@@ -358,7 +368,7 @@ def test_a_long_proposal_opens_to_its_end(web, owner):
     message = web.bob.say("A fine idea. " * 300 + "The end.")
     web.cat.propose(message_ids=[message["message_id"]])
     owner.visit(web, "review")
-    owner.unfold("Show all 3,908 characters")
+    owner.unfold("The whole text")
     expect(owner.main.locator("blockquote:visible")).to_contain_text("The end.")
 
 
@@ -460,7 +470,7 @@ def test_the_room_outlasts_a_view_that_has_none(web, owner):
     owner.visit(web, "talk?room=yard")
     owner.go("seats")
     owner.follow("work")
-    expect(owner.main.locator("[aria-current]").first).to_have_text("yard")
+    expect(owner.main.locator("[aria-current]")).to_have_text("yard")
 
 
 # ---- Seats' text ----
@@ -514,7 +524,7 @@ def test_text_cannot_reorder_spill_or_pass_for_a_label_and_what_is_cut_opens(web
     expect(owner.item("lab#2").locator(".chip")).to_have_count(0)
     assert owner.item("lab#4").locator("blockquote").text_content() == family
     assert "the end" not in owner.main.inner_text()
-    owner.unfold("Show all 3,008 characters")
+    owner.unfold("The whole text")
     assert "the end" in owner.main.inner_text()
     assert not owner.spills_sideways()
     owner.go("files?path=doc.md&version=2&from=1")

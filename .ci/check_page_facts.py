@@ -59,7 +59,7 @@ def test_an_offline_seat_is_named_with_what_it_owes_and_since_when(web, owner):
     ask = web.ann.ask("bob")
     web.wait(300)
     owner.visit(web)
-    expect(owner.item("offline seat")).to_contain_text(re.compile(rf"bob.*{ask}.*for \d min"))
+    expect(owner.item("is offline")).to_contain_text(re.compile(rf"bob.*{ask}.*for \d min"))
 
 
 def test_work_that_nobody_takes_needs_the_owner_once(web, owner):
@@ -130,9 +130,9 @@ def test_a_hub_with_its_own_config_file_names_that_and_a_command_that_works(else
     for _ in range(55):
         elsewhere.ann.say("More")
     owner.visit(elsewhere)
-    expect(owner.item("capacity")).to_contain_text("limits.json")
+    expect(owner.item("events is at")).to_contain_text("limits.json")
     write_config(elsewhere.data, events=120)
-    paste(owner.item("capacity"))
+    paste(owner.item("events is at"))
     expect(owner.tile("Needs you")).to_have_text("Needs younothing")
 
 
@@ -149,7 +149,7 @@ def test_the_command_that_starts_the_hub_brings_the_same_link_back(elsewhere, ow
     elsewhere.ann.say("Still here.")
     owner.visit(elsewhere)
     elsewhere.close()
-    line = owner.panel("To start the hub again").locator("code").text_content()
+    line = owner.unfold("To start the hub again").locator("code").text_content()
     owner.follow("talk")
     with subprocess.Popen(f"exec {line}", stdout=subprocess.DEVNULL, **SHELL) as hub:
         try:
@@ -284,7 +284,10 @@ def test_the_timeline_puts_each_spell_where_it_was(web, owner):
     web.wait(600)
     owner.visit(web, "timeline")
     assert bars(owner, "ann") == [("dropped", 0, 0.5)]
-    assert bars(owner, "(nobody)") == [("open", 0.5, 0.12), ("open", 0.62, 0.12)]  # on offer, and then not
+    assert bars(owner, "(nobody)") == [
+        ("open", 0.5, 0.12),
+        ("open", 0.62, 0.12),
+    ]  # on offer, and then not
     assert bars(owner, "bob") == [("active", 0.75, 0.25)]
     expect(owner.unfold("ann")).to_contain_text(re.compile("droppedessayclaim.*20 min"))
 

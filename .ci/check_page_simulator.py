@@ -10,9 +10,15 @@ from test_agora import SimulatedFleet, World
 
 __all__ = ["owner", "tab"]
 
-SEEDS = 1, 3, 4
+SEEDS = range(1, 13)  # as many of them as it takes to see all of these
+WANTED = {"active", "waiting", "checking", "delivered", "silent", "waits_for", "sent_back"}
 STEPS_BETWEEN_LOOKS = 4
-LABELS = {"checking": "awaits a verdict", "expired": "lease ended", "offline": "not polling"}
+LABELS = {
+    "checking": "awaits a verdict",
+    "expired": "lease ended",
+    "offline": "not polling",
+    "silent": "silent past a deadline",
+}
 # Has the page read a view anew, and returns what it says of each thing there.
 LOOK = """async view => {
   history.replaceState(null, "", `#${view}`);
@@ -124,5 +130,6 @@ def test_the_page_agrees_with_the_hub_on_each_task_seat_and_commission(
             fleet.run()
             fleet.compare()
         seen += fleet.seen
-    wanted = "held waiting open checking delivered silent waits_for sent_back"
-    assert [word for word in wanted.split() if not seen[word]] == []
+        if WANTED <= seen.keys():
+            break
+    assert WANTED - seen.keys() == set()
