@@ -4997,94 +4997,149 @@ def test_an_export_that_nobody_reads_does_not_grow_the_wal(make):
 # ==== Random operations ===========================================================================
 
 
-def settle_privately(w, rng, seat, owed, secret):
+def owed_rows(owed):
+    return [row for rows in owed.values() if isinstance(rows, list) for row in rows]
+
+
+def settle_privately(rng, seat, owed, secret):
     """Parks on, or settles with words, something in one of the seat's direct messages."""
-    direct = {m["thread_id"]: m["audience"] for m in seat.read("message") if "audience" in m}
-    choices = [("withdraws", row["ask_id"], row) for row in owed["waiting_on"] if "ask_id" in row]
-    choices += [("consumes", row["message_id"], row) for row in owed["to_consume"]]
-    choices += [("resolves", row["thread_id"], row) for row in owed["waiting_on"]]
-    choices = [choice for choice in choices if choice[2]["thread_id"] in direct]
-    for verb, ref, row in rng.sample(choices, min(1, len(choices))):
+    direct = {m["message_id"]: m for m in seat.read("message") if "audience" in m}
+    choices = [("withdraws", row["id"]) for row in owed["waiting_on"]]
+    choices += [("answers", row["id"]) for row in owed["to_answer"] + owed["from_operator"]]
+    choices += [("consumes", row["id"]) for row in owed["to_consume"]]
+    choices += [("resolves", row["id"].partition(".")[0]) for row in owed["waiting_on"]]
+    choices = [(verb, ref) for verb, ref in choices if ref.partition(".")[0] in direct]
+    for verb, ref in rng.sample(choices, min(1, len(choices))):
         if verb == "withdraws" and rng.random() < 0.5:
             return seat.claim(name=rng.choice("xyz"), next_step="go", after=[ref])
-        text = rng.choice(["", secret(set(direct[row["thread_id"]]))])
+        text = rng.choice(["", secret(set(direct[ref.partition(".")[0]]["audience"]))])
         seat.say(text, rng.choice([None, None, "lab#1"]), **{verb: [ref]})
 
 
-def random_act(w, rng, secret):
-    """One operation of one seat. `secret(readers)` makes a text that only those may ever see."""
-    names = ["ann", "bob", "cat", "boss"]
-    seat, other = (w.seats[name] for name in rng.sample(names, 2))
-    owed, name = seat.owed(), rng.choice("xyz")
-    rows = [row for kind in agora._OWED_LISTS for row in owed[kind] if "settle" in row]
+def settle_any(rng, seat, owed):
+    """Only a fix, which needs its file changed first, may be refused."""
+    rows = [row for row in owed_rows(owed) if "settle" in row]
+    for row in rng.sample(rows, min(1, len(rows))):
+        try:
+            reply = follow(seat, row)
+        except agora.Refusal as refusal:
+            assert refusal.code in ("fix_not_in_file", "paused"), (row, refusal.message)
+        else:
+            assert row["settle"]["operation"] != "take" or "name" in reply, (row, reply)
+
+
+def acts_of_talk(w, rng, secret, seat, other, owed):
+    ref, pair = f"lab#{rng.randrange(1, 40)}", {seat.name, other.name}
     votes = [vote["vote_id"] for vote in seat.digest()["votes"]] or ["lab#1"]
-    ref, pair = f"lab#{rng.randrange(1, 60)}", {seat.name, other.name}
-    status = rng.choice([None, "active", "parked", "done", "released"])
-    awaited = rng.choice([f"claim:{rng.choice('xyz')}", "phase:t", votes[0], f"{ref}.1"])
-    private = [a for a in owed["to_answer"] if a["text"].startswith("secret")]
-    acts = [
+    defaulted = {"to": other.name, "default": secret(pair)}
+    return [
         lambda: seat.say("hello", rng.choice([None, ref])),
         lambda: seat.ask(other.name),
         lambda: seat.ask(other.name, secret(pair), private=True, track="t"),
         lambda: seat.say(secret(pair), ref, [other.name], private=True),
-        lambda: (
-            private
-            and seat.say(secret({seat.name, private[0]["from"]}), answers=[private[0]["ask_id"]])
-        ),
-        lambda: settle_privately(w, rng, seat, owed, secret),
-        lambda: settle_privately(w, rng, seat, owed, secret),
-        lambda: seat.say(
-            secret(pair), asks=[{"to": other.name, "default": secret(pair)}], private=True
-        ),
-        lambda: seat.plan(tasks=[task(name, *rng.sample(["x", "y", f"{ref}.1", "phase:t"], 1))]),
-        lambda: seat.take(),
-        lambda: w.dan.say(secret({"dan", "boss"}), room_id="den", asks=[{"to": "boss"}]),
-        lambda: w.dan.put(secret({"dan", "boss"}), room_id="den"),
-        lambda: w.dan.claim(room_id="den", name=name, next_step=secret({"dan", "boss"})),
-        lambda: rows and follow(seat, rng.choice(rows)),
+        lambda: seat.say(secret(pair), asks=[defaulted], private=True),
+        *[lambda: settle_privately(rng, seat, owed, secret)] * 3,
+        *[lambda: settle_any(rng, seat, owed)] * 6,
         lambda: seat.vote_open(**POLL, seconds=rng.choice([60, 5000])),
         lambda: seat.ballot(vote_id=rng.choice(votes), choice=rng.choice("ab")),
         lambda: seat.ballot(vote_id=votes[0], choice=secret({seat.name}, votes[0])),
         lambda: seat.vote_close(vote_id=rng.choice(votes), force=rng.random() < 0.5),
-        lambda: seat.claim(
-            name=name,
-            next_step="go",
-            status=status,
-            waiting_for=awaited if status == "parked" else None,
-        ),
-        lambda: seat.claim(name=name, next_step="go", deputy=other.name, paths=[f"{name}.md"]),
-        lambda: seat.claim(name=name, next_step="go", hand_to=other.name),
-        lambda: seat.phase(
-            track="t", current=name, status=rng.choice(["open", "complete"]), steward=other.name
-        ),
+        lambda: seat.say(resolves=[ref]),
+        lambda: w.dan.say(secret({"dan", "boss"}), room_id="den", asks=[{"to": "boss"}]),
+        lambda: w.dan.put(secret({"dan", "boss"}), room_id="den"),
+        lambda: w.dan.claim(room_id="den", name="x", next_step=secret({"dan", "boss"})),
+    ]
+
+
+def acts_of_work(w, rng, seat, other):
+    name = rng.choice("xyz")
+    job = rng.choice([each["name"] for each in w.boss.digest()["commissions"]] or ["lab#1"])
+    awaited = rng.choice(["x", "y", "phase:t", "phase:t=x", f"lab#{rng.randrange(1, 40)}.1"])
+    planned = {"owner": rng.choice([None, other.name]), "paths": [rng.choice(["x.md", "y.md"])]}
+    phase = {"current": name, "next": rng.choice(["", "z"]), "steward": other.name}
+    claim = partial(seat.claim, name=name, next_step="go")
+    return [
+        lambda: seat.plan(tasks=[task(name, *[awaited] * rng.randrange(2), **planned)]),
+        seat.take,
+        *[lambda: claim(status=rng.choice([None, "active", "done", "released", "cancelled"]))] * 2,
+        lambda: claim(after=[awaited]),
+        lambda: claim(deputy=other.name, paths=planned["paths"]),
+        lambda: claim(hand_to=other.name),
+        lambda: seat.phase(track="t", status=rng.choice(["open", "complete"]), **phase),
         lambda: seat.put(rng.choice(["good", "bad"]), f"{name}.md"),
         lambda: seat.fix(name=name, path=f"{name}.md", present="good"),
-        lambda: seat.say(resolves=[ref]),
-        lambda: (seat.leave(), seat.join()),
-        lambda: w.wait(rng.choice([10, 400, 1300]), step=400),
-        lambda: w.restart(down_for=rng.choice([0, 900])),
-        lambda: (w.steward.pause(), w.wait(900, step=450), w.steward.resume()),
+        lambda: w.boss.say("A job.", lead=rng.choice([None, "ann", "bob"])),
+        lambda: w.boss.say("Shorter.", job),
+        lambda: seat.say("Here it is.", answers=[job]),
+        *[lambda: w.boss.verdict(ref=rng.choice([name, job]), accept=False, reason="No.")] * 2,
+        lambda: w.boss.verdict(ref=rng.choice([name, job]), accept=True),
     ]
+
+
+def acts_of_keepers(w, rng, seat):
+    """Of drivers, of the steward and of time."""
+
+    def away_for_a_while(leave, come_back, **fields):
+        leave(**fields)
+        w.wait(900, step=450)
+        come_back(**fields)
+
+    def take_idle_turn():
+        seat.seat_status(activity="working", begins={})
+        seat.seat_status(activity="waiting", good_turn={})
+
+    checks = {"tasks": rng.random() < 0.5, "deliveries": rng.random() < 0.5}
+    return [
+        lambda: (seat.leave(), seat.join()),
+        take_idle_turn,
+        lambda: seat.seat_status(activity=rng.choice(["stopped", "working", "failing"])),
+        lambda: w.boss.seat_status(fleet={"state": rng.choice(["running", "running", "spent"])}),
+        lambda: w.steward.room_check(**checks),
+        *[lambda: w.wait(rng.choice([10, 400, 1300]), step=400)] * 2,
+        lambda: w.restart(down_for=rng.choice([0, 900])),
+        lambda: away_for_a_while(w.steward.pause, w.steward.resume),
+        lambda: away_for_a_while(w.steward.pause, w.steward.resume, fellow_id=seat.name),
+    ]
+
+
+def random_act(w, rng, secret):
+    """One operation of one seat. `secret(readers)` makes a text that only those may ever see."""
+    seat, other = (w.seats[name] for name in rng.sample(["ann", "bob", "cat", "boss"], 2))
+    owed = seat.owed()
+    if seat is w.boss:  # which also has the room den
+        owed = {name: [row for row in owed[name] if "den" not in json.dumps(row)] for name in DEBTS}
+        owed["waiting_on"] = []
+    acts = acts_of_talk(w, rng, secret, seat, other, owed) + acts_of_work(w, rng, seat, other)
     try:
-        rng.choice(acts)()
+        rng.choice(acts + acts_of_keepers(w, rng, seat))()
     except agora.Refusal as refusal:
         assert refusal.status in (400, 403, 409), refusal
-        return seat, refusal._body()
+        return seat, [refusal.message, refusal.details]
     return seat, owed
 
 
-COUNTED = "from_operator", "to_answer", "to_vote", "to_consume", "to_merge", "open_claims"
+def check_tasks(w):
+    """Each has one seat, a path has one holder, and the log says what `rows` says."""
+    logged = {event["key"]: event for event in w.boss.read("row") if event["room_id"] == "lab"}
+    holders = {}
+    for row in w.boss.rows()["rows"]:
+        task = row["value"]
+        assert logged[row["key"]]["version"] == row["version"]
+        assert logged[row["key"]]["value"]["owner"] == task["owner"]
+        assert not (task["owner"] and task.get("offered_to"))
+        assert task.get("offered_to") != "boss"
+        if task["status"] == "active" or task.get("offered_to"):
+            assert task.get("expires_at") or task.get("paused"), task
+        if task["status"] in ("active", "checking"):
+            for path in task.get("paths", ()):
+                assert holders.setdefault(path, task["owner"]) == task["owner"], task
+    rows = [row for seat in w.seats.values() for row in owed_rows(seat.owed())]
+    assert set(Counter(row["task_id"] for row in rows if "task_id" in row).values()) <= {1}
+    assert "failed_alarm" not in needs(w)
+    assert all(each["began"] < each["ended"] for each in w.steward.scorecard()["timeline"])
 
 
-def check_invariants(w):
-    owners = Counter(
-        (claim["room_id"], claim["name"]) for s in w.seats.values() for claim in s.owed()["claims"]
-    )
-    assert set(owners.values()) <= {1}
-    for claim in w.steward.digest()["claims"]:
-        assert bool(claim["expires_at"]) == (claim["status"] == "active")
-    for owed in (seat.owed() for seat in w.seats.values()):
-        assert owed["count"] >= sum(len(owed[name]) for name in COUNTED)
+def check_votes(w):
     messages = w.boss.read("message")
     published = Counter(m["reply_to"] for m in messages if "result" in m["data"])
     for vote_id in (m["message_id"] for m in messages if "poll" in m["data"]):
@@ -5097,12 +5152,12 @@ def check_invariants(w):
 
 
 def check_no_private_id(w, seat, replies):
-    stored = w.hub.db.execute("SELECT message_id, audience FROM events WHERE message_id NOT NULL")
-    hidden = {ref for ref, audience in stored if audience and seat.name not in audience.split()}
+    messages = [message for each in w.seats.values() for message in each.read("message")]
+    hidden = {m["message_id"] for m in messages if seat.name not in m.get("audience", [seat.name])}
     assert not hidden & set(re.findall(r"lab#\d+", json.dumps(replies)))
 
 
-@pytest.mark.parametrize("seed", range(60 if LONG else 6))
+@pytest.mark.parametrize("seed", range(60 if LONG else 3))
 def test_invariants_hold_under_random_operations(make, capsys, seed):
     w, rng, secrets = make(), random.Random(seed), []
     w.steward.room_create(room_id="den")
@@ -5120,15 +5175,18 @@ def test_invariants_hold_under_random_operations(make, capsys, seed):
 
     for step in range(1, 301):
         check_no_leak(*random_act(w, rng, secret))
-        if step % 30 == 0:
-            check_invariants(w)
+        if step % 10 == 0:
+            check_tasks(w)
+        if step % 60 == 0:
+            check_votes(w)
             for seat in w.seats.values():
                 replies = [seat.read(), seat.owed(), seat.reasons(), seat.search(query="secret")]
                 for room in {"room_id": "lab"}, {"room_id": "den"}:
                     with suppress(agora.Refusal):
                         replies += [seat.digest(**room), seat.history(tail=True, **room)]
+                replies += [seat.inbox(), seat.rooms(), seat.wake()]
                 check_no_leak(seat, replies)
-                check_no_private_id(w, seat, [*replies, seat.inbox(), seat.rooms()])
+                check_no_private_id(w, seat, replies)
     assert len(secrets) > 20 and capsys.readouterr().err == ""  # no sweep failed
     assert agora._verify(w.data / "agora.db").startswith("ok")
 
@@ -5170,7 +5228,7 @@ def all_that_ann_is_told(make, seed, hidden_seed):
         try:
             reply = through(path, bearer, fields)
         except agora.Refusal as refusal:
-            told.extend([refusal._body()] * (bearer == w.ann.token))
+            told.extend([[refusal.message, refusal.details]] * (bearer == w.ann.token))
             raise
         told.extend([reply] * (bearer == w.ann.token and "token" not in reply))
         return reply
@@ -5194,11 +5252,12 @@ def all_that_ann_is_told(make, seed, hidden_seed):
         w.ann.invite(room_id="own", fellow_id="dan3")
     told += [w.ann.search(query="secret"), w.ann.history(tail=True), w.ann.wake()]
     told = [reply for reply in told if "events" not in reply or "earlier" in reply]
-    counters = r"\b[0-9a-f]{12}[-.][0-9]+"  # cursors and event ids
+    # Cursors, event ids, task ids and places count through the whole hub.
+    counters = r'\b[0-9a-f]{12}[-.][0-9]+|"(task_id|place|id)": [0-9]+'
     return [re.sub(counters, "", json.dumps(reply)) for reply in [*told, w.ann.read()]]
 
 
-@pytest.mark.parametrize("seed", range(40 if LONG else 4))
+@pytest.mark.parametrize("seed", range(40 if LONG else 2))
 def test_two_hubs_that_differ_only_out_of_a_seats_sight_tell_it_the_same(make, seed):
     one, other = (all_that_ann_is_told(make, seed, hidden_seed) for hidden_seed in (1, 2))
     assert len(one) > 150
