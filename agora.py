@@ -14848,7 +14848,6 @@ a, summary { color: var(--blue); justify-self: start }
 a:not(.id), button, input, summary {
   min-height: 44px; min-width: 44px; align-content: center; font: inherit;
 }
-button, summary { cursor: pointer }
 button, input, .choice {
   padding: 0 12px; border-width: 1px; border-radius: 8px; background: var(--card);
 }
@@ -14870,10 +14869,9 @@ main { padding-block: 12px 4rem; outline: none }
 main:has(.narrow) { max-width: 52rem }
 
 /* Layout */
-.stack, .split, .grid, .columns, .panel, article { display: grid; gap: 10px; align-content: start }
+.stack, .split, .columns, .panel, article { display: grid; gap: 10px; align-content: start }
 .panel, article { gap: 6px }
 .split { grid-template-columns: 1fr 23rem }
-.grid { grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)) }
 .columns { grid-auto-flow: column; grid-auto-columns: 1fr }
 .row { display: flex; flex-wrap: wrap; align-items: center; gap: 4px 10px }
 .end { margin-left: auto }
@@ -15173,10 +15171,10 @@ function pauseButton(isPaused, fellow_id) {
   return actionButton(label, fellow_id ?? "the hub", label.toLowerCase(), {fellow_id});
 }
 
-async function copy(text, done) {
+async function copy(text) {
   try {
     await navigator.clipboard.writeText(text);
-    announce(done);
+    announce("Copied.");
   } catch {
     prompt("Copy this:", text); // over plain HTTP, a browser gives a page no clipboard
   }
@@ -15244,14 +15242,14 @@ function quote(text, start = 0) {
 const captioned = (caption, text) => text && [facts(linked(caption)), quote(text)];
 
 function list(items) {
-  return [items.length > FEW && el("details.all", el("summary", `Show all ${items.length}`)), items];
+  const opener = el("details.all", el("summary", `Show all ${items.length}`));
+  return [items.length > FEW && opener, items];
 }
 
 function listPanel(title, things, drawOne) {
   return panel(title, things?.length ? list(things.map(drawOne)) : facts("None."));
 }
 
-// A form only ever leads to an address.
 function addressForm(route, ...controls) {
   function onsubmit(event) {
     event.preventDefault();
@@ -15275,7 +15273,7 @@ function flag([name, value]) {
 }
 
 function commandLine(line) {
-  return row(el("code", line), el("button", {onclick: () => copy(line, "Copied.")}, "Copy"));
+  return row(el("code", line), el("button", {onclick: () => copy(line)}, "Copy"));
 }
 
 // On the command line, the fields of a message's `data` are flags too, and limits are NAME=VALUE.
@@ -15345,7 +15343,7 @@ function needItem({kind, text, detail, seconds, room_id, id, settle, commands}) 
   return item(`${kind} ${room_id} ${id}`,
     [
       el("h3", linked(text)),
-      facts(id && !isForReview && named(id), seconds && `for ${duration(seconds)}`),
+      facts(id && !isForReview && named(id), room_id, seconds && `for ${duration(seconds)}`),
     ],
     quote(detail),
     isForReview ? link("Decide", {view: "review"}) : settle && command(settle),
@@ -15477,7 +15475,7 @@ function recordItem({key, value, updated_by, updated_at}) {
   return item(key, [named(key), facts(updated_by, relative(updated_at))], quote(asText(value)));
 }
 
-function drawWork(digest, {room}) {
+function drawWork(digest) {
   const {board, board_counts} = digest;
   const columns = COLUMNS.map(name => boardColumn(name, board[name], board_counts[name]));
   return [
@@ -15489,7 +15487,6 @@ function drawWork(digest, {room}) {
     ], [
       listPanel("Phases", digest.phases, taskCard),
       listPanel("Votes", digest.votes, voteItem),
-      link("Find older votes", {view: "talk", room, query: "Result of vote"}),
     ]),
   ];
 }
@@ -15508,7 +15505,7 @@ function spellBar(spell, start, length) {
   const left = 100 * (spell.began - start) / length;
   const width = 100 * (spell.ended - spell.began) / length;
   return el(`span.spell.${spellWord(spell)}`,
-    {style: `left: min(${left}%, 99%); width: ${width}%`}, spell.seat && width > 8 && spell.name);
+    {style: `left: min(${left}%, 99%); width: ${width}%`}, spell.seat && spell.name);
 }
 
 function spellLine(spell) {
@@ -15621,12 +15618,11 @@ function drawTalk({events, withheld, earlier, later}, route) {
   const goBack = earlier && link("Earlier messages", {...route, around: null, before: earlier});
   const goOn = later && link("Later messages", {...wholeRoom, around: later});
   const isOldestFirst = thread || around;
-  const title = thread ? `Thread ${thread}` : `Messages, ${around ? "oldest" : "newest"} first`;
   return el("div.stack.narrow",
     addressForm(wholeRoom,
       el("input", {name: "query", value: query, maxlength: 200, "aria-label": "Words to find"}),
       el("button", "Search")),
-    panel(title,
+    panel(isOldestFirst ? "Oldest first" : "Newest first",
       (isOldestFirst || query || before) && link("Latest messages", wholeRoom),
       !messages.length && facts(earlier ? "None so far." : "None."),
       isOldestFirst ? [goBack, messages, goOn] : [messages.reverse(), goBack]));
@@ -15652,10 +15648,7 @@ async function readFiles({room: room_id, path, version, from, after, place}) {
   return {file, isOutdated: later.versions.length};
 }
 
-function versionFacts({updated_by, updated_at, lines, lines_added, lines_removed}) {
-  return facts(el("b", updated_by), relative(updated_at), counted(lines, "line"),
-    `+${lines_added} -${lines_removed}`);
-}
+const versionFacts = file => facts(file.updated_by, relative(file.updated_at));
 
 function versionItem(file) {
   const {path, version} = file;
@@ -15716,8 +15709,7 @@ function drawFiles(data, route) {
 
 function seatCard(seat) {
   const {fellow_id, working_on, rooms, powers} = seat;
-  return el("article.panel", {key: fellow_id},
-    row(seatHead(seat)),
+  return item(fellow_id, seatHead(seat),
     quote(seat.detail),
     captioned("Its role", seat.role),
     fieldFacts({working_on, rooms, powers}),
@@ -15726,7 +15718,7 @@ function seatCard(seat) {
       actionButton("Revoke", `${fellow_id}, and pass its work on`, "revoke", {fellow_id})));
 }
 
-const drawSeats = () => [el("h2", "Seats"), el("div.grid", state.hub.seats.map(seatCard))];
+const drawSeats = () => el("div.narrow", panel("Seats", state.hub.seats.map(seatCard)));
 
 // ---- Review ----
 
@@ -15806,11 +15798,6 @@ function banner() {
     state.failure && state.hub && ` What you see is ${age} old.`);
 }
 
-function copyLink() {
-  const address = new URL(`#${currentPass()}/${addressOf(currentRoute()).slice(1)}`, location);
-  copy(address.href, "Copied. Until it expires, this link can do all that this page can.");
-}
-
 function header() {
   const route = currentRoute();
   const tabs = Object.keys(VIEWS).map(view => el("a", {
@@ -15819,8 +15806,7 @@ function header() {
   }, view));
   return el("header",
     el("div.row.bar", el("h1", "Agora"), el("nav.tabs", tabs),
-      state.hub && !state.failure &&
-        [el("button", {onclick: copyLink}, "Copy link"), pauseButton(state.hub.paused)]),
+      state.hub && !state.failure && pauseButton(state.hub.paused)),
     banner());
 }
 
@@ -15871,10 +15857,8 @@ function wholePage() {
 
 // An address that names nothing is the reader's slip, and no fault of the hub.
 async function readView(route, hub) {
-  const view = viewOf(route);
-  if (view.hasRoom && !route.room) return {refusal: "There is no room yet."};
   try {
-    return await view.read?.(route, hub);
+    return await viewOf(route).read?.(route, hub);
   } catch (error) {
     if (error.status < 500 && !isRefused(error)) return {refusal: error.message};
     throw error;

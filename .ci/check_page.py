@@ -287,7 +287,7 @@ def test_on_a_phone_a_long_files_versions_come_first_and_its_lines_have_pages(we
     expect(owner.main.locator(".line")).to_have_text(["2001line 2001", "2002line 2002"])
 
 
-def test_threads_search_back_reload_and_a_copied_link(make, owner):
+def test_threads_search_back_and_reload(make, owner):
     web = make(served=True, page_events=5)
     first = web.ann.say("The opening")["message_id"]
     web.cat.say("A needle, aside")
@@ -307,13 +307,6 @@ def test_threads_search_back_reload_and_a_copied_link(make, owner):
     owner.page.reload()
     expect(messages).to_have_count(12)
     assert owner.page.evaluate("location.hash") == "#talk?room=lab&thread=lab%231"
-    owner.page.evaluate("() => { navigator.clipboard.writeText = text => { self.copied = text } }")
-    owner.button("Copy link").click()
-    link = owner.page.evaluate("copied")
-    owner.page.evaluate("localStorage.clear()")  # as on another device
-    owner.page.goto("about:blank")
-    owner.page.goto(link)
-    expect(messages).to_have_count(12)
 
 
 def test_a_question_is_shown_with_its_message(web, owner):
@@ -384,7 +377,7 @@ def test_work_shows_decisions_asks_votes_tests_and_results(busy, owner):
     expect(done.locator("article:visible")).to_have_count(count)
     expect(done).to_contain_text("Done; two sources differ.")
     expect(owner.panel("The plan")).to_contain_text("dropped by gus")
-    owner.follow("Find older votes")
+    owner.follow("talk")
     expect(owner.item("result of a vote")).to_contain_text("'Free turbines': 4")
 
 

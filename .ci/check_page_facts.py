@@ -141,7 +141,9 @@ def test_the_commands_that_send_back_and_cancel_work(elsewhere, owner):
     owner.visit(elsewhere)
     paste(owner.unfold("Send it back"))
     assert elsewhere.ann.owed()["commissions"][0]["sent_back"] == 1
-    paste(owner.unfold("Cancel it"))
+    owner.page.evaluate("() => { navigator.clipboard.writeText = text => { self.copied = text } }")
+    owner.button("Copy", owner.unfold("Cancel it")).click()
+    subprocess.run(owner.page.evaluate("copied"), check=True, timeout=60, **SHELL)
     assert status_of(elsewhere) == "closed"
 
 
