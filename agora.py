@@ -15196,7 +15196,7 @@ const split = (main, side) => el("div.split", stack(main), stack(side));
 const panel = (title, ...children) => el("section.panel", {key: title}, el("h2", title), children);
 const chip = (word, tone = word) => el(`span.chip.${tone}`, labelOf(word));
 const link = (label, route) => el("a", {href: addressOf(route)}, label);
-const folded = (label, ...children) => el("details", el("summary", label), stack(children));
+const folded = (key, ...children) => el("details", {key}, el("summary", key), stack(children));
 
 // One thing of a list: a line that heads it, and what else there is to say.
 const item = (key, head, ...body) => el("article", {key}, row(head), body);
