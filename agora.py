@@ -15548,7 +15548,7 @@ function drawTimeline({ids, chosen, timeline, longest_stall: stall, ...score}, r
 
 // ---- Talk ----
 
-const MOST_PAGES = 50; // at one go, which for a search is 10,000 messages
+const MOST_PAGES = 50; // that are read at one go
 const NEIGHBOURS = 2; // before a message that is shown in its context
 
 async function readOnwards({room: room_id, around}) {

@@ -322,8 +322,8 @@ def test_a_hit_deep_in_a_message_is_shown(web, owner):
 
 
 def test_a_search_goes_through_the_whole_room_and_a_hit_leads_both_ways(make, owner):
-    web = make(served=True, page_events=3, event_scan_rows=4)
-    for text in ["one", "two", "three", "needle", *map(str, range(5, 60))]:
+    web = make(served=True, page_events=3, search_scan_bytes=1)
+    for text in ["one", "two", "three", "needle", *map(str, range(5, 20))]:
         web.ann.say(text)
     texts = owner.main.locator("blockquote")
     owner.visit(web, "talk?query=needle")
@@ -336,7 +336,7 @@ def test_a_search_goes_through_the_whole_room_and_a_hit_leads_both_ways(make, ow
 
 
 def test_a_search_that_stops_short_says_so_and_goes_on(make, owner):
-    web = make(served=True, event_scan_rows=1)
+    web = make(served=True, search_scan_bytes=1)
     for text in ["needle", *["hay"] * 55]:
         web.ann.say(text)
     owner.visit(web, "talk?query=needle")
