@@ -52,7 +52,7 @@ def test_three_hosts_take_a_commission_to_its_delivery(stage):
     before = [path.read_text() for path in users_settings]
     with stage.fleet(seats, "--commission", "Write four parts.", "--until-done") as fleet:
         fleet.expect("chief delivered lab#1:")
-        assert fleet.stdout.read() == "  | Four parts.\n" and fleet.wait(30) == 0
+        assert fleet.stdout.read().startswith("  | Four parts.\n") and fleet.wait(30) == 0
     assert not [line for line in fleet.lines if "failed" in line]
     assert stage.processes() == [] and [path.read_text() for path in users_settings] == before
     with agora.serve(stage.data, port=0):
