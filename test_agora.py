@@ -5209,7 +5209,8 @@ def act_out_of_sight(w, rng):
                     ("store", stored("k", word)),
                 ]
             )
-            seat.call(operation, **fields, **den)
+            # A clock that runs out makes a seat silent in all its rooms, so boss holds nothing.
+            (w.dan if operation in ("claim", "fix") else seat).call(operation, **fields, **den)
     w.boss.store(room_id="den", **stored(str(rng.random()), 1))  # silence is the same in all rooms
     w.boss.seat_status(detail=str(rng.random()))
 
@@ -5536,8 +5537,9 @@ class SeenTask(NamedTuple):
     deputy: str | None
     is_plain: bool
     waits: bool  # for other work, a check or a person
-    is_checking: bool
-    held_paths: list[str]
+    is_finished: bool  # and awaits a verdict
+    is_in_hand: bool  # it is plain, and holds its paths
+    paths: list[str]
 
 
 def is_waiting(task):
@@ -5557,8 +5559,9 @@ def tasks_in(digest):
             deputy=row.get("deputy"),
             is_plain=row["kind"] == "claim",
             waits=is_waiting(row),
-            is_checking=(row["kind"], row["status"]) == ("claim", "checking"),
-            held_paths=row.get("paths", []) if row["status"] in ("active", "checking") else [],
+            is_finished=row["status"] in ("checking", "halted"),
+            is_in_hand=row["kind"] == "claim" and row["status"] in ("active", "checking"),
+            paths=row.get("paths", []),
         )
         for row in rows
     }
@@ -5586,12 +5589,13 @@ class SimulationJudge:
         self.tasks = tasks_in(digest)
         self.check_paths()
         self.check_nobody_is_robbed()
+        self.check_nothing_waits_in_vain()
         self.stalls = {key: stall for key in self.tasks if (stall := self.follow(key))}
 
     def check_paths(self):
         holders = {}
         for task in self.tasks.values():
-            for path in task.held_paths:
+            for path in task.paths if task.is_in_hand else ():
                 assert holders.setdefault(path, task.seat) == task.seat, f"two seats hold {path}"
 
     def check_nobody_is_robbed(self):
@@ -5599,10 +5603,26 @@ class SimulationJudge:
             if key in self.tasks and not seat.fate and self.fleet.now - wrote_at < CLAIM_TTL:
                 assert self.tasks[key].seat == seat.name, f"{seat.name} lost {key}, though on time"
 
+    def check_nothing_waits_in_vain(self):
+        """The hub does not wait for a clock to tell it what it knows already."""
+        seats = self.fleet.seats
+        busy = {task.seat for task in self.tasks.values() if task.is_in_hand}
+        for key, task in self.tasks.items():
+            if task.seat in seats and not task.is_finished:
+                assert task.seat in self.fleet.present, f"{task.seat} has gone, and has {key}"
+            if name := task.offered_to:
+                is_for_free_seat = task.is_plain and name != task.deputy
+                assert not (is_for_free_seat and name in busy), (
+                    f"{key} waits for {name}, who is busy"
+                )
+                assert seats[name].fate != "ignores its work", f"{name} has let {key} pass"
+
     def follow(self, key):
         """The stall of a task as it stands now, or None if it can have none."""
         task, now, seats = self.tasks[key], self.fleet.now, self.fleet.seats
-        checked = {each.seat for each in self.tasks.values() if each.is_checking}
+        checked = {
+            each.seat for each in self.tasks.values() if each.is_finished and each.is_in_hand
+        }
         free = [s for s in seats.values() if not (s.fate or s.turn or s.name in checked)]
         if task.waits or (task.is_plain and (task.seat in checked or not (task.seat or free))):
             return None
