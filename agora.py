@@ -3180,6 +3180,7 @@ def _state_of(tx: _Tx, standing: _Standing) -> str:
         "paused": seat.paused or tx.call.is_paused,
         "operator": seat.operator,
         "stopped": standing.activity == "stopped",
+        "failing": standing.activity == "failing" and presence != "offline",
         "silent": standing.silent and not standing.is_in_live_turn(tx),
         "offline": presence == "offline",
     }
@@ -3187,7 +3188,7 @@ def _state_of(tx: _Tx, standing: _Standing) -> str:
 
 
 def _warn_if_unavailable(tx: _Tx, seats: Iterable[str | None]) -> None:
-    for seat in sorted(set(filter(None, seats)) - {tx.me}):
+    for seat in sorted(set(_members(tx)).intersection(seats) - {tx.me}):
         state = _state_of(tx, _standing(tx, seat))
         if seat not in _present(tx):
             tx.advise("addressee_left", f"{seat} has left this room, and must join it to answer")
@@ -3807,7 +3808,7 @@ class _Task:
     paused: bool = False  # its seat is, or its fleet's budget is spent
     wrote: float = 0  # when its seat was given it, or last wrote on it
     due: float | None = None  # when its clock runs out, if it has one
-    seq: int = 0  # the log's head when that clock began
+    seq: int = 0  # the event with which that clock began
     is_fresh: bool = False  # its seat has not written on it since then
     is_reminded: bool = False  # half way to `due`
     offers: int = 0  # made in vain since a seat last took it
@@ -4177,10 +4178,14 @@ def _give(tx: _Tx, task: _Task, seat: str) -> None:
         _tell_of_loss(tx, task, f"{seat} has it")
     if task.owner != seat == tx.me:
         replace(_standing(tx, seat), passes=0).save(tx)
+    if seat == tx.me:  # so it needs no ring for it
+        query = "DELETE FROM rings WHERE fellow_id = :me AND seq >= :seq AND task_id = :id"
+        tx.run(query, seq=task.seq, id=task.task_id)
     if task.owner != seat or task.due is None:
-        task.seq = tx.head()
+        task.seq = tx.head() + 1
     task.seat = seat
-    task.is_offer = task.is_fresh = task.is_reminded = False
+    task.is_fresh = seat != tx.me
+    task.is_offer = task.is_reminded = False
     task.offers = 0
     task.wrote = tx.moment.work
     task.due = tx.after(task.ttl(tx)) if seat == tx.me else None
@@ -4336,7 +4341,7 @@ def _is_declined(task: _Task, seat: _Standing) -> bool:
 def _is_stuck(tx: _Tx, task: _Task, seat: _Standing) -> bool:
     """Its seat has had one more turn for it, which changed nothing."""
     has_usual_time = task.ttl(tx) <= tx.limits.claim_ttl_seconds
-    return has_usual_time and task.due is not None and task.seq < seat.stuck_to
+    return has_usual_time and task.due is not None and task.seq <= seat.stuck_to
 
 
 def _let_rest(tx: _Tx, seat: _Standing) -> None:
@@ -5019,7 +5024,7 @@ def _take_best(tx: _Tx) -> _Json:
 
 def _may_declare(tx: _Tx, track: _Track) -> bool:
     is_its_turn = track.task_id and track.is_live and _may_take(tx, track)
-    leads = tx.me in (track.seat, _room_owner(tx), _task(tx, "commission", track.commission).owner)
+    leads = tx.me in (track.seat, _room_owner(tx), _task(tx, "commission", track.commission).seat)
     return bool(is_its_turn or leads or tx.has_power("ruling"))
 
 
@@ -5079,6 +5084,8 @@ def _phase(
         _move(hub, task, "accept")
     task.save(tx)
     _check_task_caps(tx, "phase")
+    if _task(tx, "commission", task.commission).seat == tx.me:
+        _take_commission(tx, task.commission)
     _set_alarm(tx, "waits", str(task.task_id), tx.after(0))
     _warn_if_unavailable(tx, [steward])
     return _receipt(task) | _filled(current=task.current, next=task.next)
@@ -5849,13 +5856,13 @@ def _deliver(tx: _Tx, message: _Json, commission: _Commission) -> None:
             "sent_back", "an operator has corrected this commission; see `inbox`, and mend it"
         )
         return
-    _finish(tx, commission)
-    if _any_task(tx, f"commission = :id AND {_UNFINISHED} AND +kind = 'claim'", id=commission.name):
-        tx.advise("tasks_unfinished", "it has unfinished tasks; finish or cancel them")
-    if commission.state == "done" and commission.planner != tx.me:
+    if commission.planner != tx.me and not _needs_verdict(tx, commission):
         debt_id = _owe(tx, "to_consume", commission.planner, commission.delivery, commission.name)
         ids = {"message_id": commission.delivery}
         _ring(tx, [commission.planner], "delivered", ids, debt_id=debt_id)
+    _finish(tx, commission)
+    if _any_task(tx, f"commission = :id AND {_UNFINISHED} AND +kind = 'claim'", id=commission.name):
+        tx.advise("tasks_unfinished", "it has unfinished tasks; finish or cancel them")
 
 
 def _speak_as_operator(tx: _Tx, message: _Json, data: _Data) -> None:
@@ -6081,15 +6088,9 @@ def _put_to_next_seat(tx: _Tx, alarm: _Alarm) -> None:
     """In the order of their names, and at doubling intervals."""
     for debt in _debts(tx, "debt_id = :id", id=int(alarm.ref)):
         others = [seat for seat in _workers(tx) if seat.fellow_id != debt.debtor]
-        others.sort(
-            key=lambda seat: (
-                seat.fellow_id == debt.stand_in,
-                seat.silent,
-                seat.fellow_id < debt.stand_in,
-                seat.fellow_id,
-            )
-        )
-        name = others[0].fellow_id if others else debt.debtor
+        heard = [seat for seat in others if not seat.silent and seat.fellow_id != debt.stand_in]
+        names = sorted(seat.fellow_id for seat in heard or others) or [debt.debtor]
+        name = next((each for each in names if each > debt.stand_in), names[0])
         tx.run("UPDATE debts SET stand_in = :name WHERE debt_id = :id", name=name, id=debt.debt_id)
         text = f"{debt.debtor} has not answered {debt.ref} of {debt.creditor}. Answer it yourself."
         _notify(tx, [name], "escalation", text, {"ask_id": debt.ref}, debt_id=debt.debt_id)
@@ -6583,6 +6584,7 @@ def _owed_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
         why = f"it answers {', '.join(message['data'].get('answers', [debt.thread_id]))}"
         is_consumed_by_reading = seat.consumes and seat.activity == "working"
         settle = {} if is_consumed_by_reading else _call(tx, "send", data={"consumes": [debt.ref]})
+        why += "; settle it along with your next message" if settle else ""
     elif debt.debtor != tx.me:
         why = f"{debt.debtor} has not answered it"
     about = {"from": debt.creditor, "message_id": message["message_id"]}
@@ -6840,7 +6842,7 @@ def _wake(tx: _Tx, cursor: _Cursor = "", wait: _WaitSeconds = 0) -> _Json | None
     if owed and not cursor:
         reasons.append({"kind": "owed"})
     if stoppage and stoppage.code != "paused" and stop_is_news and tx.is_operator:
-        reasons.append({"kind": "capacity", "stopped": True, "text": stoppage.message})
+        reasons.append({"kind": "capacity", "stopped": True, **stoppage.details})
     query = "SELECT count(message_id) FROM visible WHERE seq > :start AND sender != :me"
     return {
         "wake": bool(reasons),
@@ -6936,7 +6938,7 @@ def _seat_status(
     seat = _standing(tx, tx.me)
     if good_turn or fleet or activity not in (None, seat.activity):
         _note_seat_change(tx, tx.me)
-    if good_turn:
+    if good_turn and not tx.call.stoppage:  # or its writes may have been refused
         _end_good_turn(tx, seat, good_turn)
     if turns is not None:
         spent = _filled(turns=turns, tokens=tokens, cents=cents)
@@ -7034,34 +7036,6 @@ def _review(
     return {f"{kind}_id": number, "decision": decision}
 
 
-def _spells(tx: _Tx, commission: str) -> list[_Json]:
-    """Each stretch of the work clock in which a task had one seat and one status, from the log."""
-    query = """SELECT body FROM visible WHERE seq >= :start AND +room_id = :room
-      AND message_id IS NULL AND instr(body, '"work":') ORDER BY seq"""
-    start = _message(tx, "commission", commission)["seq"] if commission else 0
-    spells: list[_Json] = []
-    running: dict[int, _Json] = {}
-    for (body,) in tx.run(query, start=start):
-        event = json.loads(body)
-        task = event["value"] if "task_id" in event else {}
-        if not task or commission not in ("", task.get("commission"), task["name"]):
-            continue
-        status = _SPELL_STATUS.get(task.get("turn", task["status"]))
-        spell = _picked(task, "kind name") | {"task_id": event["task_id"], "status": status}
-        spell |= {"seat": None if status in ("open", "halted") else task["owner"]}
-        spell |= _filled(paused=task.get("paused"), offered="offered_to" in task)
-        last = running.pop(event["task_id"], {})
-        if last and _omit_times(last) == spell:
-            running[event["task_id"]] = last
-            continue
-        last |= {"ended": event["work"]}
-        last |= _filled(dropped=not task["owner"] and last.get("seat") and task.get("dropped_why"))
-        if status:
-            spells.append(spell | {"began": event["work"], "ended": tx.moment.work})
-            running[event["task_id"]] = spells[-1]
-    return [spell for spell in spells if spell["ended"] > spell["began"]]
-
-
 _SPELL_STATUS = {
     **{status: status for status in ("active", "parked", "open", "checking", "halted")},
     **dict.fromkeys(["held", "queued"], "active"),
@@ -7069,8 +7043,49 @@ _SPELL_STATUS = {
 }
 
 
-def _omit_times(spell: _Json) -> _Json:
-    return {name: spell[name] for name in spell.keys() - {"began", "ended"}}
+def _task_events(tx: _Tx, commission: str) -> Iterator[_Json]:
+    query = """SELECT body FROM visible WHERE seq >= :start AND +room_id = :room
+      AND message_id IS NULL AND instr(body, '"work":') ORDER BY seq"""
+    start = _message(tx, "commission", commission)["seq"] if commission else 0
+    for (body,) in tx.run(query, start=start):
+        event = json.loads(body)
+        task = event["value"] if "task_id" in event else {}
+        if task and commission in ("", task.get("commission"), task["name"]):
+            yield task | _picked(event, "task_id work")
+
+
+def _spell_of(task: _Json) -> _Json:
+    status = _SPELL_STATUS.get(task.get("turn", task["status"]))
+    seat = None if status in ("open", "halted") else task["owner"]
+    marks = _filled(paused=task.get("paused"), offered="offered_to" in task)
+    return _picked(task, "task_id kind name") | {"status": status, "seat": seat} | marks
+
+
+def _spells(tx: _Tx, commission: str) -> list[_Json]:
+    """Each stretch of the work clock in which a task had one seat and one status, from the log. A
+    commission's end with it."""
+    spells: list[_Json] = []
+    latest: dict[int, tuple[_Json, _Json]] = {}  # by task: how it stood, and that spell
+    end = tx.moment.work
+    for task in _task_events(tx, commission):
+        if task["name"] == commission:
+            end = (
+                min(end, task["work"])
+                if task["status"] in ("delivered", "closed")
+                else tx.moment.work
+            )
+        stands = _spell_of(task)
+        stood, last = latest.get(task["task_id"], ({}, {}))
+        if stands != stood:
+            is_dropped = stood.get("seat") and not task["owner"]
+            last |= {"ended": task["work"]} | _filled(
+                dropped=is_dropped and task.get("dropped_why")
+            )
+            spells.append(stands | {"began": task["work"], "ended": math.inf})
+            latest[task["task_id"]] = stands, spells[-1]
+    for spell in spells:
+        spell["ended"] = min(spell["ended"], end)
+    return [spell for spell in spells if spell["status"] and spell["ended"] > spell["began"]]
 
 
 def _longest_stall(tx: _Tx, spells: list[_Json]) -> _Json | None:
@@ -7257,6 +7272,9 @@ def _hub_needs(tx: _Tx, capacity: _Json) -> Iterator[_Json]:
         if is_full or (_CAPS[name].only_grows and _is_nearly_full(cap["used"], cap["limit"])):
             text = f"{name} is at {cap['used']} of {cap['limit']}"
             settle = _stewards_call("limits", **{name: 2 * max(cap.values())})
+            if tx.call.scratch.config.get("pinned"):
+                text += f"; raise it in {tx.call.scratch.config['config']}"
+                settle = _stewards_call("reload")
             yield _need(
                 tx,
                 "full" if is_full else "capacity",
@@ -7268,6 +7286,14 @@ def _hub_needs(tx: _Tx, capacity: _Json) -> Iterator[_Json]:
     for alarm in tx.run(f"SELECT * FROM alarms WHERE failure NOT NULL LIMIT {_FEW}"):
         text = f"the hub failed at a deadline of the kind {alarm['kind']}; it tries again"
         yield _need(tx, "failed_alarm", text, id=alarm["ref"], detail=alarm["failure"])
+
+
+def _review_need(tx: _Tx, item: _Json) -> _Json:
+    kind = item["kind"]
+    ids = ", ".join(message["message_id"] for message in item["messages"])
+    settle = _stewards_call("review", decision=_REVIEWED[kind][0], **{f"{kind}_id": item["id"]})
+    about = _picked(item, "id room_id at") | {"detail": item.get("reason") or item.get("note")}
+    return _need(tx, kind, f"a {kind} of {item['by']} on {ids}", settle=settle, **about)
 
 
 def _show_fleet(tx: _Tx) -> _Json:
@@ -7300,11 +7326,7 @@ def _needs(tx: _Tx, overview: _Json, rooms: list[_Tx]) -> Iterator[_Json]:
         )
     for seat in tx.call.seats.values():
         yield from _seat_needs(tx, seat, is_over)
-    for item in overview["review"]:
-        if not item["decision"]:
-            ids = ", ".join(message["message_id"] for message in item["messages"])
-            about = _picked(item, "id room_id") | {"detail": item.get("reason") or item.get("note")}
-            yield _need(tx, item["kind"], f"a {item['kind']} of {item['by']} on {ids}", **about)
+    yield from (_review_need(tx, item) for item in overview["review"] if not item["decision"])
 
 
 def _seat_for_owner(tx: _Tx, seat: _Seat) -> _Json:

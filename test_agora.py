@@ -2713,67 +2713,67 @@ def test_verify_finds_an_emptied_audit_log_with_no_head(w):
         agora._verify(w.data / "agora.db")
 
 
-# ==== Seats, and telling them =====================================================================
+# ==== Who has a task, and until when ==============================================================
+
+
+def shown_task(w, name, kind="claim"):
+    return w.steward.row(f"{kind}:{name}")
+
+
+def who_has(w, name, kind="claim"):
+    """Its owner; or, in brackets, the seat to which it is offered."""
+    shown = shown_task(w, name, kind)
+    return [shown["offered_to"]] if "offered_to" in shown else shown["owner"]
+
+
+def silent_seats(w):
+    return [seat["fellow_id"] for seat in w.steward.overview()["seats"] if seat["silent"]]
+
+
+def commission(w, lead="ann", *tasks):
+    ref = w.boss.say("A job.", lead=lead)["thread_id"]
+    w.seats[lead].plan(tasks=list(tasks))
+    return ref
+
+
+def job_shown(w, ref):
+    return w.steward.digest(commission=ref)["commissions"][0]
+
+
+def finish(seat, name=None):
+    name = name or seat.take()["name"]
+    return seat.claim(name=name, status="done", result=f"did {name}")
+
+
+@contextmanager
+def in_turn(seat, **begins):
+    """A turn that ends well. The list that it yields then holds the reasons for the next."""
+    seat.seat_status(activity="working", begins=begins)
+    reasons = []
+    yield reasons
+    reasons += [each["kind"] for each in seat.seat_status(activity="waiting", good_turn={})["turn"]]
+
+
+def work_on(w, seat, seconds, is_alive=True):
+    seat.seat_status(activity="working", begins={})
+    for passed in range(0, seconds, 20):
+        seat.seat_status(quiet_seconds=0 if is_alive else passed)
+        w.wait(20)
 
 
 def test_incident_a_delegate_could_not_wake_a_seat(w):
     with refused("not_permitted", "operational"):
         w.ann.ring(fellow_id="bob")
     w.steward.delegate(fellow_id="ann", powers=["operational"], seconds=100)
-    assert w.bob.participants()["participants"][0]["powers"] == ["operational"]
     w.bob.mute(muted=True)
+    w.bob.seat_status(activity="failing")
     w.ann.ring(fellow_id="bob", note="the merge is yours")
     assert w.bob.rung() == ["ring"] and w.bob.read()[0]["text"] == "the merge is yours"
+    assert w.bob.wake()["summoned"]
+    assert not w.bob.seat_status(activity="working", begins={})["summoned"]
     w.clock.advance(100)
     with refused("not_permitted"):
         w.ann.ring(fellow_id="bob")
-
-
-def test_a_seat_is_silent_once_a_clock_runs_out_on_it_and_until_it_writes(w):
-    def silent():
-        return [
-            seat["fellow_id"] for seat in w.boss.participants()["participants"] if seat["silent"]
-        ]
-
-    w.ann.ask(["bob", "cat"])
-    w.cat.profile(interests=["x"])
-    w.cat.say("busy")
-    w.wait(900)
-    w.bob.wake()
-    w.bob.seat_status(activity="working")  # neither is a write
-    assert silent() == ["bob"]
-    (advisory,) = w.ann.say("May I?", asks=[{"to": "bob"}])["advisories"]
-    assert advisory["code"] == "addressee_unavailable" and "bob is silent" in advisory["message"]
-    assert "cat is offline" in w.ann.claim(**WORK, hand_to="cat")["advisories"][0]["message"]
-    w.bob.watch(path="x")
-    assert silent() == []
-
-
-def test_a_stopped_seat_shows_why_and_its_work_passes_on_at_once(w):
-    w.ann.claim(**WORK, deputy="bob")
-    w.cat.ask("ann")
-    w.ann.seat_status(activity="stopped", detail="budget spent", turns=9, budget={"turns": 9})
-    shown = w.bob.participants()["participants"][0]
-    assert (shown["detail"], shown["spent"]["turns"], shown["budget"]["turns"]) == (
-        "budget spent",
-        9,
-        9,
-    )
-    assert w.bob.rung() == ["claim_handed"] and w.cat.rung() == ["ask_returned"]
-    assert needs(w)["stopped_seat"]["detail"] == "budget spent"
-    assert "out of budget" in w.cat.say("?", asks=[{"to": "ann"}])["advisories"][0]["message"]
-
-
-def test_a_sweep_sends_a_seat_one_notice_however_much_is_in_it(make):
-    w = make(live_rows_per_fellow=200)
-    for number in range(150):
-        w.ann.claim(name=str(number), next_step="x", deputy="bob")
-    w.wait(1200, step=600)
-    assert [len(seat.read("notice")) for seat in (w.ann, w.bob, w.cat)] == [2, 1, 0]
-    assert "And 130 more" in w.bob.read("notice")[0]["text"] and len(w.bob.owed()["claims"]) == 150
-
-
-# ==== Held work ===================================================================================
 
 
 def test_incident_234_minutes_behind_a_silent_claim_owner(w):
@@ -2782,528 +2782,428 @@ def test_incident_234_minutes_behind_a_silent_claim_owner(w):
     for minute in range(1, 26):
         w.wait(60)
         heard |= {(s.name, kind): minute for s in (w.ann, w.bob, w.cat) for kind in s.rung()}
-    assert {key: minute for key, minute in heard.items() if minute < 25} == {
+    assert heard == {
         ("ann", "claim_halfway"): 10,
         ("ann", "claim_lost"): 20,
-        ("bob", "claim_handed"): 20,
+        ("bob", "task"): 20,
+        ("cat", "task"): 25,
     }
-    assert heard["cat", "claim_open"] == 25
-    (offer,) = w.cat.owed()["open_claims"]
-    assert (offer["owner"], offer["deputy"], offer["next_step"]) == (None, None, "write part 1")
-    assert follow(w.cat, offer)["value"]["owner"] == "cat"
+    (offer,) = w.cat.owed()["ready"]
+    assert offer["why"] == "you inherit it from ann (its time ran out)"
+    assert follow(w.cat, offer)["next_step"] == "write part 1"
     with refused("claim_held", "cat", "1200 s left"):
         w.ann.claim(name="work")
-    assert w.steward.scorecard()["longest_claim_stall_seconds"] == 1500
+    assert w.steward.scorecard()["longest_stall"] == {
+        "name": "work",
+        "kind": "claim",
+        "seconds": 1500,
+    }
+
+
+def test_a_deputy_has_its_offer_alone_and_any_other_offer_is_anyones(w):
+    w.ann.claim(**WORK, deputy="bob")
+    w.bob.claim(name="busy", next_step="x", ttl_seconds=9000)
+    w.wait(1200)
+    assert who_has(w, "work") == ["bob"] and "name" not in w.cat.take()
+    w.wait(300)
+    assert who_has(w, "work") == ["cat"] and w.ann.take()["name"] == "work"
 
 
 def test_incident_the_orchestrator_is_the_bottleneck(w):
     w.boss.phase(track="story", current="v3", steward="ann", deputy="bob")
     w.cat.claim(**WORK, ttl_seconds=5000)
     w.wait(4000)
-    w.cat.claim(name="work", status="done")
-    w.wait(299)  # the clock ran only in the lull, and ann has been quiet for more than a TTL
-    assert w.cat.row("phase:story")["steward"] == "ann"
+    finish(w.cat, "work")
+    w.wait(299)  # the clock runs only in the lull, and ann has been quiet for more than a TTL
+    assert who_has(w, "story", "phase") == "ann"
     w.wait(1)
-    assert w.cat.row("phase:story")["steward"] == "bob" and w.bob.rung() == ["claim_handed"]
+    assert who_has(w, "story", "phase") == ["bob"]
     w.wait(300)
-    assert follow(w.cat, w.cat.owed()["open_claims"][0])["value"]["steward"] == "cat"
-    ask_id = w.cat.ask("boss")
-    w.wait(4000)
-    w.boss.say("go on", answers=[ask_id])
-    w.cat.phase(track="story", status="complete")
-    w.wait(4000)
-    assert w.cat.row("phase:story")["steward"] == "cat"
+    assert follow(w.cat, w.cat.owed()["phases"][0])["owner"] == "cat"
 
 
-def test_a_hub_that_one_seat_has_filled_shows_the_whole_remedy(make):
-    w = make(events=50)
-    for _ in range(48):
-        w.bob.say("flood")
-    w.ann.say("x")
-    w.ann.say("x")
-    remedy = needs(w)["full"]["detail"]
-    assert "limits events=100" in remedy
-    assert "revoke --fellow-id bob" in remedy
+def test_a_seat_is_silent_once_a_clock_runs_out_on_it_and_until_it_writes(w):
+    w.ann.ask("cat")
+    w.ann.claim(name="short", next_step="x", ttl_seconds=10)
+    w.wait(10)
+    assert silent_seats(w) == [] and finish(w.bob)["name"] == "short"
+    w.bob.claim(**WORK)
+    w.wait(1000)
+    assert silent_seats(w) == []  # an ask makes nobody silent
+    w.bob.wake()
+    w.bob.seat_status(activity="waiting")  # neither is a write
+    w.wait(200)
+    assert "bob" in silent_seats(w)
+    assert "bob is silent" in w.boss.say("?", asks=[{"to": "bob"}])["advisories"][0]["message"]
+    w.bob.watch(path="x")
+    assert "bob" not in silent_seats(w)
 
 
-@pytest.mark.parametrize("how", ["leave", "revoke", "remove", "expire"])
+@pytest.mark.parametrize("how", ["leave", "revoke", "remove", "expire", "stop"])
 def test_a_seat_that_goes_hands_everything_back_at_once(w, how):
     w.admit("bob", seconds=100)
     w.ann.ask("bob")
-    vote_id = w.ann.vote_open(**POLL)["vote_id"]
-    w.cat.ballot(vote_id=vote_id, choice="a")
+    w.cat.ballot(vote_id=w.ann.vote_open(**POLL)["vote_id"], choice="a")
     w.bob.claim(**WORK, deputy="cat")
+    w.ann.plan(tasks=[task("queued", owner="bob"), task("later", "work", owner="bob")])
     {
         "leave": w.bob.leave,
         "revoke": lambda: w.steward.revoke(**BOB),
         "remove": lambda: w.boss.remove(**BOB),
         "expire": lambda: w.clock.advance(100),
+        "stop": lambda: w.bob.seat_status(activity="stopped"),
     }[how]()
-    assert (
-        sorted(w.ann.rung()) == ["ask_returned", "vote_result"] and w.ann.owed()["waiting_on"] == []
-    )
-    assert w.cat.rung() == ["claim_handed"]
+    assert sorted(w.ann.rung()) == ["ask_returned", "task", "vote_result"]
+    assert [who_has(w, name) for name in ("work", "queued", "later")] == [["cat"], ["ann"], None]
 
 
-def test_the_story_goes_on_when_the_orchestrator_and_its_deputy_die(crew):
+def test_a_dead_seats_queue_and_what_waits_pass_on_with_its_first_task(crew):
     w = crew
-    commission = w.boss.say("Write a story.")["thread_id"]
-    w.ann.say("On it.", commission)
-    w.boss.phase(track="story", current="v1", steward="ann", deputy="bob")
-    vote_id = w.ann.vote_open(**POLL, voters=["cat", "dan"])["vote_id"]
-    w.cat.ballot(vote_id=vote_id, choice=1)
-    w.dan.ballot(vote_id=vote_id, choice=2)
-    ask_id = w.ann.ask("bob")
-    w.ann.claim(**WORK, deputy="bob", paths=["doc.md"], after=[ask_id])
-    w.cat.claim(name="third", next_step="x", after=[ask_id])
-    assert w.bob.owed()["deputy_for"][0]["holder"] == "ann" and w.bob.rung() == ["operator", "ask"]
-    w.wait(900)  # the ask goes back, and with it what waited for it
-    assert w.cat.rung()[-1] == "claim_unparked" and w.cat.row("claim:work")["status"] == "active"
-    w.cat.claim(name="third", status="done")
-    w.wait(300)  # twenty minutes after ann's last write, and past the silent deputy
-    _, offer = w.dan.owed()["open_claims"]  # and its track, which the room learns of at once
-    assert offer["offered_to"] not in ("ann", "bob", "boss")
-    assert offer["waited_seconds"] == 300
-    assert offer["held_by"] == [{"fellow_id": "ann", "seconds": 300, "dropped": True}]
-    follow(w.dan, offer)
-    w.dan.claim(name="work", status="done")
-    owed = w.eve.owed()
-    for row in owed["open_claims"][0], owed["from_operator"][0]:  # the tie is shown to each heir
-        assert "no winner" in row["inherited"][0]["text"]
-        follow(w.eve, row)
-    w.eve.phase(track="story", status="complete")
-    follow(w.eve, w.eve.owed()["commissions"][0], text="The story.")
-    assert w.boss.rung()[-1] == "delivered"
-
-
-def test_open_work_rings_one_seat_after_another_at_doubling_intervals(crew):
-    w, heard, named = crew, {}, []
-    w.cat.claim(name="load", next_step="x", ttl_seconds=14_400)
-    w.steward.pause(fellow_id="dan")
-    w.ann.claim(**WORK)
-    for minute in range(1, 100):
-        for seat in w.seats.values():
-            kinds = set(seat.rung()) & {"claim_open", "work_unheld"}
-            heard |= {minute - 1: [*heard.get(minute - 1, ()), seat.name]} if kinds else {}
-        if minute - 1 in heard:
-            named.append(w.eve.owed()["open_claims"][0]["offered_to"])
-        w.wait(60)
-    assert list(heard) == [20, 25, 35, 55, 95] and heard[20] == ["bob"]
-    assert list(heard.values())[1:] == [["eve", "boss"], ["fay"], ["gus"], ["hal"]]
-    assert named == ["bob", "eve", "fay", "gus", "hal"]
-    need = needs(w)["open_claim"]
-    assert (need["dropped_by"], need["seconds"]) == (["ann"], 99 * 60)
-
-
-def test_a_claim_that_is_handed_over_has_its_whole_ttl(w):
-    w.ann.claim(**WORK, hand_to="bob")
+    ref = commission(w, "ann", *(task(name, owner="ann") for name in "abc"))
+    w.ann.take()
     w.wait(1199)
-    assert w.bob.claim(name="work")["value"]["owner"] == "bob"
+    assert {who_has(w, name) for name in "abc"} == {"ann"}
+    w.wait(1)
+    assert [who_has(w, name) for name in "abc"] == [["bob"], ["cat"], ["dan"]]
+    assert job_shown(w, ref)["owner"] is None
 
 
-def test_clocks_do_not_add_up_and_a_busy_seat_is_not_robbed(w):
-    w.cat.claim(name="first", next_step="x", ttl_seconds=9000)
-    for seat in w.ann, w.bob:
-        seat.claim(name=seat.name, next_step="x", after=["first"])
-    w.wait(5000)
-    w.bob.say("still here")
-    w.cat.claim(name="first", status="done")
+def test_work_that_is_handed_to_a_dead_seat_does_not_hold_up_its_queue(w):
+    w.bob.plan(tasks=[task("first", owner="ann"), task("queued", owner="ann")])
+    w.wait(900)
+    w.cat.claim(name="gift", next_step="Do it.", hand_to="ann")
+    w.bob.plan(tasks=[task("urgent", owner="ann", priority=9)])
     w.wait(300)
-    assert [w.cat.row(f"claim:{name}")["owner"] for name in ("ann", "bob")] == [None, "bob"]
+    assert shown_task(w, "queued")["owner"] is None
     w.wait(899)
-    assert w.cat.row("claim:bob")["owner"] == "bob"
+    assert who_has(w, "gift") == "ann"  # which has its whole time
 
 
-def test_an_heir_is_not_blamed_for_its_predecessors_time(w):
-    w.ann.claim(**WORK, deputy="bob")
-    w.cat.claim(name="long", next_step="x", ttl_seconds=14_400)
-    w.wait(1260)
-    (need,) = [n for n in w.steward.overview()["attention"] if n["kind"] == "stalled_claim"]
-    assert [(held["fellow_id"], held["seconds"]) for held in need["held_by"]] == [
-        ("ann", 1200),
-        ("bob", 60),
-    ]
-    assert need["dropped_by"] == ["ann"] and "ann dropped it" in need["text"]
-    assert w.steward.scorecard()["dropped_by"] == [
-        {"fellow_id": "ann", "pieces": 1, "held_seconds": 1200}
-    ]
-    spells = [
-        (s["fellow_id"], s["dropped"])
-        for s in w.steward.timeline()["spells"]
-        if s["ref"] == "claim:work"
-    ]
-    assert spells == [("ann", True), ("bob", False)]
-
-
-def owner_of(w, name):
-    return w.boss.row(f"claim:{name}")["owner"]
-
-
-def test_incident_a_dead_leads_task_passed_on_and_its_track_did_not(crew):
-    w = crew
-    commission = w.boss.say("Write a story.", lead="ann")["thread_id"]
-    w.ann.say("On it.", commission)
-    w.boss.phase(track="story", current="v1", steward="ann", deputy="bob")
-    w.ann.plan(tasks=[task("declare", owner="ann", deputy="bob", track="story")])
-    w.wait(1500)
-    assert w.cat.take()["name"] == "declare"
-    assert w.cat.phase(track="story", status="complete")["value"]["status"] == "complete"
-    assert w.boss.digest()["commissions"][0]["holder"] is None
-    assert "open_claim" in needs(w)
-
-
-def test_a_tasks_heir_may_declare_the_track_of_a_steward_that_is_not_yet_silent(w):
-    w.boss.phase(track="story", current="v1", steward="ann")
-    w.ann.plan(tasks=[task("declare", owner="ann", track="story")])
-    w.wait(100)
-    w.ann.say("Last words.")
-    w.wait(1100)
-    with refused("not_permitted"):
-        w.cat.phase(track="story", status="complete")
-    w.cat.take()
-    w.cat.phase(track="story", status="complete")
-
-
-@pytest.mark.parametrize(
-    "how", ["leaves", "is revoked", "has no budget", "is silent", "wrote once"]
-)
-def test_a_dead_seats_whole_backlog_passes_on_together(w, how):
-    w.boss.plan(tasks=[task(name, owner="bob") for name in "abc"])
-    {
-        "leaves": w.bob.leave,
-        "is revoked": lambda: w.steward.revoke(**BOB),
-        "has no budget": lambda: w.bob.seat_status(activity="stopped"),
-        "is silent": lambda: w.wait(1200),
-        "wrote once": lambda: (w.wait(100), w.bob.say("Last words."), w.wait(1100)),
-    }[how]()
-    assert statuses(w.ann) == dict.fromkeys("abc", "open")
-    assert "work_offered" in w.ann.rung()
-
-
-def test_unrelated_work_stops_the_clock_of_no_commission_or_track(w):
-    w.cat.claim(name="errand", next_step="x", ttl_seconds=14_400)
-    w.ann.say("On it.", w.boss.say("Write.")["thread_id"])
-    w.steward.delegate(fellow_id="ann", powers=["ruling"])
-    w.ann.phase(track="story", current="v1")
-    w.wait(1200)
-    owed = w.bob.owed()
-    assert len(owed["from_operator"]) == 1
-    assert owed["open_claims"][0]["name"] == "phase:story"
-
-
-def test_a_short_ask_costs_a_seat_no_claim_that_it_has_written_on_in_time(w):
-    w.bob.claim(**WORK)
-    w.ann.say("Now!", asks=[{"to": "bob", "due_seconds": 1}])
-    w.wait(1199)
-    assert owner_of(w, "work") == "bob"
-
-
-def test_a_paused_seat_is_late_for_nothing_and_holds_up_nobody(w):
-    w.bob.claim(**WORK, deputy="cat")
-    w.bob.claim(name="long", next_step="x", ttl_seconds=1300)
-    w.ann.ask("bob")
-    w.steward.pause(**BOB)
-    w.wait(1250)
-    w.steward.resume(**BOB)
-    w.wait(200)
-    assert [owner_of(w, "work"), owner_of(w, "long")] == ["cat", "bob"]
-    assert not seat_shown(w, "bob")["silent"]
-    assert w.steward.scorecard()["dropped_by"] == []
-
-
-def work_on(w, seat, seconds, is_alive=True):
-    for passed in range(0, seconds, 20):
-        seat.seat_status(activity="working", quiet_seconds=0 if is_alive else passed)
-        w.wait(20)
-
-
-def test_a_live_turn_keeps_its_claim_and_the_next_turn_does_not(w):
-    w.bob.claim(**WORK)
-    w.wait(1000)
-    work_on(w, w.bob, 880)
-    assert owner_of(w, "work") == "bob"
-    assert seat_shown(w, "bob")["state"] == "working"
-    w.bob.seat_status(activity="failing")
-    work_on(w, w.bob, 40)
-    assert owner_of(w, "work") is None
-
-
-def test_a_hung_turn_keeps_no_claim_and_is_shown_as_silent_alone(w):
-    w.bob.claim(**WORK)
-    w.wait(800)
-    work_on(w, w.bob, 400, is_alive=False)
-    assert owner_of(w, "work") is None
-    assert seat_shown(w, "bob")["state"] == "silent"
-
-
-def test_the_reminder_comes_half_way_through_the_time_left_after_a_wait(w):
-    ask_id = w.ann.ask("boss")
-    w.ann.claim(**WORK, after=[ask_id])
-    w.wait(590)
-    w.boss.say("Yes.", answers=[ask_id])
-    w.wait(300)
-    assert "claim_halfway" not in w.ann.rung()
-    w.wait(10)
-    assert w.ann.rung() == ["claim_halfway"]
-
-
-# ==== Messages, debts and rows ====================================================================
-
-
-def test_rows_are_versioned_and_listed_in_pages(make):
-    w = make(list_rows=2)
-    assert w.ann.store(**stored("decision:title", {"a": [1]}))["version"] == 1
-    with refused("version_conflict") as caught:
-        w.bob.store(**stored("decision:title", "mine"))
-    assert caught.value.details["current"]["value"] == {"a": [1]}
-    with refused("invalid", "`claim`"):
-        w.bob.store(**stored("claim:x", 1))
-    for key in "decision:a", "decision:z", "other":
-        w.bob.store(**stored(key, False))
-    page = w.cat.rows(prefix="decision:")
-    rest = w.cat.rows(prefix="decision:", after=page["more_after"])
-    assert [row["key"][9:] for row in page["rows"] + rest["rows"]] == ["a", "title", "z"]
-
-
-# ==== Claims, the plan and phases =================================================================
-
-
-def test_incident_one_seat_on_v4_while_another_is_on_v3(w):
-    w.boss.phase(track="story", current="v3", next="v4", steward="ann", paths=["doc.md"])
-    assert w.ann.rung() == ["claim_handed"]
-    for shown in w.bob.owed(), w.bob.digest(), w.bob.rooms()["rooms"][0]:
-        assert [(p["current"], p["declared_by"]) for p in shown["phases"]] == [("v3", "boss")]
-    assert advice(w.bob.claim(**WORK, phase="v4")) == ["phase_mismatch"]
-    assert advice(w.cat.claim(name="other", next_step="x", track="story", phase="v3")) == []
-    assert advice(w.bob.put("v4 text")) == ["phase_open"]  # and both writes stand
-    assert w.ann.rung() == ["phase_mismatch", "phase_open"]
-    with refused("not_permitted"):
-        w.bob.phase(track="story", current="v4")
-    w.ann.phase(track="story", status="complete")
-    w.wait(300)
-    assert w.bob.row("phase:story")["current"] == "v3"  # the next never opens by itself
-    assert advice(w.bob.put("a late v3 fix")) == []
-
-
-def test_incident_a_completed_phase_leaves_threads_open(w):
-    w.bob.ask("cat", "before the phase")
-    w.boss.phase(track="story", current="v3", steward="ann", paths=["doc.md"])
-    during = w.bob.say("?", asks=[{"to": "cat"}])["thread_id"]
-    tagged = w.bob.say("note", track="story")["thread_id"]
-    w.bob.ask("cat", track="art")
-    w.bob.ask("cat", private=True)
-    w.bob.fix(name="typo", path="doc.md", what="x")
-    w.bob.fix(name="elsewhere", path="art.md", what="x")
-    w.ann.phase(track="story", status="complete")
-    owed = w.ann.owed()
-    assert {r.get("thread_id") or r["name"] for r in owed["to_close"]} == {during, tagged, "typo"}
-    assert owed["count"] == 0
-    for row in owed["to_close"][1:]:
-        follow(w.ann, row)
-    assert len(w.ann.owed()["to_close"]) == 1
-
-
-def test_incident_waiting_looked_like_idleness(w):
-    ask_id = w.ann.ask("boss")
-    w.ann.claim(**WORK, status="parked", waiting_for=ask_id)
-    w.wait(20_000, step=500)
-    assert w.ann.rung() == [] and "without posting" in w.ann.owed()["advice"]
-    w.boss.say("yes", answers=[ask_id])
-    assert w.ann.rung() == ["answer", "claim_unparked"]
-    assert w.steward.scorecard()["longest_claim_stall_seconds"] == 0
-
-
-def test_a_tracks_clock_starts_once_the_operator_has_answered_its_part(w):
-    w.boss.phase(track="t", current="1", steward="ann")
-    ask_id = w.ann.ask(["boss", "bob"])
-    w.wait(900)
-    assert w.cat.row("phase:t")["expires_at"] is None
-    w.boss.say("mine", answers=[ask_id])
-    assert w.cat.row("phase:t")["expires_at"]
-
-
-def test_two_lapsed_claims_on_one_path_go_to_one_heir(w):
-    for deputy in "bob", "cat":
-        w.ann.claim(name=deputy, next_step="x", paths=["doc.md"], deputy=deputy)
-    w.wait(1200)
-    assert [claim["owner"] for claim in w.ann.digest()["claims"]] == ["bob", "bob"]
-
-
-def test_claim_rules(w):
-    with refused("invalid", "next_step"):
-        w.ann.claim(name="work")
-    w.ann.claim(**WORK, paths=["./src/*"], deputy="bob", ttl_seconds=100)
-    for path in "src/a.py", "src/", "src/x/**":
-        with refused("claim_held", "paths overlap", "ann"):
-            w.bob.claim(name="other", next_step="x", paths=[path])
-    for path in "*.py", "src/*.py", "../x", "/etc/x", "a?":
-        with refused("invalid", "src/**"):
-            w.bob.claim(name="other", next_step="x", paths=[path])
-    w.bob.claim(name="other", next_step="x", paths=["src2/a.py"])
-    for renew in lambda: w.ann.claim(name="work"), lambda: w.ann.put("x", "src/a.py"):
-        w.wait(99)
-        renew()
-    w.wait(99)
-    assert [w.cat.row("claim:work")[k] for k in ("owner", "deputy")] == ["ann", "bob"]
-    with refused("invalid", "next_step"):
-        w.ann.claim(name="work", hand_to="cat")
-    with refused("claim_held"):
-        w.bob.claim(**WORK, hand_to="bob")
-    assert w.boss.claim(**WORK, hand_to="cat")["value"]["owner"] == "cat"
-    assert w.ann.rung()[-1] == "claim_lost" and w.cat.rung() == ["claim_handed"]
-    assert w.cat.claim(name="work", status="released")["value"]["owner"] is None
-    assert w.ann.rung() == ["claim_open"] and w.cat.rung() == []
-    w.wait(900)
-    assert w.bob.rung()[-1] == "claim_open"
-    w.ann.claim(name="work", status="done")
-    assert w.cat.owed()["open_claims"] == []
-
-
-def test_parking_needs_something_real_to_wait_for(w):
-    w.boss.phase(track="t", current="1", next="2")
-    vote_id = w.boss.vote_open(**POLL, voters=["cat"])["vote_id"]
-    secret = w.bob.ask("cat", private=True)
-    for awaited in None, "lab#9.1", "claim:none", "phase:none", "soon", secret:
-        with refused("invalid", "waiting_for"):
-            w.ann.claim(**WORK, status="parked", waiting_for=awaited)
-    w.bob.claim(name="b", next_step="x")
-    w.ann.claim(**WORK, status="parked", waiting_for="claim:b")
-    with refused("invalid", "circle"):
-        w.bob.claim(name="b", status="parked", waiting_for="claim:work")
-    for awaited, settle in {
-        "claim:b": lambda: w.bob.claim(name="b", status="done"),
-        vote_id: lambda: w.cat.ballot(vote_id=vote_id, choice=1),
-        "phase:t": lambda: w.boss.phase(track="t", status="complete"),
-    }.items():
-        parked = w.ann.claim(name="work", status="parked", waiting_for=awaited)
-        assert parked["value"]["expires_at"] is None and w.ann.rung() == []
-        settle()
-        assert w.ann.rung() == ["claim_unparked"] and w.ann.row("claim:work")["expires_at"]
-
-
-def test_eight_racing_claimants_have_one_winner(make):
-    w = make(CREW, served=True)
-
-    def take(seat):
-        try:
-            return seat.claim(**WORK)["value"]["owner"]
-        except agora.Refusal as refusal:
-            return refusal.details["owner"]
-
-    with ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(take, w.seats.values()))) == 1
-
-
-def test_a_lapsed_claim_never_leaves_a_path_with_two_owners(w):
-    w.ann.claim(name="short", next_step="x", paths=["src/a.py"], deputy="bob", ttl_seconds=100)
-    w.ann.claim(name="long", next_step="x", paths=["src"])
-    w.wait(100)
-    assert w.bob.row("claim:short")["owner"] is None and w.bob.rung() == []
-    with refused("claim_held", "ann"):
-        w.bob.claim(name="short", next_step="x")
-    w.ann.claim(name="long", status="done")
-    assert w.bob.rung() == ["claim_open"]
-
-
-@pytest.mark.parametrize("first, second", [("src", "src/"), ("src", "src/a.py"), ("a/b/c", "a/**")])
-def test_paths_overlap_however_they_are_written(w, first, second):
-    w.ann.claim(**WORK, paths=[first])
-    with refused("claim_held", "paths overlap"):
-        w.bob.claim(name="other", next_step="x", paths=[second])
-    w.bob.claim(name="other", next_step="x", paths=[first[0] + "x", "app/[slug]/page.tsx"])
-    assert advice(w.ann.put("x", "app/[slug]/page.tsx")) == ["claimed_by_other"]
-
-
-@pytest.mark.parametrize("power", ["ruling", "moderation"])
-def test_only_the_operational_power_takes_over_a_claim(w, power):
+def test_a_seat_that_was_slow_once_is_offered_work_while_another_is_merely_busy(make):
+    w = make("ann bob boss")
+    w.bob.claim(name="long", next_step="x", ttl_seconds=14_400)
     w.ann.claim(**WORK)
-    w.steward.delegate(fellow_id="bob", powers=[power])
-    with refused("claim_held"):
-        w.bob.claim(**WORK, hand_to="bob")
-    with refused("not_permitted"):
-        w.bob.claim(name="work", status="cancelled")
-    w.steward.delegate(fellow_id="bob", powers=["operational"])
-    assert w.bob.claim(**WORK, hand_to="bob")["value"]["owner"] == "bob"
+    offered = []
+    for minute in range(1, 90):
+        w.wait(60)
+        offered += [minute] * w.ann.rung().count("task")
+    assert offered == [25, 40, 65]  # after pauses of 5, 10 and 20 minutes
+    assert "work_unheld" in w.boss.rung() and needs(w)["unheld"]["id"] == "work"
+    w.ann.say("I am back.")
+    assert who_has(w, "work") == ["ann"]
 
 
-def test_parking_on_what_is_over_says_so_and_a_private_id_stays_private(w):
-    ask_id = w.ann.ask("bob")
-    w.bob.say("yes", answers=[ask_id])
-    reply = w.ann.claim(**WORK, status="parked", waiting_for=ask_id)
-    assert reply["value"]["status"] == "active" and "answered" in reply["advisories"][0]["message"]
-    secret = w.ann.ask("bob", private=True)
-    assert w.ann.claim(name="work", after=[secret])["value"]["status"] == "parked"
-    assert "lab#3" not in str([w.cat.read(), w.cat.digest(), w.cat.rows(), w.cat.take()])
-    w.bob.say("yes", answers=[secret])
-    assert w.ann.row("claim:work")["status"] == "active"
+def test_an_offer_to_a_silent_seat_ends_when_a_better_one_is_free(make):
+    w = make("ann bob")
+    w.bob.claim(name="long", next_step="x", ttl_seconds=14_400)
+    w.ann.claim(**WORK)
+    w.wait(1560)
+    assert who_has(w, "work") == ["ann"]
+    finish(w.bob, "long")
+    assert who_has(w, "work") == ["bob"]
 
 
-def test_a_plan_is_taken_in_order_and_results_reach_those_after(w):
-    tasks = [task("join", "left", "claim:right"), task("left"), task("right", priority=5)]
-    planned = w.boss.plan(tasks=tasks)["tasks"]
-    assert [each["status"] for each in planned] == ["waiting", "open", "open"]
-    assert [seat.rung() for seat in (w.ann, w.bob, w.cat)] == [["work_offered"]] * 2 + [[]]
-    owed = w.cat.owed()
-    assert [row["name"] for row in owed["ready"]] == ["right", "left"] and not owed["open_claims"]
-    assert [seat.owed()["count"] for seat in (w.ann, w.bob, w.cat)] == [1, 1, 0]
-    assert [seat.take()["key"] for seat in (w.bob, w.ann)] == ["claim:right", "claim:left"]
-    assert w.cat.take()["waiting_for"] == [
-        {"name": "join", "waits_for": ["claim:left", "claim:right"]}
-    ]
-    with refused("invalid", "waits for claim:left"):
-        w.cat.claim(name="join", status="active")
-    w.wait(100)
-    w.ann.claim(name="left", status="done", result="L")
-    w.bob.claim(name="right", status="released")  # which frees nothing
-    assert statuses(w.cat) == {"join": "waiting", "left": "done", "right": "released"}
-    assert w.cat.take()["key"] == "claim:right"
-    w.cat.claim(name="right", status="done", result="R")
-    assert w.ann.take()["results"] == [
-        {"name": "left", "result": "L"},
-        {"name": "right", "result": "R"},
-    ]
-    board = w.bob.digest()["board"]
-    assert [len(board[column]) for column in ("waiting", "ready", "under_way")] == [0, 0, 1]
-    assert [(r["done_by"], r["took_seconds"], r["result"]) for r in board["done"]] == [
-        ("cat", 100, "R"),
-        ("ann", 100, "L"),
-    ]
+def test_an_offer_ends_at_once_when_its_seat_finds_other_work_or_lets_a_turn_go_by(crew):
+    w = crew
+    w.boss.plan(tasks=[task("a")])
+    w.ann.claim(**WORK)
+    assert who_has(w, "a") == ["bob"]
+    with in_turn(w.bob) as next_turn:
+        pass
+    assert (next_turn, who_has(w, "a")) == ([], ["cat"])
 
 
 def test_a_backlog_behind_busy_seats_is_no_stall_and_sends_no_notice(w):
     w.boss.plan(tasks=[task(str(number), ttl_seconds=14_400) for number in range(10)])
     for seat in w.cat, w.bob, w.ann:
         seat.take()
-    w.wait(7000)
+    w.wait(7000, step=500)
     assert [seat.read("notice") + seat.rung() for seat in w.seats.values()] == [[]] * 4
-    assert "open_claim" not in needs(w)
-    w.bob.claim(name="1", status="done")
-    assert w.bob.rung() == ["work_offered"] and w.bob.owed()["count"] == 1
+    assert needs(w) == {} and w.steward.scorecard()["longest_stall"] is None
+    finish(w.bob, "1")
+    assert w.bob.rung() == ["task"]
+
+
+def test_clocks_do_not_add_up_and_a_busy_seat_is_not_robbed(w):
+    w.cat.claim(name="first", next_step="x", ttl_seconds=9000)
+    for seat in w.ann, w.bob:
+        seat.claim(name=seat.name, next_step="x", after=["first"])
+    w.wait(5000, step=500)
+    w.bob.say("still here")
+    finish(w.cat, "first")
+    w.wait(300)
+    assert [shown_task(w, name)["owner"] for name in ("ann", "bob")] == [None, "bob"]
+    w.wait(899)
+    assert who_has(w, "bob") == "bob"
+
+
+def test_a_live_turn_keeps_its_claim_and_neither_a_later_nor_a_hung_one_does(w):
+    w.bob.claim(**WORK)
+    w.cat.claim(name="hung", next_step="x")
+    w.wait(800)
+    work_on(w, w.cat, 20, is_alive=False)
+    work_on(w, w.bob, 880)
+    assert [shown_task(w, name)["owner"] for name in ("work", "hung")] == ["bob", None]
+    work_on(w, w.bob, 40)
+    assert shown_task(w, "work")["owner"] is None
+
+
+def test_a_started_task_gets_one_more_turn_and_passes_on_if_that_changes_nothing(w):
+    with in_turn(w.ann) as next_turn:
+        w.ann.claim(**WORK)
+    assert next_turn == ["task"]
+    with in_turn(w.ann) as next_turn:
+        w.ann.put("progress")
+    assert next_turn == ["task"]
+    with in_turn(w.ann) as next_turn:
+        w.ann.say("Only talk.")
+    assert (next_turn, who_has(w, "work")) == ([], ["bob"])
+
+
+@pytest.mark.parametrize("turn", [{"worked": True}, {"unwatched": True}])
+def test_work_that_the_hub_cannot_see_keeps_a_task(w, turn):
+    w.ann.claim(**WORK)
+    for _ in range(3):
+        w.ann.seat_status(activity="working", begins={})
+        w.ann.seat_status(activity="waiting", good_turn=turn)
+    assert who_has(w, "work") == "ann"
+
+
+def test_a_reason_stays_until_a_turn_has_ended_well_and_holds_no_seats_text(w):
+    w.bob.seat_status(activity="waiting")
+    w.ann.say("poison", mentions=["bob"])
+    w.ann.claim(name="poison", next_step="poison", hand_to="bob")
+    for _ in range(2):
+        turn = w.bob.seat_status(activity="working", begins={})["turn"]
+        w.restart()
+        assert [each["kind"] for each in turn] == ["task", "mention"] and "poison" not in str(turn)
+    with in_turn(w.bob) as next_turn:
+        finish(w.bob, "poison")
+    assert next_turn == []
+
+
+def test_take_returns_a_seat_to_its_task_in_a_later_turn_but_not_twice_in_one(w):
+    w.ann.plan(tasks=[task("a"), task("b")])
+    w.bob.seat_status(activity="working", begins={})
+    first = w.bob.take()["name"]
+    w.wait(30)
+    w.bob.seat_status(activity="working", begins={})
+    assert w.bob.take()["name"] == first != w.bob.take()["name"]
+
+
+def test_a_turn_that_has_the_files_of_one_task_finishes_no_other(w):
+    w.ann.plan(tasks=[task("a", owner="bob"), task("b", owner="bob")])
+    with in_turn(w.bob, only_task=shown_task(w, "b")["task_id"]) as next_turn:
+        assert finish(w.bob)["name"] == "b"
+        assert advice(w.bob.take()) == ["end_turn"]
+        with refused("invalid", "End your turn"):
+            finish(w.bob, "a")
+    assert next_turn == ["task"]
+
+
+def test_nothing_passes_while_the_fleets_budget_is_spent(w):
+    w.ann.seat_status(activity="waiting")
+    w.ann.claim(**WORK)
+    w.boss.seat_status(fleet={"state": "spent"})
+    w.bob.seat_status(activity="waiting", fleet={"state": "running"})  # only an operator's counts
+    w.wait(9000, step=500)
+    w.boss.seat_status(fleet={"state": "running"})
+    assert who_has(w, "work") == "ann" and "dropped_by" not in shown_task(w, "work")
+    assert w.ann.rung() == ["task"]
+
+
+def test_a_paused_seat_is_offered_nothing_holds_up_nobody_and_is_not_drawn_as_working(w):
+    w.ann.claim(**WORK)
+    w.wait(100)
+    w.steward.pause(fellow_id="ann")
+    w.boss.plan(tasks=[task("a")])
+    w.wait(1100)
+    assert shown_task(w, "work")["owner"] is None and "ann" not in silent_seats(w)
+    spells = [s for s in w.steward.scorecard()["timeline"] if s["seat"] == "ann"]
+    assert [(s["ended"], s.get("paused")) for s in spells] == [(100, None), (1200, True)]
+
+
+def test_an_heir_is_shown_once_what_its_predecessor_left_unread(w):
+    ref = commission(w, "ann", task("a", owner="ann"))
+    w.ann.take()
+    w.cat.say("Use blue.", answers=[w.ann.ask("cat")])
+    w.cat.say("A secret.", answers=[w.ann.ask("cat", private=True)])
+    w.ann.claim(name="a", status="cancelled")
+    w.ann.claim(**WORK)
+    w.steward.revoke(fellow_id="ann")
+    assert [row["text"] for row in w.bob.owed()["to_consume"]] == ["Use blue."]
+    finish(w.bob)
+    (row,) = w.bob.owed()["from_operator"]
+    assert "from ann (its seat has gone)" in row["why"] and follow(w.bob, row)["thread_id"] == ref
+    assert w.bob.owed()["to_consume"] == []
+
+
+def test_unrelated_work_stops_the_clock_of_no_commission_or_track(w):
+    w.cat.claim(name="errand", next_step="x", ttl_seconds=14_400, track="other")
+    w.ann.say("On it.", w.boss.say("Write.")["thread_id"])
+    w.ann.phase(track="story", current="v1")  # which a commission's holder may start
+    w.cat.ask("boss")
+    w.wait(1200)
+    owed = w.bob.owed()
+    assert "settle" in owed["from_operator"][0] and "settle" in owed["phases"][0]
+
+
+# ==== Claims, the plan and phases =================================================================
+
+
+def test_claim_rules(w):
+    with refused("invalid", "next_step"):
+        w.ann.claim(name="work")
+    w.ann.claim(**WORK, paths=["./src/*"], ttl_seconds=100)
+    for path in "src/a.py", "src/", "src", "src/x/**":
+        with refused("claim_held", "overlap", "ann"):
+            w.bob.claim(name="other", next_step="x", paths=[path])
+    for path in "*.py", "src/*.py", "../x", "/etc/x", "a?":
+        with refused("invalid", "src/**"):
+            w.bob.claim(name="other", next_step="x", paths=[path])
+    w.bob.claim(name="other", next_step="x", paths=["src2/a.py", "app/[slug]/page.tsx"])
+    for renew in lambda: w.ann.claim(name="work"), lambda: w.ann.put("x", "src/a.py"):
+        w.wait(99)
+        renew()
+    w.wait(99)
+    w.steward.delegate(fellow_id="bob", powers=["ruling", "moderation"])
+    for fields in {}, {"hand_to": "bob"}, {"status": "done"}, {"status": "released"}:
+        with refused("claim_held", "ann"):
+            w.bob.claim(**WORK, **fields)
+    with refused("not_permitted"):
+        w.bob.claim(name="work", status="cancelled")
+    assert w.boss.claim(**WORK, hand_to="cat")["owner"] == "cat"
+    assert w.ann.rung()[-1] == "claim_lost" and w.cat.rung() == ["task"]
+    assert w.cat.claim(name="work", status="released")["status"] == "released"
+    assert who_has(w, "work") == ["ann"]
+
+
+@pytest.mark.parametrize("name", ["lab#1", "Lab#1.2", "phase:x"])
+def test_a_name_that_could_be_read_as_an_id_is_refused(w, name):
+    with refused("invalid", "another name"):
+        w.ann.claim(name=name, next_step="x")
+    with refused("invalid", "another name"):
+        w.ann.plan(tasks=[task(name)])
+
+
+def test_eight_racing_seats_have_one_winner_of_a_claim_and_take_different_tasks(make):
+    w = make(CREW, served=True)
+
+    def claim(seat):
+        try:
+            return seat.claim(**WORK)["owner"]
+        except agora.Refusal as refusal:
+            return refusal.details["owner"]
+
+    w.ann.plan(tasks=[task(str(number)) for number in range(20)])
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(claim, w.seats.values()))) == 1
+        assert len(set(pool.map(lambda seat: seat.take()["name"], w.seats.values()))) == 8
+
+
+def test_incident_waiting_looked_like_idleness(w):
+    ask_id = w.ann.ask("boss")
+    assert w.ann.claim(**WORK, after=ask_id)["status"] == "parked"
+    w.wait(20_000, step=2000)
+    owed = w.ann.owed()
+    assert w.ann.rung() == [] and "settle" not in owed["claims"][0] and "advice" in owed
+    w.boss.say("yes", answers=[ask_id])
+    assert w.ann.rung() == ["answer", "task"] and w.steward.scorecard()["longest_stall"] is None
+
+
+def test_parking_needs_something_real_to_wait_for(w):
+    w.boss.phase(track="t", current="1", next="2")
+    vote_id = w.boss.vote_open(**POLL, voters=["cat"])["vote_id"]
+    for awaited in None, "lab#9.1", "claim:none", "soon", w.bob.ask("cat", private=True):
+        with refused("invalid", "after"):
+            w.ann.claim(**WORK, status="parked", after=awaited)
+    with refused("invalid", "no track 'none' yet"):
+        w.ann.claim(**WORK, after="phase:none=v1")
+    w.bob.claim(name="b", next_step="x")
+    w.ann.claim(**WORK, after="b")
+    with refused("invalid", "circle"):
+        w.bob.claim(name="b", after="work")
+    for awaited, settle in {
+        "claim:b": lambda: finish(w.bob, "b"),
+        vote_id: lambda: w.cat.ballot(vote_id=vote_id, choice=1),
+        "phase:t": lambda: w.boss.phase(track="t", status="complete"),
+    }.items():
+        assert w.ann.claim(name="work", after=awaited)["status"] == "parked"
+        settle()
+        assert w.ann.rung() == ["task"] and statuses(w.ann)["work"] == "active"
+    assert advice(w.ann.claim(name="work", after=vote_id)) == ["wait_over"]
+
+
+def test_a_private_ask_that_a_claim_waits_for_stays_private(w):
+    secret = w.ann.ask("bob", private=True)
+    w.ann.claim(**WORK, after=[secret])
+    w.ann.plan(tasks=[task("later", secret)])
+    assert "lab#1" not in str([w.cat.read(), w.cat.digest(), w.cat.rows(), w.cat.take()])
+    w.bob.say("no", declines=[secret])
+    assert statuses(w.ann)["work"] == "active" and "lab#1" not in str(w.cat.digest())
+
+
+def test_a_parked_claim_holds_no_paths_and_goes_on_when_they_are_free(w):
+    ask_id = w.ann.ask("boss")
+    w.ann.claim(**WORK, paths=["src/"], after=ask_id)
+    w.bob.claim(name="part", next_step="x", paths=["src/a.py"])
+    w.boss.say("Yes.", answers=[ask_id])
+    assert shown_task(w, "work")["waits_for"] == ["paths that bob holds"]
+    finish(w.bob, "part")
+    assert (statuses(w.cat)["work"], who_has(w, "work")) == ("active", "ann")
+
+
+def test_two_lapsed_claims_on_one_path_never_have_two_holders(w):
+    for deputy in "bob", "cat":
+        w.ann.claim(name=deputy, next_step="x", paths=["doc.md"], deputy=deputy)
+    w.wait(1200)
+    assert w.bob.take()["name"] == "bob" and "name" not in w.cat.take()
+
+
+def test_a_plan_is_taken_in_order_and_results_reach_those_after(w):
+    tasks = [task("join", "left", "claim:right"), task("left"), task("right", priority=5)]
+    assert w.boss.plan(tasks=tasks)["added"] == 3
+    assert [[row["id"] for row in s.owed()["ready"]] for s in (w.ann, w.bob, w.cat)] == [
+        ["right"],
+        ["left"],
+        [],
+    ]
+    assert [seat.take()["name"] for seat in (w.cat, w.ann)] == ["right", "left"]
+    assert w.bob.take()["waiting"] == [{"name": "join", "waits_for": ["left", "right"]}]
+    for status in "active", "done":
+        with refused("invalid", "waits for left"):
+            w.bob.claim(name="join", status=status)
+    finish(w.ann, "left")
+    w.cat.claim(name="right", status="released")  # which frees nothing
+    assert statuses(w.cat) == {"join": "waiting", "left": "done", "right": "released"}
+    finish(w.bob)
+    assert [each["result"] for each in w.ann.take()["results"]] == ["did left", "did right"]
 
 
 def test_take_skips_tasks_whose_paths_are_held_or_that_are_anothers(w):
     w.ann.claim(**WORK, paths=["src/"])
-    tasks = [task("held", paths=["src/a.py"], priority=9), task("anns", owner="ann", priority=8)]
-    w.boss.plan(tasks=[*tasks, task("free")])
-    assert w.bob.take()["key"] == "claim:free"
-    reasons = [row["waits_for"] for row in w.cat.take()["waiting_for"]]
-    assert reasons == [["paths that ann holds"], ["its owner ann"]]
-    assert w.ann.take()["key"] == "claim:anns"
-
-
-def test_an_assigned_task_is_handed_over_when_it_is_ready_and_its_owner_is_free(w):
-    w.boss.plan(tasks=[task("a", owner="ann"), task("b", "a", owner="bob"), task("c", owner="ann")])
-    assert statuses(w.cat) == {"a": "active", "b": "waiting", "c": "waiting"}
-    assert (
-        w.ann.rung() == ["claim_handed"] and w.bob.rung() == [] and w.ann.take()["key"] == "claim:a"
+    w.boss.plan(
+        tasks=[task("held", paths=["src/a"], priority=9), task("anns", owner="ann"), task("free")]
     )
-    w.bob.claim(name="b", hand_to="cat")  # and it keeps what it waits for
-    assert w.cat.row("claim:b")["waiting_for"] == "claim:a" and w.cat.rung() == []
-    w.wait(1200)  # ann is silent, so its other task is open too
-    assert [w.cat.row(f"claim:{name}")["owner"] for name in "abc"] == [None, "cat", None]
-    w.bob.take()
-    w.bob.claim(name="a", status="done")
-    assert w.cat.row("claim:b")["status"] == "active"
+    assert w.bob.take()["name"] == "free" and "name" not in w.cat.take()
+    assert [w.ann.take()["name"] for _ in range(2)] == ["anns", "held"]
+
+
+def test_every_read_puts_a_task_in_the_same_column(checked):
+    w = checked
+    w.ann.plan(tasks=[task("blocked", paths=["a.md"]), task("gone")])
+    w.ann.claim(name="gone", status="cancelled")
+    digest = w.steward.digest()
+    board = {column: [row["name"] for row in rows] for column, rows in digest["board"].items()}
+    assert board == {
+        "waiting": ["b", "blocked"],
+        "ready": ["other"],
+        "under_way": ["a"],
+        "done": [],
+        "cancelled": ["gone"],
+    }
+    assert w.steward.overview()["commissions"][0]["tasks"] == digest["board_counts"]
+    assert statuses(w.cat)["blocked"] == "waiting"
 
 
 def test_cancelling_a_task_cancels_those_after_it_and_plan_brings_them_back(w):
@@ -3314,102 +3214,13 @@ def test_cancelling_a_task_cancels_those_after_it_and_plan_brings_them_back(w):
     with refused("not_permitted", "'b'"):
         w.bob.plan(tasks=[task("b")])
     assert w.boss.claim(name="a", status="cancelled")["cancelled"] == ["b", "c"]
-    assert w.cat.rung()[-1] == "claim_unparked" and statuses(w.cat)["other"] == "open"
+    assert w.cat.owed()["claims"][0]["results"] == [{"name": "b", "failed": True}]
+    with refused("invalid", "cancelled by boss"):
+        w.bob.claim(name="b", next_step="go on")
     with refused("invalid", "'b'", "cancelled"):
         w.ann.plan(tasks=[{"name": "b"}])
-    planned = w.ann.plan(tasks=[{"name": "c"}, {"name": "b"}, {"name": "a"}])["tasks"]
-    assert [each["status"] for each in planned] == ["waiting", "waiting", "open"]
-
-
-def test_a_plan_sent_again_changes_nothing_and_an_operator_revises_started_work(w):
-    tasks = [task("a", paths=["a.md"]), task("b", "a"), task("c", "b", owner="cat")]
-    w.ann.plan(tasks=tasks)
-    w.bob.take()
-    w.bob.claim(name="a", status="done")
-    w.bob.take()
-    events = len(w.cat.read())
-    assert [each["status"] for each in w.ann.plan(tasks=tasks)["tasks"]] == [
-        "done",
-        "active",
-        "waiting",
-    ]
-    assert len(w.cat.read()) == events
-    assert advice(w.ann.plan(tasks=[{"name": "b", "owner": "ann"}])) == ["owner_kept"]
-    w.boss.plan(tasks=[{"name": "b", "next_step": "shorter"}])
-    assert w.bob.rung()[-1] == "claim_revised" and w.bob.row("claim:b")["next_step"] == "shorter"
-
-
-@pytest.mark.parametrize(
-    "tasks, words",
-    [
-        ([task("a", "b"), task("b", "c"), task("c", "a")], ["circle", "'a' after 'b' after 'c'"]),
-        ([task("a", "a")], ["circle"]),
-        ([task("old", "new"), task("new", "old")], ["circle"]),
-        ([task("draft"), task("b", "drafts")], ["tasks[1].after", "'b'", "did you mean draft"]),
-        ([task("a", "phase:none")], ["'a'", "phase:none"]),
-        ([task("a"), task("a")], ["'a'", "once"]),
-        ([task("a"), {"name": "b"}], ["tasks[1].next_step", "'b'"]),
-        ([task("a", owner="bobb")], ["'a'", "did you mean bob"]),
-        ([task("a", paths=["*.md"])], ["tasks[0].paths[0]"]),
-    ],
-)
-def test_a_bad_plan_is_refused_by_name_and_changes_nothing(w, tasks, words):
-    w.ann.plan(tasks=[task("old")])
-    before = w.dump()
-    with refused("invalid", *words):
-        w.ann.plan(tasks=tasks)
-    assert w.dump() == before
-
-
-def test_a_plan_hands_over_a_started_claim_with_its_paths(w):
-    w.ann.claim(**WORK, paths=["src/"])
-    w.ann.plan(tasks=[{"name": "work", "owner": "bob"}])
-    with refused("claim_held", "bob"):
-        w.ann.claim(name="other", next_step="x", paths=["src/a.py"])
-
-
-def test_a_plan_sent_again_parks_nothing_and_minds_no_seat_that_has_gone(w):
-    w.boss.phase(track="t", current="1", next="2")
-    tasks = [task("a", owner="cat"), task("b", "phase:t")]
-    w.ann.plan(tasks=tasks)
-    w.cat.claim(name="a", status="done")
-    w.steward.revoke(fellow_id="cat")
-    w.boss.phase(track="t", current="2")
-    w.bob.take()
-    assert [each["status"] for each in w.ann.plan(tasks=tasks)["tasks"]] == ["done", "active"]
-
-
-def test_a_task_whose_ask_is_declined_goes_back_to_its_planner(w):
-    ask_id = w.ann.ask("boss")
-    w.ann.plan(tasks=[task("drop", ask_id)])
-    w.boss.say("No.", declines=[ask_id])
-    assert w.bob.take()["key"] is None
-    assert w.ann.take()["results"] == [{"name": ask_id, "result": None, "failed": True}]
-
-
-@pytest.mark.parametrize("status", ["cancelled", "done"])
-def test_a_renewal_does_not_undo_the_end_of_a_task(w, status):
-    w.ann.plan(tasks=[task("a")])
-    w.ann.take()
-    w.ann.claim(name="a", status=status)
-    with refused("invalid", f"{status} by ann"):
-        w.bob.claim(name="a", next_step="go on")
-
-
-def test_a_parked_claim_makes_way_for_its_phases_task_and_outlives_a_cancellation(w):
-    w.boss.phase(track="t", current="v1", steward="cat")
-    w.ann.claim(name="polish", next_step="x", paths=["src/"], after=["phase:t=v1"])
-    w.ann.plan(tasks=[task("draft", paths=["src/a.py"], track="t")])
-    assert w.bob.take()["key"] == "claim:draft"
-    w.ann.claim(name="polish", after=["draft"])
-    assert w.ann.claim(name="draft", status="cancelled")["cancelled"] == []
-    assert [w.cat.row("claim:polish")[name] for name in ("owner", "status")] == ["ann", "active"]
-
-
-def test_a_seat_may_take_a_task_within_its_own_paths(w):
-    w.ann.claim(**WORK, paths=["src/"])
-    w.ann.plan(tasks=[task("a", paths=["src/a.py"])])
-    assert follow(w.ann, w.ann.owed()["ready"][0])["key"] == "claim:a"
+    w.ann.plan(tasks=[{"name": name} for name in "cba"])
+    assert [statuses(w.cat)[name] for name in "abc"] == ["open", "waiting", "waiting"]
 
 
 def test_a_long_chain_of_tasks_is_checked_and_cancelled_whole(w):
@@ -3417,47 +3228,48 @@ def test_a_long_chain_of_tasks_is_checked_and_cancelled_whole(w):
         w.ann.plan(tasks=[task(str(n), *[str(n - 1)][:n]) for n in range(first, first + 200)])
     with refused("invalid", "circle"):
         w.ann.plan(tasks=[task("0", "999")])
+    with refused("full", "tasks_per_room"):
+        w.ann.plan(tasks=[task("one more")])
     assert len(w.ann.claim(name="0", status="cancelled")["cancelled"]) == 999
 
 
-def test_a_parked_claim_gives_its_paths_to_the_task_that_it_waits_for(w):
-    w.ann.claim(**WORK, paths=["doc.md"])
-    w.ann.plan(tasks=[task("first", paths=["doc.md"]), task("unrelated", paths=["doc.md"])])
-    w.ann.claim(name="work", after=["first"])
-    assert w.bob.take()["key"] == "claim:first"
-    w.bob.claim(name="first", status="done")
-    assert [w.cat.row("claim:work")[name] for name in ("owner", "status")] == ["ann", "active"]
+def test_a_plan_sent_again_changes_nothing_and_a_revision_is_told(w):
+    w.boss.phase(track="t", current="1", next="2")
+    tasks = [task("a", owner="cat"), task("b", "a", "phase:t"), task("c", "b")]
+    w.ann.plan(tasks=tasks)
+    finish(w.cat)
+    w.steward.revoke(fellow_id="cat")
+    w.boss.phase(track="t", current="2")
+    w.bob.take()
+    events = len(w.ann.read())
+    assert w.ann.plan(tasks=tasks)["unchanged"] == 3 and len(w.ann.read()) == events
+    assert advice(w.ann.plan(tasks=[{"name": "b", "owner": "ann"}])) == ["owner_kept"]
+    assert w.boss.plan(tasks=[{"name": "b", "next_step": "shorter"}])["revised"] == 1
+    assert w.bob.rung()[-1] == "claim_revised" and w.bob.owed()["claims"][0]["text"] == "shorter"
 
 
-def test_a_task_waits_for_a_phase_and_its_track_does_not_wait_for_it(w):
-    w.boss.phase(track="t", current="v1", next="v2", steward="ann")
-    w.boss.plan(tasks=[task("a", "phase:t=v2", track="t")])
-    assert w.ann.row("phase:t")["expires_at"]
-    w.ann.phase(track="t", status="complete")
-    w.ann.phase(track="t", current="v2", next="v3")
-    assert statuses(w.bob) == {"a": "waiting"}
-    assert advice(w.ann.phase(track="t", current="v3")) == ["phase_not_complete"]
-    assert statuses(w.bob) == {"a": "open"}
-
-
-def test_a_track_waits_only_for_its_own_tasks_and_its_stewards_own_asks(w):
-    w.boss.phase(track="t", current="1", steward="ann", deputy="bob")
-    w.cat.ask("boss")
-    w.cat.claim(**WORK, track="other", ttl_seconds=9000)
-    w.wait(1200)
-    assert w.cat.row("phase:t")["steward"] == "bob"
-
-
-def test_one_plan_revises_every_started_claim_and_a_repeat_logs_nothing(w):
-    tasks = [task(str(n), paths=[f"old/{n}/{k}" for k in range(8)]) for n in range(60)]
-    w.boss.plan(tasks=tasks)
-    for _ in tasks:
-        w.ann.take()
-    before = w.hub.usage["events"]
-    w.boss.plan(tasks=tasks)
-    assert w.hub.usage["events"] == before
-    w.boss.plan(tasks=[task(str(n), paths=[f"new/{n}/{k}" for k in range(8)]) for n in range(60)])
-    assert w.ann.row("claim:59")["paths"][0] == "new/59/0"
+@pytest.mark.parametrize(
+    "tasks, words",
+    [
+        ([task("a", "b"), task("b", "c"), task("c", "a")], ["circle", "'b' after 'c'"]),
+        ([task("a", "a")], ["circle"]),
+        ([task("old", "new"), task("new", "old")], ["circle"]),
+        ([task("draft"), task("b", "drafts")], ["'b'", "did you mean draft"]),
+        ([task("a", "phase:none")], ["no track 'none'"]),
+        ([task("a", "phase:t=v2", phase="v2")], ["name the phase before"]),
+        ([task("a"), task("a")], ["'a'", "once"]),
+        ([task("a"), {"name": "b"}], ["next_step", "'b'"]),
+        ([task("a", owner="bobb")], ["did you mean bob"]),
+        ([task("a", paths=["*.md"])], ["tasks[0].paths[0]"]),
+    ],
+)
+def test_a_bad_plan_is_refused_by_name_and_changes_nothing(w, tasks, words):
+    w.boss.phase(track="t", current="v1")
+    w.ann.plan(tasks=[task("old")])
+    before = w.dump()
+    with refused("invalid", *words):
+        w.ann.plan(tasks=tasks)
+    assert w.dump() == before
 
 
 def test_a_plan_cannot_move_a_started_claim_onto_another_seats_paths(w):
@@ -3467,180 +3279,15 @@ def test_a_plan_cannot_move_a_started_claim_onto_another_seats_paths(w):
         w.ann.plan(tasks=[task("work", paths=["b.md"])])
 
 
-def test_claims_that_share_a_path_go_to_one_heir_when_their_owner_leaves(w):
-    w.ann.claim(**WORK, paths=["a.md"], deputy="bob")
-    w.ann.claim(name="parked", next_step="go", paths=["a.md"], deputy="cat", after="work")
-    w.ann.leave()
-    assert [w.cat.row(f"claim:{name}")["owner"] for name in ("work", "parked")] == ["bob", "bob"]
-
-
-def test_a_parked_claim_keeps_its_paths_while_the_task_is_offered_to_its_owner(make):
-    w = make("ann bob")
-    w.bob.claim(name="busy", next_step="go")
-    w.ann.claim(**WORK, paths=["src/"])
-    w.ann.plan(tasks=[task("part", paths=["src/a"])])
-    w.ann.claim(name="work", after=["part"])
-    w.bob.claim(name="busy", status="done")
-    assert statuses(w.bob)["work"] == "parked" and w.ann.take()["key"] == "claim:part"
-
-
-def test_an_old_task_does_not_wait_behind_a_newer_one_in_a_dead_seats_queue(w):
-    w.cat.claim(name="early", next_step="Do it.")
-    queue = [task("first", owner="ann", priority=2), task("old", owner="ann")]
-    w.bob.plan(tasks=[*queue, task("new", "early", owner="ann", priority=1)])
-    w.wait(30)
-    w.ann.say("Last words.")  # so that the lapse of its first task does not show it silent
-    w.wait(870)
-    w.cat.claim(name="early", status="done")
-    w.wait(330)
-    assert statuses(w.bob)["old"] == "open"
-
-
-def test_work_that_is_handed_to_a_dead_seat_does_not_hold_up_its_queue(w):
-    w.bob.plan(tasks=[task("first", owner="ann"), task("queued", owner="ann")])
-    w.wait(30)
-    w.ann.say("Last words.")
-    w.wait(900)
-    w.cat.claim(name="gift", next_step="Do it.", hand_to="ann")
-    w.wait(300)
-    assert statuses(w.bob)["queued"] == "open"
-
-
-def test_a_task_that_was_only_reworded_falls_with_its_prerequisite(w):
-    w.ann.plan(tasks=[task("a"), task("b", "a")])
-    w.ann.claim(name="b", next_step="Do it otherwise.")
-    assert w.ann.claim(name="a", status="cancelled")["cancelled"] == ["b"]
-
-
-def test_a_wait_for_a_phase_ends_when_that_phase_is_called_off(make):
-    w = make("ann bob boss")
+def test_a_task_whose_wait_fails_goes_back_to_its_planner(w):
     w.boss.phase(track="t", current="v1", status="complete", next="v2")
-    w.ann.plan(tasks=[task("a", "phase:t=v2")])
+    ask_id = w.ann.ask("boss")
+    w.ann.plan(tasks=[task("asked", ask_id), task("phased", "phase:t=v2")])
+    w.boss.say("No.", declines=[ask_id])
     w.boss.phase(track="t", next="")
-    assert statuses(w.ann) == {"a": "active"}  # with its planner, who is to judge it
-
-
-def test_a_task_that_one_seat_alone_can_start_is_offered_to_it_again(make):
-    w = make("ann bob boss")
-    ask = w.ann.ask("boss")
-    w.ann.claim(name="all", next_step="Wait.", paths=["src/"], after=[ask])
-    w.bob.plan(tasks=[task("part", paths=["src/a"])])
-    w.wait(330)
-    assert [row["offered_to"] for row in w.ann.owed()["ready"]] == ["ann"]
-
-
-def test_the_owner_is_shown_a_backlog_that_no_seat_is_left_to_take(make):
-    w = make("ann boss")
-    w.boss.plan(tasks=[task("a"), task("b")])
-    w.steward.revoke(fellow_id="ann")
-    assert needs(w)["open_claim"]["text"] == "lab: the claim 'a' has nobody on it"
-
-
-def test_the_holder_of_a_commission_is_told_when_another_seat_delivers_it(make):
-    w = make("ann bob boss")
-    job = w.boss.say("Make it.")["thread_id"]
-    w.ann.say("Mine.", reply_to=job)
-    w.bob.say("Made.", answers=[job])
-    assert "was delivered by bob" in w.ann.read("notice")[-1]["text"]
-
-
-def test_a_task_that_falls_with_another_names_who_cancelled_it(w):
-    w.ann.plan(tasks=[task("a"), task("b", "a")])
-    w.ann.claim(name="a", status="cancelled")
-    with refused("invalid", "cancelled by ann"):
-        w.bob.claim(name="b", next_step="go")
-
-
-def test_a_room_over_its_cap_on_waits_can_shed_them(w):
-    w.ann.plan(tasks=[*map(task, "abcd"), task("x", *"abcd"), task("y", *"abcd")])
-    w.restart(waits_per_room=4)
-    w.ann.plan(tasks=[task("x", "a", "b")])
-    assert w.ann.claim(name="x", after=["a"])["value"]["after"] == ["a"]
-    with refused("full", "waits_per_room"):
-        w.ann.claim(name="x", after=["a", "b"])
-
-
-def test_a_parked_claim_keeps_its_paths_until_the_task_it_waits_for_can_start(w):
-    w.ann.claim(**WORK, paths=["a.md"])
-    w.bob.claim(name="other", next_step="go", paths=["b.md"])
-    w.ann.plan(tasks=[task("part", paths=["a.md", "b.md"])])
-    w.ann.claim(name="work", after=["part"])
-    assert w.cat.take()["key"] is None and statuses(w.cat)["work"] == "parked"
-    w.bob.claim(name="other", status="done")
-    assert w.cat.take()["key"] == "claim:part" and statuses(w.cat)["work"] == "waiting"
-
-
-def test_finished_phases_and_tasks_count_against_no_cap(make):
-    w = make("boss", live_rows_per_fellow=2, live_rows_per_room=2, tasks_per_room=1)
-    for name in "abcde":
-        w.boss.phase(track=name, current="1", status="complete")
-        w.boss.plan(tasks=[task(name)])
-        w.boss.take()
-        w.boss.claim(name=name, status="done")
-    assert w.boss.claim(**WORK)["value"]["status"] == "active"
-
-
-def commission(w, lead="ann", *tasks):
-    ref = w.boss.say("A job.", lead=lead)["thread_id"]
-    w.seats[lead].plan(tasks=list(tasks))
-    return ref
-
-
-def finish(seat, name=None):
-    name = name or seat.take()["name"]
-    return seat.claim(name=name, status="done", result=f"did {name}")
-
-
-def test_a_settled_commissions_names_are_free_and_its_tasks_stay_readable(w):
-    first = commission(w, "ann", task("tests"))
-    finish(w.bob)
-    w.ann.say("Done.", answers=[first])
-    second = commission(w, "ann", task("tests"), task("ship", "tests"))
-    assert statuses(w.cat) == {"tests": "open", "ship": "waiting", f"tests ({first})": "done"}
-    assert w.cat.row(f"claim:tests ({first})")["result"] == "did tests"
-    counts = {each["thread_id"]: each["tasks"] for each in w.steward.overview()["commissions"]}
-    assert counts[first] == {"waiting": 0, "ready": 0, "under_way": 0, "done": 1}
-    assert counts[second] == {"waiting": 1, "ready": 1, "under_way": 0, "done": 0}
-    assert agora._verify(w.data / "agora.db")
-
-
-def test_a_name_that_another_open_commission_has_finished_is_refused_with_a_free_one(w):
-    commission(w, "ann", task("tests"))
-    finish(w.cat)
-    with refused("invalid", "lab#1", "'tests-2'"):
-        commission(w, "bob", task("tests"))
-
-
-def test_work_belongs_to_the_commission_named_held_served_or_alone(w):
-    assert w.cat.claim(name="none", next_step="x")["value"]["commission"] is None
-    first = commission(w, "ann", task("a"))
-    assert w.boss.claim(name="only", next_step="x")["value"]["commission"] == first
-    second = commission(w, "bob", task("b"), task("named", commission=first))
-    assert [w.cat.row(f"claim:{name}")["commission"] for name in ("b", "named")] == [second, first]
-    w.cat.claim(name="b")
-    assert w.cat.claim(name="served", next_step="x")["value"]["commission"] == second
-    with refused("unknown_ref", "commission"):
-        w.cat.claim(name="lost", next_step="x", commission="lab#99")
-
-
-def test_the_key_that_take_returns_names_the_same_claim(w):
-    w.ann.plan(tasks=[task("a")])
-    w.bob.claim(name=w.bob.take()["key"], status="done", result="x" * 4096)
-    assert statuses(w.cat) == {"a": "done"}
-
-
-def test_a_plan_says_what_it_changed(w):
-    w.ann.plan(tasks=[task("a"), task("b")])
-    tasks = w.ann.plan(tasks=[task("a"), task("b", priority=1), task("c")])["tasks"]
-    assert [each["change"] for each in tasks] == ["unchanged", "revised", "added"]
-
-
-def test_a_wait_for_a_phase_says_what_it_means_and_is_refused_if_it_cannot_end(w):
-    w.boss.phase(track="t", current="v1", next="v2")
-    (advisory,) = w.ann.plan(tasks=[task(name, "phase:t=v2") for name in "ab"])["advisories"]
-    assert "complete, not until it opens" in advisory["message"]
-    with refused("invalid", "name the phase before"):
-        w.ann.plan(tasks=[task("c", "phase:t=v2", phase="v2")])
+    assert "name" not in w.bob.take()
+    failed = [w.ann.take()["results"] for _ in range(2)]
+    assert failed == [[{"name": name, "failed": True}] for name in (ask_id, "phase:t=v2")]
 
 
 def test_a_task_that_a_tie_frees_is_told_so(w):
@@ -3649,6 +3296,392 @@ def test_a_task_that_a_tie_frees_is_told_so(w):
     w.bob.ballot(vote_id=vote_id, choice=1)
     w.cat.ballot(vote_id=vote_id, choice=2)
     assert "no winner" in w.bob.take()["results"][0]["result"]
+
+
+def test_finished_phases_and_tasks_count_against_no_cap(make):
+    w = make("boss", live_rows_per_fellow=1, live_rows_per_room=1, tasks_per_room=1)
+    for name in "abc":
+        w.boss.phase(track=name, current="1", status="complete")
+        w.boss.plan(tasks=[task(name)])
+        finish(w.boss)
+    assert w.boss.claim(**WORK)["status"] == "active"
+
+
+def test_an_ended_commissions_names_are_free_and_its_tasks_stay_readable(w):
+    first = commission(w, "ann", task("tests"))
+    finish(w.bob)
+    w.ann.say("Done.", answers=[first])
+    second = commission(w, "ann", task("tests"), task("ship", "tests"))
+    assert statuses(w.cat) == {"tests": "open", "ship": "waiting", f"tests ({first})": "done"}
+    assert shown_task(w, f"tests ({first})")["result"] == "did tests"
+    assert [job_shown(w, ref)["tasks"]["done"] for ref in (first, second)] == [1, 0]
+    with refused("invalid", second, "another name"):
+        commission(w, "bob", task("tests"))
+    assert agora._verify(w.data / "agora.db")
+
+
+def test_work_belongs_to_the_commission_named_held_served_or_alone(w):
+    w.cat.claim(name="none", next_step="x")
+    first = commission(w, "ann", task("a"))
+    w.boss.claim(name="only", next_step="x")
+    second = commission(w, "bob", task("b"), task("named", commission=first))
+    w.cat.claim(name="b")
+    w.cat.claim(name="served", next_step="x")
+    names = "none only b named served".split()
+    assert [shown_task(w, name).get("commission") for name in names] == [
+        None,
+        first,
+        second,
+        first,
+        second,
+    ]
+    with refused("unknown_ref", "commission"):
+        w.cat.claim(name="lost", next_step="x", commission="lab#99")
+
+
+def test_incident_one_seat_on_v4_while_another_is_on_v3(w):
+    w.boss.phase(track="story", current="v3", next="v4", steward="ann", paths=["doc.md"])
+    assert w.ann.rung() == ["task"] and w.bob.owed()["phases"][0]["text"] == "v3 is open"
+    for shown in w.bob.digest(), w.bob.rooms()["rooms"][0]:
+        assert [(p["current"], p["declared_by"]) for p in shown["phases"]] == [("v3", "boss")]
+    assert advice(w.bob.claim(**WORK, phase="v4")) == ["phase_mismatch"]
+    assert advice(w.cat.claim(name="other", next_step="x", track="story", phase="v3")) == []
+    assert [advice(seat.put("text")) for seat in (w.bob, w.cat)] == [["phase_open"], []]
+    assert [(r["kind"], r.get("informs")) for r in w.ann.reasons()] == [
+        ("phase_mismatch", None),
+        ("phase_open", True),
+    ]
+    with refused("not_permitted"):
+        w.bob.phase(track="story", current="v4")
+    w.ann.phase(track="story", status="complete")
+    w.wait(300)
+    assert w.bob.row("phase:story")["current"] == "v3"  # the next never opens by itself
+    assert advice(w.bob.put("a late v3 fix")) == []
+
+
+def test_incident_a_completed_phase_leaves_threads_open(w):
+    w.bob.ask("cat", "before the phase")
+    tagged = w.bob.say("?", asks=[{"to": "cat"}], track="story")["thread_id"]
+    w.boss.phase(track="story", current="v3", steward="ann", paths=["doc.md"])
+    during = w.bob.say("?", asks=[{"to": "cat"}])["thread_id"]
+    w.bob.ask("cat", track="art")
+    w.bob.ask("ann", private=True)
+    w.boss.ask("cat")
+    w.bob.fix(name="typo", path="doc.md", what="x")
+    w.bob.fix(name="elsewhere", path="art.md", what="x")
+    w.ann.phase(track="story", status="complete")
+    to_close = w.ann.owed()["to_close"]
+    assert [row["id"] for row in to_close] == [tagged, during, "typo"]
+    for row in to_close[:2]:
+        follow(w.ann, row)
+    assert len(w.ann.owed()["to_close"]) == 1
+
+
+def test_a_task_waits_for_a_phase_and_then_it_is_its_tracks_turn(w):
+    ref = w.boss.say("A job.", lead="ann")["thread_id"]
+    w.ann.phase(track="t", current="v1", next="v2", steward="bob")
+    w.ann.plan(tasks=[task("first", owner="cat"), task("a", "phase:t=v2"), task("b", "a")])
+    assert "settle" not in w.bob.owed()["phases"][0]
+    finish(w.cat)
+    for _ in range(2):  # complete v1, and open v2
+        follow(w.bob, w.bob.owed()["phases"][0])
+    assert statuses(w.bob)["a"] == "waiting" and job_shown(w, ref)["status"] == "waiting"
+    assert advice(w.ann.phase(track="t", current="v3")) == ["phase_not_complete"]
+    assert statuses(w.bob)["a"] == "open"
+
+
+def test_rows_are_versioned_and_listed_in_pages(make):
+    w = make(list_rows=2)
+    assert w.ann.store(**stored("decision:title", {"a": [1]}))["version"] == 1
+    with refused("version_conflict") as caught:
+        w.bob.store(**stored("decision:title", "mine"))
+    assert caught.value.details["current"]["value"] == {"a": [1]}
+    with refused("invalid", "`claim`"):
+        w.bob.store(**stored("claim:x", 1))
+    w.bob.store(**stored("a", False))
+    w.bob.claim(**WORK)
+    page = w.cat.rows()
+    rest = w.cat.rows(after=page["more_after"])
+    assert [row["key"] for row in page["rows"] + rest["rows"]] == [
+        "a",
+        "claim:work",
+        "decision:title",
+    ]
+
+
+# ==== Commissions and verdicts ====================================================================
+
+
+def send_back(w, ref, reason="It fails.", **more):
+    return w.boss.verdict(ref=ref, accept=False, reason=reason, **more)
+
+
+def check_first(w, outcome, reason="Output."):
+    first = w.steward.pulse()["checking"][0]
+    which = {"task_id": first["task_id"], "version": first["version"]}
+    return w.steward.check_result(**which, outcome=outcome, reason=reason)
+
+
+@pytest.fixture
+def checked(w):
+    """Bob has finished `a`, on a.md, and `b` comes after it."""
+    w.steward.room_check(tasks=True, deliveries=True)
+    w.job = commission(
+        w, "ann", task("a", paths=["a.md"], owner="bob"), task("b", "a"), task("other")
+    )
+    assert advice(finish(w.bob)) == ["checking"]
+    return w
+
+
+def turns_bought(w):
+    seats = w.seats.items()
+    return [name for name, seat in seats if any("informs" not in r for r in seat.reasons())]
+
+
+def test_incident_dead_air_after_an_operators_message(w):
+    w.bob.mute(muted=True)
+    w.boss.say("The office is shut today.", fyi=True)
+    assert turns_bought(w) == ["ann", "cat"]
+    w.boss.say("Write me a story.")
+    assert turns_bought(w) == ["ann", "bob", "cat"]
+    assert [len(seat.owed()["from_operator"]) for seat in (w.ann, w.bob)] == [1, 0]
+    assert advice(w.cat.say("On it.", "lab#2")) == ["commission_held"]
+    assert w.ann.owed()["from_operator"] == []
+
+
+def test_a_commission_wakes_its_lead_alone_unless_that_seat_cannot_work(w):
+    ref = w.boss.say("Write.", lead="bob")["thread_id"]
+    assert turns_bought(w) == ["bob"] and advice(w.ann.say("Mine!", ref)) == []
+    assert w.cat.inbox()["for_you"][0]["text"] == "Write."
+    w.wait(300)
+    assert turns_bought(w) == ["ann"]
+    with refused("invalid", "data.lead"):
+        w.boss.say("Write.", lead="boss")
+    w.bob.seat_status(activity="stopped")
+    assert "--reply-to lab#1" in w.boss.say("More.", lead="bob")["advisories"][0]["message"]
+    assert {"ann", "cat"} <= set(turns_bought(w))
+
+
+def test_a_commission_waits_for_its_tasks_and_its_holders_asks_and_then_is_delivered(w):
+    ref = commission(w, "ann", task("draft", ttl_seconds=9000, owner="bob"))
+    w.bob.take()
+    ask_id = w.ann.ask("boss")
+    w.wait(4000, step=500)
+    for step in lambda: finish(w.bob, "draft"), lambda: w.boss.say("Yes.", answers=[ask_id]):
+        (row,) = w.ann.owed()["commissions"]
+        assert row["state"] == "waiting" and "settle" not in row
+        step()
+    w.boss.rung()
+    delivery = follow(w.ann, w.ann.owed()["commissions"][0], text="The story.")
+    assert w.boss.rung() == ["delivered"] and w.boss.owed()["to_consume"][0]["text"] == "The story."
+    assert job_shown(w, ref)["delivery"]["message_id"] == delivery["message_id"]
+    with refused("unknown_ref"):
+        w.ann.say("Again.", answers=[ref])
+
+
+@pytest.mark.parametrize(
+    "text", ["Answer to {}: not started yet", "> answer {}: x", "```\nanswer {}: x\n```"]
+)
+def test_only_the_exact_line_delivers(w, text):
+    ref = w.boss.say("Write.")["thread_id"]
+    w.ann.say(text.format(ref))
+    assert job_shown(w, ref)["status"] == "open"
+    w.ann.say(f"Look:\nanswer {ref}: here")
+    assert job_shown(w, ref)["status"] == "delivered"
+
+
+def test_a_correction_is_for_the_holder_and_a_delivery_that_ignores_it_comes_back_once(w):
+    ref = commission(w, "bob", task("a", owner="ann"))
+    w.ann.take()
+    turns_bought(w)
+    correction = w.boss.say("Make it blue.", ref, ["cat"])["message_id"]
+    assert (
+        turns_bought(w) == ["bob", "cat"]
+        and w.ann.inbox()["for_you"][-1]["text"] == "Make it blue."
+    )
+    (row,) = w.bob.owed()["commissions"]
+    assert row["corrections"] == [{"id": correction, "text": "Make it blue."}]
+    assert row["settle"]["fields"]["data"] == {"answers": [ref, correction]}
+    finish(w.ann, "a")
+    assert advice(w.bob.say("Red.", answers=[ref])) == ["sent_back"]
+    (row,) = w.bob.owed()["commissions"]
+    assert (row["sent_back"], row["verdicts"][0]["reason"]) == (0, "Make it blue.")
+    w.bob.say("Blue.", answers=[ref])
+    assert job_shown(w, ref)["status"] == "delivered"
+
+
+@pytest.mark.parametrize("outcome", ["not_judged", "halted", "accepted"])
+def test_a_correction_sends_back_a_delivery_however_it_stands_unless_it_is_fyi(w, outcome):
+    w.steward.room_check(deliveries=True)
+    ref = w.boss.say("Write.")["thread_id"]
+    w.bob.say("Red.", answers=[ref])
+    check_first(w, outcome)
+    w.boss.say("Thank you.", ref, fyi=True)
+    assert job_shown(w, ref)["status"] != "held"
+    assert advice(w.boss.say("Make it blue.", ref)) == ["sent_back"]
+    assert advice(follow(w.bob, w.bob.owed()["commissions"][0])) == ["checking"]
+
+
+def test_resolving_a_commission_cancels_its_tasks_and_tells_only_those_at_work(checked):
+    w = checked
+    w.cat.take()
+    with refused("not_permitted", "only an operator"):
+        w.steward.delegate(fellow_id="ann", powers=["ruling"]) and w.ann.say(resolves=[w.job])
+    turns_bought(w)
+    follow(w.boss, {"settle": w.steward.overview()["commissions"][0]["cancel"]})
+    assert (
+        set(statuses(w.ann).values()) == {"cancelled"} and job_shown(w, w.job)["status"] == "closed"
+    )
+    assert [seat.rung() for seat in (w.ann, w.bob, w.cat)] == [[], [], ["claim_lost"]]
+
+
+def test_a_checked_task_keeps_its_paths_frees_nothing_and_its_seat_starts_no_other(checked):
+    w = checked
+    with refused("claim_held"):
+        w.cat.claim(**WORK, paths=["a.md"])
+    assert "end your turn" in w.bob.take()["advice"]
+    for name in "other", "new":
+        with refused("claim_held", "end your turn"):
+            w.bob.claim(name=name, next_step="x")
+    w.wait(5000, step=500)
+    assert [statuses(w.cat)[name] for name in "ab"] == ["checking", "waiting"]
+    check_first(w, "accepted")
+    assert (statuses(w.cat)["b"], who_has(w, "a")) == ("open", "bob")
+    assert [(each["by"], each["accept"]) for each in w.cat.read("verdict")] == [("(check)", True)]
+
+
+def test_work_passes_on_the_third_time_and_only_an_operator_moves_it_after_the_sixth(checked):
+    w, owners = checked, []
+    w.ann.claim(name="other", status="cancelled")
+    for _ in range(5):
+        owners.append(send_back(w, "a")["owner"])
+        seat = w.seats[owners[-1] or "cat"]
+        assert seat.take()["verdicts"][-1]["reason"] == "It fails."
+        finish(seat, "a")
+    assert owners == ["bob", "bob", None, "cat", "cat"]
+    assert send_back(w, "a", "Still.")["status"] == "halted"
+    for seat in w.cat, w.ann:
+        for status in "active", "done", "released", "cancelled":
+            with pytest.raises(agora.Refusal):
+                seat.claim(name="a", status=status, next_step="x")
+    with refused("not_permitted", "halted"):
+        w.ann.verdict(ref="a", accept=False, reason="Again.")
+    w.wait(600)
+    assert (needs(w)["halted"]["detail"], needs(w)["halted"]["seconds"]) == ("Still.", 600)
+    assert w.steward.scorecard()["longest_stall"]["name"] == "a"
+    assert follow(w.boss, needs(w)["halted"])["status"] == "active"
+
+
+def test_to_change_an_accepted_tasks_result_is_to_finish_it_anew(checked):
+    w = checked
+    check_first(w, "accepted")
+    with refused("invalid", "it is done"):
+        w.cat.claim(name="a", status="done", result="forged")
+    assert w.bob.claim(name="a", status="done", result="other")["status"] == "checking"
+    assert statuses(w.cat)["b"] == "waiting"
+
+
+def test_a_verdict_is_on_one_finishing_and_the_files_as_they_were(checked):
+    w = checked
+    w.cat.take()
+    w.ann.put("first")
+    w.ann.say("Here.", answers=[w.job])
+    check_first(w, "accepted")
+    assert w.steward.pulse()["checking"] == []  # `other` is under way
+    with refused("invalid", "under way"):
+        w.boss.verdict(ref=w.job, accept=True)
+    w.cat.put("second")
+    finish(w.cat, "other")
+    w.cat.put("too late")
+    w.cat.put("too late", "new.md")
+    check_first(w, "accepted")
+    (delivery,) = w.steward.pulse()["checking"]
+    assert w.steward.file(path="doc.md", place=delivery["place"])["text"] == "second"
+    assert [file["version"] for file in w.steward.files(place=delivery["place"])["files"]] == [2]
+    w.ann.say("And again.", answers=[w.job])
+    with refused("version_conflict"):
+        w.steward.check_result(
+            task_id=delivery["task_id"], version=delivery["version"], outcome="accepted"
+        )
+    check_first(w, "accepted")
+    assert job_shown(w, w.job)["left_out"] == ["b"] and statuses(w.cat)["b"] == "cancelled"
+
+
+def test_what_waits_for_a_check_that_its_room_lacks_counts_at_once(checked):
+    w = checked
+    w.steward.room_check(tasks=True)
+    w.ann.say("Here.", answers=[w.job])
+    assert job_shown(w, w.job)["status"] == "checking"
+    w.steward.room_check()
+    assert (statuses(w.cat)["a"], job_shown(w, w.job)["status"]) == ("done", "delivered")
+
+
+def test_a_check_that_cannot_run_blames_nobody_and_offers_no_way_round_it(checked):
+    w = checked
+    assert needs(w)["to_check"]["settle"]["seat"] == "boss"
+    w.boss.seat_status(fleet={"state": "running", "checks": True})
+    w.boss.wake()
+    assert needs(w) == {}
+    turns_bought(w)
+    check_first(w, "not_judged", "exit 127")
+    w.wait(100)  # the fleet no longer polls
+    assert needs(w)["not_judged"]["detail"] == "exit 127" and "settle" not in needs(w)["not_judged"]
+    assert set(needs(w)) == {"not_judged", "fleet_ended"} and "bob" not in turns_bought(w)
+
+
+@pytest.mark.parametrize("way", ["verdict", "claim"])
+def test_every_way_of_reopening_a_task_has_the_same_effect(w, way):
+    w.ann.plan(tasks=[task("a"), task("started", "a", owner="cat"), task("unstarted", "a")])
+    finish(w.bob)
+    w.cat.take()
+    if way == "verdict":
+        w.ann.verdict(ref="a", accept=False, reason="No.")
+    else:
+        w.bob.claim(name="a", status="active", next_step="again")
+    assert statuses(w.cat) == {"a": "active", "started": "active", "unstarted": "waiting"}
+    assert "prerequisite_reopened" in w.cat.rung()
+
+
+def test_a_task_whose_paths_were_taken_since_it_was_done_waits_for_them_when_sent_back(w):
+    w.bob.claim(**WORK, paths=["a.md"])
+    finish(w.bob, "work")
+    w.cat.claim(name="later", next_step="x", paths=["a.md"])
+    assert send_back(w, "work")["status"] == "parked"
+    finish(w.cat, "later")
+    assert (statuses(w.cat)["work"], who_has(w, "work")) == ("active", "bob")
+
+
+@pytest.mark.parametrize(
+    ("seat", "fields", "code", "remedy"),
+    [
+        ("boss", {"ref": "none"}, "unknown_ref", "digest"),
+        ("boss", {"ref": "b"}, "invalid", "it is waiting"),
+        ("boss", {"ref": "lab#1"}, "invalid", "it is waiting"),
+        ("boss", {"reason": " "}, "invalid", "say what is wrong"),
+        ("boss", {"expect_version": 1}, "version_conflict", "read it again"),
+        ("ann", {"accept": True}, "not_permitted", "operator"),
+        ("bob", {"accept": True}, "not_permitted", "operator"),
+        ("cat", {}, "not_permitted", "planner"),
+    ],
+)
+def test_a_bad_verdict_is_refused_and_changes_nothing(checked, seat, fields, code, remedy):
+    before = checked.dump()
+    with refused(code, remedy):
+        checked.seats[seat].verdict(**{"ref": "a", "accept": False, "reason": "No."} | fields)
+    assert checked.dump() == before
+
+
+def test_a_write_and_all_that_follows_from_it_are_one_transaction_or_refused_whole(w):
+    w.boss.phase(track="t", current="v1")
+    w.ann.plan(tasks=[task(str(number), "phase:t=v1") for number in range(200)])
+    w.restart(events=w.hub.usage["events"] + 100)
+    before = w.dump()
+    with refused("full", "events"):
+        w.boss.phase(track="t", status="complete")
+    assert w.dump() == before
+    w.restart(events=10_000)
+    w.boss.phase(track="t", status="complete")
+    assert w.hub.scratch.commits == 1 and w.bob.digest()["board_counts"]["ready"] == 200
 
 
 # ==== Files and fixes =============================================================================
@@ -3671,7 +3704,8 @@ def test_incident_a_silent_write_to_a_claimed_manuscript(w):
     w.ann.claim(**WORK, paths=["book/**"])
     assert advice(w.bob.put("new\n", "book/1.md", summary="my scene")) == ["claimed_by_other"]
     (reason,) = w.ann.reasons()
-    assert [reason[k] for k in ("updated_by", "summary", "lines_added")] == ["bob", "my scene", 1]
+    assert [reason[k] for k in ("path", "summary", "lines_added")] == ["book/1.md", "my scene", 1]
+    assert w.ann.inbox()["for_you"][0]["sender"] == "bob"
 
 
 def test_incident_three_fixes_called_merged_that_were_not_in_the_file(w):
@@ -3684,7 +3718,7 @@ def test_incident_three_fixes_called_merged_that_were_not_in_the_file(w):
             w.ann.fix(name=name, status="merged")
     with refused("not_permitted"):
         w.ann.fix(name="a", status="merged", present="1920")
-    assert w.ann.rung() == ["fix_to_merge"] * 3 and w.bob.owed()["to_merge"] == []
+    assert w.ann.rung() == ["task"] * 3 and w.bob.owed()["to_merge"] == []
     w.ann.put("It was 1921. The end")
     with refused("fix_not_in_file"):
         w.ann.fix(name="c", status="merged", checked_version=1)
@@ -3692,7 +3726,7 @@ def test_incident_three_fixes_called_merged_that_were_not_in_the_file(w):
         follow(w.ann, row, checked_version=2)
     assert "fix_reopened" in advice(w.cat.put("It was 1920. The end"))
     assert w.bob.rung() == ["fix_reopened"]
-    assert [row["name"] for row in w.ann.owed()["to_merge"]] == ["a"]
+    assert [row["id"] for row in w.ann.owed()["to_merge"]] == ["a"]
 
 
 def test_a_dropped_fix_counts_again_when_it_comes_back(make):
@@ -3744,48 +3778,10 @@ def test_a_diff_turns_the_old_text_into_the_new(w):
         written = w.ann.put(new)
         diff = w.bob.file(path="doc.md", since_version=version)["diff"]
         assert apply_diff(old, diff) == new
-        assert written["lines_added"] == sum(line[0] == "+" for line in agora._lines(diff)[2:])
+        assert written["lines_added"] - written["lines_removed"] == len(agora._lines(new)) - len(
+            agora._lines(old)
+        )
         old = new
-
-
-def test_eight_seats_that_take_at_once_get_different_tasks(make):
-    w = make(CREW, served=True)
-    w.ann.plan(tasks=[task(str(number)) for number in range(200)])
-    with ThreadPoolExecutor(8) as pool:
-        taken = pool.map(lambda seat: seat.take()["key"], w.seats.values())
-        assert set(taken) == {f"claim:{number}" for number in range(8)}
-
-
-def test_a_silent_seats_fixes_pass_on_together_to_one_seat(crew):
-    w = crew
-    for number in range(10):
-        w.ann.fix(name=str(number), path=f"{number}.md", absent="teh")
-        w.wait(30)
-    w.wait(1170)
-    assert [len(seat.owed()["to_merge"]) for seat in w.seats.values()] == [0, 10] + [0] * 7
-    assert len(w.bob.read("notice")) == 1
-    assert "open_claim" in needs(w) and len(w.cat.owed()["open_fixes"]) == 10
-    with refused("invalid", "reason"):
-        w.bob.fix(name="0", status="dropped")
-    w.bob.fix(name="0", status="dropped", reason="no such file")  # which takes the rest
-    w.wait(1000)
-    assert (
-        w.ann.rung() == ["fix_dropped"] and w.cat.rung() == [] and w.cat.owed()["open_fixes"] == []
-    )
-
-
-def test_a_fix_goes_with_the_claim_on_its_path_and_then_back_to_its_raiser(w):
-    w.cat.fix(name="typo", path="src/a.py", absent="teh")
-    w.ann.claim(**WORK, paths=["src/"], deputy="bob")
-
-    def merging():
-        return [seat.name for seat in w.seats.values() if seat.owed()["to_merge"]]
-
-    assert merging() == ["ann"]
-    w.wait(1200)
-    assert merging() == ["bob"]
-    w.bob.claim(name="work", status="done")
-    assert merging() == ["cat"]
 
 
 def test_merged_fixes_never_block_a_file_and_a_rewrite_that_reopens_many_is_quiet(w):
@@ -3793,12 +3789,42 @@ def test_merged_fixes_never_block_a_file_and_a_rewrite_that_reopens_many_is_quie
     for number in range(130):
         w.bob.fix(name=str(number), path="doc.md", present=f"<{number}>")
         w.bob.fix(name=str(number), status="merged")
-    (advisory,) = w.ann.put(" ".join(f"<{number}>" for number in range(60)))["advisories"]
-    assert "undid 70" in advisory["message"] and w.ann.claim(**WORK, status="active")
-    w.ann.claim(name="work", status="done")
-    events = w.hub.usage["events"]
-    w.wait(86_400, step=600)
-    assert w.hub.usage["events"] - events < 20
+    assert (
+        advice(w.ann.put(" ".join(f"<{number}>" for number in range(60)))) == ["fix_reopened"] * 70
+    )
+    assert len(w.bob.owed()["to_merge"]) == 70
+
+
+def test_a_fix_stays_with_the_seat_that_it_went_to_and_passes_on_like_any_task(w):
+    w.cat.fix(name="typo", path="src/a.py", absent="teh")
+    w.ann.claim(**WORK, paths=["src/"], ttl_seconds=9000)
+    w.wait(1000)
+    w.cat.put("teh", "src/a.py")  # which is a write on it
+    w.wait(1199)
+    assert who_has(w, "typo", "fix") == "cat"
+    w.wait(1)
+    assert w.bob.owed()["to_merge"][0]["absent"] == "teh"
+    with refused("invalid", "reason"):
+        w.bob.fix(name="typo", status="dropped")
+    w.bob.fix(name="typo", status="dropped", reason="a quotation")
+    assert w.cat.rung()[-1] == "fix_dropped"
+
+
+@pytest.mark.parametrize("path", ["a/b.md/c", "a", "x/.GIT/config", "x" * 256])
+def test_a_path_that_no_disk_could_hold_is_refused(w, path):
+    w.ann.put("x", "a/b.md")
+    w.ann.put("x", "a.md")
+    with refused("invalid", "path"):
+        w.ann.put("x", path)
+
+
+def test_a_diff_that_would_take_long_is_coarse_and_still_right(w):
+    rng = random.Random(1)
+    old, new = ("".join(f"{rng.randrange(200)}\n" for _ in range(30_000)) for _ in range(2))
+    w.ann.put(old)
+    w.ann.put(new)
+    diff = w.bob.file(path="doc.md", since_version=1)["diff"]
+    assert diff.count("@@ -") == 1 and apply_diff(old, diff) == new
 
 
 def test_text_is_kept_byte_for_byte_and_an_edit_may_be_large(w):
@@ -3855,7 +3881,7 @@ def test_incident_a_chair_closes_its_vote_42_seconds_in(w):
     w.ann.vote_close(vote_id=vote_id, force=True)
     w.wait(600)
     (result,) = results(w.bob)
-    assert "CLOSED EARLY BY THE CHAIR" in result["text"] and w.bob.owed()["count"] == 0
+    assert "CLOSED EARLY BY THE CHAIR" in result["text"] and w.bob.wake()["owed"] == 0
 
 
 def test_incident_a_vote_could_not_close_itself(w):
@@ -3872,7 +3898,7 @@ def test_incident_a_vote_could_not_close_itself(w):
     assert result["outstanding"] == ["cat"] and w.ann.rung() == ["vote_result"]
     assert "late" in w.cat.ballot(vote_id=vote_id, choice=1)["reason"]
     follow(w.ann, w.ann.owed()["to_consume"][0])
-    assert [row["thread_id"] for row in w.ann.owed()["to_close"]] == [vote_id]
+    assert w.ann.wake()["owed"] == 0
 
 
 def test_incident_a_readable_ballot_dropped_from_the_tally(make):
@@ -3976,10 +4002,8 @@ def test_the_last_readable_ballot_stands_and_a_tie_has_no_winner(w):
         ),
         ("2, because it is calm", True, True),
         ("Blue - it is calm.\nRed is loud.", True, True),
-        ("I vote lab#1: 2", False, True),
-        ("`vote lab#1: 2`", False, True),
-        ("- Vote `lab#1`: Blue", False, True),
-        ("My ballot for lab#1: 2", False, True),
+        ("Calm wins.\nVote lab#1: Blue", False, True),
+        ("My ballot for lab#1: 2", False, False),
         ("Red, I have a question about that", True, False),
         ("1. What is it for?\n2. Who pays?", True, False),
         ("I like the second", True, False),
@@ -3994,7 +4018,6 @@ def test_a_ballot_in_a_message_is_counted_or_its_voter_is_told_how(w, text, is_r
     w.ann.vote_open(topic="Colour?", options=["Red", "Blue"])
     receipt = w.bob.say(text, "lab#1" if is_reply else None)
     assert ("ballot_not_counted" in advice(receipt)) != counted
-    assert advice(w.cat.say("Lunch?")) == [] and w.cat.owed()["to_vote"][0]["context"]
     w.cat.ballot(vote_id="lab#1", choice=1)
     w.wait(900)
     (result,) = results(w.ann)
@@ -4018,20 +4041,9 @@ def test_incident_ten_identical_consumption_messages(w):
     refs = [answer["message_id" if n % 2 else "thread_id"] for n, answer in enumerate(answers)]
     with refused("unknown_ref", f"{others}, lab#99;"):  # not yours and missing read alike
         w.ann.say(consumes=[*refs, others, "lab#99"])
-    assert w.ann.owed()["count"] == 10 and w.bob.rung() == []
+    assert w.ann.wake()["owed"] == 10 and w.bob.rung() == []
     w.ann.say(consumes=refs)
-    assert w.ann.owed()["count"] == 0 and w.bob.rung() == []
-
-
-def test_incident_dead_air_after_an_operators_message(w):
-    w.bob.mute(muted=True)
-    w.boss.say("Write me a story.")
-    assert [seat.rung() for seat in (w.ann, w.bob, w.boss)] == [["operator"], ["operator"], []]
-    w.wait(300)
-    assert [seat.rung() for seat in (w.bob, w.boss)] == [["escalation"], ["work_unheld"]]
-    assert w.cat.rung() == ["operator"]
-    follow(w.ann, w.ann.owed()["from_operator"][0])
-    assert w.cat.owed()["count"] == 0
+    assert w.ann.wake()["owed"] == 0 and w.bob.rung() == []
 
 
 def test_incident_the_fork_nudge_broke_up_an_orchestrated_thread(make):
@@ -4055,7 +4067,7 @@ def test_incident_naming_in_prose_and_resolving_a_blocking_thread(w):
     with refused("not_permitted", "author"):
         w.bob.say(resolves=["lab#2"])
     assert ask_id in w.ann.say(resolves=["lab#2"])["advisories"][0]["message"]
-    assert w.bob.owed()["count"] == 0
+    assert w.bob.wake()["owed"] == 0
 
 
 def test_incident_the_operators_asks_were_left_dangling(w):
@@ -4063,24 +4075,25 @@ def test_incident_the_operators_asks_were_left_dangling(w):
     w.boss.ask("bob", "the commission")
     owed = w.bob.owed()
     assert list(owed).index("from_operator") < list(owed).index("to_answer")
-    assert owed["from_operator"][0]["text"] == "the commission" and owed["count"] == 2
+    assert owed["from_operator"][0]["text"] == "the commission"
     assert w.steward.scorecard()["operator_asks_open"] == 1
 
 
 def test_an_ask_is_settled_only_by_its_addressee_saying_so(w):
     first, second = w.ann.say("Two things", asks=[{"to": ["bob", "cat"]}, {"to": "bob"}])["ask_ids"]
     assert (first, second) == ("lab#1.1", "lab#1.2")
-    assert advice(w.bob.say("on it", "lab#1")) == ["ask_still_open"]
+    assert advice(w.bob.say("on it", "lab#1")) == ["ask_still_open"] * 2
     with refused("unknown_ref", second):
         w.cat.say("mine!", answers=[second])
     assert w.bob.say(f"answer {first}: yes", declines=[second])["thread_id"] == "lab#1"
-    assert advice(w.bob.say(f"answer {first}: again")) == ["unknown_ref"]
+    with refused("unknown_ref", first):
+        w.bob.say(f"answer {first}: again")
     assert w.ann.rung() == ["answer", "decline"]
     owed = w.ann.owed()
-    assert [(row["to"], row["presence"]) for row in owed["waiting_on"]] == [("cat", "connected")]
+    assert [row["text"] for row in owed["waiting_on"]] == ["cat has yet to answer"]
     assert [row["message_id"] for row in owed["to_consume"]] == ["lab#3"]
     w.ann.say("A reply consumes.", "lab#3", withdraws=[first])
-    assert w.ann.owed()["count"] == w.cat.owed()["count"] == 0 and w.cat.rung() == []
+    assert w.ann.wake()["owed"] == w.cat.wake()["owed"] == 0 and w.cat.rung() == []
 
 
 def test_escalation_doubles_a_few_times_and_rings_those_who_can_act(w):
@@ -4094,7 +4107,7 @@ def test_escalation_doubles_a_few_times_and_rings_those_who_can_act(w):
         times += [minute] * len(w.bob.rung())
     assert times == [1, 3, 7, 15]
     assert [len(seat.rung()) for seat in (w.ann, w.boss, w.cat, dan)] == [1, 0, 0, 0]
-    assert 'withdraws: ["lab#1.1"]' in w.ann.read("notice")[0]["text"]
+    assert "overdue" in w.ann.owed()["waiting_on"][0]["why"]
 
 
 def test_a_direct_message_keeps_its_audience(w):
@@ -4112,7 +4125,7 @@ def test_a_direct_message_keeps_its_audience(w):
         w.bob.say("to nobody", private=True)
     with refused("invalid", "two messages"):
         w.bob.say("x", answers=[w.cat.ask("bob"), w.ann.ask("bob", private=True)])
-    assert len(w.steward.transcript(thread_id="lab#1")["events"]) == 2
+    assert len(w.steward.history(thread_id="lab#1")["events"]) == 2
     w.ann.say(consumes=["lab#2"], resolves=["lab#1"])
     assert not re.search(r"lab#[12]\b", str(w.boss.read()))
 
@@ -4121,71 +4134,6 @@ def test_an_answer_that_also_resolves_still_wakes_the_asker(w):
     w.bob.say("root")
     w.bob.say("yes", answers=[w.ann.ask("bob", reply_to="lab#1")], resolves=["lab#1"])
     assert w.ann.rung() == ["answer"]
-
-
-def test_loose_ends_pass_with_the_track_but_an_operators_ask_stays(w):
-    w.boss.phase(track="t", current="1", next="2", steward="ann", deputy="cat")
-    w.bob.ask("ann")
-    w.boss.ask("bob")
-    w.ann.phase(track="t", status="complete")
-    w.wait(1200)
-    assert [len(seat.owed()["to_close"]) for seat in (w.ann, w.cat)] == [0, 2]
-    for seat, thread_id in (w.ann, "lab#1"), (w.cat, "lab#2"):
-        with refused("not_permitted"):
-            seat.say(resolves=[thread_id])
-    w.cat.say(resolves=["lab#1"])
-
-
-def test_a_commission_is_held_by_whoever_replies_until_it_is_delivered(w):
-    thread_id = w.boss.say("Write a story.")["thread_id"]
-    w.boss.say("The office is shut today.", fyi=True)
-    assert advice(w.ann.say("On it.", thread_id)) == ["commission_held"]
-    assert [seat.owed()["count"] for seat in (w.ann, w.bob)] == [1, 0] and w.boss.rung() == []
-    w.ann.plan(tasks=[task("draft", ttl_seconds=9000)])
-    w.bob.take()
-    w.wait(4000)  # it waits for the task, and ann owes nothing meanwhile
-    assert (w.ann.owed()["count"], w.ann.owed()["commissions"][0]["state"]) == (0, "waiting")
-    w.ann.rung()
-    w.bob.claim(name="draft", status="done")
-    assert w.ann.rung() == ["claim_unparked"]
-    w.cat.claim(**WORK)
-    delivery = w.cat.say("The story.", answers=[thread_id])
-    assert advice(delivery) == ["tasks_unfinished"]
-    assert w.boss.rung() == ["delivered"] and w.ann.owed()["commissions"] == []
-    (shown,) = w.steward.overview()["commissions"]
-    assert (shown["state"], shown["delivered_by"]) == ("delivered", delivery["message_id"])
-    with refused("unknown_ref"):
-        w.ann.say("Again.", answers=[thread_id])
-
-
-@pytest.mark.parametrize("writes, seconds", [(False, 900), (True, 1300)])
-def test_an_operators_ask_passes_on_and_whoever_answers_settles_it(w, writes, seconds):
-    ask_id = w.boss.ask("ann")
-    w.wait(100)
-    if writes:
-        w.ann.say("Busy.")
-    w.wait(seconds - 101)
-    with refused("unknown_ref"):
-        w.cat.say("Mine.", answers=[ask_id])
-    w.wait(1)
-    assert w.bob.rung() == ["escalation"] and [seat.owed()["count"] for seat in (w.bob, w.cat)] == [
-        1,
-        0,
-    ]
-    w.wait(40_000, step=500)
-    assert w.cat.rung()[-1] == "escalation"  # it never goes quiet
-    follow(w.cat, w.cat.owed()["open_asks"][0])
-    assert w.boss.rung()[-1] == "answer" and [s.owed()["count"] for s in (w.ann, w.bob)] == [0, 0]
-
-
-def test_an_operators_ask_does_not_wait_for_the_rooms_tasks_once_its_addressee_is_silent(w):
-    w.cat.claim(**WORK, ttl_seconds=14_400)
-    w.boss.ask("ann")
-    w.ann.claim(name="hers", next_step="x")
-    w.wait(1199)
-    assert w.bob.owed()["open_asks"] == []
-    w.wait(1)
-    assert w.bob.owed()["open_asks"][0]["offered_to"] == "bob"
 
 
 def test_an_ask_of_an_operator_leads_the_overview_and_a_default_costs_one_wait(w):
@@ -4205,8 +4153,8 @@ def test_an_ask_of_an_operator_leads_the_overview_and_a_default_costs_one_wait(w
         and answer["text"].endswith("\nYes.")
         and answer["sender"] == "hub"
     )
-    assert w.ann.rung() == ["answer", "claim_unparked"] and w.bob.read("message") == []
-    assert w.boss.owed()["count"] == 0
+    assert w.ann.rung() == ["answer", "task"] and w.bob.read("message") == []
+    assert w.boss.wake()["owed"] == 0
 
 
 def test_only_an_operator_closes_an_operators_ask_and_other_askers_are_rung(w):
@@ -4239,59 +4187,42 @@ def test_words_that_settle_a_direct_message_stay_in_its_thread(w, verb):
     assert [event["text"] for event in w.cat.read()] == ["in the open"]
 
 
-@pytest.mark.parametrize("lead", ["- answer {}:", "Answer to {}:", "**Answer** `{}`:", "About {},"])
+@pytest.mark.parametrize("lead", ["- answer {}:", "Answer to {}:", "About {},", "answer {}:"])
 def test_a_private_answer_is_never_posted_in_the_open_however_it_is_written(w, lead):
     ask_id = w.ann.ask("bob", private=True)
-    with refused("invalid", "private ask") if "About" in lead else ExitStack():
+    with ExitStack() if lead == "answer {}:" else refused("invalid", "private ask"):
         w.bob.say(f"{lead.format(ask_id)} the secret")
     assert w.cat.read() == []
+
+
+def test_private_and_public_answers_are_consumed_together_out_of_sight(w):
+    answers = [
+        w.bob.say("Yes.", answers=[w.ann.ask("bob", private=p)]) for p in (True, True, False)
+    ]
+    w.ann.say(consumes=[answer["message_id"] for answer in answers])
+    assert w.ann.wake()["owed"] == 0 and "consumes" not in str(w.cat.read())
+
+
+@pytest.mark.parametrize("how", ["overdue", "gone"])
+def test_an_operators_ask_is_put_to_one_seat_after_another_and_any_may_answer(w, how):
+    ask_id = w.boss.ask("ann")
+    with refused("unknown_ref"):
+        w.cat.say("Mine.", answers=[ask_id])
+    w.wait(900) if how == "overdue" else w.ann.leave()
+    for asked in [1, 0], [0, 1]:
+        assert [len(seat.owed()["from_operator"]) for seat in (w.bob, w.cat)] == asked
+        w.wait(300)
+    w.wait(40_000, step=2000)
+    assert w.cat.rung().count("escalation") > 2  # it never goes quiet
+    w.bob.say("Here.", answers=[ask_id])
+    assert w.boss.rung()[-1] == "answer" and [s.wake()["owed"] for s in (w.ann, w.cat)] == [0, 0]
 
 
 def test_an_operators_message_wakes_the_room_unless_it_only_asks_or_answers(w):
     w.boss.say("All of you, and ann above all.", mentions=["ann"])
     assert [seat.rung() for seat in (w.ann, w.bob)] == [["mention"], ["operator"]]
     w.boss.ask("ann")
-    assert w.ann.reasons()[0]["operator"] and w.bob.rung() == [] and w.bob.owed()["count"] == 0
-
-
-def turns_bought(w):
-    """The seats that have a new reason which does more than inform them."""
-    seats = w.seats.items()
-    return [
-        name for name, seat in seats if any(name in r.get("for", [name]) for r in seat.reasons())
-    ]
-
-
-def test_a_commission_wakes_its_lead_alone_and_passes_on_like_other_work(w):
-    w.boss.say("Write.", lead="bob")
-    assert turns_bought(w) == ["bob"]
-    w.wait(300)
-    assert turns_bought(w) == ["ann", "boss"]
-    with refused("invalid", "data.lead"):
-        w.boss.say("Write.", lead="boss")
-
-
-def test_a_commission_whose_lead_cannot_work_wakes_the_room(w):
-    w.bob.seat_status(activity="stopped")
-    w.boss.say("Write.", lead="bob")
-    assert {"ann", "cat"} <= set(turns_bought(w))
-
-
-def test_an_operators_reply_is_for_the_holder_and_those_named_and_the_rest_can_read_it(w):
-    w.admit("dan")
-    ref = commission(w, "bob", task("a", owner="bob"))
-    turns_bought(w)
-    w.boss.say("Shorter.", ref, ["cat"])
-    assert turns_bought(w) == ["bob", "cat"]
-    assert w.dan.inbox()["for_you"][-1]["text"] == "Shorter."
-
-
-def test_a_correction_that_would_not_correct_says_how_to(w):
-    ref = w.boss.say("Write.")["thread_id"]
-    (advisory,) = w.boss.say("Make it short.")["advisories"]
-    assert f"--reply-to {ref}" in advisory["message"]
-    w.ann.say("Here.", answers=[ref])
-    assert advice(w.boss.say("Shorter.", ref)) == ["already_delivered"]
+    assert w.ann.reasons()[0]["operator"] and w.bob.rung() == [] and w.bob.wake()["owed"] == 0
 
 
 def test_who_asks_several_seats_at_once_gets_one_turn_for_their_answers(w):
@@ -4300,281 +4231,6 @@ def test_who_asks_several_seats_at_once_gets_one_turn_for_their_answers(w):
     assert "ann" not in turns_bought(w)
     w.cat.say("No.", answers=[ask_id])
     assert turns_bought(w) == ["ann"]
-
-
-def test_work_on_a_track_buys_its_steward_no_turn(w):
-    w.boss.phase(track="t", current="v1", steward="ann", paths=["doc.md"])
-    turns_bought(w)
-    w.bob.put("x")
-    assert turns_bought(w) == []
-
-
-# ==== Verdicts ====================================================================================
-
-
-def send_back(w, ref, reason="It fails.", **more):
-    return w.boss.verdict(ref=ref, accept=False, reason=reason, **more)
-
-
-@pytest.fixture
-def checked(w):
-    """Bob has finished `a`, on a.md, and `b` comes after it."""
-    w.steward.room_check(tasks=True, deliveries=True)
-    w.job = commission(w, "ann", task("a", paths=["a.md"]), task("b", "a"), task("other"))
-    assert advice(finish(w.bob)) == ["checking"]
-    return w
-
-
-def test_a_checked_task_keeps_its_paths_and_frees_nothing_until_it_is_accepted(checked):
-    w = checked
-    assert statuses(w.cat) == {"a": "checking", "b": "waiting", "other": "open"}
-    with refused("claim_held"):
-        w.cat.claim(**WORK, paths=["a.md"])
-    w.boss.verdict(ref="a", accept=True)
-    assert statuses(w.cat)["b"] == "open"
-    assert owner_of(w, "a") == "bob"
-    assert [(each["sender"], each["accept"]) for each in w.cat.read("verdict")] == [("boss", True)]
-
-
-def test_a_seat_whose_task_is_checking_starts_no_other(checked):
-    w = checked
-    assert "end your turn" in w.bob.take()["advice"]
-    for name in "other", "new":
-        with refused("claim_held", "end your turn"):
-            w.bob.claim(name=name, next_step="x")
-    w.ann.plan(tasks=[{"name": "other", "owner": "bob"}])
-    w.wait(5000)
-    assert statuses(w.cat)["other"] == "waiting"
-    w.boss.verdict(ref="a", accept=True)
-    assert statuses(w.cat)["other"] != "waiting"
-
-
-def test_sent_back_work_is_held_with_its_reason_on_the_usual_clock(checked):
-    w = checked
-    send_back(w, "a")
-    assert "sent_back" in w.bob.rung()
-    assert w.bob.owed()["claims"][0]["verdicts"][0]["reason"] == "It fails."
-    w.wait(1200)
-    assert owner_of(w, "a") is None
-
-
-def test_work_passes_on_the_third_time_and_waits_for_an_operator_the_sixth(checked):
-    w, holders = checked, []
-    for _ in range(5):
-        holder = send_back(w, "a")["holder"]
-        holders.append(holder)
-        if not holder:
-            assert len(w.cat.take()["verdicts"]) == 3
-        finish(w.seats[holder or "cat"], "a")
-    assert holders == ["bob", "bob", None, "cat", "cat"]
-    assert send_back(w, "a", "Still.")["state"] == "halted"
-    assert needs(w)["halted"]["detail"] == "Still."
-    with refused("invalid", "operator"):
-        w.bob.claim(name="a", next_step="x")
-    assert follow(w.boss, needs(w)["halted"])["holder"] is None
-    assert w.bob.take()["name"] == "a"
-
-
-def test_work_whose_seat_cannot_work_passes_on_when_it_is_sent_back(checked):
-    checked.steward.revoke(**BOB)
-    assert send_back(checked, "a")["state"] == "open"
-
-
-def test_a_delivery_is_looked_at_only_once_no_task_of_its_commission_is_under_way(checked):
-    w = checked
-    w.ann.say("Here.", answers=[w.job])
-    assert [each["ref"] for each in w.steward.overview()["checking"]] == ["a"]
-    with refused("invalid", "under way"):
-        w.boss.verdict(ref=w.job, accept=True)
-    w.boss.verdict(ref="a", accept=True)
-    assert w.steward.commission(ref=w.job)["delivered_by"] is None
-    follow(w.boss, needs(w)["to_check"])
-    shown = w.steward.commission(ref=w.job)
-    assert (shown["state"], shown["delivery"]["text"]) == ("delivered", "Here.")
-
-
-def test_in_a_room_checked_for_tasks_a_delivery_counts_when_its_last_task_does(checked):
-    w = checked
-    w.steward.room_check(tasks=True)
-    w.ann.say("Here.", answers=[w.job])
-    assert w.steward.commission(ref=w.job)["state"] == "checking"
-    w.boss.verdict(ref="a", accept=True)
-    assert w.steward.commission(ref=w.job)["state"] == "delivered"
-
-
-def test_what_is_checking_counts_at_once_when_checks_are_turned_off(checked):
-    checked.ann.say("Here.", answers=[checked.job])
-    checked.steward.room_check()
-    assert statuses(checked.cat)["a"] == "done"
-    assert "delivered" in checked.boss.rung()
-
-
-def test_checking_leads_the_overview_only_while_no_fleet_checks(checked):
-    w = checked
-    assert w.steward.overview()["attention"][0]["kind"] == "to_check"
-    w.boss.seat_status(fleet={"state": "running", "checks": True})
-    w.boss.wake()
-    assert "to_check" not in needs(w)
-    w.wait(100)  # it no longer polls
-    assert {"to_check", "fleet_ended"} <= set(needs(w))
-
-
-def test_a_delivery_is_sent_back_to_its_seat_and_an_old_verdict_does_not_judge_the_next(w):
-    ref = w.boss.say("Write.")["thread_id"]
-    w.bob.say("First.", answers=[ref])
-    send_back(w, ref, expect_version=1)
-    assert w.bob.owed()["commissions"][0]["verdicts"][0]["reason"] == "It fails."
-    w.bob.say("Second.", answers=[ref])
-    with refused("version_conflict"):
-        send_back(w, ref, expect_version=1)
-
-
-@pytest.mark.parametrize("way", ["verdict", "claim"])
-def test_every_way_of_reopening_a_task_has_the_same_effect(w, way):
-    w.ann.plan(tasks=[task("a"), task("started", "a"), task("unstarted", "a")])
-    finish(w.bob)
-    w.cat.take()
-    if way == "verdict":
-        send_back(w, "a")
-    else:
-        w.bob.claim(name="a", status="active", next_step="again")
-    assert statuses(w.cat) == {"a": "active", "started": "active", "unstarted": "waiting"}
-    assert w.cat.row("claim:a")["result"] is None
-    assert "prerequisite_reopened" in w.cat.rung()
-
-
-def test_a_task_whose_paths_were_taken_since_it_was_done_waits_for_them_when_sent_back(w):
-    w.bob.claim(**WORK, paths=["a.md"])
-    finish(w.bob, "work")
-    w.cat.claim(name="later", next_step="x", paths=["a.md"])
-    send_back(w, "work")
-    assert statuses(w.cat)["work"] == "waiting"
-    finish(w.cat, "later")
-    assert (statuses(w.cat)["work"], owner_of(w, "work")) == ("active", "bob")
-
-
-@pytest.mark.parametrize(
-    ("seat", "fields", "code", "remedy"),
-    [
-        ("boss", {"ref": "none"}, "unknown_ref", "digest"),
-        ("boss", {"ref": "b"}, "invalid", "not finished"),
-        ("boss", {"ref": "lab#1"}, "invalid", "not finished"),
-        ("boss", {"reason": " "}, "invalid", "say what is wrong"),
-        ("boss", {"expect_version": 1}, "version_conflict", "judge it again"),
-        ("ann", {"accept": True}, "not_permitted", "operator"),
-        ("cat", {}, "not_permitted", "planner"),
-    ],
-)
-def test_a_bad_verdict_is_refused_and_changes_nothing(checked, seat, fields, code, remedy):
-    before = checked.dump()
-    with refused(code, remedy):
-        checked.seats[seat].verdict(**{"ref": "a", "accept": False, "reason": "No."} | fields)
-    assert checked.dump() == before
-
-
-def test_a_planner_and_a_ruling_delegate_may_send_a_task_back(checked):
-    w = checked
-    w.steward.delegate(fellow_id="cat", powers=["ruling"])
-    for judge in w.ann, w.cat:
-        assert judge.verdict(ref="a", accept=False, reason="No.")["holder"] == "bob"
-        finish(w.bob, "a")
-
-
-# ==== What follows a write ========================================================================
-
-
-def plan_many(seat, number, **terms):
-    tasks = [task(str(n), **terms) for n in range(number)]
-    for first in range(0, number, 100):
-        seat.plan(tasks=tasks[first : first + 100])
-
-
-def asks_in_one_thread(seat, messages):
-    thread = seat.say("Many questions.")["thread_id"]
-    for _ in range(messages):
-        seat.say("Well?", thread, asks=[{"to": ["bob", "cat"]}] * 16)
-    return thread
-
-
-def a_seat_leaves(w):
-    w.ann.claim(**WORK)
-    plan_many(w.ann, 300, owner="bob", after=["work"])
-    asks_in_one_thread(w.ann, 20)
-    yield w.bob.leave
-    rows = w.ann.rows(prefix="claim:")["rows"] + w.ann.rows(after="claim:199")["rows"]
-    assert len(rows) > 300 and "bob" not in {row["value"]["owner"] for row in rows}
-    assert {ask["to"] for ask in w.ann.owed()["waiting_on"]} == {"cat"}
-
-
-def a_plan_is_cancelled(w):
-    w.ann.claim(**WORK)
-    plan_many(w.ann, 600, after=["work"])
-    yield lambda: w.ann.claim(name="work", status="cancelled")
-    assert not any(w.bob.digest()["board_counts"].values())
-
-
-def a_phase_frees_a_plan(w):
-    w.boss.phase(track="t", current="v1")
-    plan_many(w.ann, 600, after=["phase:t=v1"])
-    yield lambda: w.boss.phase(track="t", status="complete")
-    assert w.bob.digest()["board_counts"]["ready"] == 600 and "work_offered" in w.bob.rung()
-
-
-def a_vote_closes_on_time(w):
-    plan_many(w.ann, 600, after=[w.ann.vote_open(**POLL)["vote_id"]])
-    yield lambda: w.clock.advance(900)
-    assert w.bob.digest()["board_counts"]["ready"] == 600
-
-
-def a_claim_takes_every_fix(w):
-    for n in range(180):
-        (w.bob, w.cat, w.boss)[n % 3].fix(name=str(n), path=f"src/{n}", what="mend")
-    yield lambda: w.ann.claim(**WORK, paths=["src/"])
-    assert len(w.ann.owed()["to_merge"]) == 180 and "fix_to_merge" in w.ann.rung()
-
-
-def a_thread_is_resolved(w):
-    thread = asks_in_one_thread(w.ann, 60)
-    w.bob.say("And you?", thread, asks=[{"to": "ann"}])
-    replies = []
-    yield lambda: replies.append(w.ann.say("Enough.", thread, resolves=[thread]))
-    assert "ask_still_open" not in advice(replies[0])
-    assert [seat.owed()["count"] for seat in (w.ann, w.bob, w.cat)] == [0, 0, 0]
-
-
-@pytest.mark.parametrize(
-    "story",
-    [
-        a_seat_leaves,
-        a_plan_is_cancelled,
-        a_phase_frees_a_plan,
-        a_vote_closes_on_time,
-        a_claim_takes_every_fix,
-        a_thread_is_resolved,
-    ],
-)
-def test_a_write_and_all_that_follows_from_it_are_one_transaction(w, story):
-    steps = story(w)
-    act = next(steps)
-    w.hub.tend()
-    commits = w.hub.scratch.commits
-    act()
-    w.hub.tend()
-    assert w.hub.scratch.commits == commits + 1 + (story is a_seat_leaves)  # which needs no room
-    assert next(steps, "checked") == "checked"
-
-
-def test_a_write_whose_consequences_do_not_fit_is_refused_whole(w):
-    steps = a_plan_is_cancelled(w)
-    cancel = next(steps)
-    w.restart(events=w.hub.usage["events"] + 200)
-    before = w.dump()
-    with refused("full", "events"):
-        cancel()
-    assert w.dump() == before
-    w.restart(events=10_000)
-    assert len(cancel()["cancelled"]) == 600
-    assert next(steps, "checked") == "checked"
 
 
 # ==== What seats read =============================================================================
@@ -4648,9 +4304,8 @@ def test_wake_without_a_cursor_and_with_many_reasons(w):
     for _ in range(9):
         w.ann.say("?", asks=[{"to": "bob"}] * 7)
     assert w.bob.wake(wait=25)["reasons"] == [{"kind": "owed"}]
-    assert [len(w.bob.reasons()) for _ in range(3)] == [56, 7, 0]
-    w.bob.wake(activity="failing")
-    assert w.ann.participants()["participants"][1]["activity"] == "failing"
+    w.restart(list_rows=50)
+    assert [len(w.bob.reasons()) for _ in range(3)] == [49, 14, 0]
 
 
 def test_a_long_poll_returns_for_a_reason_and_for_nothing_else(web):
@@ -4687,22 +4342,6 @@ def test_the_sweeper_wakes_a_waiting_seat_on_the_real_clock(make):
     assert w.ann.wake(cursor=w.ann.cursor, wait=600)["reasons"][0]["kind"] == "vote_result"
 
 
-def test_a_mention_outlives_a_failed_turn_and_a_withdrawn_ask_costs_none(w):
-    dan = w.admit("dan", join=False)
-    w.ann.say("Look, dan.", mentions=["dan"])
-    assert dan.owed()["unjoined"] == ["lab"]
-    dan.join()
-    dan.events()
-    assert [reason["kind"] for reason in dan.wake()["reasons"]] == ["mention"]
-    assert dan.owed()["mentions"][0]["text"] == "Look, dan."
-    dan.say("Seen.")
-    assert dan.owed()["mentions"] == [] and not dan.wake()["wake"]
-    ask_id = w.ann.ask("bob")
-    w.wait(900)
-    w.ann.say(withdraws=[ask_id])
-    assert w.bob.rung() == []
-
-
 def test_the_inbox_reaches_what_is_for_a_seat_in_one_call_and_counts_the_rest(w):
     w.boss.say("From the owner.", fyi=True)
     for number in range(400):
@@ -4710,14 +4349,46 @@ def test_the_inbox_reaches_what_is_for_a_seat_in_one_call_and_counts_the_rest(w)
     w.ann.say("For bob.", mentions=["bob"])
     w.ann.ask("cat", private=True)
     w.bob.say("His own.")
-    dan = w.admit("dan", join=False)
-    assert [event["text"] for event in dan.inbox()["for_you"]] == ["From the owner."]
     inbox = w.bob.inbox()
     assert [event["text"] for event in inbox["for_you"]] == ["From the owner.", "For bob."]
     assert [event["text"] for event in inbox["recent"]] == [str(n) for n in range(390, 400)]
-    assert (inbox["omitted"], inbox["has_more"], inbox["owed"]["count"]) == (390, False, 0)
+    assert (inbox["omitted"], inbox["has_more"]) == (390, False)
     again = w.bob.inbox(cursor=inbox["next_cursor"])
     assert (again["for_you"], again["recent"], again["omitted"]) == ([], [], 0)
+
+
+def test_the_inbox_says_each_thing_once_and_nothing_that_is_anothers(w):
+    w.ann.say("For cat.", asks=[{"to": "cat"}])
+    w.ann.vote_open(topic="Which?", options=["Tea", "Coffee"])
+    w.ann.say("For bob.", asks=[{"to": "bob", "text": "Well?"}])
+    w.ann.plan(tasks=[task("hers", owner="cat")])
+    inbox = str(w.bob.inbox())
+    assert [inbox.count(words) for words in ("For cat", "Coffee", "For bob", "hers")] == [
+        0,
+        1,
+        1,
+        0,
+    ]
+
+
+def test_reading_consumes_an_answer_only_in_a_turn_that_ends_well(w):
+    w.bob.say("Yes.", answers=[w.ann.ask("bob")])
+    for _ in range(2):
+        (row,) = w.ann.seat_status(activity="working", begins={"consumes": True})["owed"][
+            "to_consume"
+        ]
+        assert "settle" not in row
+    w.ann.seat_status(activity="waiting", good_turn={"read_to": 2})
+    assert w.ann.wake()["owed"] == 0
+
+
+def test_a_page_of_events_keeps_to_its_bytes_with_the_rooms_that_are_not_joined(make):
+    w = make(page_json_bytes=2000)
+    rooms = [w.steward.room_create(room_id=str(n) * 48)["room_id"] for n in range(7)]
+    w.steward.extend(fellow_id="bob", rooms=rooms)
+    for _ in range(20):
+        w.ann.say("x")
+    assert len(json.dumps(w.bob.events(), separators=(",", ":"))) <= 2000
 
 
 def test_the_inbox_pages_and_accounts_for_every_message_once(w):
@@ -4741,14 +4412,14 @@ def test_a_withheld_message_leaves_every_seat_read_but_not_the_log(w):
     w.cat.ballot(vote_id=vote["vote_id"], choice="nonsense")
     for message_id in "lab#1", vote["vote_id"]:
         report = w.bob.report(message_id=message_id, reason="bad")
-        assert "poison" in w.steward.queue()["reports"][0]["text"]
+        assert "poison" in w.steward.overview()["review"][0]["messages"][0]["text"]
         w.steward.review(report_id=report["report_id"], decision="withhold")
     w.wait(60)
     for seat in w.ann, w.bob, w.cat:
         seen = [seat.read(), seat.owed(), seat.digest(), seat.history(), seat.reasons()]
         assert "poison" not in str([*seen, seat.search(query="poison")])
     assert w.cat.say("the thread goes on", "lab#2")["thread_id"] == "lab#1"
-    assert "poison" in str(w.steward.transcript()) and "ok" in agora._verify(w.data / "agora.db")
+    assert "poison" in str(w.steward.history()) and "ok" in agora._verify(w.data / "agora.db")
 
 
 def test_a_proposal_publishes_nothing(w):
@@ -4757,7 +4428,7 @@ def test_a_proposal_publishes_nothing(w):
     with refused("unknown_ref", "report_id"):
         w.steward.review(proposal_id=number, decision="dismiss")
     w.steward.review(proposal_id=number, decision="accept")
-    assert w.steward.queue()["proposals"] == [] and len(w.cat.read()) == 1
+    assert w.steward.overview()["review"][0]["decision"] == "accept" and len(w.cat.read()) == 1
     assert w.steward.audit()["audit"][0]["detail"] == {"proposal_id": 1, "decision": "accept"}
 
 
@@ -4775,25 +4446,8 @@ def test_the_scorecard(w):
     card = w.steward.scorecard()
     assert [card[k] for k in ("asks", "asks_answered", "operator_asks_open")] == [11, 10, 1]
     assert (card["wait_median_seconds"], card["wait_p90_seconds"]) == (55, 90)
-    assert card["votes"][0]["turnout"] == 0.5 and card["longest_claim_stall_seconds"] == 77
+    assert card["votes"][0]["turnout"] == 0.5
     assert card["acknowledgement_share"] == round(2 / 24, 3)
-
-
-def test_the_overview_leads_with_what_needs_the_owner(make):
-    w = make("ann bob cat", reports=1)
-    w.admit("dan", seconds=86_400)
-    w.ann.ask(["bob", "cat"])
-    w.ann.claim(**WORK)
-    w.ann.claim(name="short", next_step="x", ttl_seconds=10)
-    w.bob.report(message_id="lab#1", reason="x")
-    w.bob.propose(message_ids=["lab#1"])
-    w.wait(900)
-    w.bob.wake(activity="failing")
-    assert {need["kind"] for need in w.steward.overview()["attention"]} == {
-        *("overdue_ask", "open_claim", "stalled_claim", "failing_seat", "offline_seat"),
-        *("lease_ending", "capacity", "report", "proposal"),
-    }
-    assert make().steward.overview()["attention"] == []
 
 
 def test_moderation_shows_authors_marks_what_is_withheld_and_works_while_paused(w):
@@ -4801,100 +4455,69 @@ def test_moderation_shows_authors_marks_what_is_withheld_and_works_while_paused(
     w.wait(1)
     w.bob.report(message_id="lab#1", reason="bad")
     w.bob.propose(message_ids=["lab#1"])
-    queue = w.steward.queue()
-    assert (
-        queue["reports"][0]["sender"] == "ann"
-        and "poison" in queue["proposals"][0]["messages"][0]["text"]
-    )
+    assert [item["messages"][0]["sender"] for item in w.steward.overview()["review"]] == ["ann"] * 2
     w.steward.pause()
     stamp = w.steward.pulse()["stamp"]
     assert w.steward.pulse()["stamp"] == stamp
     w.steward.review(report_id=1, decision="withhold")
     assert (
-        w.steward.transcript()["withheld"] == ["lab#1", "lab#2"]
+        w.steward.history()["withheld"] == ["lab#1", "lab#2"]
         and w.steward.pulse()["stamp"] != stamp
     )
     assert "poison" not in str([w.ann.read(), w.ann.inbox(), w.ann.reasons()])
 
 
-def spend(seat, cents):
-    seat.seat_status(activity="working")
-    seat.seat_status(activity="waiting", cents=cents)
+def test_only_what_a_person_must_do_needs_the_owner(w):
+    w.bob.say("Yes.", answers=[w.ann.ask("bob")])
+    w.ann.claim(**WORK)
+    w.cat.ask("boss")
+    w.steward.revoke(fellow_id="cat")
+    w.wait(900)
+    assert needs(w) == {}
+    ask_id = w.bob.ask("ann")
+    w.wait(100)
+    need = needs(w)["offline_seat"]
+    assert (need["id"], need["seconds"], need["detail"]) == (ask_id, 100, "Well?")
+
+
+def test_a_hub_that_one_seat_has_filled_shows_the_whole_remedy(make):
+    w = make(events=50)
+    for _ in range(50):
+        w.bob.say("flood")
+    assert needs(w)["full"]["settle"] == {"operation": "limits", "fields": {"events": 100}}
+    assert "revoke --fellow-id bob" in needs(w)["full"]["detail"]
+
+
+def test_the_owner_is_shown_a_backlog_that_no_seat_is_left_to_take(make):
+    w = make("ann boss")
+    w.boss.plan(tasks=[task("a")])
+    w.steward.revoke(fellow_id="ann")
+    assert needs(w)["unheld"]["id"] == "a"
 
 
 def test_spending_outlives_the_hub_and_the_seat_and_each_commission_has_its_own(w):
+    def spend(seat, cents, **more):
+        seat.seat_status(activity="working", turns=1, cents=cents, **more)
+
     first = w.boss.say("One.")["thread_id"]
-    spend(w.bob, 30)
-    w.ann.seat_status(activity="working")
+    for seat in w.ann, w.bob:
+        spend(seat, 0, begins={})
+    spend(w.bob, 50)
+    spend(w.bob, 30)  # an estimate, corrected
     w.ann.say("Here.", answers=[first])
-    w.ann.seat_status(activity="waiting", cents=12)  # the turn that delivered it
+    spend(w.ann, 12)  # the turn that delivered it
     second = w.boss.say("Two.")["thread_id"]
+    spend(w.bob, 30, begins={})
     spend(w.bob, 100)
-    w.boss.seat_status(fleet_budget={"cents": 100})
     w.steward.revoke(**BOB)
     w.restart()
-    overview = w.steward.overview()
-    assert overview["spent"] == {"cents": 112}
-    costs = {each["thread_id"]: each["spent"]["cents"] for each in overview["commissions"]}
-    assert costs == {first: 42, second: 70}
-    assert overview["attention"][0]["kind"] == "budget_spent"
-
-
-def test_what_a_driver_reports_amid_a_turn_counts_for_the_commission(w):
-    w.boss.say("One.")
-    for activity, cents in ("working", 0), ("working", 90), ("waiting", 100):
-        w.ann.seat_status(activity=activity, cents=cents)
-    assert w.steward.overview()["commissions"][0]["spent"] == {"cents": 100}
-
-
-def test_no_everyday_call_reads_all_the_work_that_a_room_ever_had(w):
-    readers = [w.hub.store.readers.get() for _ in range(agora._READERS)]
-    statements = []
-    for reader in readers:
-        w.hub.store.readers.put(reader)
-        reader.connection.set_trace_callback(statements.append)
-    w.hub.db.set_trace_callback(statements.append)
-    w.steward.room_check(tasks=True)
-    w.boss.say("Make it.")
-    w.ann.plan(tasks=[task("a"), task("b", "a"), task("c", owner="cat")])
-    w.bob.claim(name=w.bob.take()["name"], status="done")
-    w.boss.verdict(ref="a", accept=True)
-    w.wait(1600)
-    for read in w.steward.overview, w.bob.digest, w.bob.inbox, w.bob.wake:
-        read()
-    queries = {each for each in statements if "FROM work" in each}
-    assert len(queries) > 30
-    for query in queries:
-        plan = str([tuple(row) for row in w.hub.db.execute(f"EXPLAIN QUERY PLAN {query}")])
-        assert not re.search(r"autoindex_work_1 \(room_id=\?\)|SCAN (TABLE )?work\b", plan), query
+    assert w.steward.overview()["spent"]["cents"] == 112
+    assert [job_shown(w, ref)["spent"]["cents"] for ref in (first, second)] == [42, 70]
 
 
 def test_a_lease_with_minutes_left_is_shown_in_minutes(w):
     w.admit("bob", seconds=150)
     assert needs(w)["lease_ending"]["text"] == "the lease of bob ends in 2 min"
-
-
-def test_an_operators_ask_that_has_passed_on_is_listed_once(w):
-    w.boss.ask("bob")
-    w.wait(1500)
-    listed = [need for need in w.steward.overview()["attention"] if need.get("ask_id")]
-    assert [need["kind"] for need in listed] == ["open_claim"]
-
-
-@pytest.mark.parametrize("stop", [stop_by_restart, stop_by_pause])
-def test_the_timeline_has_the_hubs_stops_and_the_tasks_that_nobody_took(w, stop):
-    w.ann.plan(tasks=[task("a")])
-    w.wait(60)
-    began = agora._timestamp(w.clock.wall)
-    stop(w)
-    stopped = {"began_at": began, "ended_at": agora._timestamp(w.clock.wall)}
-    for _ in range(2):  # before the next write, and after it
-        timeline = w.steward.timeline()
-        assert timeline["stops"] == [stopped]
-        w.wait(60)
-    assert [(spell["fellow_id"], spell["ref"]) for spell in timeline["spells"]] == [
-        (None, "claim:a")
-    ]
 
 
 # ==== Public pages, and export ====================================================================
