@@ -9537,7 +9537,7 @@ def test_the_owners_commands_work_with_no_hub_running(morning, tmp_path, run):
     morning("wake", "--seat", "owner")
     assert "wake: false" in morning("wake", "--seat", "owner", "--wait", 1)
     assert "no hub is running" in morning("owner-link", ok=False)
-    assert "holds no hub" in run("limits", "events=5", "--data", tmp_path / "typo", ok=False)
+    assert "give its --data" in run("limits", "events=5", "--data", tmp_path / "typo", ok=False)
     assert not (tmp_path / "typo").exists()
 
 
