@@ -12386,7 +12386,7 @@ class _OwnersRepo:
         try:
             top, folder, self.format = self.git("rev-parse", *asked).split("\n")
         except SetupError as error:
-            raise SetupError(f"{path} is no checkout; name one, or `git init` ({error})") from None
+            raise SetupError(f"repo must name a checkout, and in {path} {error}") from None
         if not path.samefile(top):
             raise SetupError(f"{path} is only a part of a repository; write `repo = {top}`")
         self.folder = (path / folder).resolve()
@@ -12399,6 +12399,8 @@ class _OwnersRepo:
             raise SetupError(f"{self.path} has submodules; give a repository that has none")
         if self.git("grep", "^[^#]*filter=lfs", head, "--", "*.gitattributes", most_status=1):
             raise SetupError(f"{self.path} uses Git LFS; give a repository that does not")
+        if self.git("config", "--get-regexp", "promisor$|partialclone", most_status=1):
+            raise SetupError(f"{self.path} is a partial clone; clone it again with no --filter")
         return head
 
     def offer(self, store: Path, commit: str, name: str, ours: Collection[str]) -> str:
@@ -12433,7 +12435,7 @@ class _Store:
         self.git("config", "gc.pruneExpire", "never")
         self.empty = self.git("mktree")
 
-    def ignore(self, paths: Iterable[str] = ()) -> None:
+    def ignore(self, paths: Iterable[str]) -> None:
         """These, Python's caches, and the owner's patterns that no commit holds."""
         usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
         own = self.source.git("config", "--default", usual, "--type=path", "core.excludesFile")
@@ -12524,7 +12526,7 @@ class _Checkout:
         for name, text in texts.items():
             with (own / name).open("ab") as file:
                 file.write(os.fsencode(f"{text}\n"))
-        wanted = f"{head}\n{tree}\n^{start}\n"
+        wanted = f"{head}\n{tree}\n^{start}\n^{start}^{{tree}}\n"
         self.git("pack-objects", "--revs", own / "objects/pack/pack", feed=wanted)
 
     def snapshot(self) -> str:
@@ -12556,6 +12558,7 @@ _MOST_CHANGED_MB = 50  # in the files that one task adds or changes
 _LISTED = 20  # the most files or commits that one list names
 _CONFLICT_MARK = "^(<{7,}|>{7,}) [0-9a-f]{40}"  # git labels each side with its commit
 _MEND_MARKS = "Mend each place between <<<<<<< and >>>>>>>, where the merged lines come first"
+_STILL_FAILING = _Judgement("accepted", "It is merged, though the check does not pass yet.")
 _EDITABLE = ("open", "held", "waiting")
 _OVER = ("delivered", "closed")
 _TREE_PROMPT = """\
@@ -12674,6 +12677,7 @@ class _CodeChecks(_Workshop):
 
     def vet_commission(self, expect_failure: bool) -> list[str]:
         head = self.source.head()
+        self.herald.say(f"Trying the check on commit {head[:10]}, in a clean checkout.")
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.root) as scratch:
             store = _Store(Path(scratch, "store"), self.source)
@@ -12863,10 +12867,9 @@ class _GitWorkshop(_CodeChecks):
         if judgement.outcome == "not_judged":
             return judgement
         with self.lock:
-            edits.passed = commit if judgement.outcome == "accepted" and has_edits else ""
+            has_passed = judgement.outcome == "accepted" and judgement != _STILL_FAILING
+            edits.passed = commit if has_passed and has_edits else ""
             edits.output = judgement.reason
-            if not (fault or trunk.must_pass or work.is_delivery or edits.passed):
-                judgement = _Judgement("accepted", "It is merged; the check does not pass yet.")
             # Work in files is the same if they are, and an answer if its words are.
             basis = self.store.tree(commit) if has_edits else _sha256(_result_of(work.row))
             edits.judged[str(work.place)] = [basis, "conflict" if fault else judgement.outcome]
@@ -12899,7 +12902,9 @@ class _GitWorkshop(_CodeChecks):
             earlier = trunk.start if work.is_delivery else trunk.tip
             if commit != earlier and check(earlier).outcome != "not_judged":
                 return _Judgement("sent_back", f"Since this work: {judgement.reason}")
-        elif judgement.outcome == "accepted" and work.is_delivery:
+        elif judgement.outcome == "sent_back":
+            return judgement if trunk.must_pass or work.is_delivery else _STILL_FAILING
+        elif work.is_delivery:
             if changed := self._changed_tests(trunk, commit):
                 tree = self.store.overlay(commit, trunk.start, self.protected())
                 if (second := check(self.store.commit(tree, commit))).outcome != "accepted":

@@ -8888,7 +8888,9 @@ def test_an_owners_command_with_no_hub_moves_no_deadline_and_no_address(make, ru
 # ==== A fleet that writes code ====================================================================
 # The test plays the models. A seat's command shows it the prompt, and then runs what it is handed.
 
-PUPPET = 'cat >"$0.part"; pwd >"$0.tree"; mv "$0.part" "$0.prompt"; exec sh "$0.orders"'
+PUPPET = """box="$1-$FLEET_RUN"
+cat >"$box.part"; pwd >"$box.tree"; mv "$box.part" "$box.prompt"; exec sh "$box.orders"
+"""
 SMALL_PROJECT = {
     "lib.sh": "double() { echo $(($1 * 2)); }\n",
     "names.txt": "nobody\n",
@@ -8920,7 +8922,7 @@ class PuppetTurn:
     def __init__(self, project, seat):
         self.project = project
         self.seat = seat
-        self.box = project.boxes / seat
+        self.box = project.box(seat)
         self.prompt = self.box.with_suffix(".prompt").read_text("utf-8")
         self.box.with_suffix(".prompt").unlink()
         self.tree = Path(self.box.with_suffix(".tree").read_text().strip())
@@ -8977,6 +8979,7 @@ class CodeProject:
         self.data = self.repo / "agora-data"
         self.boxes = folder / "boxes"
         self.environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache")}
+        self.runs = count()
         self.boxes.mkdir()
         self.repo.mkdir()
         self.git = partial(git_in, self.repo)
@@ -8988,7 +8991,7 @@ class CodeProject:
         usual = {"rooms": "lab", "consent": "yes", "turns": 500, "turns_per_hour": 500}
         usual |= {"lead": "ann", "fence": "optional", "repo": ".", "check": "sh run.sh"}
         lines = ["[fleet]", *(f"{key} = {value}" for key, value in (usual | keys).items() if value)]
-        (self.folder / "puppet.sh").write_text(f"exec sh -c '{PUPPET}' \"$1\"\n")
+        (self.folder / "puppet.sh").write_text(PUPPET)
         for seat in seats:
             lines += [f"[seat {seat}]", f"command = sh ../puppet.sh '{self.boxes / seat}'"]
         (self.repo / "fleet.ini").write_text("\n".join(lines))
@@ -9001,18 +9004,20 @@ class CodeProject:
         return self.git("rev-parse", "HEAD")
 
     def start(self, *flags, commission="Improve it."):
+        self.environment["FLEET_RUN"] = str(next(self.runs))  # a killed one's turns may linger
         for seat in self.seats:
-            for suffix in ".prompt", ".orders":
-                (self.boxes / seat).with_suffix(suffix).unlink(missing_ok=True)
-            os.mkfifo((self.boxes / seat).with_suffix(".orders"))
+            os.mkfifo(self.box(seat).with_suffix(".orders"))
         words = ["fleet", "fleet.ini", "--port", "0", *flags]
         words += ["--commission", commission, "--until-done"] if commission else []
-        self.log = self.folder / "printed"
+        self.log = self.box("printed")
         with self.log.open("w") as log:
             options = {"cwd": self.repo, "env": self.environment, "stdout": log, "stderr": log}
             self.fleet = subprocess.Popen([*agora._quick_command("main"), *words], **options)
         self.resources.callback(lambda fleet: (fleet.kill(), fleet.wait()), self.fleet)
-        self.resources.callback(lambda: print(self.printed()))
+        self.resources.callback(lambda log: print(log.read_text("utf-8")), self.log)
+
+    def box(self, name):
+        return self.boxes / f"{name}-{self.environment['FLEET_RUN']}"
 
     def printed(self):
         return self.log.read_text("utf-8")
@@ -9022,7 +9027,7 @@ class CodeProject:
         return self.printed()
 
     def has_turn(self, seat):
-        return (self.boxes / seat).with_suffix(".prompt").exists()
+        return self.box(seat).with_suffix(".prompt").exists()
 
     def turn(self, seat):
         until(lambda: self.has_turn(seat) or self.fleet.poll() is not None, 90)
@@ -9166,10 +9171,11 @@ def with_git_of_version(project, monkeypatch, version):
 
 
 BAD_PROJECTS = {
-    "is no checkout": lambda p, _: shutil.rmtree(p.repo / ".git"),
+    "repo must name a checkout": lambda p, _: shutil.rmtree(p.repo / ".git"),
     "only a part of a repository": lambda p, _: p.configure(repo="tests"),
     "has no commit": lambda p, _: p.git("switch", "-q", "--orphan", "new"),
     "has submodules": lambda p, _: with_submodule(p),
+    "is a partial clone": lambda p, _: p.git("config", "remote.origin.promisor", "true"),
     "uses Git LFS": lambda p, _: p.commit({"art/.gitattributes": "*.png filter=lfs -text\n"}),
     "cannot find the program git": lambda p, patch: with_git_of_version(p, patch, None),
     "git 2.38 or newer, not 2.34": lambda p, patch: with_git_of_version(p, patch, "2.34.1"),

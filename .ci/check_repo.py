@@ -3,7 +3,7 @@
 import os
 import random
 import re
-import signal
+import shutil
 import subprocess
 import time
 from contextlib import suppress
@@ -15,10 +15,8 @@ from test_agora import (
     BROKEN_LIB,
     LONG,
     SMALL_PROJECT,
-    cli,
     git_in,
     project,
-    refused,
     task,
     until,
     write_files,
@@ -188,11 +186,10 @@ def test_a_turn_edits_for_one_task_and_an_heir_finds_its_edits(project):
     ann.finish()
     project.turn("ann").finish()
     lead = project.turn("ann")
-    for text in "Are you there?", "And now?":
-        asked = lead.call("send", room_id="lab", text=text, data={"asks": [{"to": "bob"}]})
+    for script in "echo idle >idle.txt", "":
+        project.call("owner", "ring", fellow_id="bob")
         bob = project.turn("bob")
-        bob.call("send", room_id="lab", text="Yes.", data={"answers": asked["ask_ids"]})
-        bob.end("echo idle >idle.txt" * (text != "And now?"))
+        bob.end(script)
     assert "are not used" in bob.prompt
     showing = re.search("git --git-dir .*", project.printed())[0]
     assert "+idle" in subprocess.check_output(showing, shell=True, text=True)
@@ -280,6 +277,44 @@ def test_a_branch_moves_only_while_it_is_the_fleets_and_a_later_commission_start
     project.call("owner", "send", room_id="lab", text="Again.", data={"lead": "ann"})
     until(lambda: "is refused" in project.printed() and "3 is not doubled" in project.printed())
     assert not project.has_turn("ann")
+
+
+def test_work_whose_tree_was_deleted_before_it_was_recorded_is_not_taken_for_done(project):
+    project.start()
+    project.turn("ann").plan(job="bob")
+    bob = project.turn("bob")
+    bob.call("take")
+    write_files(bob.tree, {"a.txt": "a\n"})
+    bob.call("claim", name="job", status="done")
+    project.fleet.kill()
+    project.fleet.wait()
+    shutil.rmtree(bob.tree)
+    project.start()
+    assert "files were lost" in project.turn("bob").reason()
+
+
+@pytest.mark.parametrize("kind", ["shallow clone", "worktree", "sha256"])
+def test_any_kind_of_checkout_and_any_name_of_a_file_will_do(project, kind):
+    other = project.folder / "other"
+    project.commit({"later.txt": "later\n"})
+    if kind == "sha256":
+        shutil.copytree(project.repo, other, ignore=shutil.ignore_patterns(".git"))
+        for words in ["init", "--object-format=sha256"], ["add", "."], ["commit", "-m", "Begin"]:
+            git_in(other, *words)
+    elif kind == "worktree":
+        project.git("worktree", "add", "-q", "--detach", other)
+    else:
+        project.git("clone", "-q", "--depth=1", project.repo.as_uri(), other)
+    git_in(other, "branch", "agora")  # which leaves no room for agora/lab-1
+    project.configure(repo="../other")
+    project.start()
+    lead = project.turn("ann")
+    assert git_in(lead.tree, "log", "--oneline") and not git_in(lead.tree, "status", "--short")
+    names = ["-rf", "tests/a\tb\n\x1b[2J", os.fsdecode(b"tests/caf\xe9"), ":(top)*"]
+    lead.deliver(dict.fromkeys(names, "x\n"))
+    git_in(other, "commit", "--amend", "-qm", "The start is on no branch now")
+    assert "\x1b" not in project.ends()
+    assert "4 files changed" in git_in(other, "diff", "--shortstat", "HEAD", "agora-lab-1")
 
 
 class KilledCrew:
