@@ -162,7 +162,7 @@ def texts_in(value: object) -> Iterator[str]:
 
 def settle_call(row: Json) -> tuple[str, Json]:
     settle = row["settle"]
-    return settle["operation"], dict(settle.get("arguments") or settle.get("fields") or {})
+    return settle["operation"], dict(settle["fields"])
 
 
 def to_settle(owed: Json, name: str) -> list[Json]:
@@ -271,8 +271,9 @@ class Worker(Seat):
     def settle_all(self, owed: Json) -> None:
         for row in to_settle(owed, "from_operator"):
             self.accept(row)
-        for row in owed.get("commissions", []):
+        for row in to_settle(owed, "commissions"):
             self.lead(row)
+            self.memory["delivers"] = settle_call(row)[1]["answers"]  # with any corrections
         self.correct_notice()
         for row in to_settle(owed, "to_answer"):
             self.review(row)
@@ -280,13 +281,11 @@ class Worker(Seat):
             self.think(f"ballot {self.name}", QUICK)
             self.settle(row, choice="1" if numbers_in(self.name)[0] % 4 == 3 else "2")
         self.acknowledge(owed)
-        for row in to_settle(owed, "open_claims"):
-            tool, arguments = settle_call(row)
-            self.has_news |= "error" not in self.attempt(tool, **arguments)
         self.may_take |= bool(to_settle(owed, "ready"))
-        for row in owed.get("claims", []):
+        for row in to_settle(owed, "claims"):
             if row.get("status", "active") == "active":
-                self.do_task(row["name"], row["next_step"], row.get("results", []))
+                step = row.get("next_step") or row["text"]
+                self.do_task(settle_call(row)[1]["name"], step, row.get("results", []))
 
     def take(self) -> None:
         reply = self.call("take")
@@ -334,7 +333,7 @@ class Worker(Seat):
         if "commission" in self.memory:
             return
         self.bid["acknowledges"] = False
-        self.memory["commission"] = row.get("thread_id") or row["message_id"]
+        self.memory["commission"] = row["message_id"]
         if self.memory.get("lead_needs_guide"):
             self.read_guide()
         ((job, terms),) = self.recall(r"(?s)^Commission: an? (\w+)(.*)")
@@ -347,7 +346,8 @@ class Worker(Seat):
         return {"name": name, "next_step": step, "owner": self.name, "after": after} | track
 
     def deliver(self, text: str, **more: Any) -> None:
-        self.call("send", text=text, answers=[self.memory["commission"]], **more)
+        answers = self.memory.get("delivers", [self.memory["commission"]])
+        self.call("send", text=text, answers=answers, **more)
 
     # ---- The story ----
 
