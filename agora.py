@@ -1,19 +1,19 @@
 """Agora: a hub where a fleet of AI agents talk and get work done. Protocol mouseion.agora/1.
 
 Each section rests only on those above it. The hub is the first two parts, and runs without the
-third. It starts no process and opens no connection. Of the rules' tables, the core sets alarms,
-clears mutes and watches, and verifies files and rows.
+third. It starts no process and opens no connection.
 
 THE TRUSTED CORE answers: who gets in, who sees which event, what is on disk, what is bounded?
-  Limits, caps and refusals; Schema and migrations; Declaring an operation;
+  Limits, caps and refusals; The schema, and the files on disk; Declaring an operation;
   Clocks, visibility and the transaction; Identity and scope; The gate, commit and sweep; HTTP;
-  Backup, restore and verify
+  Backup, restore and verify; Migrations
 THE RULES answer: what does the hub do for a fleet?
-  Seats, rings and notices; Held work; Messages, debts and rows; Votes; Claims, the plan and phases;
-  Files and fixes; Asks, commissions and sending; Verdicts; What follows a write; What seats read;
-  What the steward reads; The guide; Public pages, and starting a hub
-THE TOOLS answer: how do people and agents reach it? They are the owner page, the client, the MCP
-  bridge, the fleet and the command line.
+  Seats, rings and notices; Messages and debts; Votes; Tasks; Who has a task, and until when;
+  Claims, the plan and phases; Files and fixes; Verdicts; Asks, commissions and sending;
+  What seats read; What a seat owes, and when it has a turn; What the steward reads; The guide;
+  Public pages, and starting a hub
+THE TOOLS answer: how do people and agents reach it? They are the client, the MCP bridge, the fence,
+  the driver, the fleet, the command line and the owner page.
 
 What the core promises, and what keeps each promise:
   Every call passes one gate, in one order.                           _Hub.call, _Hub._serve
@@ -31,18 +31,16 @@ What the core promises, and what keeps each promise:
   A head hash proves events, files, rows and the audit log.           _Tx.append, _verify
 
 The core guards events alone. To know who sees everything else, read these rules too:
-  Rows, work, files and votes are read by :room.    _find_rows, _find_work, _read_file, _list_files,
-                                                    _votes
-  A read with no room keeps to the caller's own.    _owed, _count_owed, _rooms, _participants,
-                                                    _FRESH_RINGS
-  A debt is shown only with its visible message.    _visible_debts, _threads_to_close
-  Who is in a message's or a notice's audience.     _choose_thread, _place, _post_notices
-  No public row or message names a private ask.     _public_ref, _shown_data
+  Tasks, debts, rows, files and votes are read      _each_task, _debts, _stored_rows, _read_file,
+  by :room.                                         _list_files, _votes
+  A read with no room keeps to the caller's own.    _rooms_of, _rooms, _participants, _FRESH_RINGS
+  A debt is shown only with its visible message.    _visible_debts, _loose_threads
+  Who is in a message's or a notice's audience.     _choose_thread, _destination, _notify
+  No task names a private ask.                      _name_wait
   A ballot is sealed until its vote closes.         _tally
 Not hidden: how much is written out of sight, since cursors, event ids and message numbers count it;
-a seat's presence, spending and silence, which are the same in all its rooms; and that the holder of
-a commission or a track waits for some reply. One read has an effect: `wake` may note a driver's
-status, on which the next sweep acts.
+how a seat stands, which is the same in all its rooms; and that the holder of a commission or a
+track waits for some reply.
 
 The hub trusts its steward, agora.json and whoever can read its data directory. It trusts no seat:
 what seats write is stored and served as text, and never run, fetched or followed.
@@ -57,17 +55,16 @@ Glossary
   notice        a private event in which the hub gives a seat news
   ring          a reason for a seat to wake
   debt          what a seat owes for a message: an answer, a ballot, or to consume (note) an answer
-  work          a claim, task, track, fix, commission or operator's ask; see Held work
-  track         a line of phases, such as drafts, that one seat runs
-  owner         of the fleet, a person; of a room or a claim, a seat
-  driver, turn  the program that runs a seat's model when it is rung; one such run
+  task          a piece of work that has at most one seat: a claim, a commission, a track or a fix
   commission    an operator's thread that addresses nobody; `answers` with its id delivers it
+  track         a line of phases, such as drafts, that one seat runs
+  owner         of the fleet, a person; of a room or a task, a seat
+  offer         a task that the hub has put to a seat; its deputy is the first to be offered it
+  silent        of a seat: a clock ran out on it, and it has long written nothing
   verdict       on a finished task or a delivery: it is accepted, or sent back with a reason
-  deputy, heir  the seat named to inherit a piece of work; the one that does, when it passes on
-  spell         a stretch of time in which a piece of work had one holder and one state
-  silent        of a seat: a clock ran out on it, and it has written nothing since that clock began
+  place, seq    the number of an event in the log
+  driver, turn  the program that runs a seat's model when the hub has a reason; one such run
   alarm, sweep  a stored deadline; the run of those that time has made due
-  follow-up     all that a change in a room leads to, such as an offer or the end of a wait
   work clock    time that passes only while the hub takes writes
 
 One request, from socket to disk: POST /api/fellow/agora/send
@@ -3393,10 +3390,10 @@ def _settle(tx: _Tx, debts: Sequence[_Debt], outcome: str) -> None:
         query = "UPDATE debts SET outcome = :outcome, closed = :work WHERE debt_id = :id"
         tx.run(query, outcome=outcome, id=debt.debt_id)
         _note_progress(tx)
-        if debt.kind != "to_consume":
-            _note_question(tx, debt.ref)
-        if debt.kind == "to_vote" and not _debts(tx, "ref = :id", id=debt.ref):
-            _set_alarm(tx, "vote", debt.ref, tx.after(0))  # nobody is left to wait for
+    for ref in sorted({debt.ref for debt in debts if debt.kind != "to_consume"}):
+        _note_question(tx, ref)
+        if not _debts(tx, "ref = :ref", ref=ref):  # nobody is left, so its deadline is now
+            tx.run("UPDATE alarms SET due = :work WHERE room_id = :room AND ref = :ref", ref=ref)
 
 
 def _awaits_replies(tx: _Tx, seat: str) -> bool:
@@ -4051,6 +4048,10 @@ def _tasks_of(tx: _Tx, seat: str, where: str = "1") -> list[Any]:
     return _tasks(tx, f"live AND seat = :seat AND {where}", seat=seat)
 
 
+def _is_being_checked(tx: _Tx, seat: str) -> bool:
+    return bool(_tasks_of(tx, seat, "state = 'checking' AND +kind = 'claim'"))
+
+
 def _commission_for(tx: _Tx, named: str = "") -> str:
     """For new work: the one named; or the latest that the caller holds, is offered or works for; or
     the room's only one."""
@@ -4413,6 +4414,8 @@ def _wind_clocks(desk: _Desk) -> None:
     for task in unfinished:
         is_paused = bool(task.seat) and (desk.is_paused(task.seat) or desk.is_unpaid(task.seat))
         if (task.is_waiting, task.paused) != (task.waits(tx), is_paused):
+            if task.paused and not is_paused:  # its time begins anew
+                task.wrote = tx.moment.work
             task.paused = is_paused
             task.save(tx)
     busy = {task.seat for task in desk.tasks if task.is_in_hand and not task.is_fresh}
@@ -4522,7 +4525,8 @@ def _end_offers(desk: _Desk) -> None:
     for task in [task for task in desk.tasks if task.is_offer]:
         seat = desk.standing(task.seat)
         is_plain = task.kind == "claim"
-        has_other_work = is_plain and task.seat != task.deputy and task.seat in desk.with_work()
+        may_be_busy = task.seat == task.deputy and not _is_being_checked(desk.tx, task.seat)
+        has_other_work = is_plain and not may_be_busy and task.seat in desk.with_work()
         is_bettered = seat.silent and not all(other.silent for other in desk.askable(is_plain))
         if _is_declined(task, seat):
             _let_pass(desk, task, "")
@@ -4720,10 +4724,6 @@ def _reopen(tx: _Tx, task: _Task) -> None:
     task.seat = task.result = task.deputy = ""
 
 
-def _is_being_checked(tx: _Tx) -> bool:
-    return bool(_tasks_of(tx, tx.me, "state = 'checking' AND +kind = 'claim'"))
-
-
 def _is_for_next_turn(tx: _Tx, task: _Task) -> bool:
     seat = _standing(tx, tx.me)
     return seat.activity == "working" and seat.only_task not in (None, task.task_id or -1)
@@ -4741,7 +4741,7 @@ def _take(tx: _Tx, task: _Task) -> None:
     """Or renews it. With something to wait for, it is parked."""
     is_new = (task.state, task.owner) != ("started", tx.me)
     _move(tx, task, "take")
-    if is_new and _is_being_checked(tx):
+    if is_new and _is_being_checked(tx, tx.me):
         raise Refusal("claim_held", _AWAIT_VERDICT)
     if not task.unmet:
         _refuse_rivals(tx, task, tx.me)
@@ -4973,7 +4973,7 @@ def _best_task(tx: _Tx) -> _Task | None:
     own = [task for task in held if task.seat == tx.me and task.is_unfinished]
     own = [t for t in own if t.is_fresh or not t.is_in_hand or t.wrote < turn_began]
     own.sort(key=lambda task: (task.task_id != seat.only_task, not task.is_in_hand))
-    if _is_being_checked(tx):
+    if _is_being_checked(tx, tx.me):
         return next((task for task in own if task.is_in_hand), None)
     offers = [task for task in held if task.is_offer and _may_take(tx, task)]
     others = heapq.merge(
@@ -5016,7 +5016,10 @@ def _take_best(tx: _Tx) -> _Json:
     if not task:
         rest = _tasks(tx, "kind = 'claim' AND live = 1 AND state = 'unstarted' LIMIT 3")
         waiting = [{"name": each.name, "waits_for": _waits_for(tx, each)} for each in rest]
-        return {"advice": _AWAIT_VERDICT if _is_being_checked(tx) else _NO_TASK, "waiting": waiting}
+        return {
+            "advice": _AWAIT_VERDICT if _is_being_checked(tx, tx.me) else _NO_TASK,
+            "waiting": waiting,
+        }
     _take(tx, task)
     why = _filled(why=(task.dropped_by or task.verdicts) and _why_yours(task))
     return {"name": task.name, "next_step": task.next_step} | why | _briefing(tx, task)
@@ -6758,7 +6761,9 @@ def _inbox(
     said = {row.get("message_id", row["id"]) for row in rows}
 
     def unsaid(bodies: list[bytes]) -> list[_Json]:
-        events = [event for event in map(json.loads, bodies) if event["kind"] != "row"]
+        events = [
+            event for event in map(json.loads, bodies) if event["kind"] not in ("row", "verdict")
+        ]
         return [_to_read(event) for event in events if event.get("message_id") not in said]
 
     if for_you := unsaid(rung.bodies):  # advice to end the turn must not stand above these
@@ -6938,6 +6943,8 @@ def _seat_status(
     seat = _standing(tx, tx.me)
     if good_turn or fleet or activity not in (None, seat.activity):
         _note_seat_change(tx, tx.me)
+    if fleet:  # which shows that it is alive
+        tx.call.scratch.polled[tx.me] = tx.moment.tick
     if good_turn and not tx.call.stoppage:  # or its writes may have been refused
         _end_good_turn(tx, seat, good_turn)
     if turns is not None:

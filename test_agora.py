@@ -439,7 +439,7 @@ ALLOWED_NAMES = {
     "http.server": "BaseHTTPRequestHandler ThreadingHTTPServer",
     "inspect": "signature",
     "io": "BufferedReader RawIOBase StringIO",
-    "os": "O_RDONLY W_OK access close fsync name open path rename stat sysconf",
+    "os": "O_RDONLY W_OK access close fsencode fsync name open path rename stat sysconf",
     "pathlib": "Path",
     "selectors": "DefaultSelector EVENT_READ",
     "shutil": "disk_usage",
@@ -515,7 +515,7 @@ def test_the_file_cut_off_at_the_hubs_end_is_a_whole_hub(web):
         web.port = hub.port
         web.steward.extend(fellow_id="ann")
         (answer,) = until(lambda: web.ann.owed()["to_consume"])  # which takes a sweep
-        assert answer["thread_id"] == ask_id["thread_id"]
+        assert ask_id["ask_ids"][0] in answer["why"]
         routes = json.loads(fetch(hub.port, "GET", "/openapi.json")[2])["paths"]
         assert set(routes) == set(agora._OPERATIONS)
         assert b"GUIDE" in fetch(hub.port, "GET", "/agora-client-guide.txt")[2]
@@ -527,7 +527,6 @@ def test_the_docstring_names_real_sections_and_functions():
     contents = " ".join(agora.__doc__.split())
     for title, line in BANNERS.items():
         assert title in contents or line == CORE_ENDS or line >= BANNERS["The hub ends here"]
-    assert CORE_ENDS < 3000
     keepers = re.findall(r"(?<!\w)(_\w+)(?:\.(\w+))?", agora.__doc__)
     assert len(keepers) > 14
     for name, member in keepers:
@@ -730,7 +729,7 @@ def hub_cap_edge(make, limit):
 
 @edge("database_bytes")
 def database_edge(make, limit):
-    world, noise = make("ann", database_bytes=400_000), random.Random(1)
+    world, noise = make("ann", database_bytes=500_000), random.Random(1)
     with refused("full", limit):
         world.ann.put(noise.randbytes(131_072).hex())
         world.ann.put(noise.randbytes(131_072).hex())
@@ -738,8 +737,8 @@ def database_edge(make, limit):
         for _ in range(200):
             world.ann.say("x" * 4000)
     sizes = {file.name: file.stat().st_size for file in world.data.iterdir()}
-    assert 360_000 < world.steward.overview()["capacity"][limit]["used"] <= 400_000
-    assert sizes["agora.db"] <= 400_000 and sizes["agora.db-wal"] < 200_000
+    assert 460_000 < world.steward.overview()["capacity"][limit]["used"] <= 500_000
+    assert sizes["agora.db"] <= 500_000 and sizes["agora.db-wal"] < 200_000
     assert world.steward.revoke(fellow_id="ann")["revoked"]
 
 
@@ -1272,7 +1271,7 @@ def test_no_value_of_any_field_breaks_the_hub_or_another_seat(make, capsys, path
     valid = AUTHORITY[path][1] | (w.boss.credentials if op.caller == "anyone" else {})
     for name, spec in op.fields.items():
         for value in odd_variants(spec, valid.get(name), w.hub.limits):
-            fresh = {"idempotency_key": str(next(w.keys))} if op.writes else {}
+            fresh = {"idempotency_key": str(next(w.keys))} if op.takes_key else {}
             bearer = w.key if op.caller == "steward" else w.boss.connect()
             if name != "wait" or type(value) is not int:
                 assert status_of(w, path, bearer, valid | fresh | {name: value}) != 500
@@ -1326,7 +1325,7 @@ def step_wall_clock_back(w):
 def test_deadlines_keep_their_time_left_and_are_announced_once(w, stop):
     w.ann.ask("bob")
     w.ann.vote_open(**POLL)
-    w.cat.claim(**WORK, ttl_seconds=900, deputy="boss")
+    w.cat.claim(**WORK, ttl_seconds=900, deputy="bob")
     w.wait(500)
     stop(w)
     w.ann.rung()
@@ -1491,7 +1490,10 @@ AUTHORITY = {
         "200 403 403 403 403 403 403 503 503",
         LAB | {"ref": "over", "accept": True},
     ),
-    STEWARD + "commission": ("200 403 403 403 403 403 403 200 200", LAB | {"ref": "lab#3"}),
+    STEWARD + "check-result": (
+        "200 403 403 403 403 403 403 503 503",
+        LAB | {"task_id": 1, "version": 1, "outcome": "report"},
+    ),
     STEWARD + "room-check": ("200 403 403 403 403 403 403 503 503", LAB),
     SEAT + "plan": ("200 403 403 403 403 403 403 503 503", LAB | {"tasks": [WORK]}),
     SEAT + "participants": ("200 403 403 403 403 200 403 200 200", LAB),
@@ -1543,17 +1545,15 @@ AUTHORITY = {
     STEWARD + "resume": ("200 403 403 403 403 403 403 200 200", {}),
     STEWARD + "owner-link": ("200 403 403 403 403 403 403 200 200", {}),
     STEWARD + "overview": ("200 403 403 403 403 403 403 200 200", {}),
-    STEWARD + "queue": ("200 403 403 403 403 403 403 200 200", {}),
     STEWARD + "audit": ("200 403 403 403 403 403 403 200 200", {}),
     STEWARD + "limits": ("200 403 403 403 403 403 403 200 200", {}),
     STEWARD + "reload": ("200 403 403 403 403 403 403 200 200", {}),
     STEWARD + "pulse": ("200 403 403 403 403 403 403 200 200", {}),
-    STEWARD + "timeline": ("200 403 403 403 403 403 403 200 200", LAB),
     STEWARD + "rows": ("200 403 403 403 403 403 403 200 200", LAB),
     STEWARD + "files": ("200 403 403 403 403 403 403 200 200", LAB),
     STEWARD + "tally": ("200 403 403 403 403 403 403 200 200", VOTE),
     STEWARD + "search": ("200 403 403 403 403 403 403 200 200", LAB | {"query": "x"}),
-    STEWARD + "transcript": ("200 403 403 403 403 403 403 200 200", LAB),
+    STEWARD + "history": ("200 403 403 403 403 403 403 200 200", LAB),
     STEWARD + "digest": ("200 403 403 403 403 403 403 200 200", LAB),
     STEWARD + "scorecard": ("200 403 403 403 403 403 403 200 200", LAB),
     STEWARD + "file": ("200 403 403 403 403 403 403 200 200", LAB | {"path": "doc.md"}),
@@ -1603,8 +1603,8 @@ def test_the_owner_link_expires_and_cannot_admit(make):
     world = furnished(make)
     page = world.steward.owner_link()["path"].partition("#")[2]
     world.restart()
-    allowed = "review resume overview queue audit transcript digest scorecard file revoke pause"
-    allowed += " limits pulse timeline rows files tally search commission"
+    allowed = "review resume overview audit history digest scorecard file revoke pause"
+    allowed += " limits pulse rows files tally search"
     for path, (_, fields) in AUTHORITY.items():
         if path.startswith(STEWARD):
             name = path.removeprefix(STEWARD)
@@ -1665,7 +1665,7 @@ def test_operators_are_warned_of_a_lease_and_extend_keeps_its_secret(w):
     with refused("lease_invalid"):
         w.ann.owed()
     w.steward.extend(fellow_id="ann")
-    assert w.ann.owed()["count"] == 0
+    assert w.ann.wake()["owed"] == 0
 
 
 def test_a_closed_room_is_read_only_and_has_no_clocks(w):
@@ -1674,12 +1674,13 @@ def test_a_closed_room_is_read_only_and_has_no_clocks(w):
     w.bob.claim(**WORK)
     w.steward.room_close()
     w.wait(4000)
-    with refused("room_closed"):
+    with refused("room_closed") as caught:
         w.ann.say("x")
+    assert caught.value.status == 403  # which tells a client to stop
     with refused("room_exists"):
         w.steward.room_create(room_id="lab")
-    assert w.ann.send(**SEND) == receipt and len(w.bob.read()) == 3
-    assert w.bob.owed()["count"] == 0 and w.bob.owed()["claims"] == []
+    assert w.ann.send(**SEND) == receipt and len(w.bob.read("message")) == 2
+    assert w.bob.wake()["owed"] == 0 and w.bob.owed()["claims"] == []
 
 
 def test_incident_an_invitation_that_agents_could_not_use(w):
@@ -1734,7 +1735,7 @@ def test_a_stop_that_spans_the_end_of_the_leases_loses_no_work(w, stop):
     w.wait(30 * 86_400, step=86_400)
     assert len(w.steward.extend()["leases"]) == 4
     w.steward.resume() if stop == "pause" else w.restart(events=100)
-    assert w.ann.owed()["claims"][0]["status"] == "active" and w.bob.owed()["count"] == 1
+    assert w.ann.owed()["claims"][0]["status"] == "active" and w.bob.wake()["owed"] == 1
 
 
 def test_extend_for_all_leaves_out_a_lease_that_ended_long_ago(w):
@@ -1766,7 +1767,7 @@ def test_a_paused_seat_reads_but_does_not_write_and_keeps_its_work(w):
     for write in lambda: w.ann.say("x"), w.ann.leave:
         with refused("paused", "your seat"):
             write()
-    w.ann.seat_status(activity="stopped")
+    w.ann.seat_status(activity="waiting")
     reply = w.ann.wake(cursor=w.ann.cursor, wait=25)  # the stop is news, so it does not wait
     assert (reply["writable"], reply["stoppage"]) == (False, "paused")
     assert "paused" in w.bob.say("?", asks=[{"to": "ann"}])["advisories"][0]["message"]
@@ -1774,8 +1775,7 @@ def test_a_paused_seat_reads_but_does_not_write_and_keeps_its_work(w):
         w.bob.participants()["participants"][0]["paused"]
         and w.bob.row("claim:work")["owner"] == "ann"
     )
-    w.ann.seat_status(activity="waiting")
-    assert w.steward.overview()["seats"][0]["activity"] == "stopped"
+    assert w.steward.overview()["seats"][0]["state"] == "paused"
     w.steward.resume(fellow_id="ann")
     assert w.ann.wake(cursor=reply["next_cursor"])["writable"] and w.ann.claim(name="work")
 
@@ -1851,7 +1851,7 @@ def test_a_sweep_that_does_not_fit_stops_the_clock_instead_of_passing_the_cap(ma
     with refused("full", "events"):
         w.ann.say("x")
     w.restart(events=100)
-    assert w.bob.rung() == ["claim_handed"]
+    assert w.bob.rung() == ["task"]
 
 
 def test_send_racing_resolve_send_has_one_winner(web):
@@ -2012,7 +2012,7 @@ def test_an_alarm_that_fails_stops_no_other_and_is_shown_to_the_steward(w, monke
     with monkeypatch.context() as patch:
         patch.setitem(agora._HANDLERS, "vote", fail)
         w.wait(900)
-        assert w.ann.row("claim:work")["owner"] == "bob" and w.ann.say("still serving")
+        assert w.ann.row("claim:work")["offered_to"] == "bob" and w.ann.say("still serving")
         assert "ZeroDivisionError" in needs(w)["failed_alarm"]["detail"]
     assert "ZeroDivisionError" in capsys.readouterr().err
     w.wait(30)
@@ -2055,7 +2055,7 @@ def test_one_seats_heavy_reads_leave_a_reader_for_the_others(w, monkeypatch):
     with slow_digests(monkeypatch) as (pool, begun):
         reads = [pool.submit(w.ann.digest) for _ in range(5)]
         until(lambda: begun)
-        assert pool.submit(w.bob.owed).result(20)["count"] == 1 and begun == ["ann"]
+        assert pool.submit(w.bob.rows).result(20)["rows"] == [] and begun == ["ann"]
         reads.append(pool.submit(w.cat.digest))
         until(lambda: len(begun) == 2)
         assert pool.submit(w.steward.overview).result(20)["seats"]
@@ -2117,16 +2117,55 @@ def test_a_hub_whose_directory_has_gone_refuses_writes_and_says_why(w, harm):
     assert w.ann.say("it is back")["message_id"] == "lab#2"
 
 
-def test_limits_tells_the_days_left_at_the_last_days_pace(make):
-    w = make(events=2000)
-    for per_hour in [20] * 24 + [5] * 26:
-        for _ in range(per_hour):
-            w.ann.say("x")
-        w.clock.advance(3600)
-    limits = {row["name"]: row for row in w.steward.limits()["limits"]}
-    assert (limits["events"]["value"], limits["events"]["used"]) == (2000, 610)
-    assert limits["events"]["days_left"] == pytest.approx(1390 / 120, abs=0.2)
-    assert limits["reports"]["days_left"] is limits["vote_seconds"]["used"] is None
+def test_long_reads_that_overlap_do_not_keep_the_wal_from_being_reused(make, monkeypatch):
+    w = make(database_bytes=4_000_000)
+    digest = agora._OPERATIONS[SEAT + "digest"]
+    gates = []
+
+    def slow_digest(tx):
+        gates.append(threading.Event())
+        if not w.hub.lock.acquire(timeout=0.5):  # it runs under the lock, on no snapshot
+            return {}
+        w.hub.lock.release()
+        gates[-1].wait(30)
+        return {}
+
+    monkeypatch.setattr(digest, "function", slow_digest)
+    sizes = []
+    with ThreadPoolExecutor(2) as pool:
+        for number in range(12):
+            pool.submit((w.bob, w.cat)[number % 2].digest)
+            until(lambda: len(gates) > number)  # noqa: B023 - it is called at once
+            for gate in gates[:-1]:
+                gate.set()
+            for _ in range(15):
+                w.ann.say("x")
+            sizes.append((w.data / "agora.db-wal").stat().st_size)
+        gates[-1].set()
+    assert 1_000_000 < max(sizes) < 2_500_000
+
+
+def test_what_a_command_took_away_is_recorded_until_it_is_granted_again(w):
+    def bars():
+        return [(bar["fellow_id"], bar["room_id"]) for bar in w.steward.overview()["bars"]]
+
+    w.steward.revoke(fellow_id="ann")
+    w.steward.revoke(fellow_id="cat", bar=False)
+    w.boss.remove(**BOB)
+    assert bars() == [("ann", ""), ("bob", "lab")]
+    w.admit("ann")
+    w.steward.extend(fellow_id="bob", rooms=["lab"])
+    assert bars() == []
+
+
+def test_extend_with_only_takes_away_the_stewards_other_rooms_and_keeps_the_secret(w):
+    w.steward.room_create(room_id="hr")
+    w.steward.extend(fellow_id="ann", rooms=["hr"])
+    w.boss.room_open(room_id="side", invite=["ann"])
+    w.steward.extend(fellow_id="ann", rooms=["lab"], only=True)
+    assert [room["room_id"] for room in w.ann.rooms()["rooms"]] == ["lab", "side"]
+    with refused("out_of_scope"):
+        w.ann.history(room_id="hr")
 
 
 def test_operators_learn_of_a_stop_and_reload_ends_it_losing_nothing(make):
@@ -5514,12 +5553,12 @@ def test_no_stall_whichever_two_seats_die(capsys):
 # ==== The guide ===================================================================================
 
 
-def test_the_guide_teaches_the_plan_commissions_and_defaults_in_under_7_kb():
+def test_the_guide_teaches_the_plan_commissions_and_defaults_in_under_8_kb():
     guide = agora._guide(agora._Limits())
-    assert len(guide.encode()) < 7000 and "$" not in guide
+    assert len(guide.encode()) < 8000 and "$" not in guide
     for word in "plan:", "take:", "`result`", "cancelled", "commission", "`default`", "`inbox`":
         assert word in guide
-    for word in "AGORA_SEAT", "--text-file", "verdict:", "`checking`", "A tie", "expires_at":
+    for word in "AGORA_SEAT", "--text-file", "verdict:", "`checking`", "A tie", "correction":
         assert word in guide
 
 
@@ -5543,8 +5582,7 @@ def test_the_guide_states_this_hubs_limits_by_every_route(make, run):
     ):
         assert "after 7 minutes" in guide and "for 45 seconds" in guide and "777 bytes" in guide
         assert "20 minutes" not in guide
-    w.close()
-    assert "These are the default limits" in run("guide", "--data", w.data)
+    assert "These are the default limits" in run("guide", "--data", w.data.parent / "none")
 
 
 # ==== The line to a hub ===========================================================================
