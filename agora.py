@@ -12551,86 +12551,18 @@ class _Checkout:
         return self.git("write-tree")
 
 
-# ==== A fleet that writes code ====================================================================
-# Each commission has a trunk: the owner's commit, and then one commit for each task that is done.
-# A task's work is a pair of trees, before and after, which can be merged onto any later trunk. The
-# hub alone says what is done, and `align` makes the trunks agree with it. All this is noted in one
-# file, which is replaced whole, so a kill at any moment loses nothing and merges nothing twice.
+# ==== Checks of code ==============================================================================
+# The owner's commands run fenced, in clean checkouts. Those lie with the seats' trees in the user's
+# cache, where the owner's editor and test runner do not find them. A check must pass on the commit
+# that a commission starts from, and fail without its source, or its verdicts would mean nothing.
 
 _TESTS = "test/ tests/ __tests__/ spec/ test_* *_test.* *.test.* *.spec.* conftest.py".split()
 _RUNNER_SETTINGS = """pytest.* .pytest.* pyproject.toml setup.cfg tox.ini noxfile.py package.json
     jest.config.* vitest.config.* .mocharc* .rspec Rakefile Makefile justfile Cargo.toml pom.xml
     build.gradle*""".split()
-_MOST_CHANGED_MB = 50  # in the files that one task adds or changes
-_LISTED = 20  # the most files or commits that one list names
-_CONFLICT_MARK = "^(<{7,}|>{7,}) [0-9a-f]{40}"  # git labels each side with its commit
-_MEND_MARKS = "Mend each place between <<<<<<< and >>>>>>>, where the merged lines come first"
-_STILL_FAILING = _Judgement("accepted", "It is merged, though the check does not pass yet.")
-_EDITABLE = ("open", "held", "waiting")
-_OVER = ("delivered", "closed")
-_TREE_PROMPT = """\
-Your working directory is a checkout of your own, with the merged work in it. {purpose}
-Test with `{check}`. You need no git: the fleet records your files after each turn, and merges them \
-once you have finished and the check has passed. Keep the tests that are there passing."""
-_FOR_TASK = """\
-This turn edits for one task, whose work so far is there too: `take` it, edit, test, and finish it \
-with `claim`. Then end your turn."""
-_FOR_COMMISSION = """\
-If you hold the commission, your edits here go into its delivery, and no task sees them: do a small \
-job yourself, or `plan` tasks and end your turn. Other edits are not used."""
-
-
-@dataclass
-class _Trunk:
-    start: str  # the owner's commit
-    tip: str  # the commit of the latest work that is done
-    must_pass: bool  # false under --expect-failure, until the check first passes
-    offered: list[str] = field(default_factory=list)  # the commits that became branches
-
-
-@dataclass
-class _Edits:
-    """Of a task, or of a commission's holder."""
-
-    before: str  # the trunk's tree, when this was last brought up to date
-    after: str  # and that tree with the work
-    edited_at: int = 0  # its commit's date, so that the one that passed can be made again
-    merges: list[list[str]] = field(default_factory=list)  # the trunk's tree, without it and with
-    judged: dict[str, list[str]] = field(default_factory=dict)  # by place: on what, and the outcome
-    passed: str = ""  # the commit, if its latest check passed
-    output: str = ""  # of that check
-    is_lost: bool = False  # whether its last turn could not be recorded
-
-
-@dataclass
-class _OpenTurn:
-    """From when a tree is ready until it is recorded."""
-
-    tree: str  # what the seat found there
-    task_id: int  # of the task or commission that it edits for, or 0
-    if_holder_of: str  # for a commission, its id: the edits count only if the seat then holds it
-
-
-def _listed(lines: Sequence[str]) -> list[str]:
-    return [*lines[:_LISTED], *[f"and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)]
-
-
-def _sent_back(headline: str, lines: Sequence[str]) -> _Judgement:
-    return _Judgement("sent_back", "\n".join([headline, *_listed(lines)]))
-
-
-def _result_of(row: _Json) -> str:
-    """Its finisher's words, of a task or a commission."""
-    return str(row["delivery"]["text"] if "delivery" in row else row.get("result", ""))
-
-
-def _conflict(paths: Sequence[str]) -> _Judgement:
-    return _sent_back(f"It conflicts with the merged work. {_MEND_MARKS}, and finish again:", paths)
 
 
 class _CodeChecks(_Workshop):
-    """Runs the owner's commands in checkouts, which lie with the seats' trees in the user's cache."""
-
     def __init__(self, plan: _FleetFile, herald: _Herald) -> None:
         super().__init__(plan, herald)
         assert plan.repo
@@ -12639,9 +12571,7 @@ class _CodeChecks(_Workshop):
         self.root = cache / "agora" / _sha256(str(plan.data))[:12]
         if self.root.is_relative_to(plan.repo):
             raise SetupError(f"the seats' trees would lie in {plan.repo}; set XDG_CACHE_HOME")
-        self.vetted = (
-            self.root / "vetted.json"
-        )  # for the next commission, perhaps by another process
+        self.vetted = self.root / "vetted.json"  # the next commission's start
 
     def trials(self) -> list[str]:
         self.source.head()
@@ -12722,7 +12652,69 @@ class _CodeChecks(_Workshop):
             )
 
 
-class _GitWorkshop(_CodeChecks):
+# ==== The merge queue =============================================================================
+# Each commission has a trunk: the owner's commit, and then one commit for each task that is done.
+# A task's work is a pair of trees, before and after, which can be merged onto any later trunk. The
+# hub alone says what is done, and `align` makes the trunks agree with it. All this is noted in one
+# file, which is replaced whole, so a kill at any moment loses nothing and merges nothing twice.
+
+_MOST_CHANGED_MB = 50  # in the files that one task adds or changes
+_LISTED = 20  # the most files or commits that one list names
+_CONFLICT_MARK = "^(<{7,}|>{7,}) [0-9a-f]{40}"  # git labels each side with its commit
+_MEND_MARKS = "Mend each place between <<<<<<< and >>>>>>>, where the merged lines come first"
+_STILL_FAILING = _Judgement("accepted", "It is merged, though the check does not pass yet.")
+_OVER = ("delivered", "closed")
+
+
+@dataclass
+class _Trunk:
+    start: str  # the owner's commit
+    tip: str  # the commit of the latest work that is done
+    must_pass: bool  # false under --expect-failure, until the check first passes
+    offered: list[str] = field(default_factory=list)  # the commits that became branches
+
+
+@dataclass
+class _Edits:
+    """Of a task, or of a commission's holder."""
+
+    before: str  # the trunk's tree, when this was last brought up to date
+    after: str  # and that tree with the work
+    edited_at: int = 0  # its commit's date, so that the one that passed can be made again
+    merges: list[list[str]] = field(default_factory=list)  # the trunk's tree, without it and with
+    judged: dict[str, list[str]] = field(default_factory=dict)  # by place: on what, and the outcome
+    passed: str = ""  # the commit, if its latest check passed
+    output: str = ""  # of that check
+    is_lost: bool = False  # whether its last turn could not be recorded
+
+
+@dataclass
+class _OpenTurn:
+    """From when a tree is ready until it is recorded."""
+
+    tree: str  # what the seat found there
+    task_id: int  # of the task or commission that it edits for, or 0
+    if_holder_of: str  # for a commission, its id: the edits count only if the seat then holds it
+
+
+def _listed(lines: Sequence[str]) -> list[str]:
+    return [*lines[:_LISTED], *[f"and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)]
+
+
+def _sent_back(headline: str, lines: Sequence[str]) -> _Judgement:
+    return _Judgement("sent_back", "\n".join([headline, *_listed(lines)]))
+
+
+def _result_of(row: _Json) -> str:
+    """Its finisher's words, of a task or a commission."""
+    return str(row["delivery"]["text"] if "delivery" in row else row.get("result", ""))
+
+
+def _conflict(paths: Sequence[str]) -> _Judgement:
+    return _sent_back(f"It conflicts with the merged work. {_MEND_MARKS}, and finish again:", paths)
+
+
+class _MergeQueue(_CodeChecks):
     def __init__(self, plan: _FleetFile, herald: _Herald) -> None:
         super().__init__(plan, herald)
         self.lock = threading.Condition()  # over what follows, which drivers' threads use too
@@ -12738,9 +12730,6 @@ class _GitWorkshop(_CodeChecks):
     @cached_property
     def store(self) -> _Store:
         return _Store(self.plan.data / "repo.git", self.source)
-
-    def equip(self, driver: _Driver) -> None:
-        driver.escort = _TreeEscort(self, driver.name)
 
     def close(self) -> None:
         if not self.turns and all(row["status"] in _OVER for row in self.commissions.values()):
@@ -12820,13 +12809,10 @@ class _GitWorkshop(_CodeChecks):
         while work and work.merges and row["status"] == "cancelled" and is_open:
             without, within = work.merges.pop()
             undoing = row | {"name": f"Take out {row['name']}", "result": "It was cancelled."}
-            commit, fault = self._candidate(
-                trunk, _Edits(within, without, int(time.time())), undoing
-            )
+            reverse = _Edits(within, without, int(time.time()))
+            commit, fault = self._candidate(trunk, reverse, undoing)
             if fault:
-                text = (
-                    f"A cancelled task stays merged, since later work rests on it:\n{row['name']}"
-                )
+                text = f"A cancelled task stays merged, as later work rests on it:\n{row['name']}"
                 self.herald.tell(_Tidings("stays_merged", text, row["name"], commission["room_id"]))
             else:
                 trunk.tip = commit
@@ -12853,7 +12839,7 @@ class _GitWorkshop(_CodeChecks):
     def judge(self, work: _Finishing) -> _Judgement:
         with self.lock:
             self.align()
-            trunk = self.trunks.get(work.id if work.is_delivery else work.commission)
+            trunk = self.trunks.get(work.commission)
             if not trunk:
                 return _Judgement("accepted", "It has no commission, so no edit of it is merged.")
             work = self._with_row(work)
@@ -12862,9 +12848,7 @@ class _GitWorkshop(_CodeChecks):
             commit, fault = self._candidate(trunk, edits, work.row)
         has_edits = commit != (trunk.start if work.is_delivery else tip)
         if edits.is_lost:
-            return _Judgement(
-                "sent_back", "Its last turn's files were lost. Make those edits again."
-            )
+            return _Judgement("sent_back", "Its last turn's files were lost; edit them again.")
         if fault or has_edits or work.is_delivery:
             judgement = fault or self._too_large(tip, commit) or self._test(trunk, commit, work)
         else:
@@ -12890,9 +12874,8 @@ class _GitWorkshop(_CodeChecks):
     def _too_large(self, tip: str, commit: str) -> _Judgement | None:
         changed = set(self.store.changes(tip, commit))
         listing = re.findall(r"(\d+)\t(.*)", self.store.git("ls-tree", "-r", "-l", commit))
-        sizes = sorted(
-            ((int(size), name) for size, name in listing if name in changed), reverse=True
-        )
+        sizes = [(int(size), name) for size, name in listing if name in changed]
+        sizes.sort(reverse=True)
         if sum(size for size, _ in sizes) <= _MOST_CHANGED_MB * 2**20:
             return None
         headline = f"Its files have over {_MOST_CHANGED_MB} MB. Delete or ignore the largest:"
@@ -12900,7 +12883,7 @@ class _GitWorkshop(_CodeChecks):
 
     def _test(self, trunk: _Trunk, commit: str, work: _Finishing) -> _Judgement:
         key = "check" if work.is_delivery else "task_check"
-        names = {"AGORA_COMMISSION": work.commission or work.id, "AGORA_BY": work.by}
+        names = {"AGORA_COMMISSION": work.commission, "AGORA_BY": work.by}
         names |= {} if work.is_delivery else {"AGORA_TASK": work.name}
         checkout = _Checkout(self.store, self.root / key)
         check = partial(self.check, key, checkout, start=trunk.start, names=names)
@@ -12943,9 +12926,7 @@ class _GitWorkshop(_CodeChecks):
             return judgement
         if judgement.outcome == "accepted" and last_outcome != "accepted":
             if last_outcome == "sent_back":
-                text = (
-                    f"The check is flaky: it failed and then passed on the same work.\n{work.name}"
-                )
+                text = f"The check is flaky: it failed, then passed on the same work:\n{work.name}"
                 self.herald.tell(_Tidings("flaky", text, work.id, work.room_id))
             return judgement
         words = f"{work.by} says: {_result_of(work.row)[:500]}"
@@ -12957,7 +12938,9 @@ class _GitWorkshop(_CodeChecks):
     def hand_over(self, delivery: _Finishing, is_accepted: bool) -> list[str]:
         with self.lock:
             self.align()
-            if not (trunk := self.trunks.get(delivery.id)):
+            if not (
+                trunk := self.trunks.get(delivery.id)
+            ):  # it is from before the fleet had a repo
                 return []
             work = self.work_of(delivery.row["task_id"], trunk)
             commit, _ = self._candidate(trunk, work, self._with_row(delivery).row)
@@ -12968,7 +12951,10 @@ class _GitWorkshop(_CodeChecks):
                 self.save()
         name = delivery.id.replace("#", "-").replace(".", "-") + "-unchecked" * (not is_accepted)
         branch = self.source.offer(self.store.path, commit, name, trunk.offered)
-        span = f"{trunk.start[:10]}..{commit}"
+        return self._report(trunk, work, commit, branch)
+
+    def _report(self, trunk: _Trunk, work: _Edits, commit: str, branch: str) -> list[str]:
+        span = f"{trunk.start}..{commit}"
         commits = self.store.git("log", "--reverse", "--format=%h %an: %s", span)
         files = self.store.git("diff", "--stat=100", f"--stat-count={_LISTED}", span)
         standing = "passed the check" if commit == work.passed else "has NOT passed the check"
@@ -13026,7 +13012,8 @@ class _GitWorkshop(_CodeChecks):
         is_changed = tree != turn.tree
         if is_changed and work and turn.if_holder_of:
             self._read_commissions()
-            work = work if self.commissions[turn.if_holder_of]["owner"] == seat else None
+            holder = self.commissions.get(turn.if_holder_of, {}).get("owner")
+            work = work if holder == seat else None
         if is_changed and work:
             work.after, _ = self.store.merge(turn.tree, work.after, tree)
             work.edited_at = int(time.time())
@@ -13043,13 +13030,28 @@ class _GitWorkshop(_CodeChecks):
         return is_changed
 
 
+# ==== A seat's tree ===============================================================================
+# Before each turn a seat's directory is filled for one task, or for its commission, and after the
+# turn it is recorded. The hub is told which task that is, and lets the seat finish no other.
+
+_EDITABLE = ("open", "held", "waiting")  # a commission's statuses
+_TREE_PROMPT = """\
+Your working directory is a checkout of your own, with the merged work in it. {purpose}
+Test with `{check}`. You need no git: the fleet records your files after each turn, and merges them \
+once you have finished and the check has passed. Keep the tests that are there passing."""
+_FOR_TASK = """\
+This turn edits for one task, whose work so far is there too: `take` it, edit, test, and finish it \
+with `claim`. Then end your turn."""
+_FOR_COMMISSION = """\
+If you hold the commission, your edits here go into its delivery, and no task sees them: do a small \
+job yourself, or `plan` tasks and end your turn. Other edits are not used."""
+
+
 class _TreeEscort(_Escort):
-    def __init__(self, workshop: _GitWorkshop, seat: str) -> None:
+    def __init__(self, workshop: _MergeQueue, seat: str) -> None:
         self.workshop = workshop
         self.seat = seat
-        self.set_up_for: str | None = (
-            None  # the runners' settings that the tree had at its last `setup`
-        )
+        self.set_up_for: str | None = None  # the tree's runner settings at its last `setup`
 
     def before_turn(self, setup: _SeatSetup, owed: _Json) -> _TurnPlan | None:
         """A task is edited in one tree at a time, so that an heir has all that was done on it."""
@@ -13118,6 +13120,11 @@ class _TreeEscort(_Escort):
         with self.workshop.lock:
             self._let_go()
             return self.workshop.record(self.seat)
+
+
+class _GitWorkshop(_MergeQueue):
+    def equip(self, driver: _Driver) -> None:
+        driver.escort = _TreeEscort(self, driver.name)
 
 
 # ==== The fleet's judge ===========================================================================

@@ -14,7 +14,10 @@ from test_agora import ROOT, git_in, write_files
 
 __all__ = ["stage"]
 
-PROJECT = {"one.py": "ONE = 1\n", "test_one.py": "from one import ONE\n\ndef test_it():\n    assert ONE\n"}
+PROJECT = {
+    "one.py": "ONE = 1\n",
+    "test_one.py": "from one import ONE\n\ndef test_it():\n    assert ONE\n",
+}
 DOUBLE_TEST = "from double import double\n\ndef test_it():\n    assert double(3) == 6\n"
 HALVES_TEST = "from half import HALF\n\ndef test_it():\n    assert HALF == 0.5\n"
 
@@ -102,7 +105,9 @@ def test_the_fleet_merges_through_a_broken_test_a_conflict_and_a_killed_seat(sta
     coders = Coders(stage, fleet_file)
     stage.script = coders.script
     agora._set_limits(stage.data, {"sweep_seconds": 1})
-    with stage.agora("fleet", "code.ini", "--commission", "Add it.", "--until-done", "--port", 0) as fleet:
+    with stage.agora(
+        "fleet", "code.ini", "--commission", "Add it.", "--until-done", "--port", 0
+    ) as fleet:
         print(fleet.stdout.read())
         assert fleet.wait(30) == 0
     assert "assert 99 == 6" in coders.sent_back.pop("double")

@@ -11,16 +11,7 @@ from contextlib import suppress
 import pytest
 
 import agora
-from test_agora import (
-    BROKEN_LIB,
-    LONG,
-    SMALL_PROJECT,
-    git_in,
-    project,
-    task,
-    until,
-    write_files,
-)
+from test_agora import BROKEN_LIB, LONG, SMALL_PROJECT, git_in, project, task, until, write_files
 
 __all__ = ["project"]
 
@@ -97,6 +88,22 @@ def test_work_that_comes_again_unchanged_is_halted_and_merged_if_the_owner_accep
     verdict(project, "lab#1", True)
     until(lambda: "agora/lab-1 has NOT passed" in project.printed())
     assert project.commits() == ["bob: passes", "bob: fails"]
+    (shown,) = agora._as_steward(project.data, "overview")["commissions"]
+    assert "agora/lab-1 has NOT passed" in shown["report"]
+
+
+def test_a_name_that_is_used_again_is_new_work_and_unprotected_tests_may_go(project):
+    project.configure(protect="none")
+    project.start()
+    project.turn("ann").plan(job="bob")
+    project.turn("bob").finish({"first.txt": "1\n"})
+    lead = project.turn("ann")
+    lead.call("claim", name="job", status="active", next_step="More.", hand_to="bob")
+    lead.end()
+    project.turn("bob").finish(BROKEN_LIB | {"tests/double.sh": None})
+    project.turn("ann").deliver()
+    project.ends()
+    assert project.commits() == ["bob: job", "bob: job"] and "echo 7" in project.show("lib.sh")
 
 
 def test_the_owner_is_told_of_a_flaky_check(project):
@@ -341,7 +348,9 @@ class KilledCrew:
         if taken.get("name", name) != name or "end your turn" in str(taken).lower():
             return
         if name not in self.written:
-            write_files(turn.tree, {name: "1\n"} | (BROKEN_LIB if self.chance.random() < 0.3 else {}))
+            write_files(
+                turn.tree, {name: "1\n"} | (BROKEN_LIB if self.chance.random() < 0.3 else {})
+            )
             self.written.add(name)
             return
         assert turn.read(name) == "1\n"
@@ -355,7 +364,12 @@ class KilledCrew:
         """Says whether the fleet ended by itself before it had given so many turns."""
         project = self.project
         for _ in range(turns):
-            until(lambda: project.fleet.poll() is not None or any(map(project.has_turn, project.seats)), 90)
+            until(
+                lambda: (
+                    project.fleet.poll() is not None or any(map(project.has_turn, project.seats))
+                ),
+                90,
+            )
             if project.fleet.poll() is not None:
                 return True
             turn = project.turn(next(filter(project.has_turn, project.seats)))
@@ -377,9 +391,13 @@ def test_through_kills_the_branch_has_every_done_task_once_and_no_other(project,
         time.sleep(chance.random() * 0.5)
         project.fleet.kill()
         project.fleet.wait()
+        for name in "config", "task_check.index", "seat-bob.index":  # as if git were killed too
+            (project.data / f"repo.git/{name}.lock").touch()
         project.start()
     assert "agora/lab-1 passed" in project.ends()
     assert sorted(line.split()[1] for line in project.commits()) == crew.names[:-1]
     assert project.git("diff", "--name-only", "master", "agora/lab-1").split() == crew.names[:-1]
-    assert (project.boxes / "checked").read_text().strip() == project.git("rev-parse", "agora/lab-1")
+    assert (project.boxes / "checked").read_text().strip() == project.git(
+        "rev-parse", "agora/lab-1"
+    )
     assert project.checkout_state() == before
