@@ -7062,7 +7062,7 @@ def _task_events(tx: _Tx, commission: str) -> Iterator[_Json]:
 
 
 def _spell_of(task: _Json) -> _Json:
-    status = _SPELL_STATUS.get(task.get("turn", task["status"]))
+    status = _SPELL_STATUS.get(task.get("turn") or task["status"])
     seat = None if status in ("open", "halted") else task["owner"]
     marks = _filled(paused=task.get("paused"), offered="offered_to" in task)
     return _picked(task, "task_id kind name") | {"status": status, "seat": seat} | marks
