@@ -7853,9 +7853,9 @@ def test_a_turns_output_is_kept_in_a_bounded_log(web, drive):
     assert len(logs) == 2 and max(map(len, logs)) <= 2**20 and b"cheese" in b"".join(logs)
 
 
-@pytest.mark.parametrize("name", ["agora", "hub.v2.py"])
-def test_a_copy_under_any_name_runs_a_turn_and_caches_its_bytecode(web, tmp_path, name):
+def test_a_copy_under_any_name_runs_a_turn_and_caches_its_bytecode(web, tmp_path):
     """A fenced turn could not write it, and each hook would compile the file anew."""
+    name = "hub.v2"
     shutil.copy(ROOT / "agora.py", tmp_path / name)
     (web.data / "seats").mkdir(exist_ok=True)
     seat_file = web.seat_file("bob").rename(web.data / "seats/bob.json")

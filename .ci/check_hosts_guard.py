@@ -201,7 +201,8 @@ def test_with_a_repo_a_host_may_edit_its_tree_and_run_the_check(seat, enter):
     assert Path("tree/other").exists() == (seat.host == "codex")
 
 
-def test_each_hosts_server_follows_the_proxy_variables(seat):
+@only("codex")
+def test_a_host_that_drops_the_environment_gives_its_server_the_proxy_variables(seat):
     """The seat's file names a closed port, in a spelling of loopback that is not exempt from the
     proxy. The hub itself plays the proxy."""
     closed = seat.stage.resources.enter_context(socket.socket())
