@@ -5685,7 +5685,7 @@ _BALLOT_LINE = re.compile(r"(?mi)^vote ([\w-]+#[0-9]+):(.*)")
 def _read_text_as_data(tx: _Tx, text: str, parent: str, data: _Data) -> tuple[_Data, _Json]:
     """The message's data with any answer lines; and its ballots, by vote. A voter's reply to a vote
     counts if it is itself a choice."""
-    prose = _CODE_BLOCK.sub("", text)
+    prose = _CODE_BLOCK.sub("", text) if "#" in text else ""
     if answers := _ANSWER_LINE.findall(prose):
         data = replace(data, answers=list(dict.fromkeys([*data.answers, *answers])))
     ballots = {vote_id.lower(): choice.strip() for vote_id, choice in _BALLOT_LINE.findall(prose)}
@@ -5898,7 +5898,9 @@ def _ring_bystanders(tx: _Tx, message: _Json, addressed: set[str]) -> None:
     if message["mentions"]:
         mentioned = _unmuted(tx, message["mentions"], message)
         _ring(tx, mentioned, "mention", {"message_id": message["message_id"]})
-    named = set(re.findall(r"(?<![\w@])@([\w-]*\w)", message["text"].lower())) - addressed - {tx.me}
+    named = (
+        set(re.findall(r"@(?<![\w@]@)([\w-]*\w)", message["text"].lower())) - addressed - {tx.me}
+    )
     if named and (missed := ", ".join(sorted(named.intersection(_members(tx))))):
         tx.advise("named_not_addressed", f"a name in prose wakes nobody; use asks for {missed}")
 
@@ -6448,49 +6450,49 @@ def _rooms(tx: _Tx) -> _Json:
     return {"rooms": rooms}
 
 
-_COLUMNS = {  # the board's, by a task's status
+_COLUMNS = {  # the board's, by the status of a live task
     **dict.fromkeys(["waiting", "parked", "halted"], "waiting"),
     **dict.fromkeys(["open", "released"], "ready"),
     **dict.fromkeys(["active", "checking"], "under_way"),
-    "done": "done",
-    "cancelled": "cancelled",
 }
+_ENDED = ("done", "cancelled")  # each is a column too
+_MOST_COUNTED = 1000  # of the ended tasks, so that no count grows slow
 
 
-def _board(tx: _Tx, commission: str) -> dict[str, list[_Task]]:
-    """Of one commission or all: the live tasks, best first, and the latest that have ended."""
-    whose = "commission = :id AND +kind = 'claim'" if commission else "kind = 'claim'"
-    tasks = _tasks(tx, f"{whose} AND live = 1 {_BEST_FIRST}", id=commission)
-    ended = f"{whose} AND live = 0 ORDER BY task_id DESC LIMIT :most"
-    tasks += _tasks(
-        tx,
-        ended,
-        id=commission,
-        most=tx.limits.tasks_per_room if commission else tx.limits.list_rows,
-    )
+def _whose(commission: str) -> str:
+    return "commission = :id AND +kind = 'claim'" if commission else "kind = 'claim'"
+
+
+def _live_board(tx: _Tx, commission: str) -> dict[str, list[_Task]]:
+    """Of one commission or of all, best first."""
     board: dict[str, list[_Task]] = {column: [] for column in _COLUMNS.values()}
-    for task in tasks:
+    where = f"{_whose(commission)} AND {_UNFINISHED} AND live = 1 {_BEST_FIRST}"
+    for task in _tasks(tx, where, id=commission):
         task.is_waiting = task.is_unfinished and task.waits(tx)
         board[_COLUMNS[task.status()]].append(task)
     return board
 
 
+def _names_in_state(tx: _Tx, commission: str, state: str) -> list[str]:
+    query = f"""SELECT substr(key, length('claim:') + 1) FROM tasks
+      WHERE room_id = :room AND {_whose(commission)} AND state = :state LIMIT :most"""
+    return tx.column(query, id=commission, state=state, most=_MOST_COUNTED)
+
+
+def _count_board(tx: _Tx, commission: str, board: dict[str, list[_Task]]) -> dict[str, int]:
+    counts = {column: len(tasks) for column, tasks in board.items()}
+    return counts | {state: len(_names_in_state(tx, commission, state)) for state in _ENDED}
+
+
 def _show_commission(tx: _Tx, task: _Commission) -> _Json:
     """With its text, its tasks, its cost and its latest delivery."""
-    message = _quote_message(tx, task.name)
-    board = _board(tx, task.name)
-    shown = _show_task(tx, task) | _picked(message, "message_id text at")
+    shown = _show_task(tx, task) | _picked(_quote_message(tx, task.name), "message_id text at")
     shown |= {"room_id": tx.room, "from": task.planner, "spent": task.spent or {}}
-    shown["tasks"] = {column: len(tasks) for column, tasks in board.items()}
+    shown["tasks"] = _count_board(tx, task.name, _live_board(tx, task.name))
     if task.delivery:
-        left_out = [
-            each
-            for tasks in board.values()
-            for each in tasks
-            if each.state in ("unstarted", "cancelled")
-        ]
         shown["delivery"] = _quote_message(tx, task.delivery)
-        shown["left_out"] = [each.name for each in left_out[: tx.limits.list_rows]]
+        shown["left_out"] = _names_in_state(tx, task.name, "cancelled")
+        shown["left_out"] += _names_in_state(tx, task.name, "unstarted")
     return shown
 
 
@@ -6537,14 +6539,18 @@ def _digest(tx: _Tx, commission: _OneCommission = "") -> _Json:
     """See a room at a glance: the board, commissions, phases, asks, votes, fixes and files."""
     most = tx.limits.list_rows
     commissions = [_named_commission(tx, commission)] if commission else _commissions(tx)
-    board = _board(tx, commission)
+    board = _live_board(tx, commission)
+    counts = _count_board(tx, commission, board)
+    for state in _ENDED:
+        where = f"{_whose(commission)} AND live = 0 AND state = :state ORDER BY task_id DESC"
+        board[state] = _tasks(tx, f"{where} LIMIT :most", id=commission, state=state)
     votes = _votes(tx, "closed = 0 ORDER BY rowid DESC LIMIT :most")
     votes += _votes(tx, f"closed = 1 ORDER BY rowid DESC LIMIT {_FEW}")
     return {
         "room_id": tx.room,
         "commissions": [_show_commission(tx, each) for each in commissions],
         "board": {name: [_show_task(tx, task) for task in board[name][:most]] for name in board},
-        "board_counts": {column: len(tasks) for column, tasks in board.items()},
+        "board_counts": counts,
         "phases": [_show_task(tx, track) for track in _tracks(tx)],
         "open_asks": _open_asks(tx),
         "votes": [_tally(tx, vote.vote_id) for vote in votes],
@@ -7237,14 +7243,17 @@ def _task_needs(tx: _Tx, fleet: _Json) -> Iterator[_Json]:
         about = {"id": task.name, "detail": _show_verdicts(tx, task)[-1]["reason"]}
         text = f"a {task.NOUN} is halted, and waits for your word"
         yield _need(tx, "halted", text, task.wrote, settle=_send_back_call(tx, task), **about)
-    has_workers = bool(_workers(tx))
-    unheld = [
-        task for task in _tasks(tx, "live AND unmet = ''") if not (task.owner or task.is_waiting)
-    ]
-    unheld = [task for task in unheld if task.offers >= 2 or not has_workers]
-    for task in unheld[:_FEW] if fleet.get("state", "running") == "running" else ():
-        text = f"no seat takes a {task.NOUN}; start or mend one"
-        yield _need(tx, "unheld", text, task.wrote or None, id=task.name, detail=task.next_step)
+    if fleet.get("state", "running") == "running":
+        yield from islice(_unheld_needs(tx), _FEW)
+
+
+def _unheld_needs(tx: _Tx) -> Iterator[_Json]:
+    """Tasks that have been offered twice in vain; or any, if no seat is left to take them."""
+    was_offered = """instr(record, '"offers":')""" if _workers(tx) else "1"
+    for task in _each_task(tx, f"live AND unmet = '' AND {was_offered}"):
+        if task.offers != 1 and not (task.owner or task.is_waiting):
+            text = f"no seat takes a {task.NOUN}; start or mend one"
+            yield _need(tx, "unheld", text, task.wrote or None, id=task.name, detail=task.next_step)
 
 
 def _seat_needs(tx: _Tx, seat: _Seat, is_fleet_over: bool) -> Iterator[_Json]:
