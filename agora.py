@@ -2637,26 +2637,27 @@ def _verify_row(db: sqlite3.Connection, event: _Json) -> None:
         raise _Tampering(f"the row {event['key']!r}")
 
 
-def _verify_task(db: sqlite3.Connection, event: _Json) -> None:
-    """An event with no task_id is older than the table. It speaks for the task of its key, unless
-    that has been logged since."""
+def _verify_task(db: sqlite3.Connection, event: _Json) -> bool:
+    """Says whether this is the task's latest event. One with no task_id is older than the table,
+    and speaks for the task of its key unless that has been logged since."""
     where = "task_id = :task_id" if "task_id" in event else "room_id = :room_id AND key = :key"
     stored = db.execute(f"SELECT record FROM tasks WHERE {where}", event).fetchone()
     task = json.loads(stored[0]) if stored else {"version": 0}
     if task["version"] > event["version"] or ("logged" in task and "task_id" not in event):
-        return
+        return False
     value = event["value"]
     is_true = all((task.get(name) or "") == (value.get(name) or "") for name in _TASK_TEXTS)
     if event["key"].startswith("claim:"):
         is_true &= (task.get("state") == "done") == (value["status"] == "done")
     if not (is_true and task["version"] == event["version"]):
         raise _Tampering(f"the task {event['key']!r}")
+    return True
 
 
 def _event_links(db: sqlite3.Connection) -> Iterator[_Link]:
     """Each event's hash, once the event and what it names are found whole."""
     digest = b""
-    versions: Counter[str] = Counter()  # of files and of rows, by the log
+    files = row_versions = tasks = 0  # by the log
     query = "SELECT *, CAST(ifnull(body, '') AS BLOB) AS content FROM events ORDER BY seq"
     for seq, row in enumerate(db.execute(query), 1):
         digest = hashlib.sha256(digest + row["content"]).digest()
@@ -2665,19 +2666,21 @@ def _event_links(db: sqlite3.Connection) -> Iterator[_Link]:
         event = json.loads(row["content"])
         if not _index_of(event).items() <= dict(row).items():
             raise _Tampering(f"event {seq}")
-        kind = event["kind"]
-        if kind == "file":
+        if event["kind"] == "file":
             _verify_file(db, event, seq)
-        elif kind == "row" and ("task_id" in event or re.match("(claim|phase|fix):", event["key"])):
-            kind = "task"
-            _verify_task(db, event)
-        elif kind == "row":
-            _verify_row(db, event)
-        versions[kind] += 1
+            files += 1
+        elif event["kind"] == "row":
+            if "task_id" in event or event["key"].startswith(("claim:", "phase:", "fix:")):
+                tasks += _verify_task(db, event)
+            else:
+                _verify_row(db, event)
+                row_versions += 1
         yield _Link(seq, 0, digest)
-    query = "SELECT (SELECT count(*) FROM files), (SELECT total(version) FROM rows)"
-    if tuple(db.execute(query).fetchone()) != (versions["file"], versions["row"]):
-        raise _Tampering("a file or a row")
+    # A commission from an earlier format has no event until it changes.
+    query = """SELECT (SELECT count(*) FROM files), (SELECT total(version) FROM rows),
+      (SELECT count(*) FROM tasks WHERE kind != 'commission' OR instr(record, '"logged":'))"""
+    if tuple(db.execute(query).fetchone()) != (files, row_versions, tasks):
+        raise _Tampering("a file, a row or a task")
 
 
 def _audit_links(db: sqlite3.Connection) -> Iterator[_Link]:
@@ -2856,7 +2859,8 @@ CREATE TEMP TABLE old_tasks AS SELECT * FROM (
     FROM debts WHERE debtor = '*' AND (outcome IS NULL OR ref IN (SELECT ref FROM old_work))
     UNION ALL SELECT room_id, key, key, version, updated_by, updated_at, state, value
     FROM old_rows WHERE kind != '')
-  LEFT JOIN old_work USING (room_id, ref) JOIN rooms USING (room_id) ORDER BY work_id, notes != '{}';
+  LEFT JOIN old_work USING (room_id, ref) JOIN rooms USING (room_id)
+  ORDER BY work_id, key NOT LIKE 'commission:%';
 CREATE INDEX old_task_keys ON old_tasks (room_id, key);
 CREATE INDEX old_waiters ON old_waits (room_id, key);
 DELETE FROM rows WHERE (room_id, key) IN (SELECT room_id, key FROM old_rows WHERE kind != '');

@@ -2701,7 +2701,7 @@ def test_an_earlier_head_hash_shows_a_log_that_was_cut_short(w, run):
         ("UPDATE files SET about = replace(about, 'ann', 'bob')", "version 1 of the file"),
         ("UPDATE files SET seq = seq + 1", "version 1 of the file"),
         (
-            "INSERT INTO files SELECT room_id, 'b', 1, seq, about, packed FROM files WHERE version = 2",
+            "INSERT INTO files SELECT room_id, 'b', 1, seq, about, packed FROM files LIMIT 1",
             "a file",
         ),
         ("UPDATE rows SET value = '2'", "the row 'k'"),
@@ -2709,6 +2709,7 @@ def test_an_earlier_head_hash_shows_a_log_that_was_cut_short(w, run):
         ("UPDATE rows SET updated_at = 'never'", "the row 'k'"),
         ("UPDATE tasks SET record = replace(record, 'part 1', 'part 2')", "the task 'claim:work'"),
         ("UPDATE tasks SET record = replace(record, 'started', 'done')", "the task 'claim:work'"),
+        ("""UPDATE tasks SET record = replace(record, '"version":', '"version":9')""", "a task"),
         ("DELETE FROM tasks", "the task 'claim:work'"),
         ("UPDATE rows SET version = 2, value = '2'", "a row"),
         ("UPDATE events SET withheld = 1 WHERE seq = 1", "withheld mark of event 1"),
