@@ -15834,7 +15834,8 @@ function headline() {
   const {failure} = state;
   if (isRefused(failure)) return "This page needs a new link. The command owner-link prints one.";
   if (failure?.status) return `The hub cannot answer: ${failure.message}.`;
-  if (failure) return `${fleetEnding() ?? ""} The hub does not answer.`;
+  if (failure && fleetEnding()) return `${fleetEnding()} Its hub is off, or out of reach.`;
+  if (failure) return "The hub does not answer.";
   if (isOverdue()) return "Asking the hub.";
   return state.hub.paused ? "The hub is paused." : fleetEnding();
 }

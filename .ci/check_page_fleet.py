@@ -48,7 +48,7 @@ def watch_until_it_ends(owner, fleet, seat=DELIVERS, end=None, **terms):
             opened.touch()
         process.stdout.read()
     opened.touch()
-    expect(owner.header).to_contain_text("The hub does not answer.")
+    expect(owner.header).to_contain_text("What you see is")
 
 
 def go_on(within, fleet):
@@ -59,7 +59,7 @@ def go_on(within, fleet):
 
 def test_a_finished_fleet_keeps_its_delivery_in_view_and_it_can_be_sent_back(owner, fleet):
     watch_until_it_ends(owner, fleet, check="")
-    expect(owner.header).to_contain_text("The fleet has finished.")
+    expect(owner.header).to_contain_text("The fleet has finished. Its hub is off")
     expect(owner.header.locator(".bad")).to_have_count(0)
     delivery = re.compile("delivered.*Made.*acceptedby the fleet's check")
     expect(owner.panel("Commissions")).to_contain_text(delivery)
@@ -105,4 +105,4 @@ def test_after_ctrl_c(owner, fleet):
 
 def test_a_fleet_that_is_killed_is_not_said_to_have_finished(owner, fleet):
     watch_until_it_ends(owner, fleet, end=signal.SIGKILL)
-    expect(owner.header.locator(".bad")).to_have_text(re.compile(r"^\s*The hub does not answer"))
+    expect(owner.header.locator(".bad")).to_contain_text("The hub does not answer.")

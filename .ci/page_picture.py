@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from browsers import launch
@@ -30,17 +30,20 @@ def start_demo(folder):
 
 
 def main():
+    folder = Path(tempfile.gettempdir(), "agora-demo")  # the page shows this path
+    folder.mkdir()
     with (
-        tempfile.TemporaryDirectory() as folder,
+        ExitStack() as cleanup,
         sync_playwright() as playwright,
         closing(launch(playwright, "chromium")) as browser,
     ):
-        page = browser.new_page(viewport={"width": 900, "height": 610})
+        cleanup.callback(shutil.rmtree, folder)
+        page = browser.new_page(viewport={"width": 1100, "height": 840})
         with start_demo(folder) as fleet:
             page.goto(next(line.split()[-1] for line in fleet.stdout if "/agora#" in line))
             fleet.stdout.read()
         assert fleet.returncode == 0
-        page.get_by_text("The fable is written.").wait_for()
+        page.get_by_text("Its hub is off").wait_for()
         page.screenshot(path=ROOT / ".ci" / "page.png")
 
 
