@@ -2996,6 +2996,10 @@ def _carry_over_task(db: sqlite3.Connection, old: _Json, version: int) -> None:
     db.executemany(query, [(old["room_id"], wait.partition(" ")[0]) for wait in unmet])
 
 
+def _without_nulls(members: _Json) -> _Json:
+    return {name: value for name, value in members.items() if value is not None}
+
+
 def _carry_over_standings(db: sqlite3.Connection, version: int) -> None:
     query = """SELECT fellow_id, work AS wrote, last - 1 AS dealt_to FROM hub, fellows
       JOIN (SELECT sender, max(seq) AS last FROM events GROUP BY sender) ON sender = fellow_id"""
@@ -3007,7 +3011,10 @@ def _carry_over_standings(db: sqlite3.Connection, version: int) -> None:
             standings[row["fellow_id"]] |= dict(row, silent=bool(row["silent"]))
     if version > 2:
         for fellow_id, status in db.execute("SELECT fellow_id, status FROM old_statuses"):
-            standings[fellow_id] |= json.loads(status) | {"fellow_id": fellow_id}
+            said = json.loads(status, object_hook=_without_nulls)
+            if "fleet" in said:
+                said["fleet"] |= {"spent": None, "commands": []}
+            standings[fellow_id] |= said | {"fellow_id": fellow_id}
     records = [(name, _compact(_filled(**standing))) for name, standing in standings.items()]
     db.executemany("INSERT INTO standings VALUES (?, ?)", records)
 

@@ -1182,6 +1182,17 @@ def test_checking_and_halted_work_of_format_3_goes_on(old):
     assert [job["sent_back"] for job in old.ned.owed()["commissions"]] == [1]
 
 
+@of_format_3
+def test_what_drivers_reported_in_format_3_carries_over(old):
+    overview = old.steward.overview()
+    (lea,) = (seat for seat in overview["seats"] if seat["fellow_id"] == "lea")
+    assert (lea["role"], lea["budget"]) == ("Builder", {"turns": 9})
+    assert lea["spent"] == {"turns": 2, "tokens": 1400} and overview["spent"]["tokens"] == 1400
+    assert overview["fleet"]["state"] == "stopped" and overview["fleet_budget"]["tokens"] == 5000
+    old.lea.seat_status(activity="waiting", turns=3, tokens=1500)
+    assert old.commissions("checked")[old.ids["second"]]["spent"]["tokens"] >= 800
+
+
 def test_a_finished_name_of_an_earlier_format_is_used_again(old):
     old.eve.plan(tasks=[task("done") | {"commission": old.boss.say("Job.")["message_id"]}])
     assert [key for key in old.values("lab") if key.startswith("claim:done")][1:]

@@ -165,6 +165,17 @@ def write_checked_work(hub):
     ned.send(text="Ready to be checked.", data={"answers": [hub.ids["checking"]]})
 
 
+def write_statuses(hub):
+    """As a fleet reports them for a host that counts no dollars."""
+    budgets = {"budget": {"turns": 9}, "fleet_budget": {"tokens": 5000}}
+    for turns in 1, 2:
+        spent = {"turns": turns, "tokens": 700 * turns}
+        hub.seats["lea"].seat_status(activity="working", role="Builder", **spent, **budgets)
+        hub.wait(0)
+    hub.seats["boss"].seat_status(fleet={"state": "stopped"})
+    hub.wait(0)
+
+
 def write_what_was_taken_away(hub):
     vote = hub.seats["ann"].vote_open(topic="Keep hunter2?", options=["hunter2", "no"])["vote_id"]
     report = hub.seats["bob"].report(message_id=vote, reason="A password")
@@ -194,6 +205,7 @@ def write_everything(hub, data_format):
         write_what_came_after_the_first(hub)
     if data_format > 2:
         write_checked_work(hub)
+        write_statuses(hub)
     hub.ids["fresh"] = ann.ask("eve", "Have you a minute?")
 
 
