@@ -15067,7 +15067,8 @@ function duration(seconds) {
 
 // By the hub's clock, since the reader's may be wrong.
 function relative(at) {
-  const seconds = (Date.parse(state.hub.now) - Date.parse(at)) / 1000;
+  const now = Date.parse(state.hub.now) + Date.now() - state.confirmedAt;
+  const seconds = (now - Date.parse(at)) / 1000;
   if (seconds < 0) return `in ${duration(-seconds)}`;
   return seconds < 60 ? "just now" : `${duration(seconds)} ago`;
 }

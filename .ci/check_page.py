@@ -136,10 +136,13 @@ def test_an_empty_hub_and_a_wrong_address_are_explained(make, owner):
 
 
 def test_a_stopped_hub_is_said_with_the_age_of_the_data(web, owner):
+    web.ann.say("Good night.")
     owner.visit(web)
     web.close()
     expect(owner.header).to_contain_text(re.compile(r"does not answer.*What you see is \d+ s old"))
     assert "does not answer" in owner.page.title()
+    owner.page.evaluate("state.confirmedAt -= 3 * 3600e3")  # as if it had been off for so long
+    expect(owner.item("ann")).to_contain_text("wrote 3 h ago")
     owner.follow("files")
     expect(owner.main).to_contain_text("This view needs the hub")
     web.start()
