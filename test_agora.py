@@ -4951,7 +4951,8 @@ def test_a_seats_last_write_is_shown_only_to_those_who_share_all_its_rooms(w):
 # It sees the hub through public replies alone. AGORA_SEEDS=FIRST:END chooses the seeds.
 
 LONGEST_TURN, CLAIM_TTL, LONGEST_STALL = 900, 1200, 1500
-FATES = ("is silent", "polls on", "writes once more", "leaves", "is revoked", "has no budget")
+UNSEEN_FATES = ("is silent", "polls on", "writes once more")
+SEEN_FATES = ("leaves", "is revoked", "has no budget")
 DRIVEN_FATES = ("ignores its work", "ignores its work", "keeps failing")
 DEBTS = ("from_operator", "to_answer", "to_vote", "to_merge", "to_consume", "to_close")
 STEPS = ("plan", "plan", "ask", "vote", "phases", "ask-operator")
@@ -5003,7 +5004,7 @@ class SimulatedSeat:
 
     def listen(self):
         """Begins a turn if the hub gives it a reason."""
-        if reasons := self.reasons():
+        if (reasons := self.reasons()) and not self.fleet.ambushes(self):
             self.fleet.note(self.name, "is rung for", reasons)
             self.turn = self.take_turn()
             self.deaf_until = self.fleet.now
@@ -5045,11 +5046,12 @@ class SimulatedSeat:
 
     def take_turn(self):
         writes = self.writes
+        is_careless = self.is_driven and self.fleet.fails and self.rng.random() < 0.05
         if self.rng.random() < 0.25:
             yield self.fleet.grain
         for _ in range(500):
             owed = self.look()
-            if "advice" in owed:
+            if "advice" in owed or (is_careless and owed["ready"]):
                 break
             try:
                 goes_on = self.settle_debts(owed) or self.lead(owed) or (yield from self.work(owed))
@@ -5343,16 +5345,18 @@ class SimulatedFleet:
         self.finished = []  # of each plain task: its name, its seat and the time
         self.being_checked = set()
         self.came_back = None  # the slow seat, and when
-        is_checked = rng.random() < 0.35
+        is_checked = rng.random() < 0.3
+        self.pass_rate = rng.choice([0.8, 0.8, 0.8, 0.4])  # the last makes some work halt
         w.steward.room_check(tasks=is_checked, deliveries=is_checked)
         self.agenda = [(0, self.commission)]
         happenings = self.commission, self.operator_asks, self.pause, self.restart
         happenings += (self.send_back, self.correct, *[self.run_out] * (driven_share == 1))
         for act in rng.sample(happenings, 3):
             self.plan(self.some_seconds(2000), act)
-        self.fails = [], [self.slow_down], *[[self.kill, self.kill]] * 3
-        self.fails = self.fails[seed % 5]
-        first = self.some_seconds(1200)
+        self.has_ambush = False
+        deaths = [self.kill, rng.choice([self.kill, self.lie_in_wait])]
+        self.fails = {0: [], 1: [self.slow_down]}.get(seed % 5, deaths)
+        first = self.some_seconds(500)
         for act in self.fails:
             self.plan(first + rng.choice([0, 0, self.some_seconds(1500)]), act)
 
@@ -5406,7 +5410,7 @@ class SimulatedFleet:
             ref = row["name"]
             if row["status"] in ("checking", "halted") and ref not in self.being_checked:
                 self.being_checked.add(ref)
-                accept = row["status"] == "halted" or self.rng.random() < 0.75
+                accept = row["status"] == "halted" or self.rng.random() < self.pass_rate
                 self.plan(100, partial(self.give_verdict, ref, accept))
 
     def operator_asks(self):
@@ -5446,9 +5450,22 @@ class SimulatedFleet:
         weights = [1 + 10 * needed.count(seat.name) for seat in living]
         return self.rng.choices(living, weights)[0]
 
-    def kill(self):
-        victim = self.choose_victim()
-        victim.fate, victim.turn = self.rng.choice(FATES + DRIVEN_FATES * victim.is_driven), None
+    def lie_in_wait(self):
+        self.has_ambush = True
+
+    def ambushes(self, seat):
+        """The worst second death: of the first seat that is rung once a task has long stalled."""
+        stalls = [stall for stall in self.judge.stalls.values() if not stall.is_over]
+        if self.has_ambush and any(self.now - stall.since >= LONGEST_TURN for stall in stalls):
+            self.has_ambush = False
+            self.kill(seat)
+        return bool(seat.fate)
+
+    def kill(self, victim=None):
+        victim = victim or self.choose_victim()
+        fates = 2 * UNSEEN_FATES + SEEN_FATES + DRIVEN_FATES * victim.is_driven
+        victim.fate, victim.turn = self.rng.choice(fates), None
+        self.counts["deaths"] += 1
         self.note(victim.name, "DIES and", victim.fate)
         if victim.fate == "leaves":
             victim.caller.leave()
@@ -5460,7 +5477,7 @@ class SimulatedFleet:
             victim.report(activity="failing")
         elif victim.fate == "writes once more":  # so that its next lapse does not show it silent
             self.plan(self.some_seconds(1100), partial(victim.say, "Last words."))
-        if victim.fate in ("leaves", "is revoked", "has no budget"):
+        if victim.fate in SEEN_FATES:
             self.present.remove(victim.name)
 
     def slow_down(self):
@@ -5492,12 +5509,14 @@ class SimulatedFleet:
             for seat in seats:
                 if seat.turn and seat.deaf_until <= self.now:
                     seat.go_on()
+            deaths = self.counts["deaths"]
             while any(seat.haunt() for seat in seats):
-                assert max(seat.idle_turns for seat in seats) < 100, "turns are burnt in a loop"
+                assert max(seat.idle_turns for seat in seats) < 60, "turns are burnt in a loop"
             for seat in seats:
                 if not (seat.turn or seat.fate):
                     seat.listen()
-            if not any(seat.turn and seat.deaf_until <= self.now for seat in seats):
+            is_due = any(seat.turn and seat.deaf_until <= self.now for seat in seats)
+            if not is_due and self.counts["deaths"] == deaths:
                 break
         else:
             pytest.fail("the seats wake each other without end")
