@@ -3384,10 +3384,11 @@ def _debts(tx: _Tx, where: str, **values: Any) -> list[_Debt]:
 
 
 def _owe(tx: _Tx, kind: str, debtor: str, ref: str, thread_id: str, seconds: int = 0) -> int:
-    """Records that the latest event, the caller's, leaves `debtor` with something to do."""
+    """Records that the caller's message, which `ref` names, leaves `debtor` something to do."""
+    seq = _message(tx, "", ref.partition(".")[0])["seq"]
     _note_progress(tx)
     debt = {"kind": kind, "debtor": debtor, "creditor": tx.me, "ref": ref, "thread_id": thread_id}
-    timing = {"seq": tx.head(), "opened": tx.moment.work, "due": tx.after(seconds)}
+    timing = {"seq": seq, "opened": tx.moment.work, "due": tx.after(seconds)}
     return tx.insert("debts", room_id=tx.room, **debt, **timing)
 
 

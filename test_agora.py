@@ -3530,6 +3530,14 @@ def test_a_commission_waits_for_its_tasks_and_its_holders_asks_and_then_is_deliv
         w.ann.say("Again.", answers=[ref])
 
 
+def test_the_owner_is_shown_a_delivery_that_another_seat_made_of_two_commissions(w):
+    refs = [w.boss.say("Write.")["thread_id"] for _ in range(2)]
+    w.ann.say("Mine.", refs[0])
+    w.bob.say("Both.", answers=refs)
+    assert w.ann.rung()[-1] == "claim_lost"
+    assert [row["text"] for row in w.boss.inbox()["owed"]["to_consume"]] == ["Both."] * 2
+
+
 @pytest.mark.parametrize(
     "text", ["Answer to {}: not started yet", "> answer {}: x", "```\nanswer {}: x\n```"]
 )
