@@ -12448,7 +12448,7 @@ class _OwnersRepo:
 
 
 class _Store:
-    """A repository of the fleet's. Its objects are named in notes, not by refs, so it is never pruned."""
+    """The fleet's repository. Notes name its objects, and no refs, so it is never pruned."""
 
     def __init__(self, path: Path, source: _OwnersRepo) -> None:
         self.path = path
@@ -12627,7 +12627,7 @@ class _CodeChecks(_Workshop):
     def check(
         self, key: str, checkout: _Checkout, commit: str, start: str, names: dict[str, str]
     ) -> _Judgement:
-        """Between tasks the checkout keeps its ignored files. For `check` it is made from nothing."""
+        """Between tasks the checkout keeps its ignored files. `check` gets one from nothing."""
         if key == "check":
             _erase(checkout.path, self.root)
         checkout.fill(commit, commit, start)
@@ -13058,14 +13058,14 @@ class _MergeQueue(_CodeChecks):
 _EDITABLE = ("open", "held", "waiting")  # a commission's statuses
 _TREE_PROMPT = """\
 Your working directory is a checkout of your own, with the merged work in it. {purpose}
-Test with `{check}`. You need no git: the fleet records your files after each turn, and merges them \
-once you have finished and the check has passed. Keep the tests that are there passing."""
+Test with `{check}`. You need no git: the fleet records your files after each turn, and merges \
+them once you have finished and the check has passed. Keep the tests that are there passing."""
 _FOR_TASK = """\
 This turn edits for one task, whose work so far is there too: `take` it, edit, test, and finish it \
 with `claim`. Then end your turn."""
 _FOR_COMMISSION = """\
-If you hold the commission, your edits here go into its delivery, and no task sees them: do a small \
-job yourself, or `plan` tasks and end your turn. Other edits are not used."""
+If you hold the commission, your edits here go into its delivery, and no task sees them: do a \
+small job yourself, or `plan` tasks and end your turn. Other edits are not used."""
 
 
 class _TreeEscort(_Escort):

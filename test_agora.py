@@ -8971,7 +8971,7 @@ cat >"$box.part"; pwd >"$box.tree"; mv "$box.part" "$box.prompt"; exec sh "$box.
 SMALL_PROJECT = {
     "lib.sh": "double() { echo $(($1 * 2)); }\n",
     "names.txt": "nobody\n",
-    "tests/double.sh": '. ./lib.sh; [ "$(double 3)" = 6 ] || { echo "3 is not doubled"; exit 1; }\n',
+    "tests/double.sh": '. ./lib.sh; [ "$(double 3)" = 6 ] || ! echo "3 is not doubled"\n',
     "run.sh": 'for t in tests/*.sh; do sh "$t" || exit; done; echo "$(ls tests | wc -l) passed"\n',
     "tests/always.sh": "true\n",
     ".gitignore": "*.cache\n",
@@ -9176,31 +9176,6 @@ def test_a_branch_has_each_tasks_files_however_the_seat_and_the_owner_use_git(pr
     assert "4 files changed" in printed and "2 passed" in printed and not lead.tree.exists()
     showing = re.search("git -C .* diff .*", printed)[0]
     assert "+By the lead." in subprocess.check_output(showing, shell=True, text=True)
-
-
-@needs_git
-def test_work_that_fails_or_conflicts_comes_back_with_its_edits_and_the_reason(project):
-    project.configure(seats=("ann", "bob", "cat"))
-    project.start()
-    project.turn("ann").plan(first="bob", second="cat")
-    bob, cat = project.turn("bob"), project.turn("cat")
-    bob.finish({"names.txt": "bob\n"})
-    until(lambda: project.status("first") == "done")
-    cat.finish({"names.txt": "cat\n", "cat.txt": "kept\n"})
-    cat = project.turn("cat")
-    assert "conflicts" in cat.reason() and "names.txt" in cat.reason() and "<<<<<<<" in cat.prompt
-    assert re.fullmatch("<<<<<<< .*\nbob\n=======\ncat\n>>>>>>> .*\n", cat.read("names.txt"))
-    cat.finish({"more.txt": "The marks are still there.\n"})
-    cat = project.turn("cat")
-    assert "names.txt" in cat.reason()
-    cat.finish({"names.txt": "bob\ncat\n"} | BROKEN_LIB)
-    cat = project.turn(until(lambda: next(filter(project.has_turn, project.seats), None)))
-    assert "3 is not doubled" in cat.reason() and cat.read("cat.txt") == "kept\n"
-    cat.finish({"lib.sh": SMALL_PROJECT["lib.sh"]})
-    project.turn("ann").deliver()
-    project.ends()
-    assert project.commits() == ["bob: first", f"{cat.seat}: second"]
-    assert project.show("names.txt") == "bob\ncat"
 
 
 @needs_git

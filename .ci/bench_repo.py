@@ -1,4 +1,4 @@
-"""What it costs to prepare and record a turn, in a large repository with a short and a long history.
+"""What it costs to prepare and record a turn, in a large repository, as its history grows.
 
 Run `python .ci/bench_repo.py`, or add --tiny to see that it works.
 """
@@ -91,7 +91,7 @@ def measure(tiny: bool) -> dict[str, str]:
         first, *later = ([next(run) for run in runs] for _ in range(turns + 1))
     short, long = map(statistics.median, zip(*later, strict=True))
     return {
-        f"Preparing and recording a turn, {files:,} files and {commits:,} commits": f"{short:.2f} s",
+        f"To prepare and record a turn: {files:,} files, {commits:,} commits": f"{short:.2f} s",
         "The same with ten times the history": f"{long / short:.2f} times that",
         "A seat's first turn, which writes every file": f"{first[0]:.2f} s",
     }

@@ -33,6 +33,30 @@ def verdict(project, ref, accept, reason="So I say."):
     return project.call("owner", "verdict", room_id="lab", ref=ref, accept=accept, reason=reason)
 
 
+def test_work_that_fails_or_conflicts_comes_back_with_its_edits_and_the_reason(project):
+    project.configure(seats=("ann", "bob", "cat"))
+    project.start()
+    project.turn("ann").plan(first="bob", second="cat")
+    bob, cat = project.turn("bob"), project.turn("cat")
+    bob.finish({"names.txt": "bob\n"})
+    until(lambda: project.status("first") == "done")
+    cat.finish({"names.txt": "cat\n", "cat.txt": "kept\n"})
+    cat = project.turn("cat")
+    assert "conflicts" in cat.reason() and "names.txt" in cat.reason() and "<<<<<<<" in cat.prompt
+    assert re.fullmatch("<<<<<<< .*\nbob\n=======\ncat\n>>>>>>> .*\n", cat.read("names.txt"))
+    cat.finish({"more.txt": "The marks are still there.\n"})
+    cat = project.turn("cat")
+    assert "names.txt" in cat.reason()
+    cat.finish({"names.txt": "bob\ncat\n"} | BROKEN_LIB)
+    cat = project.turn(until(lambda: next(filter(project.has_turn, project.seats), None)))
+    assert "3 is not doubled" in cat.reason() and cat.read("cat.txt") == "kept\n"
+    cat.finish(MENDED_LIB)
+    project.turn("ann").deliver()
+    project.ends()
+    assert project.commits() == ["bob: first", f"{cat.seat}: second"]
+    assert project.show("names.txt") == "bob\ncat"
+
+
 def test_a_cancelled_task_does_not_land_and_nor_does_any_on_the_owners_new_branch(project):
     hold = held_checks(project)
     project.start()
@@ -187,6 +211,7 @@ def test_a_turn_edits_for_one_task_and_an_heir_finds_its_edits(project):
     bob.end()
     bob = project.turn("bob")
     assert not (bob.tree / "half.txt").exists()
+    assert "in-pack: 0" in git_in(bob.tree, "count-objects", "-v")  # it borrows all the owner's
     bob.finish({"second.txt": "2\n"})
     ann = project.turn("ann")
     assert ann.read("half.txt") == "half\n"
