@@ -12191,7 +12191,8 @@ class _Workshop:
         orders = _Orders(plan.commands[key], "", str(directory), os.environ | names, lock, fence)
         log = _TurnLog(_owner_file(plan.data))
         log.write(f"==== {_timestamp(time.time())} {key}\n".encode())
-        ending, _, output = _run_to_end(orders, log, plan.check_seconds, self.is_cut_off)
+        ran = _run_to_end(orders, log, plan.check_seconds, self.is_cut_off)
+        ending, output = ran.ending, ran.output
         if ending.kind == "halt":
             raise _CutOff(f"the {key} was cut off")
         if ending.kind == "good":
@@ -13191,18 +13192,19 @@ class _Judge:
         self.herald = workshop.herald
         self.drivers = drivers
         self.stop = threading.Event()
+        self.bell = threading.Event()  # rung when the hub has changed, and now and then
         self.is_held = False  # while the hub takes no verdict
         self.deliveries: list[_Json] = []  # the commissions that are delivered or halted
         self.faults: dict[object, tuple[float, str]] = {}  # when each is tried again, and its cause
         workshop.is_cut_off = lambda: self.is_held or self.stop.is_set()
 
     def run(self) -> None:
-        stamp = ""
         while not self.stop.is_set():
+            self.bell.clear()
             try:
-                stamp = self._round(stamp)
+                if not (self._round() or self.stop.is_set()):
+                    self.bell.wait()
             except (Refusal, *_PASSING_ERRORS):  # the hub is away or paused, or the work moved on
-                stamp = ""
                 self.stop.wait(0.5)
 
     def waiting(self, pulse: _Json) -> list[_Finishing]:
@@ -13217,26 +13219,23 @@ class _Judge:
         self.faults = {each: self.faults[each] for each in list(self.faults) if self.fault_of(each)}
         self.faults[key] = time.monotonic() + _JUDGE_AGAIN_SECONDS, cause
 
-    def _round(self, stamp: str) -> str:
-        """Returns the stamp on which to wait next, or none if there is more to do."""
-        pulse = _as_steward(self.data, "pulse", stamp=stamp, wait=int(bool(stamp)))
-        deliveries = self.deliveries  # no newer than what the workshop is aligned with
-        if pulse["stamp"] != stamp:
-            self.workshop.align()
+    def _round(self) -> bool:
+        """Judges the oldest finishing whose seat has no turn. Says whether any was waiting."""
+        deliveries = self.deliveries  # no newer than what the workshop is then aligned with
+        self.workshop.align()
         self._hand_over_new(deliveries)
-        ready = [work for work in self.waiting(pulse) if not self.fault_of(work.place)]
-        if self.is_held or not ready:
-            return str(pulse["stamp"])
-        for work, seconds in *((work, 0.0) for work in ready), (ready[0], 0.1):
+        waiting = [] if self.is_held else self.waiting(_as_steward(self.data, "pulse"))
+        ready = [work for work in waiting if not self.fault_of(work.place)]
+        for work in ready:
             driver = self.drivers.get(work.by)
             turn_lock = driver.turn_lock if driver else threading.Lock()
-            if turn_lock.acquire(timeout=seconds):
+            if turn_lock.acquire(timeout=0.05 if work is ready[-1] else 0):
                 try:
                     self._give_verdict(work, self._judgement_of(work))
                 finally:
                     turn_lock.release()
                 break
-        return ""
+        return bool(ready)
 
     def _judgement_of(self, work: _Finishing) -> _Judgement:
         try:
@@ -13405,6 +13404,7 @@ class _Stop(NamedTuple):
     first: str = ""  # what the owner must do by hand, before the commands
     commands: Sequence[str] = ()  # in order
     others: Mapping[str, str] = {}  # by what it is for, a command in place of those
+    is_a_need: bool = False  # whether the hub shows it already, with its own remedy
 
     def detail(self) -> str:
         """For the hub."""
@@ -13451,13 +13451,13 @@ def _admit_command(data: Path, seat: _FleetSeat) -> str:
 
 def _stop_at(data: Path, need: _Json, commission: str) -> _Stop:
     """For a row of the overview's `attention`."""
-    stop = _Stop(f"{need['text']}\n{need.get('detail') or ''}")
+    stop = _Stop(f"{need['text']}\n{need.get('detail') or ''}", is_a_need="settle" in need)
     kind = need["kind"]
     if kind == "operator_ask":
         answer = _owner_command(data, "send", "--answers", need["id"], "--text", "YOUR ANSWER")
         return stop._replace(commands=[answer])
     if kind == "halted":
-        verdict = partial(_verdict_command, data, need["room_id"], need["settle"]["fields"]["ref"])
+        verdict = partial(_verdict_command, data, need["room_id"], need["id"])
         others = {"Or, to accept it as it is": verdict(True)}
         return stop._replace(commands=[verdict(False)], others=others)
     if kind == "unheld" and commission:
@@ -13480,10 +13480,8 @@ def _stop_of_seats(plan: _FleetFile, needs: dict[str, str], overview: _Json) -> 
     return _Stop(why, f"Raise a seat's budget in {plan.sources[0]}, or mend what {logs} shows.")
 
 
-def _waits_for_owner(data: Path, need: _Json, limits: _Limits) -> bool:
+def _waits_for_owner(data: Path, need: _Json) -> bool:
     """Whether idle seats will leave this row of `attention` where it is."""
-    if need["kind"] == "unheld":  # by then it has been put to one seat after another
-        return (need.get("seconds") or 0) >= limits.claim_ttl_seconds + limits.claim_accept_seconds
     if need["kind"] != "operator_ask":
         return need["kind"] in ("halted", "full")
     digest = _as_steward(data, "digest", room_id=need["room_id"])
@@ -13588,6 +13586,7 @@ class _Fleet:
         self.awaited = ""  # the commission that it was given
         self.impasse: _Stop | None = None
         self.moving_at = time.monotonic()  # when there was last no impasse
+        self.all_held_at = time.monotonic()  # and when no work that every seat had left
         self.told: set[str] = set()  # what still holds, of all that the owner was told
         self.reported: tuple[float, object] = 0, None  # when the hub was last told, and what
         self.renew_at = 0.0  # on the wall clock, as leases are
@@ -13696,13 +13695,13 @@ class _Fleet:
         """Returns whether the commission that it waits for is settled."""
         try:
             self._follow_file(read_plan)
-            self._look()
+            self._look(wait=not self.until_done)  # such a fleet may be idle for days
+            self._tell_news()
             if self.until_done and self._commission().get("status") in _SETTLED:
                 return True
             with suppress(Refusal):  # on a hub that is paused or full
                 self._keep_rights(self.plan)
             self._tend_threads()
-            self._tell_news()
             self._note_impasse()
             self._report("running", self.impasse or _Stop("", commands=[self.again()]))
         except _NeedsPerson:
@@ -13711,18 +13710,22 @@ class _Fleet:
             self.moving_at = time.monotonic()
         return False
 
-    def _look(self) -> None:
+    def _look(self, wait: bool = False) -> None:
         """Reads the overview again if anything has changed, or an impasse may rest on its age."""
-        pulse = self.steward("pulse")
-        if pulse["stamp"] != self.pulse["stamp"] or time.monotonic() > self.stale_at:
-            self.overview = self.steward("overview")
-            self.stale_at = time.monotonic() + _IMPASSE_SECONDS
+        pulse = self.steward("pulse", stamp=self.pulse["stamp"], wait=int(wait))
+        if pulse["stamp"] == self.pulse["stamp"] and time.monotonic() < self.stale_at:
+            return
+        self.overview = self.steward("overview")
         self.pulse = pulse
+        self.stale_at = time.monotonic() + _IMPASSE_SECONDS
         kinds = {need["kind"] for need in self.overview["attention"]}
-        self.judge.is_held = self.overview["paused"] or "full" in kinds
+        if "unheld" not in kinds:
+            self.all_held_at = time.monotonic()
+        self.judge.is_held = bool(kinds & {"paused", "full"})
         self.judge.deliveries = [
             each for each in self._commissions() if each["status"] in ("delivered", "halted")
         ]
+        self.judge.bell.set()
 
     def _commissions(self) -> list[_Json]:
         rows = [each for each in self.overview["commissions"] if each["room_id"] in self.plan.rooms]
@@ -13872,8 +13875,10 @@ class _Fleet:
                 return _Stop(f"Finished work cannot be judged.\n{faults[0]}", "Mend the cause.")
             if not able:
                 return self._stop_of_money() or _stop_of_seats(self.plan, needs, self.overview)
+        longest_stall = self.limits.claim_ttl_seconds + self.limits.claim_accept_seconds
+        is_stalled = time.monotonic() > self.all_held_at + longest_stall  # every seat was asked
         for need in self.overview["attention"]:
-            if _waits_for_owner(self.data, need, self.limits):
+            if _waits_for_owner(self.data, need) or (need["kind"] == "unheld" and is_stalled):
                 return _stop_at(self.data, need, commission["name"])
         return None
 
@@ -13888,6 +13893,7 @@ class _Fleet:
     def _stop_threads(self, after_seconds: float = 0) -> None:
         give_up = time.monotonic() + after_seconds
         self.judge.stop.set()
+        self.judge.bell.set()
         for at_once in False, True:
             for driver in self.drivers.values():
                 driver.stop(at_once or not after_seconds)
@@ -13930,7 +13936,8 @@ class _Fleet:
         finally:
             self._say_summary()
         with suppress(Refusal, *_PASSING_ERRORS):
-            self._bid_farewell("stopped", stop)
+            brief = _Stop("It waits for you.", commands=stop.commands[-1:])
+            self._bid_farewell("stopped", brief if stop.is_a_need else stop)
         return stop._replace(others={**stop.others, **self._page_command()})
 
     def _page_command(self) -> dict[str, str]:

@@ -8945,7 +8945,7 @@ def test_halted_work_is_shown_with_its_checks_lines_and_can_be_cancelled(fleet, 
     fleet.write(ann=DELIVERS, check="sys.exit('Never.\\nEver.')")
     printed = fleet.run(*JOB, status=3)
     assert printed.count("of ann: The check failed (exit=1)") == 6 and "\ufffd" not in printed
-    assert "  | Never.\n  | Ever.\n" in printed.partition("lab#1 is not delivered")[2]
+    assert "| Never.\n    | Ever.\n" in printed.partition("lab#1 is not delivered")[2]
     run(*shlex.split(re.search(r".* --resolves .*", printed)[0])[2:])
     assert "lab#1 was cancelled" in fleet.run(*JOB, status=3)
 

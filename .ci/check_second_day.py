@@ -51,14 +51,16 @@ def shown_under(heading, printed):
 
 def paste(commands):
     for command in commands:
-        done = subprocess.run(command, shell=True, cwd="/", capture_output=True, timeout=90)
+        done = subprocess.run(command, shell=True, cwd="/", capture_output=True, timeout=50)
         assert done.returncode == 0, (command, done.stdout, done.stderr)
 
 
 def go_on(fleet, printed, result=b"good"):
-    """The page must show the same commands as the terminal."""
+    """The page must show as many commands as the terminal: the hub's own, and then the fleet's."""
     commands = shown_under("To go on", printed)
-    assert fleet.overview()["fleet"]["commands"] == commands
+    overview = fleet.overview()
+    hubs_own = sum("settle" in need for need in overview["attention"])
+    assert overview["fleet"]["commands"] == commands[hubs_own:]
     paste(commands)
     assert fleet.commission()["status"] == "delivered" and fleet.result()["report.md"] == result
 
