@@ -137,17 +137,18 @@ def test_an_empty_hub_and_a_wrong_address_are_explained(make, owner):
 
 def test_a_stopped_hub_is_said_with_the_age_of_the_data(web, owner):
     web.ann.say("Good night.")
+    web.boss.seat_status(fleet={"state": "running"})  # and is then killed
     owner.visit(web)
     web.close()
     expect(owner.header).to_contain_text(re.compile(r"does not answer.*What you see is \d+ s old"))
-    assert "does not answer" in owner.page.title()
+    assert owner.page.title() == "The hub does not answer."
     owner.page.evaluate("state.confirmedAt -= 3 * 3600e3")  # as if it had been off for so long
     expect(owner.item("ann")).to_contain_text("wrote 3 h ago")
     owner.follow("files")
     expect(owner.main).to_contain_text("This view needs the hub")
     web.start()
     owner.await_view("files?room=lab")
-    expect(owner.page.get_by_role("alert")).to_have_count(0)
+    expect(owner.page.get_by_role("alert")).to_have_text("The fleet has stopped.")
 
 
 def test_a_link_that_expires_takes_the_data_off_the_screen_and_out_of_back(web, owner):

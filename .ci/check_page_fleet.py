@@ -101,8 +101,3 @@ def test_after_ctrl_c(owner, fleet):
     watch_until_it_ends(owner, fleet, end=signal.SIGINT)
     expect(owner.header).to_contain_text("The fleet has stopped.")
     go_on(owner.panel("Needs you"), fleet)
-
-
-def test_a_fleet_that_is_killed_is_not_said_to_have_finished(owner, fleet):
-    watch_until_it_ends(owner, fleet, end=signal.SIGKILL)
-    expect(owner.header.locator(".bad")).to_contain_text("The hub does not answer.")
