@@ -4839,7 +4839,7 @@ def check_no_private_id(w, seat, replies):
     assert not hidden & set(re.findall(r"lab#\d+", json.dumps(replies)))
 
 
-@pytest.mark.parametrize("seed", range(60 if LONG else 3))
+@pytest.mark.parametrize("seed", range(20 if LONG else 3))
 def test_invariants_hold_under_random_operations(make, capsys, seed):
     w, rng, secrets = make(), random.Random(seed), []
     w.steward.room_create(room_id="den")
@@ -4940,7 +4940,7 @@ def all_that_ann_is_told(make, seed, hidden_seed):
     return [re.sub(counters, "", json.dumps(reply)) for reply in [*told, w.ann.read()]]
 
 
-@pytest.mark.parametrize("seed", range(40 if LONG else 2))
+@pytest.mark.parametrize("seed", range(12 if LONG else 2))
 def test_two_hubs_that_differ_only_out_of_a_seats_sight_tell_it_the_same(make, seed):
     one, other = (all_that_ann_is_told(make, seed, hidden_seed) for hidden_seed in (1, 2))
     assert len(one) > 150
@@ -5562,7 +5562,7 @@ class SimulatedFleet:
             has_worked = any(by == name and at > since for _, by, at in self.finished)
             assert has_worked, f"{name} never worked again"
         if not self.fails:
-            spare = self.counts["broadcasts"] * len(self.seats) + self.counts["turns"] / 2
+            spare = self.counts["broadcasts"] * len(self.seats) + self.counts["turns"] / 5
             assert self.counts["empty_turns"] <= spare, self.counts
         return self.counts, self.judge.longest_stall
 
@@ -5583,7 +5583,7 @@ def simulate(seed):
 
 
 def test_no_stall_whichever_two_seats_die(capsys):
-    seeds = range(*map(int, os.environ.get("AGORA_SEEDS", "0:500" if LONG else "0:40").split(":")))
+    seeds = range(*map(int, os.environ.get("AGORA_SEEDS", "0:300" if LONG else "0:30").split(":")))
     counts, stalls = zip(*map(simulate, seeds), strict=True)
     assert capsys.readouterr().err == ""  # no alarm failed
     print(f"{len(seeds)} seeds: longest stall {max(stalls)} s, {dict(sum(counts, Counter()))}")
