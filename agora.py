@@ -9543,8 +9543,7 @@ from functools import partial
 """
 _GRACE_SECONDS = 3  # between SIGTERM and SIGKILL
 _KEEPER_SECONDS = 30  # the longest wait for a keeper to finish
-_CANNOT_START = "agora cannot start"
-_NOT_STARTED = 127  # the exit status then, as a shell's
+_NOT_STARTED = 127  # the exit status for a command that cannot be started, as a shell's
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _NEW_USER_AND_MOUNT_NAMESPACES = 0x10020000
@@ -9730,7 +9729,7 @@ def _keep_turn(
             preexec_fn=_adopt_orphans(),
         )
     except (OSError, ValueError, sqlite3.Error) as error:
-        print(f"{_CANNOT_START} {command[0]}: {error}", file=sys.stderr)
+        print(f"agora cannot start {command[0]}: {error}", file=sys.stderr)
         return _NOT_STARTED
     over = threading.Event()
     with closing(held):
@@ -10007,8 +10006,7 @@ def _run_kept(
 class _Ran(NamedTuple):
     """What became of a command that was run to its end."""
 
-    ending: _Ending
-    has_started: bool
+    ending: _Ending  # with the status _NOT_STARTED, if it could not be started
     output: str  # the end of both streams, masked, with no colours or other controls
 
 
@@ -10026,8 +10024,7 @@ def _run_to_end(
 
     ending = _run_kept(orders, tail.extend, tail.extend, log, watch)
     text = re.sub(r"\x1b\[[0-9;]*m", "", bytes(tail).decode(errors="ignore"))
-    has_started = not (ending.status == _NOT_STARTED and text.startswith(_CANNOT_START))
-    return _Ran(ending, has_started, "\n".join(_CONTROLS.sub("?", x) for x in text.splitlines()))
+    return _Ran(ending, "\n".join(_CONTROLS.sub("?", line) for line in text.splitlines()))
 
 
 # ==== Agent hosts =================================================================================

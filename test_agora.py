@@ -8150,12 +8150,12 @@ def test_secrets_of_the_environment_are_masked_in_output_and_in_the_log(yard):
 
 @posix_only
 def test_a_run_tells_its_status_whether_it_started_and_the_end_of_its_output(yard):
-    ran = yard.run(r"seq 9999; printf '\033[31mred\a'; exit 127", yard.fence)
-    assert (ran.ending.status, ran.has_started) == (127, True)
+    ran = yard.run(r"seq 9999; printf '\033[31mred\a'; exit 3", yard.fence)
+    assert ran.ending.status == 3
     assert ran.output.endswith("9999\nred?") and len(ran.output) <= 2000
     assert yard.run("sleep 60", yard.fence, halt=lambda: "stopped").ending.kind == "halt"
     ran = yard.run("true", yard.fence, PATH="/nowhere")
-    assert not ran.has_started and "cannot start sh" in ran.output
+    assert ran.ending.status == 127 and "cannot start sh" in ran.output
 
 
 def test_the_keepers_section_needs_nothing_from_the_rest_of_the_file():
