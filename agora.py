@@ -4458,16 +4458,18 @@ def _let_pass(desk: _Desk, task: _Task, why: str) -> None:
 
 def _run_out_clocks(desk: _Desk) -> None:
     """Rule 1. When its clock runs out, a task has no seat; and a seat that has long written nothing
-    is then silent. A turn that was running by then, and is alive, keeps its tasks."""
+    is then silent. A turn that was running by then, and is alive, keeps its tasks; but of
+    offers, only those that it began with."""
     tx = desk.tx
     long = tx.limits.claim_ttl_seconds - tx.limits.claim_accept_seconds
     for task in desk.tasks:
         if task.due is None:
             continue
         seat = desk.standing(task.seat)
-        is_kept = seat.is_in_live_turn(tx) and seat.turn_began <= task.due
-        if task.due <= tx.moment.work and not is_kept:
-            if tx.moment.work - seat.wrote >= long and not (task.paused or seat.silent):
+        is_alive = seat.is_in_live_turn(tx)
+        is_its_turn = task.seq <= seat.turn_seq if task.is_offer else seat.turn_began <= task.due
+        if task.due <= tx.moment.work and not (is_alive and is_its_turn):
+            if tx.moment.work - seat.wrote >= long and not (task.paused or seat.silent or is_alive):
                 seat.silent = True
                 seat.save(tx)
                 _note_seat_change(tx, task.seat)
@@ -5477,9 +5479,8 @@ def _accept(tx: _Tx, task: _Task) -> None:
 def _accept_unchecked(tx: _Tx, alarm: _Alarm) -> None:
     """What waits for a check that its room does not have counts at once."""
     task = _task_by_id(tx, alarm.ref)
-    if task.state == "checking":
-        _move(tx, task, "accept")
-        task.save(tx)
+    if task.state == "checking" and not _has_tasks_under_way(tx, task):
+        _accept(tx, task)
 
 
 def _return_to_finisher(tx: _Tx, task: _Task) -> None:
@@ -5834,6 +5835,8 @@ def _open_commission(tx: _Tx, message: _Json, lead: str) -> None:
         advice = f"this is a new commission, beside {earlier.name}. If it was to correct that one: "
         advice += f"send --resolves {name}, then send --reply-to {earlier.name} --text TEXT"
         tx.advise("second_commission", advice)
+    for seat in _workers(tx):  # what they let pass says nothing of this job
+        replace(seat, rest_until=0, passes=0).save(tx)
     has_lead = any(seat.fellow_id == lead and not seat.silent for seat in _workers(tx))
     woken = {lead} if has_lead else set(_present(tx))
     _ring(tx, woken, "operator", {"message_id": name})
@@ -8313,7 +8316,7 @@ def _news_line(reasons: list[_Json], listed: Collection[object]) -> str:
     named = [
         f"{reason['kind']} {_id_of(reason) or reason.get('room_id') or ''}".strip()
         for reason in reasons
-        if (reason.get("task_id") or _id_of(reason) or reason["kind"]) not in listed
+        if not {reason["kind"], reason.get("task_id") or _id_of(reason)}.intersection(listed)
     ]
     items = list(dict.fromkeys(named))
     if len(items) > _NEWS_ITEMS:
@@ -8940,8 +8943,8 @@ def _news_after(client: _Session, operation: str, reply: _Json) -> tuple[str, _J
     """A poll is the news itself, and `owed` need not be followed by what it lists."""
     if operation in (*_POLLS_WITH_A_PLACE, "disconnect"):
         return "", {}
-    if operation != "owed":
-        return client.peek_news()
+    if operation != "owed":  # after a `claim` or a `take`, a seat comes to its next task by `take`
+        return client.peek_news(["task"] if operation in ("claim", "take") else [])
     rows = [row for name in _OWED_LISTS for row in reply[name]]
     return client.peek_news(["owed", *(row.get("task_id") or row.get("id") for row in rows)])
 
@@ -9047,7 +9050,7 @@ class _JsonForm:
 
 def _use_tool(client: _Session, name: str, arguments: _Json) -> _Result:
     if name == "guide":
-        return _Result(client.guide())
+        return _Result(client.guide().partition("THE WIRE")[0])  # a model needs no wire
     if name == "more":
         return _part_of_long_result(client, _JsonForm(), arguments.get("part"))
     fields = _from_flat(_seat_operation(name), arguments)

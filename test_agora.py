@@ -2964,6 +2964,24 @@ def test_an_offer_ends_at_once_when_its_seat_finds_other_work_or_lets_a_turn_go_
     assert (next_turn, who_has(w, "a")) == ([], ["cat"])
 
 
+def test_an_offer_made_amid_a_turn_is_not_kept_for_that_turn(w):
+    work_on(w, w.bob, 20)
+    w.boss.plan(tasks=[task("a")])
+    assert who_has(w, "a") == ["bob"]
+    for _ in range(15):
+        w.bob.seat_status(quiet_seconds=0)
+        w.wait(20)
+    assert who_has(w, "a") == ["ann"]
+
+
+def test_a_new_commission_is_offered_to_seats_that_let_the_last_one_pass(make):
+    w = make("ann boss")
+    first = w.boss.say("Impossible.")["thread_id"]
+    w.wait(6000, step=300)
+    w.boss.say(resolves=[first])
+    assert job_shown(w, w.boss.say("Easy.")["thread_id"])["offered_to"] == "ann"
+
+
 def test_a_backlog_behind_busy_seats_is_no_stall_and_sends_no_notice(w):
     w.boss.plan(tasks=[task(str(number), ttl_seconds=14_400) for number in range(10)])
     for seat in w.cat, w.bob, w.ann:
