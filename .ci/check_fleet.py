@@ -72,14 +72,17 @@ def scribble(bad):
     word = "bad" if chance.random() < bad else "good"
     put(chance.choice(["a", "b/c"]), f"{word} {chance.random()}")
 
-if job:
-    for path in "a", "b/c":
-        put(path, f"good {chance.random()}")
-    for _ in range(chance.choice([1, 1, 2])):
-        scribble(bad=0.25)
-        deliver()
-for _ in range(chance.randrange(3)):
-    scribble(bad=0.8)
+try:
+    if job:
+        for path in "a", "b/c":
+            put(path, f"good {chance.random()}")
+        for _ in range(chance.choice([1, 1, 2])):
+            scribble(bad=0.25)
+            deliver()
+    for _ in range(chance.randrange(3)):
+        scribble(bad=0.8)
+except agora.Refusal as refusal:  # the other seat, the check or the owner came between
+    print(refusal)
 """
 NOTING_CHECK = """
 import json, random

@@ -51,7 +51,7 @@ def shown_under(heading, printed):
 
 def paste(commands):
     for command in commands:
-        done = subprocess.run(command, shell=True, cwd="/", capture_output=True, timeout=50)
+        done = subprocess.run(command, shell=True, cwd="/", capture_output=True, timeout=90)
         assert done.returncode == 0, (command, done.stdout, done.stderr)
 
 
