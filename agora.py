@@ -10681,7 +10681,6 @@ class _Ledger:
         self.lock = threading.Lock()
         self.spent = self._read() if path.exists() else _Cost()  # by turns that have ended
         self.running: list[_Booking] = []
-        self.bells: dict[str, threading.Event] = {}  # by seat, rung once it is spent
         self.warned: set[str] = set()  # the budgets of which the owner has been warned
 
     def _read(self) -> _Cost:
@@ -10779,8 +10778,6 @@ class _Purse:
             for ledger in self.ledgers:
                 ledger.running.remove(booking)
                 ledger.spent = ledger.spent.plus(cost)
-                for bell in list(ledger.bells.values()) if ledger.exhaustion() else ():
-                    bell.set()
             return [warning for ledger in self.ledgers for warning in ledger.new_warnings()]
 
 
@@ -11008,6 +11005,7 @@ def _turn_prompt(
 # decides only when that turn can be had. A new cause to wait goes in _hold.
 
 _POLL_SECONDS = 20
+_REPORT_SECONDS = 10  # during a turn
 _RETRY_SECONDS = 2  # while the hub is away, or running turns have booked all that is left
 _PLAIN_BACKOFF_SECONDS = 5
 _BACKOFF_SECONDS = 30
@@ -11055,7 +11053,8 @@ def _read_driver_memory(path: Path, client: _Session) -> _DriverMemory:
             stored["is_oriented"] = bool(stored.pop("cursor", ""))
             stored.pop("reasons", None)
             stored["meter"] = client.recall("meter")
-        return _DriverMemory(**stored | {"meter": _Meter(**stored.get("meter") or {})})
+        stored["meter"] = _Meter(**stored.get("meter") or {})
+        return _DriverMemory(**stored)
 
 
 class _SeatStatus(NamedTuple):
@@ -11071,46 +11070,6 @@ def _may_pass(refusal: Refusal) -> bool:
     if refusal.status in (429, 500, 503) or refusal.code == "unauthorized":
         return True
     return bool(refusal.details.get("ended"))
-
-
-class _Lookout:
-    """Holds a long poll for one seat, which keeps it present, and rings a bell when there may be
-    something new. It consumes nothing: whoever hears the bell asks the hub."""
-
-    def __init__(self, seat_file: Path) -> None:
-        self.seat_file = seat_file
-        self.bell = threading.Event()
-        self.stoppage = ""  # why the hub takes no writes from the seat
-        self.halt = ""  # why the seat may run no turn, if it may run none
-        self.between_turns = threading.Event()
-        self.between_turns.set()
-        self.closed = threading.Event()
-
-    def run(self, after_poll: Callable[[_Session], object]) -> None:
-        while not self.closed.is_set():
-            try:
-                with closing(_Session(self.seat_file)) as client:
-                    cursor = self._poll(client, "")
-                    while not self.closed.is_set():
-                        after_poll(client)
-                        cursor = self._poll(client, cursor)
-            except (Refusal, *_PASSING_ERRORS) as error:
-                if isinstance(error, Refusal) and error.code == "lease_invalid":
-                    self.halt = "its lease has ended or was revoked"
-                self.bell.set()
-                self.closed.wait(_RETRY_SECONDS)
-
-    def _poll(self, client: _Session, cursor: str) -> str:
-        reply = client.request("wake", {"cursor": cursor, "wait": _POLL_SECONDS})
-        stoppage = reply["stoppage"] or ""
-        self.halt = "paused" if stoppage == "paused" else ""
-        has_news = reply["reasons"] or not cursor or stoppage != self.stoppage
-        self.stoppage = stoppage
-        if has_news:
-            self.bell.set()
-        if reply["reasons"]:
-            self.between_turns.wait(_RETRY_SECONDS)  # the seat's request rate is the turn's
-        return str(reply["next_cursor"])
 
 
 @dataclass
@@ -11205,7 +11164,7 @@ class _Turn:
     was_cut_off: bool = False  # by its driver
     changed_own_files: bool = False  # as its escort says
     calls: Counter[str] = field(default_factory=Counter)  # that the hub has served it
-    stored_at: object = None  # how far it had got when that was last written down
+    stored_at: object = (False, 0, 0)  # how far it had got when that was last written down
 
     def kinds(self) -> list[str]:
         return list(dict.fromkeys(reason["kind"] for reason in self.reasons))
@@ -11235,7 +11194,8 @@ class _Driver:
         self.clock = clock
         self.name = str(client.seat.get("fellow_id") or setup.seat_file.stem)
         self.log = _TurnLog(setup.seat_file, echoes=setup.is_plain)
-        self.lookout = _Lookout(setup.seat_file)
+        self.bell = threading.Event()  # there may be something new
+        self.barred = ""  # why the hub lets the seat run no turn, if that is so
         self.escort = _Escort()
         self.turn_lock = threading.Lock()  # whoever holds it knows that no turn runs or starts
         self.turn: _Turn | None = None  # while one runs
@@ -11244,7 +11204,6 @@ class _Driver:
         self.is_wanted = True  # whether the hub has a reason for a turn, until it says otherwise
         self.pace = _Pace(clock, _PLAIN_BACKOFF_SECONDS if setup.is_plain else _BACKOFF_SECONDS)
         self.status = _SeatStatus("")
-        self.status_lock = threading.Lock()
         self.good_turn: _Json | None = None  # until the hub has heard of it
         self.reported_at = -math.inf
         self.calls = Counter[str]()  # the seat's, as the hub last counted them
@@ -11257,34 +11216,33 @@ class _Driver:
 
     def run(self, once: bool = False) -> None:
         """Drives until it is told to stop. Raises Refusal if the seat is revoked."""
-        lookout = self.lookout = _Lookout(self.setup.seat_file)
-        if self.purse.fleet:
-            self.purse.fleet.bells[self.name] = lookout.bell
-        _start_thread(lookout.run, self._repeat_status)
+        is_over = threading.Event()
+        _start_thread(self._look_out, is_over)
         try:
             if once:
                 self.step()
             while not (once or self.last_turn.is_set()):
-                lookout.bell.wait(min(self._step_or_wait(), _POLL_SECONDS))
-                lookout.bell.clear()
+                self.bell.wait(min(self._step_or_wait(), _MAX_BACKOFF_SECONDS))
+                self.bell.clear()
         finally:
-            lookout.closed.set()
+            is_over.set()
             if self.status.activity == "working":
-                self.show(_SeatStatus("waiting"))
+                with suppress(Refusal):
+                    self.show(_SeatStatus("waiting"))
 
     def take_up(self, setup: _SeatSetup) -> None:
         self.next_setup = setup
         self.purse.seat.budget = setup.budget
-        self.lookout.bell.set()
+        self.bell.set()
 
     def stop(self, at_once: bool) -> None:
         self.last_turn.set()
         if at_once:
             self.stop_now.set()
-        self.lookout.bell.set()
+        self.bell.set()
 
     def halt(self) -> str:
-        return "stopped" if self.stop_now.is_set() else self.lookout.halt
+        return "stopped" if self.stop_now.is_set() else self.barred
 
     def is_busy(self) -> bool:
         """Whether it has a turn, is about to, or waits out a rest."""
@@ -11296,6 +11254,27 @@ class _Driver:
         return self.pace.failure.detail if is_hopeless else self.purse.exhaustion()
 
     # ---- Deciding on a turn ----
+
+    def _look_out(self, is_over: threading.Event) -> None:
+        """On a thread of its own, it holds a long poll, which keeps the seat present and consumes
+        nothing. Whenever one ends, the driver asks the hub."""
+        while not is_over.is_set():
+            try:
+                with closing(_Session(self.setup.seat_file)) as client:
+                    cursor = ""
+                    while not is_over.is_set():
+                        wake = client.request("wake", {"cursor": cursor, "wait": _POLL_SECONDS})
+                        cursor = wake["next_cursor"]
+                        self.barred = "paused" if wake["stoppage"] == "paused" else ""
+                        self.bell.set()
+                        # A running turn needs the seat's rate of polls.
+                        if self.turn and self.turn_lock.acquire(timeout=_RETRY_SECONDS):
+                            self.turn_lock.release()
+            except (Refusal, *_PASSING_ERRORS) as error:
+                if isinstance(error, Refusal) and error.code == "lease_invalid":
+                    self.barred = "its lease has ended or was revoked"
+                self.bell.set()
+                is_over.wait(_RETRY_SECONDS)
 
     def _step_or_wait(self) -> float:
         try:
@@ -11343,7 +11322,7 @@ class _Driver:
         """The hub plans turns only for a driven seat, and must first know how the last one went."""
         if self.good_turn is not None or not self.status.activity:
             self.status = _SeatStatus(self._hold({}).activity)
-            self._report(self.client)
+            self._report()
         wake = self.client.poll("wake", {}, self.last_cursor)
         self.last_cursor = wake["next_cursor"]
         self.is_wanted = bool(self._reasons(wake))
@@ -11410,7 +11389,7 @@ class _Driver:
             plan = self.escort.before_turn(self.setup, self.client.request("owed", {}))
         except _PASSING_ERRORS as error:
             turn.ending = _Ending("other", _brief(str(error)))
-            self._report(self.client, begins={})  # or a ring would end every rest that follows
+            self._report(begins={})  # or a ring would end every rest that follows
             return
         if not plan:
             return
@@ -11424,7 +11403,7 @@ class _Driver:
 
     def _run_planned(self, turn: _Turn, plan: _TurnPlan) -> None:
         is_host = not turn.output.is_command
-        reply = self._report(self.client, begins={"consumes": is_host, "only_task": plan.only_task})
+        reply = self._report(begins={"consumes": is_host, "only_task": plan.only_task})
         if self.halt() or not self._reasons(reply):  # its work has gone to another meanwhile
             return
         turn.reasons = self._reasons(reply)
@@ -11435,7 +11414,7 @@ class _Driver:
         turn.has_started = True
         turn.ending = turn.output.judge(self._execute(turn, plan.setup, prompt))
         with suppress(Refusal):
-            self._report(self.client)
+            self._report()
         turn.calls = self.calls - calls
         # A host's hooks call the hub too, so there only our own client can tell.
         has_called = bool(turn.calls.keys() - _DRIVERS_CALLS) and not is_host
@@ -11448,7 +11427,6 @@ class _Driver:
         kinds = ",".join(turn.kinds())
         self.client.begin_turn()
         self.client.remember("known_debts", _debt_ids(owed))
-        self.purse.save()
         self._save()
         self.last_trace = ""
         self._trace(f"turn-start reasons={kinds} owed={len(_debt_ids(owed))}")
@@ -11461,7 +11439,6 @@ class _Driver:
             return _Ending()
         output = turn.output
         turn.began = output.alive_at = time.monotonic()
-        self.lookout.between_turns.clear()
         try:
             orders = setup.turn_orders(prompt, turn.conversation, turn.booking.dollars)
             watch = partial(self._watch, turn)
@@ -11469,18 +11446,11 @@ class _Driver:
         except (SetupError, OSError) as error:
             turn.has_started = False
             return _Ending("other", _brief(str(error)))
-        finally:
-            self.lookout.between_turns.set()
 
     def _watch(self, turn: _Turn) -> _Ending | None:
+        with suppress(*_PASSING_ERRORS):
+            self._keep_track(turn)
         output = turn.output
-        progress = output.has_worked, output.steps, output.seen_read
-        if progress != turn.stored_at and not output.is_command:  # in case the driver is killed
-            turn.stored_at = progress
-            self._follow_output(turn)
-            with suppress(*_PASSING_ERRORS):
-                self.purse.save()
-                self._save()
         now = time.monotonic()
         if halt := self.halt():
             return _Ending("halt", halt)
@@ -11494,6 +11464,19 @@ class _Driver:
         if is_quiet:
             return _Ending("other", f"no sign of life for {self.setup.idle_seconds} s")
         return None
+
+    def _keep_track(self, turn: _Turn) -> None:
+        """On disk, in case the driver is killed; and at the hub, where a turn that is alive keeps
+        its work."""
+        output = turn.output
+        progress = output.has_worked, output.steps, output.seen_read
+        if progress != turn.stored_at:
+            turn.stored_at = progress
+            self._follow_output(turn)
+            self._save()
+        if time.monotonic() > self.reported_at + _REPORT_SECONDS:
+            with self.client.in_passing(_RETRY_SECONDS):
+                self._report()
 
     def _follow_output(self, turn: _Turn) -> None:
         """A conversation becomes the seat's once its model has been served in it."""
@@ -11520,7 +11503,6 @@ class _Driver:
             self._say_turn(turn, cost)
         for warning in warnings:
             self._tell("budget", warning)
-        self.purse.save()
         self._save()
         self.client.end_turn(well=turn.ending.kind == "good")
 
@@ -11537,10 +11519,8 @@ class _Driver:
         if turn.ending.kind == "good":
             self.memory.is_oriented = True
             self.memory.briefing = _sha256(self.setup.role)
-            epoch, read_to = _epoch_and_seq(str(self.client.recall("inbox")))
-            is_current = self.last_cursor.startswith(epoch)  # and not from before a restore
             self.good_turn = _filled(
-                read_to=read_to * is_current,
+                read_to=_epoch_and_seq(str(self.client.recall("inbox")))[1],
                 worked=turn.changed_own_files,
                 unwatched=self.setup.is_plain,
             )
@@ -11567,6 +11547,7 @@ class _Driver:
 
     def _save(self) -> None:
         """As things will stand if the driver dies now, and a running turn stays at its estimate."""
+        self.purse.save()
         memory = self.memory
         if turn := self.turn:
             estimate = vars(turn.booking.estimate) | {"read": turn.output.seen_read}
@@ -11612,45 +11593,32 @@ class _Driver:
         self.status = status
         if (before.activity, before.detail) == (status.activity, status.detail):
             return
-        with suppress(Refusal):  # the lookout repeats it
-            self._report(self.client)
+        self._report()
         if status.activity == "stopped" and status.detail != self.pace.failure.detail:
             self._tell("stopped", f"{self.name} has stopped: {status.detail}")
         elif status.detail == _SLOWED and self.pace.fruitless_turns == _FRUITLESS_TURNS:
             self._tell("slowed", f"{self.name} is {_SLOWED}")
 
-    def _repeat_status(self, client: _Session) -> None:
-        """The hub keeps a seat's work while its turn is alive, and shows what that has cost."""
-        if self.status.activity and time.monotonic() - self.reported_at > _POLL_SECONDS / 2:
-            self._report(client)
-
-    def _status_fields(self) -> _Json:
+    def _report(self, begins: _Json | None = None) -> _Json:
         figures = self.purse.seat.figures()
-        fields: _Json = figures["spent"] | {
+        fields = figures["spent"] | {
             "activity": self.status.activity,
             "detail": self.status.detail,
-            "budget": figures["budget"],
             "role": _brief(_gist(self.setup.role)),
+            "budget": figures["budget"],
+            "fleet_budget": self.purse.fleet and _in_cents(self.purse.fleet.budget),
+            "quiet_seconds": self.turn and int(time.monotonic() - self.turn.output.alive_at),
+            "begins": begins,
+            "good_turn": self.good_turn,
         }
-        if self.purse.fleet:
-            fields["fleet_budget"] = _in_cents(self.purse.fleet.budget)
-        if turn := self.turn:
-            fields["quiet_seconds"] = int(time.monotonic() - turn.output.alive_at)
-        return fields
-
-    def _report(self, client: _Session, begins: _Json | None = None) -> _Json:
-        with self.status_lock:
-            self.reported_at = time.monotonic()
-            good_turn = self.good_turn
-            fields = self._status_fields() | {"begins": begins, "good_turn": good_turn}
-            reply = client.request("seat-status", fields)
-            if good_turn is not None:
-                self.good_turn = None
-            calls = Counter[str](reply["calls"])
-            if (turn := self.turn) and (calls - self.calls).keys() - _DRIVERS_CALLS:
-                turn.output.alive_at = time.monotonic()
-            self.calls = calls
-            return reply
+        self.reported_at = time.monotonic()
+        reply = self.client.request("seat-status", fields)
+        self.good_turn = None
+        calls = Counter[str](reply["calls"])
+        if self.turn and (calls - self.calls).keys() - _DRIVERS_CALLS:
+            self.turn.output.alive_at = time.monotonic()
+        self.calls = calls
+        return reply
 
 
 @contextmanager

@@ -6960,13 +6960,13 @@ def test_after_a_pause_a_seat_returns_to_its_task(web, driven, whom):
     def start_and_be_paused():
         taken.append(web.bob.take()["name"])
         web.steward.pause(**whom)
-        driver.lookout.halt = "paused"
+        driver.barred = "paused"
         return HostRun(cut=True)
 
     rung_for(web, driver, start_and_be_paused)
     assert turns_taken(driver, dict) == 0
     web.steward.resume(**whom)
-    driver.lookout.halt = ""
+    driver.barred = ""
     turns_taken(driver, lambda: taken.append(web.bob.take()["name"]) or "fail")
     assert len(taken) == 2 and taken[0] == taken[1]
 

@@ -164,7 +164,7 @@ class Anthropic:
                 return "Bash", {"command": command}
         return call
 
-    def refusal(self, failure):
+    def refusal(self, failure):  # noqa: C901 (one flat case for each failure)
         def error(status, kind, message, headers=None):
             body = {"type": "error", "error": {"type": kind, "message": message}}
             return as_json(status, body, headers)
@@ -241,7 +241,7 @@ class OpenAI:
                 return "exec_command", {"cmd": command, "yield_time_ms": 30_000}
         return call
 
-    def refusal(self, failure):
+    def refusal(self, failure):  # noqa: C901 (one flat case for each failure)
         def error(status, message, **fields):
             return as_json(status, {"error": {"message": message, **fields}})
 
@@ -322,7 +322,7 @@ class Google:
                 return "run_shell_command", {"command": command}
         return call
 
-    def refusal(self, failure):
+    def refusal(self, failure):  # noqa: C901 (one flat case for each failure)
         def error(code, status, message, **fields):
             fields |= {"code": code, "message": message, "status": status}
             return as_json(code, {"error": fields})
