@@ -13164,6 +13164,7 @@ class _Judge:
         self.is_held = False  # while the hub takes no verdict
         self.deliveries: list[_Json] = []  # the commissions that are delivered or halted
         self.faults: dict[object, tuple[float, str]] = {}  # when each is tried again, and its cause
+        self.trouble = ""  # that keeps it from all its work
         workshop.is_cut_off = lambda: self.is_held or self.stop.is_set()
 
     def run(self) -> None:
@@ -13181,16 +13182,17 @@ class _Judge:
 
     def fault_of(self, key: object) -> str:
         due, cause = self.faults.get(key, (0, ""))
-        return cause if time.monotonic() < due else ""
+        return cause if time.monotonic() < due else self.trouble
 
     def _note_fault(self, key: object, cause: str) -> None:
-        self.faults = {each: self.faults[each] for each in list(self.faults) if self.fault_of(each)}
-        self.faults[key] = time.monotonic() + _JUDGE_AGAIN_SECONDS, cause
+        now = time.monotonic()
+        self.faults = {each: fault for each, fault in self.faults.items() if fault[0] > now}
+        self.faults[key] = now + _JUDGE_AGAIN_SECONDS, cause
 
     def _round(self) -> bool:
         """Judges the oldest finishing whose seat has no turn. Says whether any was waiting."""
         deliveries = self.deliveries  # no newer than what the workshop is then aligned with
-        self.workshop.align()
+        self._align()
         self._hand_over_new(deliveries)
         waiting = [] if self.is_held else self.waiting(_as_steward(self.data, "pulse"))
         ready = [work for work in waiting if not self.fault_of(work.place)]
@@ -13204,6 +13206,15 @@ class _Judge:
                     turn_lock.release()
                 break
         return bool(ready)
+
+    def _align(self) -> None:
+        try:
+            self.workshop.align()
+        except _PASSING_ERRORS as error:
+            if _hub_is_running(self.data) and not isinstance(error, _CutOff):
+                self.trouble = str(error)
+            raise
+        self.trouble = ""
 
     def _judgement_of(self, work: _Finishing) -> _Judgement:
         try:
@@ -13225,7 +13236,6 @@ class _Judge:
         self.herald.say(f"{work.name!r} of {work.by}: {reason.splitlines()[0]}")
         if judgement.outcome == "not_judged":
             self._note_fault(work.place, reason)
-        self.workshop.align()
 
     def _post(self, work: _Finishing, outcome: str, reason: str) -> None:
         fields = _picked(work.row, "room_id task_id version")
@@ -13448,16 +13458,6 @@ def _stop_of_seats(plan: _FleetFile, needs: dict[str, str], overview: _Json) -> 
     return _Stop(why, f"Raise a seat's budget in {plan.sources[0]}, or mend what {logs} shows.")
 
 
-def _waits_for_owner(data: Path, need: _Json) -> bool:
-    """Whether idle seats will leave this row of `attention` where it is."""
-    if need["kind"] != "operator_ask":
-        return need["kind"] in ("halted", "full")
-    digest = _as_steward(data, "digest", room_id=need["room_id"])
-    asks = [ask for ask in digest["open_asks"] if ask["to"] != _OWNER or ask.get("default")]
-    is_voting = any(not vote.get("closed") for vote in digest["votes"])
-    return not is_voting and all(ask.get("overdue") for ask in asks)
-
-
 # ==== The fleet ===================================================================================
 # One process: the hub (unless one is running), a thread for each seat's driver and one for the
 # judge, and the main thread, which acts for the owner. All that it keeps is in the data directory,
@@ -13470,6 +13470,7 @@ _LAST_WORDS_SECONDS = 60  # after a delivery, running turns get so long to end b
 _IMPASSE_SECONDS = 2  # for so long an impasse must last, since a seat may be about to wake
 _FAREWELL_SECONDS = 2  # for an open page to read how the fleet ended, before the hub stops
 _SETTLED = ("delivered", "closed")
+_ONLY_THE_OWNERS = ("operator_ask", "halted", "full")  # kinds of the overview's `attention`
 _TOLD_BY_OTHERS = (
     "stopped_seat",
     "failing_seat",
@@ -13489,13 +13490,16 @@ def _post_commission(workshop: _Workshop, text: str, expect_failure: bool = Fals
         if not (posted := owner.recall(f"commission {digest}")):
             for line in workshop.vet_commission(expect_failure):
                 workshop.herald.say(line)
-            posted = {"data": _filled(lead=plan.lead)}  # the same key must come with the same lead
+            seats = [seat["fellow_id"] for seat in _as_steward(plan.data, "overview")["seats"]]
+            # The same key must come with the same lead, whatever the file says by then.
+            posted = {"data": {"lead": plan.lead} if plan.lead in seats else {}}
             owner.remember(f"commission {digest}", posted)
         if len(text.encode()) > owner.limits().message_utf8_bytes:
             path = f"commission-{digest[:8]}.md"
             file = {"room_id": room_id, "path": path, "text": text, "expect_version": 0}
             owner.request("file-put", file | {"idempotency_key": f"commission-file-{digest}"})
-            text = f"Your commission is in the shared file {path}. Read it with `file`, and deliver it."
+            text = f"Your commission is in the shared file {path}. Read it with `file`,"
+            text += " and deliver it."
         message = {"room_id": room_id, "text": text, "idempotency_key": f"commission-{digest}"}
         name = str(owner.request("send", message | _filled(**posted))["thread_id"])
     cancel = _owner_command(plan.data, "send", "--resolves", name)
@@ -13619,11 +13623,14 @@ class _Fleet:
         seats = ", ".join(setups)
         self.herald.say(f"Seats: {seats}. Budget: {budget}. Spent: {self.ledger.summary()}.")
 
-    def _keep_rights(self, plan: _FleetFile) -> None:
+    def _require_owner(self) -> None:
         if {"fellow_id": _OWNER, "room_id": ""} in self.overview["bars"]:
-            words = [_OWNER, "--operator", "--rooms", ",".join(plan.rooms), "--consent"]
+            words = [_OWNER, "--operator", "--rooms", ",".join(self.plan.rooms), "--consent"]
             commands = [_whole_command(self.data, "admit", *words)]
             raise _NeedsPerson(_Stop(f"The fleet's own seat, {_OWNER}, is revoked.", "", commands))
+
+    def _keep_rights(self, plan: _FleetFile) -> None:
+        self._require_owner()  # whose bar a grant would lift
         renews = time.time() >= self.renew_at and not self.judge.is_held
         _agree_with_file(plan, self.overview, renews)
         if renews:
@@ -13667,7 +13674,8 @@ class _Fleet:
             self._tell_news()
             if self.until_done and self._commission().get("status") in _SETTLED:
                 return True
-            with suppress(Refusal):  # on a hub that is paused or full
+            self._require_owner()
+            with suppress(Refusal, SetupError):  # as on a hub that is paused or full
                 self._keep_rights(self.plan)
             self._tend_threads()
             self._note_impasse()
@@ -13772,6 +13780,9 @@ class _Fleet:
                 stop = _stop_at(self.data, need, commission)
                 kind = "question" if need["kind"] == "operator_ask" else need["kind"]
                 yield _Tidings(kind, stop.why, str(need.get("id") or ""), need.get("room_id")), stop
+        if self.judge.trouble:
+            why = f"The work cannot be kept or judged:\n{self.judge.trouble}"
+            yield _Tidings("not_judged", why, "fleet"), _Stop(why)
         if stop_of_money := self._stop_of_money():
             yield _Tidings("stopped", stop_of_money.why, "fleet"), stop_of_money
         for seat in self.plan.seats:
@@ -13846,7 +13857,8 @@ class _Fleet:
         longest_stall = self.limits.claim_ttl_seconds + self.limits.claim_accept_seconds
         is_stalled = time.monotonic() > self.all_held_at + longest_stall  # every seat was asked
         for need in self.overview["attention"]:
-            if _waits_for_owner(self.data, need) or (need["kind"] == "unheld" and is_stalled):
+            is_owners = need["kind"] in _ONLY_THE_OWNERS and not need.get("has_default")
+            if is_owners or (need["kind"] == "unheld" and is_stalled):
                 return _stop_at(self.data, need, commission["name"])
         return None
 
@@ -13872,7 +13884,7 @@ class _Fleet:
         """Nothing if the commission has been sent back or corrected meanwhile."""
         name = self._commission()["name"]
         if self._commission()["status"] == "closed":
-            raise self._no_commission(f"{name} was cancelled.")
+            raise self._no_commission(f"{name} was cancelled; reword it to post it anew.")
         self._stop_threads(_LAST_WORDS_SECONDS)
         if (commission := _read_commission_row(self.data, name))["status"] != "delivered":
             return []

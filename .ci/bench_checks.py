@@ -59,7 +59,9 @@ def share_files(folder: Path, count: int) -> None:
     rates = {name: 10**9 for name in agora._Limits._fields if "_per_minute_" in name}
     (folder / "lifted.json").write_text(json.dumps({"limits": rates}))
     with agora.serve(folder / "data", port=0, config=folder / "lifted.json"):
-        with agora.Client(agora._admit_seat(folder / "data", "owner", ["lab"], True, True)) as owner:
+        with agora.Client(
+            agora._admit_seat(folder / "data", "owner", ["lab"], True, True)
+        ) as owner:
             for n in range(count):
                 text = f"File {n}.\n" * 100
                 owner.call("file-put", path=f"{n % 10}/{n}.md", text=text, expect_version=0)

@@ -65,7 +65,8 @@ def test_the_job_is_finished_while_a_seat_is_killed(tmp_path):
 
 RESTLESS_SEAT = """
 import random
-chance = random.Random(f"{SEED} {os.environ['AGORA_SEAT'][-8:]} {call('inbox')['next_cursor'][-3:]}")
+place = call("inbox")["next_cursor"].partition(".")[2]
+chance = random.Random(f"{SEED} {os.environ['AGORA_SEAT'][-8:]} {place}")
 
 def scribble(bad):
     time.sleep(chance.random() / 20)

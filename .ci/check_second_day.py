@@ -51,7 +51,9 @@ def shown_under(heading, printed):
 
 def paste(commands):
     for command in commands:
-        done = subprocess.run(command, shell=True, cwd="/", capture_output=True, timeout=90)
+        done = subprocess.run(
+            f"exec {command}", shell=True, cwd="/", capture_output=True, timeout=90
+        )
         assert done.returncode == 0, (command, done.stdout, done.stderr)
 
 
@@ -72,7 +74,9 @@ def test_a_question(fleet):
 
 
 def test_a_spent_budget(fleet):
-    fleet.write("out = out", turns=1, ann=OBEYS.replace("'WHAT TO' in str(job)", "tries"), check=WANTS_GOOD)
+    fleet.write(
+        "out = out", turns=1, ann=OBEYS.replace("'WHAT TO' in str(job)", "tries"), check=WANTS_GOOD
+    )
     printed = stopped(fleet, f"Raise it in {fleet.path}")
     fleet.edit("turns = 1", "turns = 9")
     go_on(fleet, printed)
@@ -111,7 +115,9 @@ def test_a_delivery_that_the_owner_sends_back_and_the_page_that_comes_back(fleet
 
 
 def test_a_cancelled_commission(fleet):
-    fleet.write("out = out", ann="if job and 'YOUR' in job['text']: put('report.md', 'good'); deliver()")
+    fleet.write(
+        "out = out", ann="if job and 'YOUR' in job['text']: put('report.md', 'good'); deliver()"
+    )
     with fleet.start(*JOB) as process:
         process.expect("To cancel it:")
         paste([process.expect("--resolves")])
