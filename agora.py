@@ -12500,14 +12500,22 @@ class _Checkout:
         Path(f"{self.index}.lock").unlink(missing_ok=True)
         self.git = partial(store.git, GIT_WORK_TREE=str(path), GIT_INDEX_FILE=str(self.index))
 
+    def _reset(self, tree: str) -> None:
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        _erase(self.path / ".git", self.path.parent)
+        self.git("read-tree", "--reset", "-u", tree)
+        self.git("clean", "-ffdq")
+
     def fill(self, tree: str, head: str, start: str) -> None:
         """Leaves the files of `tree`, and those that git ignores. They get a new `.git` of their
         own, at `head`, which borrows the history up to `start` from the owner's."""
-        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            self._reset(tree)
+        except (SetupError, OSError):  # something there was made read-only
+            self.path.chmod(0o700)
+            _erase(self.path, self.path.parent)
+            self._reset(tree)
         own = self.path / ".git"
-        _erase(own, self.path.parent)
-        self.git("read-tree", "--reset", "-u", tree)
-        self.git("clean", "-ffdq")
         for folder in "objects/info", "objects/pack", "refs/heads", "info":
             (own / folder).mkdir(parents=True)
         for name in "config", "shallow", "info/exclude":

@@ -269,7 +269,7 @@ def test_nothing_in_a_tree_or_the_owners_settings_is_run_by_the_fleets_git(proje
 def test_a_tree_that_is_too_large_is_sent_back_and_trees_may_be_deleted(project):
     project.start()
     project.turn("ann").plan(job="bob")
-    project.turn("bob").finish({"a.txt": "a\n"}, "head -c 60000000 /dev/zero >core")
+    project.turn("bob").finish({"a.txt": "a\n"}, "head -c 60000000 /dev/zero >core; chmod -R a-w .")
     bob = project.turn("bob")
     assert "core: 60,000,000 bytes" in bob.reason()
     write_files(bob.tree, {"core": None})
