@@ -1709,6 +1709,8 @@ def _invite(tx: _CoreTx, fellow_id: _FellowId) -> _Json:
         raise Refusal("not_permitted", "only the steward admits to this room; ask the steward")
     if owner != tx.me:
         _require_power(tx, "operational", "the room's owner, ")
+    if tx.one("SELECT 1 FROM bars WHERE fellow_id = :id AND room_id = :room", id=fellow_id):
+        _require_power(tx, "moderation", "to invite a seat that was removed, ")
     if fellow_id not in _live_seats(tx):  # the hint names only those whom the caller knows
         _require_among("fellow_id", [fellow_id], _neighbours(tx))
     _grant(tx, fellow_id, [tx.room])
@@ -3755,7 +3757,7 @@ _Paths = Annotated[Sequence[_Path] | None, _Bound(16), "Files, or directories li
 _Deputy = Annotated[_Slug | None, "Inherits it on silence."]
 _CommissionId = Annotated[_Ref, "Its commission; by default the one that you hold or work for."]
 _UNDER_WAY = "state IN ('started', 'checking', 'halted')"
-_UNFINISHED = "state IN ('unstarted', 'started', 'checking', 'halted')"
+_LIVE = "state IN ('unstarted', 'started', 'checking', 'halted')"
 _READY = "live AND unmet = '' AND +kind = 'claim'"
 _BEST_FIRST = "ORDER BY priority DESC, task_id"
 _TIME_RAN_OUT = "its time ran out"
@@ -3865,10 +3867,15 @@ class _Task:
         return self.state in ("unstarted", "started")
 
     @property
-    def is_in_hand(self) -> bool:
-        """Of a plain task: whether it holds its paths."""
+    def holds_paths(self) -> bool:
+        """Only a plain task does, while it is started and not waiting, or checking."""
         is_started = self.state == "started" and self.owner and not self.is_waiting
         return self.kind == "claim" and bool(is_started or self.state == "checking")
+
+    @property
+    def is_name_free(self) -> bool:
+        """A claim that one seat made and finished for itself, and that nobody judged."""
+        return self.state == "done" and self.planner == self.seat and not self.verdicts
 
     def ttl(self, tx: _Tx) -> int:
         return self.ttl_seconds or tx.limits.claim_ttl_seconds
@@ -3880,6 +3887,9 @@ class _Task:
 
     def waits(self, tx: _Tx) -> bool:
         return bool(self.unmet or self.rivals(tx, self.seat))
+
+    def look_at_waits(self, tx: _Tx) -> None:
+        self.is_waiting = self.is_unfinished and self.waits(tx)
 
     def status(self) -> str:
         """The word that seats and the owner know."""
@@ -3905,7 +3915,7 @@ class _Task:
 
     def index(self) -> _Json:
         """Its columns. `paths` are those that it holds; of a merged fix, the one that it guards."""
-        has_paths = self.is_in_hand or (self.kind, self.state) == ("fix", "done")
+        has_paths = self.holds_paths or (self.kind, self.state) == ("fix", "done")
         return {
             **_picked(vars(self), "task_id key state commission track seat priority due"),
             "kind": self.kind,
@@ -3920,7 +3930,7 @@ class _Task:
 
     def save(self, tx: _Tx) -> None:
         """Stores it as it now stands, and logs it if the room can see a change."""
-        self.is_waiting = self.is_unfinished and self.waits(tx)
+        self.look_at_waits(tx)
         if self.is_waiting or not self.is_unfinished:
             self.due = None
             if self.is_offer:
@@ -3958,7 +3968,7 @@ class _Commission(_Task):
         """Whatever its tasks wait for has a clock of its own."""
         if self.state == "unstarted" or self.is_urgent:
             return False
-        where = f"commission = :id AND {_UNFINISHED} AND +kind = 'claim'"
+        where = f"commission = :id AND {_LIVE} AND +kind = 'claim'"
         return _any_task(tx, where, id=self.name) or _awaits_replies(tx, self.owner)
 
     def status(self) -> str:
@@ -4091,6 +4101,10 @@ def _check_task_caps(tx: _Tx, kind: str) -> None:
 # The verbs, and who may use each.
 
 
+def _has_it(tx: _Tx, task: _Task) -> bool:
+    return task.seat == tx.me
+
+
 def _may_take(tx: _Tx, task: _Task) -> bool:
     """Any seat may take an offer, unless it is the deputy's."""
     return task.seat in ("", tx.me) or (task.is_offer and task.seat != task.deputy)
@@ -4106,6 +4120,10 @@ def _leads(tx: _Tx, task: _Task) -> bool:
 
 def _may_revise(tx: _Tx, task: _Task) -> bool:
     return task.owner == tx.me or tx.has_power("operational") or _leads(tx, task)
+
+
+def _may_reopen(tx: _Tx, task: _Task) -> bool:
+    return task.is_name_free or _may_revise(tx, task)
 
 
 def _may_send_back(tx: _Tx, task: _Task) -> bool:
@@ -4128,11 +4146,11 @@ _JUDGES = "its planner, its commission's holder or a `ruling` delegate"
 _VERBS = {
     "take": _Verb("unstarted started", "started", _may_take),
     "hand over": _Verb("unstarted started", "", _may_hand_over),
-    "release": _Verb("unstarted started", "", _may_take),
+    "release": _Verb("unstarted started", "", _has_it, "its seat"),
     "finish": _Verb("unstarted started checking", "checking", _may_take),
     "revise": _Verb("unstarted started", "", _may_revise, _REVISERS),
     "cancel": _Verb("unstarted started checking halted", "cancelled", _may_revise, _REVISERS),
-    "reopen": _Verb("done cancelled", "unstarted", lambda tx, task: True),
+    "reopen": _Verb("done cancelled", "unstarted", _may_reopen, _REVISERS),
     "accept": _Verb("checking halted done", "done", _may_accept, "an operator"),
     "send back": _Verb("checking halted done", "started", _may_send_back, _JUDGES),
     "halt": _Verb("started", "halted", _may_accept, "an operator"),
@@ -4189,7 +4207,7 @@ def _give(tx: _Tx, task: _Task, seat: str) -> None:
     in _wind_clocks, which rings it."""
     if task.owner != seat:
         _tell_of_loss(tx, task, f"{seat} has it")
-    if task.owner != seat == tx.me:
+    if seat == tx.me and task.owner != seat:
         replace(_standing(tx, seat), passes=0).save(tx)
     if seat == tx.me:  # so it needs no ring for it
         query = "DELETE FROM rings WHERE fellow_id = :me AND seq >= :seq AND task_id = :id"
@@ -4235,8 +4253,10 @@ def _cancel(tx: _Tx, task: _Task) -> list[str]:
     return [each.name for each in fallen[1:]]
 
 
-def _cancel_tasks_of(tx: _Tx, commission: _Task) -> None:
-    for task in _tasks(tx, f"commission = :id AND {_UNFINISHED}", id=commission.name):
+def _end_commission(tx: _Tx, commission: _Task) -> None:
+    """Cancels what is left of it."""
+    left = _tasks(tx, f"commission = :id AND {_LIVE}", id=commission.name)
+    for task in [commission, *left] if commission.is_live else left:
         _tell_of_loss(tx, task, "its commission has ended")
         _move(tx.as_hub(), task, "cancel")
         task.save(tx)
@@ -4336,8 +4356,9 @@ def _end_waits(tx: _Tx, alarm: _Alarm) -> None:
 # has died, or offers it to another.
 #
 # A dead seat's clock runs out after claim_ttl_seconds (20 minutes). The next seat may be dead too,
-# and costs claim_accept_seconds (5). So within 25 minutes a third has been rung. A task that waits
-# has no clock, since what it waits for has one.
+# and costs claim_accept_seconds (5). So within 25 minutes a third has been rung, unless no seat is
+# free, a longer time was chosen, or a turn is alive. A task that waits has no clock, since what it
+# waits for has one.
 
 
 def _fleet_of(tx: _Tx) -> _Json:
@@ -4430,7 +4451,7 @@ def _wind_clocks(desk: _Desk) -> None:
                 task.wrote = tx.moment.work
             task.paused = is_paused
             task.save(tx)
-    busy = {task.seat for task in desk.tasks if task.is_in_hand and not task.is_fresh}
+    busy = {task.seat for task in desk.tasks if task.holds_paths and not task.is_fresh}
     ready = [task for task in unfinished if task.seat and not task.is_waiting]
     first_in_queue: dict[str, _Task] = {}
     for task in sorted(ready, key=lambda task: task.due is None):
@@ -4468,7 +4489,8 @@ def _run_out_clocks(desk: _Desk) -> None:
         seat = desk.standing(task.seat)
         is_alive = seat.is_in_live_turn(tx)
         is_its_turn = task.seq <= seat.turn_seq if task.is_offer else seat.turn_began <= task.due
-        if task.due <= tx.moment.work and not (is_alive and is_its_turn):
+        is_kept = is_alive and is_its_turn and not task.paused
+        if tx.moment.work >= task.due + (tx.limits.claim_max_seconds if is_kept else 0):
             if tx.moment.work - seat.wrote >= long and not (task.paused or seat.silent or is_alive):
                 seat.silent = True
                 seat.save(tx)
@@ -4566,10 +4588,10 @@ def _remind(tx: _Tx, task: _Task) -> float:
 @_on("tasks")
 def _decide_who_has_what(tx: _Tx, alarm: _Alarm) -> None:
     desk = _Desk(tx)
-    _wind_clocks(desk)
+    _wind_clocks(desk)  # which tasks have a clock at all
     _run_out_clocks(desk)
     _relieve_seats(desk)
-    _end_offers(desk)
+    _end_offers(desk)  # before rule 3, which may then offer them anew
     _make_offers(desk)
     times = [_remind(tx, task) for task in desk.tasks if task.due is not None]
     times += [seat.rest_until for seat in desk.workers.values() if seat.rest_until > tx.moment.work]
@@ -4751,12 +4773,17 @@ def _check_phase_of(tx: _Tx, task: _Task) -> None:
         _notify(tx, [track.seat for track in tracks], "phase_mismatch", text, {"name": task.name})
 
 
+def _refuse_while_checked(tx: _Tx) -> None:
+    if _is_being_checked(tx, tx.me):
+        raise Refusal("claim_held", _AWAIT_VERDICT)
+
+
 def _take(tx: _Tx, task: _Task) -> None:
     """Or renews it. With something to wait for, it is parked."""
     is_new = (task.state, task.owner) != ("started", tx.me)
     _move(tx, task, "take")
-    if is_new and _is_being_checked(tx, tx.me):
-        raise Refusal("claim_held", _AWAIT_VERDICT)
+    if is_new:
+        _refuse_while_checked(tx)
     if not task.unmet:
         _refuse_rivals(tx, task, tx.me)
     _give(tx, task, tx.me)
@@ -4771,6 +4798,8 @@ def _take(tx: _Tx, task: _Task) -> None:
 
 def _hand_over(tx: _Tx, task: _Task, seat: str) -> None:
     _move(tx, task, "hand over" if task.task_id else "take")
+    if seat == tx.me:
+        _refuse_while_checked(tx)
     if task.state == "started" and not task.unmet:
         _refuse_rivals(tx, task, seat)
     _give(tx, task, seat)
@@ -4808,20 +4837,23 @@ def _claim_to_begin(tx: _Tx, name: str, commission: str, is_meant: bool) -> _Tas
     task: _Task = _task(tx, "claim", name)
     if task.task_id and task.is_live:
         return task
-    is_current = _task(tx, "commission", task.commission).is_live and not commission
-    if not (task.task_id and task.commission and is_current):
+    is_of_open_job = task.commission and _task(tx, "commission", task.commission).is_live
+    if commission or not is_of_open_job:
         task = _claim_named(tx, name, _commission_for(tx, commission))
     if not task.is_live:
-        if not (is_meant or (task.state, task.seat, task.planner) == ("done", tx.me, tx.me)):
+        if not (is_meant or task.is_name_free):
             fate = f"{name!r} was marked {task.state} by {task.updated_by}"
             raise _invalid("name", f"{fate}; stop work on it, or send status active to begin anew")
         _reopen(tx, task)
+        task.planner = tx.me
         task.next_step = ""
     return task
 
 
 def _apply_waits(tx: _Tx, task: _Task, status: str | None, after: Sequence[str] | None) -> None:
     if after is not None:
+        if task.state == "unstarted" and task.unmet:
+            _move(tx, task, "revise")
         _set_waits(tx, task, "after", after)
         if len(task.unmet) < len(task.needs):
             tx.advise("wait_over", "some of `after` is over already, and is not waited for")
@@ -4925,7 +4957,7 @@ def _lay_out(tx: _Tx, task: _Task, given: _Planned) -> None:
         tx.advise("owner_kept", f"{task.name!r} was started, so `owner` is ignored; see `hand_to`")
     elif given.owner not in (None, task.owner):
         _give(tx, task, given.owner or "")
-    if task.is_in_hand and not task.unmet:
+    if task.holds_paths and not task.unmet:
         _refuse_rivals(tx, task, task.seat)
     version = task.version
     task.save(tx)
@@ -4985,10 +5017,10 @@ def _best_task(tx: _Tx) -> _Task | None:
     turn_began = seat.turn_began if seat.activity == "working" else 0
     held = _tasks(tx, f"seat > '' AND {_READY} {_BEST_FIRST}")
     own = [task for task in held if task.seat == tx.me and task.is_unfinished]
-    own = [t for t in own if t.is_fresh or not t.is_in_hand or t.wrote < turn_began]
-    own.sort(key=lambda task: (task.task_id != seat.only_task, not task.is_in_hand))
+    own = [t for t in own if t.is_fresh or not t.holds_paths or t.wrote < turn_began]
+    own.sort(key=lambda task: (task.task_id != seat.only_task, not task.holds_paths))
     if _is_being_checked(tx, tx.me):
-        return next((task for task in own if task.is_in_hand), None)
+        return next((task for task in own if task.holds_paths), None)
     offers = [task for task in held if task.is_offer and _may_take(tx, task)]
     others = heapq.merge(
         offers,
@@ -5180,7 +5212,7 @@ def _require_file(tx: _Tx, path: str, version: int = 0, place: int = _LATEST) ->
 def _queue_fix(tx: _Tx, fix: _Fix) -> None:
     """It goes to the seat that holds its path, or else to its raiser."""
     if not fix.is_live:
-        _reopen(tx, fix)
+        _reopen(tx.as_hub(), fix)
     _move(tx.as_hub(), fix, "take")
     fix.commission = _commission_for(tx)
     _give(tx, fix, next(iter(_path_holders(tx, fix.paths).values()), fix.planner))
@@ -5196,7 +5228,7 @@ def _merge_fix(tx: _Tx, fix: _Fix, checked_version: int) -> None:
         message = f"the live file {fault}; read it, put the fix in, then close the fix"
         raise Refusal("fix_not_in_file", message, version=about["version"])
     if not fix.is_live:
-        _reopen(tx, fix)
+        _reopen(tx.as_hub(), fix)
     _give(tx, fix, tx.me)
     _finish(tx, fix)
 
@@ -5205,7 +5237,7 @@ def _drop_fix(tx: _Tx, fix: _Fix, reason: str) -> None:
     if not reason:
         raise _invalid("reason", "say why the fix is dropped")
     if not fix.is_live:
-        _reopen(tx, fix)
+        _reopen(tx.as_hub(), fix)
     _move(tx.as_hub(), fix, "cancel")
     fix.reason = reason
     fix.save(tx)
@@ -5229,7 +5261,9 @@ def _fix(
     fix: _Fix = _task(tx, "fix", name)
     fix.planner = fix.planner or tx.me
     test = _filled(paths=path and [path], present=present, absent=absent)
-    if fix.planner != tx.me and any(getattr(fix, part) not in ("", test[part]) for part in test):
+    had = _filled(paths=fix.paths, present=fix.present, absent=fix.absent)
+    changes_test = any(had[part] != test[part] for part in had.keys() & test)
+    if changes_test and fix.planner != tx.me:
         _require_power(tx, "ruling", "to change a fix's test, the seat that raised it, ")
     _update(fix, **test, **_filled(what=what))
     if not fix.paths:
@@ -5472,7 +5506,7 @@ def _accept(tx: _Tx, task: _Task) -> None:
     task.save(tx)
     if isinstance(task, _Commission):
         _ring(tx, [task.planner], "delivered", {"message_id": task.delivery})
-        _cancel_tasks_of(tx, task)
+        _end_commission(tx, task)
 
 
 @_on("unchecked")
@@ -5670,10 +5704,11 @@ def _find_settlement(tx: _Tx, data: _Data) -> _Settlement:
         return _Settlement()
     if set(data.answers) & set(data.declines):
         raise _invalid("data.declines", "answer an ask or decline it, not both")
+    named = {*data.answers, *data.consumes}
     commissions = [
         each
         for each in _live_tasks(tx, "commission")
-        if each.name in data.answers or {*data.answers, *data.consumes} & set(each.corrections)
+        if each.name in data.answers or (each.seat == tx.me and named & set(each.corrections))
     ]
     theirs = {ref for each in commissions for ref in (each.name, *each.corrections)}
     return _Settlement(
@@ -5844,30 +5879,32 @@ def _open_commission(tx: _Tx, message: _Json, lead: str) -> None:
     _Commission(f"commission:{name}", planner=tx.me, deputy=lead).save(tx)
 
 
-def _send_back_corrected(tx: _Tx, commission: _Commission) -> None:
+def _send_back_corrected(tx: _Tx, commission: _Commission, message_ids: Sequence[str]) -> None:
     """This counts towards neither passing on nor halting."""
-    _record_verdict(tx, commission, False, "", message_id=commission.corrections[-1])
+    for message_id in message_ids:
+        _record_verdict(tx, commission, False, "", message_id=message_id)
     _return_to_finisher(tx, commission)
 
 
 def _correct(tx: _Tx, commission: _Commission, message_id: str) -> None:
-    commission.corrections = [*commission.corrections, message_id][
-        -tx.limits.refs_per_message + 1 :
-    ]
+    most = tx.limits.refs_per_message - 1  # so that one `answers` can name them all, and it
+    commission.corrections = [*commission.corrections, message_id][-most:]
     commission.is_urgent = True
     if not commission.is_unfinished:
-        _send_back_corrected(tx, commission)
+        _send_back_corrected(tx, commission, [message_id])
         tx.advise("sent_back", "this sends the delivery back; a reply with `fyi` would not")
     commission.save(tx)
 
 
 def _deliver(tx: _Tx, message: _Json, commission: _Commission) -> None:
+    if not message["text"].strip():
+        raise _invalid("text", "say what is delivered")
     if commission.is_unfinished:
         _give(tx, commission, tx.me)  # any seat may deliver
     commission.delivery = message["message_id"]
     if commission.corrections:
         _move(tx, commission, "finish")
-        _send_back_corrected(tx.as_hub(), commission)
+        _send_back_corrected(tx.as_hub(), commission, commission.corrections)
         commission.corrections = ()
         commission.save(tx)
         tx.advise(
@@ -5879,7 +5916,7 @@ def _deliver(tx: _Tx, message: _Json, commission: _Commission) -> None:
         ids = {"message_id": commission.delivery}
         _ring(tx, [commission.planner], "delivered", ids, debt_id=debt_id)
     _finish(tx, commission)
-    if _any_task(tx, f"commission = :id AND {_UNFINISHED} AND +kind = 'claim'", id=commission.name):
+    if _any_task(tx, f"commission = :id AND {_LIVE} AND +kind = 'claim'", id=commission.name):
         tx.advise("tasks_unfinished", "it has unfinished tasks; finish or cancel them")
 
 
@@ -5949,8 +5986,7 @@ def _resolve_thread(tx: _Tx, thread_id: str) -> None:
     for vote in _votes(tx, "vote_id = :id AND NOT closed", id=thread_id):
         raise _vote_still_open(tx, vote)
     if is_open:
-        _cancel(tx, commission)
-        _cancel_tasks_of(tx, commission)
+        _end_commission(tx, commission)
     for ask_id, asker in {d.ref: d.creditor for d in debts if d.kind != "to_consume"}.items():
         tx.advise("asks_withdrawn", f"resolving {thread_id} withdrew {ask_id}")
         text = f"{tx.me} resolved {thread_id}, so your ask {ask_id} will get no answer."
@@ -6200,7 +6236,7 @@ def _cursor_position(tx: _Tx, cursor: str) -> int:
     if not cursor:
         return 0
     found = re.fullmatch(rf"{tx.call.epoch}\.([0-9]{{1,18}}){_TOLD_OF_STOP}?", cursor)
-    if not found or int(found[1]) > tx.call.first_head:
+    if not found or int(found[1]) > tx.head():
         message = "this cursor is not this hub's, or predates a restore; start again without it"
         raise Refusal("bad_cursor", message)
     return int(found[1])
@@ -6273,7 +6309,7 @@ def _page_back(
     tx: _Tx, source: str, before: str, limit: int, words: Collection[str] = (), **values: str
 ) -> bytes:
     """The last page before a message, of those that hold `words`."""
-    end = _message(tx, "before", before)["seq"] if before else tx.call.first_head + 1
+    end = _message(tx, "before", before)["seq"] if before else tx.head() + 1
     query = f"SELECT message_id, body FROM ({source}) WHERE seq < :end AND body NOT NULL"
     with closing(tx.run(f"{query} ORDER BY seq DESC", end=end, **values)) as rows:
         bodies, reached, _ = _fill_page(tx, _matches(tx, rows, words) if words else rows, limit)
@@ -6290,7 +6326,7 @@ def _events(
 ) -> bytes | None:
     """Read what is new in your rooms, oldest first: messages, notices, file and row changes."""
     tx.call.scratch.polled[tx.me] = tx.moment.tick
-    head = tx.call.first_head
+    head = tx.head()
     start = _cursor_position(tx, cursor)
     if start == head:
         return None if tx.call.may_wait else _page(tx, [], head, has_more=False)
@@ -6328,7 +6364,7 @@ def _history(
         return _page_back(tx, source, before, limit, id=thread_id)
     beyond = None if thread_id else tx.scan_end(start)
     query = f"SELECT seq, body FROM ({source}) WHERE seq > :start AND seq < :end ORDER BY seq"
-    end = beyond or tx.call.first_head + 1
+    end = beyond or tx.head() + 1
     with closing(tx.run(query, start=start, end=end, id=thread_id)) as rows:
         bodies, reached, is_full = _fill_page(tx, rows, limit)
     if beyond and not is_full:
@@ -6398,7 +6434,7 @@ def _propose(
 def _show_task(tx: _Tx, task: _Task) -> _Json:
     """As every read but `owed` shows it. Its status is taken anew, since no clock follows whether
     the paths of a task with no seat are free."""
-    task.is_waiting = task.is_unfinished and task.waits(tx)
+    task.look_at_waits(tx)
     shown = _picked(vars(task), "task_id version updated_at") | task.value()
     return shown | _filled(
         waits_for=task.is_waiting and _waits_for(tx, task),
@@ -6481,9 +6517,9 @@ def _whose(commission: str) -> str:
 def _live_board(tx: _Tx, commission: str) -> dict[str, list[_Task]]:
     """Of one commission or of all, best first."""
     board: dict[str, list[_Task]] = {column: [] for column in _COLUMNS.values()}
-    where = f"{_whose(commission)} AND {_UNFINISHED} AND live = 1 {_BEST_FIRST}"
+    where = f"{_whose(commission)} AND {_LIVE} AND live = 1 {_BEST_FIRST}"
     for task in _tasks(tx, where, id=commission):
-        task.is_waiting = task.is_unfinished and task.waits(tx)
+        task.look_at_waits(tx)
         board[_COLUMNS[task.status()]].append(task)
     return board
 
@@ -6635,7 +6671,7 @@ def _owed_claim(tx: _Tx, task: _Task) -> tuple[str, _Json]:
             else f"it waits for {', '.join(_waits_for(tx, task)) or 'the owner'}"
         )
         return "claims", _owed_row(task.name, gist, why, task_id=task.task_id, **about)
-    if not task.is_in_hand:
+    if not task.holds_paths:
         settle = _call(tx, "take")
         return "ready", _owed_row(
             task.name, gist, _why_yours(task), settle, task_id=task.task_id, **about
@@ -6774,7 +6810,7 @@ def _inbox(
     tx.call.scratch.polled[tx.me] = tx.moment.tick
     start = _cursor_position(tx, cursor)
     rung = _rung_events(tx, start, limit)
-    end = rung.reached if rung.is_full else tx.call.first_head
+    end = rung.reached if rung.is_full else tx.head()
     recent, others = _other_messages(tx, start, end, recent_limit)
     owed = _owed(tx)
     rows = [row for name in _OWED_LISTS if name != "waiting_on" for row in owed[name]]
@@ -6794,7 +6830,7 @@ def _inbox(
         "for_you": for_you,
         "recent": unsaid(recent),
         "omitted": others - len(recent),
-        "has_more": end < tx.call.first_head,
+        "has_more": end < tx.head(),
         "next_cursor": _cursor_at(tx, end),
         **_unjoined(tx),
     }
@@ -6858,7 +6894,7 @@ def _wake(tx: _Tx, cursor: _Cursor = "", wait: _WaitSeconds = 0) -> _Json | None
     """Wait until there is a reason for you to act."""
     tx.call.scratch.polled[tx.me] = tx.moment.tick
     stoppage = tx.call.stoppage
-    start = _cursor_position(tx, cursor) if cursor else tx.call.first_head
+    start = _cursor_position(tx, cursor) if cursor else tx.head()
     reasons, end = _reasons_after(tx, start, _INFORMS)
     stop_is_news = bool(stoppage) != cursor.endswith(_TOLD_OF_STOP)
     if cursor and tx.call.may_wait and not (reasons or stop_is_news):
@@ -6960,8 +6996,9 @@ def _seat_status(
     good_turn: Annotated[_GoodTurn | None, "A turn has just ended well."] = None,
     fleet: Annotated[_FleetState | None, "From the owner's seat."] = None,
 ) -> _Json:
-    """For a driver: say what its seat is doing, and has spent. This is no write."""
+    """For a driver: say what its seat is doing, and has spent. This counts as no write of its."""
     seat = _standing(tx, tx.me)
+    fleet = fleet if tx.is_operator else None
     if good_turn or fleet or activity not in (None, seat.activity):
         _note_seat_change(tx, tx.me)
     if fleet:  # which shows that it is alive
@@ -7033,8 +7070,7 @@ def _withhold(tx: _Tx, alarm: _Alarm) -> None:
         places += _blank_vote(tx, vote, message["seq"])
     commission = _task(tx, "commission", alarm.ref)
     if commission.task_id and commission.is_live:
-        _cancel(tx, commission)
-        _cancel_tasks_of(tx, commission)
+        _end_commission(tx, commission)
     for seq in places:
         tx.withhold(seq)
         _settle(tx, _debts(tx, "seq = :seq", seq=seq), "withheld")
@@ -7369,7 +7405,7 @@ def _seat_for_owner(tx: _Tx, seat: _Seat) -> _Json:
     return _show_seat(tx, seat) | {
         **_picked(vars(_standing(tx, seat.fellow_id)), "spent budget"),
         "rooms": list(seat.scope),
-        "working_on": [task.name for task in tasks if task.is_in_hand][:_FEW],
+        "working_on": [task.name for task in tasks if task.holds_paths][:_FEW],
         "lease_expires_at": _timestamp(seat.expires_at),
     }
 

@@ -3136,11 +3136,12 @@ def test_claim_rules(w):
         renew()
     w.wait(99)
     w.steward.delegate(fellow_id="bob", powers=["ruling", "moderation"])
-    for fields in {}, {"hand_to": "bob"}, {"status": "done"}, {"status": "released"}:
+    for fields in {}, {"hand_to": "bob"}, {"status": "done"}:
         with refused("claim_held", "ann"):
             w.bob.claim(**WORK, **fields)
-    with refused("not_permitted"):
-        w.bob.claim(name="work", status="cancelled")
+    for status in "cancelled", "released":
+        with refused("not_permitted"):
+            w.bob.claim(name="work", status=status)
     assert w.boss.claim(**WORK, hand_to="cat")["owner"] == "cat"
     assert w.ann.rung()[-1] == "claim_lost" and w.cat.rung() == ["task"]
     assert w.cat.claim(name="work", status="released")["status"] == "released"
@@ -3656,6 +3657,61 @@ def test_to_change_an_accepted_tasks_result_is_to_finish_it_anew(checked):
         w.cat.claim(name="a", status="done", result="forged")
     assert w.bob.claim(name="a", status="done", result="other")["status"] == "checking"
     assert statuses(w.cat)["b"] == "waiting"
+
+
+def test_a_bystander_cannot_unblock_rewrite_or_reopen_anothers_task(checked):
+    w = checked
+    for fields in {"after": []}, {"status": "released", "next_step": "Mine."}:
+        with refused("not_permitted"):
+            w.cat.claim(name="b", **fields)
+    with refused("claim_held", "end your turn"):
+        w.bob.claim(name="new", next_step="x", hand_to="bob")
+    check_first(w, "accepted")
+    with refused("not_permitted"):
+        w.cat.claim(name="a", status="active", next_step="x")
+
+
+def test_the_name_of_a_claim_that_a_seat_made_for_itself_is_free_once_it_is_done(w):
+    for seat in w.ann, w.bob, w.cat:
+        assert seat.claim(**WORK)["owner"] == seat.name
+        finish(seat, "work")
+
+
+def test_only_its_holder_heeds_a_correction_and_a_delivery_that_comes_back_shows_them_all(w):
+    ref = w.boss.say("Write.")["thread_id"]
+    w.ann.say("Mine.", ref)
+    corrections = [w.boss.say(text, ref)["message_id"] for text in ("Blue.", "Short.")]
+    with refused("unknown_ref"):
+        w.bob.say(consumes=corrections)
+    with refused("invalid", "what is delivered"):
+        w.ann.say(answers=[ref])
+    w.ann.say("Red.", answers=[ref])
+    assert [each["reason"] for each in w.ann.owed()["commissions"][0]["verdicts"]] == [
+        "Blue.",
+        "Short.",
+    ]
+
+
+@pytest.mark.parametrize("is_paused, seconds", [(True, 1200), (False, 1200 + 14_400)])
+def test_no_word_of_a_seat_keeps_its_task_for_ever(w, is_paused, seconds):
+    w.bob.claim(**WORK)
+    w.bob.seat_status(activity="working", begins={})
+    if is_paused:
+        w.steward.pause(**BOB)
+    for _ in range(seconds // 200):
+        assert who_has(w, "work") == "bob"
+        w.bob.seat_status(quiet_seconds=0)
+        w.wait(200, step=200)
+    assert who_has(w, "work") == ["ann"]
+
+
+def test_a_rooms_owner_does_not_undo_a_removal(w):
+    w.steward.delegate(fellow_id="ann", powers=["operational"])
+    w.ann.room_open(room_id="side", invite=["bob", "boss"])
+    w.boss.join(room_id="side")
+    w.boss.remove(room_id="side", **BOB)
+    with refused("not_permitted", "removed"):
+        w.ann.invite(room_id="side", **BOB)
 
 
 def test_a_verdict_is_on_one_finishing_and_the_files_as_they_were(checked):
