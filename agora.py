@@ -5863,6 +5863,13 @@ def _close_asks(tx: _Tx, message: _Json, settlement: _Settlement) -> None:
         )
 
 
+def _end_rests(tx: _Tx) -> None:
+    """What seats let pass says nothing of what an operator asks now."""
+    for seat in _workers(tx):
+        replace(seat, rest_until=0, passes=0).save(tx)
+    _note_task_change(tx)
+
+
 def _open_commission(tx: _Tx, message: _Json, lead: str) -> None:
     """With a lead who can work, only that seat is woken; or else the whole room."""
     name = message["message_id"]
@@ -5870,8 +5877,7 @@ def _open_commission(tx: _Tx, message: _Json, lead: str) -> None:
         advice = f"this is a new commission, beside {earlier.name}. If it was to correct that one: "
         advice += f"send --resolves {name}, then send --reply-to {earlier.name} --text TEXT"
         tx.advise("second_commission", advice)
-    for seat in _workers(tx):  # what they let pass says nothing of this job
-        replace(seat, rest_until=0, passes=0).save(tx)
+    _end_rests(tx)
     has_lead = any(seat.fellow_id == lead and not seat.silent for seat in _workers(tx))
     woken = {lead} if has_lead else set(_present(tx))
     _ring(tx, woken, "operator", {"message_id": name})
@@ -5890,6 +5896,7 @@ def _correct(tx: _Tx, commission: _Commission, message_id: str) -> None:
     most = tx.limits.refs_per_message - 1  # so that one `answers` can name them all, and it
     commission.corrections = [*commission.corrections, message_id][-most:]
     commission.is_urgent = True
+    _end_rests(tx)
     if not commission.is_unfinished:
         _send_back_corrected(tx, commission, [message_id])
         tx.advise("sent_back", "this sends the delivery back; a reply with `fyi` would not")
@@ -8717,7 +8724,8 @@ def _render(record: _Json, indent: str = "") -> Iterator[str]:
         yield from facts.values()
     elif facts:
         yield indent + "; ".join(facts.values())
-    for name, value in _omitting(members, facts).items():
+    rest = _omitting(members, facts)
+    for name, value in sorted(rest.items(), key=lambda member: member[0] != "text"):
         label = f"{indent}{_safe(name)}:"
         if isinstance(value, _Pasted):
             yield f"{label} {value}"
@@ -14859,7 +14867,8 @@ def _parse_arguments(words: list[str]) -> argparse.Namespace:
     else:
         parser.epilog = _command_list()
     if run is _run_operation:
-        parser.epilog = _LIST_HELP
+        takes_lists = any(flag.get("action") == "extend" for flag in flags.values())
+        parser.epilog = _LIST_HELP if takes_lists else None
     if name == "fleet":
         parser.epilog = _OWNER_HELP
     parser.add_argument("--data", type=Path, default=_default_data(), help="The hub's directory.")

@@ -2978,6 +2978,9 @@ def test_a_new_commission_is_offered_to_seats_that_let_the_last_one_pass(make):
     w = make("ann boss")
     first = w.boss.say("Impossible.")["thread_id"]
     w.wait(6000, step=300)
+    w.boss.say("Try this way.", first)
+    assert job_shown(w, first)["offered_to"] == "ann"
+    w.wait(300)
     w.boss.say(resolves=[first])
     assert job_shown(w, w.boss.say("Easy.")["thread_id"])["offered_to"] == "ann"
 
