@@ -11910,7 +11910,12 @@ def _read_sections(path: Path, text: str) -> dict[str, _FleetSection]:
 
     if "\0" in text:
         raise SetupError(f"{path} is no fleet file; save it as UTF-8 text")
+    key_line = ""
     for number, line in enumerate(text.split("\n"), 1):
+        key_line = line if re.match(r"[^\s#;]", line) else key_line
+        if re.match(r"\s+[#;]", line) and re.match(r"(?i)role\s*[=:]", key_line):
+            remedy = "unindent a comment, or give a role that has such lines as `role_file`"
+            raise SetupError(f"{path} line {number} would be left out of the role; {remedy}")
         if re.search(r"\s{500}", line):  # over which the parser would take minutes
             raise SetupError(f"{path} line {number} has 500 spaces in a row; take them out")
     parser = configparser.ConfigParser(interpolation=None, default_section="")
@@ -11994,10 +11999,7 @@ def _read_seat(
     return _FleetSeat(name, shared("rooms", _read_names, []), powers, setup, role_file)
 
 
-def _notes_on(text: str, seats: list[_FleetSeat], budget: _Allowance) -> Iterator[str]:
-    roles = re.findall(r"(?mi)^role\s*[=:].*((?:\n(?:[ \t#;].*)?)*)", text)
-    if any(re.search(r"(?m)^[ \t]+[#;]|^[#;].*\n+[ \t]+\S", lines) for lines in roles):
-        yield "a role's lines that begin with # or ; are comments; `role_file` keeps them."
+def _notes_on(seats: list[_FleetSeat], budget: _Allowance) -> Iterator[str]:
     for seat in seats:
         if "dollars" in budget | seat.setup.budget and not _reports_dollars(seat.setup.host):
             yield f"{seat.setup.host.program} reports no dollars, so {seat.name}'s are not counted."
@@ -12097,7 +12099,7 @@ def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _Fl
         scripts=scripts,
         settings=settings,
         sources=sources,
-        notes=[f"Note: {note}" for note in _notes_on(text, seats, budget)],
+        notes=[f"Note: {note}" for note in _notes_on(seats, budget)],
     )
 
 
@@ -13533,6 +13535,12 @@ _TOLD_BY_OTHERS = (
 )
 
 
+def _read_commission_row(data: Path, name: str) -> _Json:
+    digest = _as_steward(data, "digest", room_id=name.partition("#")[0], commission=name)
+    row: _Json = digest["commissions"][0]
+    return row
+
+
 def _post_commission(workshop: _Workshop, text: str, expect_failure: bool = False) -> str:
     """The key is the text's hash, so a second run finds the first one's. Returns its id."""
     plan = workshop.plan
@@ -13554,15 +13562,13 @@ def _post_commission(workshop: _Workshop, text: str, expect_failure: bool = Fals
             text += " and deliver it."
         message = {"room_id": room_id, "text": text, "idempotency_key": f"commission-{digest}"}
         name = str(owner.request("send", message | _filled(**posted))["thread_id"])
-    cancel = _owner_command(plan.data, "send", "--resolves", name)
-    workshop.herald.say(f"The commission is {name}. To cancel it:", f"  {cancel}")
+    if (status := _read_commission_row(plan.data, name)["status"]) in _SETTLED:
+        remedy = "For a new one, change its text."
+        workshop.herald.say(f"The commission is {name}, posted before and {status}. {remedy}")
+    else:
+        cancel = _owner_command(plan.data, "send", "--resolves", name)
+        workshop.herald.say(f"The commission is {name}. To cancel it:", f"  {cancel}")
     return name
-
-
-def _read_commission_row(data: Path, name: str) -> _Json:
-    digest = _as_steward(data, "digest", room_id=name.partition("#")[0], commission=name)
-    row: _Json = digest["commissions"][0]
-    return row
 
 
 def _delivery_lines(commission: _Json, report: Iterable[str]) -> list[str]:
@@ -14175,7 +14181,6 @@ def _read_commission(options: argparse.Namespace) -> str:
 
 
 def _try_fleet(workshop: _Workshop, expect_failure: bool) -> Iterator[str]:
-    yield from workshop.trials()
     yield from workshop.vet_commission(expect_failure)
     for name, setup in _seat_setups(workshop).items():
         yield f"{name}, in {setup.directory}: {_shell_line(setup.turn_command())}"
@@ -14228,8 +14233,6 @@ def _work_as_fleet(
         if delivery := _await_other_fleet(plan.data, name, is_alone):
             return delivery
         workshop.herald.say("The fleet that was running has ended, and this one goes on.")
-    for note in workshop.trials():
-        workshop.herald.say(note)
     flags = ["--until-done"] * options.until_done
     flags += ["--out", str(plan.out)] if options.out else []
     flags += ["--port", str(options.port)] if options.port is not None else []
@@ -14248,6 +14251,7 @@ def _run_fleet(options: argparse.Namespace) -> Iterator[str]:
     with ExitStack() as resources:
         herald = resources.enter_context(closing(_Herald([], plan.directory, is_fleet=True)))
         workshop = (_GitWorkshop if plan.repo else _FilesWorkshop)(plan, herald)
+        yield from map(_safe, workshop.trials())
         _seat_setups(workshop)
         if options.check:
             yield from map(_safe, _try_fleet(workshop, options.expect_failure))

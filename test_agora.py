@@ -8596,12 +8596,15 @@ def test_a_quoted_value_keeps_its_hash_sign(fleet_file, tmp_path):
 
 
 @posix_only
-def test_a_roles_headings_are_noted_as_comments_and_kept_by_a_role_file(fleet_file, tmp_path, run):
+def test_a_roles_headings_are_refused_in_the_file_and_kept_by_a_role_file(
+    fleet_file, tmp_path, run
+):
     words = ["--check", "--data", tmp_path / "data"]
     assert "role_file" not in run(
         "fleet", fleet_file(FLEET_FILE.replace("dir", "# Here:\ndir")), *words
     )
-    assert "role_file" in run("fleet", fleet_file(FLEET_FILE.replace("  Then", "  # Then")), *words)
+    path = fleet_file(FLEET_FILE.replace("  Then", "  # Then"))
+    assert "line 11 would be left out of the role" in run("fleet", path, *words, ok=False)
     (tmp_path / "role.md").write_text("# Aim\r\nWrite.\r\n", "utf-8-sig", newline="")
     text = re.sub(r"role = .*\n.*", "role_file = role.md\nenv = A=1\n  HOST = 'b c'", FLEET_FILE)
     setup = agora._read_fleet_file(fleet_file(text), tmp_path / "data").seats[0].setup
@@ -8736,6 +8739,7 @@ def test_a_fleet_delivers_a_commission_and_a_second_run_repeats_nothing(fleet, t
         assert (
             "Spent in all: 1 turn, 100 tokens" in printed and "cost 1 turn, 100 tokens" in printed
         )
+    assert "posted before and delivered" in printed and "--resolves" not in printed
     (news,) = fleet.told()
     assert (news["kind"], news["room_id"], news["id"]) == ("delivered", "lab", "lab#2")
     assert [text.count(b"colour") for text in fleet.result().values()] == [1000]
@@ -8910,9 +8914,10 @@ def test_the_fleets_own_calls_spend_no_rates(fleet):
     """One call for each file would be over every rate."""
     fleet.write("out = out", ann="if job: deliver()", check="assert len(os.listdir(out)) == 150")
     with agora.serve(fleet.data, port=0, config=write_config(fleet.data, **NO_RATES)):
-        agora._admit_seat(fleet.data, "owner", ["lab"], True, True)
-        for number in range(150):
-            fleet.call("owner", "file-put", path=str(number), text="x", expect_version=0)
+        with agora.Client(agora._admit_seat(fleet.data, "owner", ["lab"], True, True)) as owner:
+            for number in range(150):
+                fields = {"room_id": "lab", "path": str(number), "text": "x", "expect_version": 0}
+                owner.call("file-put", **fields)
     fleet.run(*JOB)
     assert len(fleet.result()) == 150
 
@@ -9016,15 +9021,6 @@ def test_a_commission_is_posted_to_a_running_fleet_which_no_other_file_may_use(f
         assert "already running" in run("fleet", other, "--data", fleet.data, *JOB, ok=False)
         assert "ann delivered lab#1:\n  | Made.\nIts 1 file" in fleet.run(*JOB)
         assert fleet.result() == {"report.md": b"good"} and process.poll() is None
-
-
-def test_halted_work_is_shown_with_its_checks_lines_and_can_be_cancelled(fleet, run):
-    fleet.write(ann=DELIVERS, check="sys.exit('Never.\\nEver.')")
-    printed = fleet.run(*JOB, status=3)
-    assert printed.count("of ann: The check failed (exit=1)") == 6 and "\ufffd" not in printed
-    assert "| Never.\n    | Ever.\n" in printed.partition("lab#1 is not delivered")[2]
-    run(*shlex.split(re.search(r".* --resolves .*", printed)[0])[2:])
-    assert "lab#1 was cancelled" in fleet.run(*JOB, status=3)
 
 
 def test_an_owners_command_with_no_hub_moves_no_deadline_and_no_address(make, run):

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
 
 import agora  # noqa: E402
-from test_agora import DELIVERS, JOB, FleetFolder, until  # noqa: E402
+from test_agora import DELIVERS, JOB, WANTS_GOOD, FleetFolder, until  # noqa: E402
 
 ASKS_FIRST = """
 if owed["from_operator"]:
@@ -24,7 +24,6 @@ elif job:
     put("report.md", "good"); deliver()
 """
 OBEYS = "if job: put('report.md', 'good' if 'WHAT TO' in str(job) else 'bad'); deliver()"
-WANTS_GOOD = "sys.exit((out / 'report.md').read_text() != 'good')"
 
 
 @pytest.fixture
@@ -83,8 +82,10 @@ def test_a_spent_budget(fleet):
 
 
 def test_six_failed_checks(fleet):
-    fleet.write("out = out", ann=OBEYS, check=WANTS_GOOD)
-    go_on(fleet, stopped(fleet, "The check failed"))
+    fleet.write("out = out", ann=OBEYS, check=f"print('Never.\\nEver.'); {WANTS_GOOD}")
+    printed = stopped(fleet, "| Never.\n    | Ever.\n")
+    assert printed.count("of ann: The check failed (exit=1)") == 6 and "\ufffd" not in printed
+    go_on(fleet, printed)
 
 
 def test_six_failed_checks_and_the_owner_accepts(fleet):
