@@ -25,6 +25,7 @@ README = (ROOT / "README.md").read_text("utf-8")
 AGORA = r"python3? ((\S*/)?agora\.py|-m agora)"
 STARTS_A_HUB = rf"{AGORA}( serve)?( --(?!help|version).*)?"
 IS_RUN = rf"({AGORA}|install|python3 -m compileall)( .*)?"
+FENCE = "optional" if agora._why_no_fence() else "required"  # as the README advises
 # What is not run, and why.
 SKIPPED = {
     r"python -m venv \.venv .*": "it is the test suite, and .ci/run runs this very line",
@@ -33,7 +34,7 @@ SKIPPED = {
 }
 # What is changed in a command before it is judged and run, and why.
 REPLACED = {
-    r" drive (?=.* -- )": (" drive --once ", "it would never end"),
+    r" drive (?=.* -- )": (f" drive --once --fence {FENCE} ", "it would never end"),
     r"^sudo (?=install |python3 )": ("", "the check has one user"),
     r"(?<= )/(opt|var)/": (r"\1/", "the service's folders are moved into the scratch folder"),
 }
@@ -138,8 +139,7 @@ class Terminal:
             self.run(command)
 
     def make_project(self, fleet_file):
-        if agora._why_no_fence():
-            fleet_file = fleet_file.replace("[fleet]", "[fleet]\nfence = optional")
+        fleet_file = fleet_file.replace("[fleet]", f"[fleet]\nfence = {FENCE}")
         coder = CODER.format(folder=str(self.folder))
         write_files(self.project, PROJECT | {"code.ini": fleet_file})
         write_files(self.home / "tools", {"coder.py": coder})
