@@ -10337,8 +10337,8 @@ class _SeatSetup:
         return environment
 
     def _make_home(self, home: Path) -> None:
-        """A home for one seat of Gemini CLI: the user's settings with this seat's added, and links to the rest
-        of the user's folder, so that their login and their policies still hold."""
+        """For Gemini CLI: the user's settings with this seat's added, and links to the rest of the
+        user's folder, so that their login and their policies still hold."""
         folder = home / self.host.home_folder
         if folder.is_symlink():  # the seat's doing, and this runs outside the fence
             folder.unlink()
