@@ -27,6 +27,8 @@ if owed["from_operator"] and {tasks}:
     call("plan", tasks=[{{"name": f"t{{n}}", "next_step": "go"}} for n in range({tasks})])
 while name := call("take").get("name"):
     call("claim", name=name, status="done")
+    if {one_a_turn}:
+        break
 owed = call("owed")
 for job in owed["commissions"] + owed["from_operator"]:
     if "settle" in job:
@@ -34,9 +36,13 @@ for job in owed["commissions"] + owed["from_operator"]:
 """
 
 
-def seconds_to_deliver(folder: Path, seats: int, tasks: int, terms: str) -> float:
-    """From the posting of the commission until it has been handed over."""
-    (folder / "seat.py").write_text(SEAT.format(root=str(ROOT), tasks=tasks))
+def seconds_to_deliver(
+    folder: Path, seats: int, tasks: int, terms: str, one_a_turn: bool = True
+) -> float:
+    """From the posting of the commission until it has been handed over. Under a `task_check`, a
+    seat can do only one task a turn."""
+    folder.mkdir(exist_ok=True)
+    (folder / "seat.py").write_text(SEAT.format(root=str(ROOT), tasks=tasks, one_a_turn=one_a_turn))
     lines = ["[fleet]", "rooms = lab", "consent = yes", "turns = 9999", "lead = s0", terms]
     lines += ["fence = optional"]
     lines += [f"[seat s{n}]\ncommand = '{sys.executable}' -S ./seat.py" for n in range(seats)]
@@ -71,17 +77,17 @@ def measure(tiny: bool) -> dict[str, str]:
     seats, tasks, files = (2, 4, 10) if tiny else (16, 200, 1000)
     true = f"'{shutil.which('true')}'"
     with tempfile.TemporaryDirectory() as name:
-        plain, checked, shared = folders = [Path(name, each) for each in "abc"]
-        for folder in folders:
-            folder.mkdir()
-        without = seconds_to_deliver(plain, seats, tasks, "")
-        under = seconds_to_deliver(checked, seats, tasks, f"task_check = {true}")
+        without = seconds_to_deliver(Path(name, "plain"), seats, tasks, "")
+        at_once = seconds_to_deliver(Path(name, "at once"), seats, tasks, "", one_a_turn=False)
+        under = seconds_to_deliver(Path(name, "checked"), seats, tasks, f"task_check = {true}")
+        (shared := Path(name, "shared")).mkdir()
         share_files(shared, files)
         handed = seconds_to_deliver(shared, 1, 0, f"check = {true}\nout = out")
         written = sum(len(names) for _, _, names in os.walk(shared / "out"))
     return {
         f"{tasks} tasks by {seats} seats, under a check that does nothing": (
-            f"{under:.1f} s, {under / without:.1f} times the {without:.1f} s unchecked"
+            f"{under:.1f} s, {under / without:.1f} times as long as unchecked with one task a turn, "
+            f"and {under / at_once:.1f} times as long as with any number a turn"
         ),
         f"A commission whose {written:,} files are checked and reach `out`": f"{handed:.1f} s",
     }
