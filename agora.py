@@ -13524,15 +13524,8 @@ _LAST_WORDS_SECONDS = 60  # after a delivery, running turns get so long to end b
 _IMPASSE_SECONDS = 2  # for so long an impasse must last, since a seat may be about to wake
 _FAREWELL_SECONDS = 2  # for an open page to read how the fleet ended, before the hub stops
 _SETTLED = ("delivered", "closed")
-_ONLY_THE_OWNERS = ("operator_ask", "halted", "full")  # kinds of the overview's `attention`
-_TOLD_BY_OTHERS = (
-    "stopped_seat",
-    "failing_seat",
-    "offline_seat",
-    "fleet_ended",
-    "to_check",
-    "busy",
-)
+_MEND_IT = "Mend the cause first."
+_TOLD_BY_OTHERS = "stopped_seat failing_seat offline_seat fleet_ended to_check busy".split()
 
 
 def _read_commission_row(data: Path, name: str) -> _Json:
@@ -13550,9 +13543,10 @@ def _post_commission(workshop: _Workshop, text: str, expect_failure: bool = Fals
         if not (posted := owner.recall(f"commission {digest}")):
             for line in workshop.vet_commission(expect_failure):
                 workshop.herald.say(line)
-            seats = [seat["fellow_id"] for seat in _as_steward(plan.data, "overview")["seats"]]
+            seats = _as_steward(plan.data, "overview")["seats"]
+            members = [seat["fellow_id"] for seat in seats if room_id in seat["rooms"]]
             # The same key must come with the same lead, whatever the file says by then.
-            posted = {"data": {"lead": plan.lead} if plan.lead in seats else {}}
+            posted = {"data": {"lead": plan.lead} if plan.lead in members else {}}
             owner.remember(f"commission {digest}", posted)
         if len(text.encode()) > owner.limits().message_utf8_bytes:
             path = f"commission-{digest[:8]}.md"
@@ -13616,7 +13610,7 @@ class _Fleet:
         self.awaited = ""  # the commission that it was given
         self.impasse: _Stop | None = None
         self.moving_at = time.monotonic()  # when there was last no impasse
-        self.all_held_at = time.monotonic()  # and when no work that every seat had left
+        self.all_held_at = time.monotonic()  # and when there was last no work that no seat takes
         self.told: set[str] = set()  # what still holds, of all that the owner was told
         self.reported: tuple[float, object] = 0, None  # when the hub was last told, and what
         self.renew_at = 0.0  # on the wall clock, as leases are
@@ -13634,9 +13628,8 @@ class _Fleet:
         self.herald.say(f"Watch the fleet at {link}")
         self._look()
         if self.overview["paused"]:  # and so admits nobody
-            self.herald.say(
-                "The hub is paused. To go on:", f"  {_whole_command(self.data, 'resume')}"
-            )
+            resume = _whole_command(self.data, "resume")
+            self.herald.say("The hub is paused. To go on:", f"  {resume}")
         while self.steward("overview")["paused"]:
             time.sleep(_ROUND_SECONDS)
         with closing(_line_to_own_hub(self.data)) as line:
@@ -13707,9 +13700,11 @@ class _Fleet:
         """Until Ctrl-C or, with --until-done, until it can return the delivery."""
         try:
             self._look()
-            if not self._commission() and self.until_done:
-                raise self._no_commission(f"{self.plan.rooms[0]} has no commission to wait for.")
-            if not (self.awaited or self.until_done):
+            if self.until_done:
+                self.awaited = self._commission().get("name", "")
+                if not self.awaited:
+                    raise self._no_commission("There is no commission to wait for.")
+            elif not self.awaited:
                 self.herald.say("To give the seats work:", f"  {self._commission_command()}")
             self.workshop.align()
             while not (self._round(read_plan) and (delivery := self._finish())):
@@ -13717,10 +13712,9 @@ class _Fleet:
         except _NeedsPerson as need:
             raise _NeedsPerson(self._end(need.stop)) from None
         except BaseException as error:
-            why = (
-                "was told to stop." if isinstance(error, KeyboardInterrupt) else f"failed: {error}"
-            )
-            self.herald.say(*self._end(_Stop(f"The fleet {why}")).lines())
+            is_asked = isinstance(error, KeyboardInterrupt)
+            why = "The fleet was told to stop." if is_asked else f"The fleet failed: {error}"
+            self.herald.say(*self._end(_Stop(why)).lines())
             raise
         return delivery
 
@@ -13766,14 +13760,13 @@ class _Fleet:
         return sorted(rows, key=lambda each: (each.get("place", 0), each["task_id"]))
 
     def _commission(self) -> _Json:
-        """The one that it was given, or else the newest that is open, or else the newest."""
+        """The one that it waits for, or else the newest that is open, or else the newest."""
         rows = [each for each in self._commissions() if each["room_id"] == self.plan.rooms[0]]
-        if self.awaited:
+        if self.until_done and self.awaited:
             named = [each for each in rows if each["name"] == self.awaited]
             return named[0] if named else _read_commission_row(self.data, self.awaited)
-        return max(
-            rows, key=lambda each: (each["status"] not in _SETTLED, each["task_id"]), default={}
-        )
+        still_open = [each for each in rows if each["status"] not in _SETTLED]
+        return max(still_open or rows, key=lambda each: each["task_id"], default={})
 
     def _follow_file(self, read_plan: Callable[[], _FleetFile]) -> None:
         stamps = _stamps_of(self.plan.sources)
@@ -13781,21 +13774,24 @@ class _Fleet:
         self.last_stamps = stamps
         if stamps == self.stamps or not is_saved:
             return
-        before = self.plan.settings
+        before = self.plan
         try:
             self._take_up(read_plan())
         except (Refusal, SetupError, OSError) as error:
-            if getattr(error, "code", "") in ("paused", "unreachable") or not _hub_is_running(
-                self.data
-            ):
-                return  # it is tried again
+            is_passing = getattr(error, "code", "") in ("paused", "unreachable")
+            if is_passing or not _hub_is_running(self.data):  # it is tried again
+                return
             text = f"The fleet goes on as it was, since its changed file cannot be used: {error}"
             self.herald.tell(_Tidings("bad_file", text, "fleet"))
         else:
-            changed = sorted({key for key, _ in before.items() ^ self.plan.settings.items()})
+            changed = sorted(
+                {key for key, _ in before.settings.items() ^ self.plan.settings.items()}
+            )
             text = f"The changed fleet file holds. Changed: {', '.join(changed) or 'no key'}."
             self.herald.tell(_Tidings("changed_file", text, "fleet"), " ".join(self.plan.notes))
-        self.stamps = stamps
+        self.stamps = (
+            stamps if self.plan.sources == before.sources else _stamps_of(self.plan.sources)
+        )
 
     def _seated(self) -> list[str]:
         return [seat.name for seat in self.plan.seats if _is_seated(seat, self.overview)]
@@ -13866,11 +13862,9 @@ class _Fleet:
         reported_at, before = self.reported
         if fleet != before or time.monotonic() > reported_at + _STATUS_SECONDS:
             figures = self.ledger.figures()
-            more = {"checks": "check" in self.plan.commands or "task_check" in self.plan.commands}
-            more["spent"] = figures["spent"]
-            self.owner.request(
-                "seat-status", {"fleet": fleet | more, "fleet_budget": figures["budget"]}
-            )
+            checks = not self.plan.commands.keys().isdisjoint(_CHECK_KEYS)
+            fields = {"fleet": fleet | {"checks": checks, "spent": figures["spent"]}}
+            self.owner.request("seat-status", fields | {"fleet_budget": figures["budget"]})
             self.reported = time.monotonic(), fleet
 
     # ---- Stopping ----
@@ -13882,42 +13876,42 @@ class _Fleet:
         return _NeedsPerson(_Stop(why, commands=[self._commission_command()]))
 
     def _stop_of_money(self) -> _Stop | None:
-        if exhaustion := self.ledger.exhaustion():
-            return _Stop(
-                f"No more turns start: {exhaustion}.", f"Raise it in {self.plan.sources[0]}."
-            )
-        return None
+        exhaustion = self.ledger.exhaustion()
+        remedy = f"Raise it in {self.plan.sources[0]}."
+        return _Stop(f"No more turns start: {exhaustion}.", remedy) if exhaustion else None
 
     def _find_impasse(self) -> _Stop | None:
         """Why only a person can move the work on, if that is so. A pause is no such case: the
         person who paused is there, and needs the hub to resume."""
-        needs = {seat.name: "it was revoked or removed" for seat in self.plan.seats}
-        needs |= {
-            name: self.drivers[name].need_of_person() for name in self._seated()
-        } | self.crashes
-        able = [self.drivers[name] for name, need in needs.items() if not need]
-        is_full = self.judge.is_held and not self.overview["paused"]
-        is_busy = any(each.turn for each in self.drivers.values()) or any(
-            map(_Driver.is_busy, able)
-        )
-        faults = [self.judge.fault_of(work.place) for work in self.judge.waiting(self.pulse)]
         commission = self._commission()
         if commission.get("status", "closed") in _SETTLED:
             fault = commission.get("delivery") and self.judge.fault_of(_delivery_key(commission))
-            return _Stop(fault, "Mend the cause.") if fault else None
-        if not is_full:
-            if is_busy or self.overview["paused"] or not all(faults):
-                return None
-            if faults:
-                return _Stop(f"Finished work cannot be judged.\n{faults[0]}", "Mend the cause.")
-            if not able:
-                return self._stop_of_money() or _stop_of_seats(self.plan, needs, self.overview)
+            return _Stop(fault, _MEND_IT) if fault else None
+        if self.judge.is_held:
+            return None if self.overview["paused"] else self._owners_need(commission["name"])
+        needs = {seat.name: "it was revoked or removed" for seat in self.plan.seats}
+        for name in self._seated():
+            needs[name] = self.crashes.get(name) or self.drivers[name].need_of_person()
+        able = [self.drivers[name] for name in needs if not needs[name]]
+        is_running = any(driver.turn for driver in self.drivers.values())
+        faults = [self.judge.fault_of(work.place) for work in self.judge.waiting(self.pulse)]
+        if is_running or any(driver.is_busy() for driver in able) or not all(faults):
+            return None
+        if faults:
+            return _Stop(f"Finished work cannot be judged.\n{faults[0]}", _MEND_IT)
+        if not able:
+            return self._stop_of_money() or _stop_of_seats(self.plan, needs, self.overview)
+        return self._owners_need(commission["name"])
+
+    def _owners_need(self, commission: str) -> _Stop | None:
+        """The first row of `attention` that idle seats will leave where it is."""
+        kinds = ["full", "operator_ask", "halted"]
         longest_stall = self.limits.claim_ttl_seconds + self.limits.claim_accept_seconds
-        is_stalled = time.monotonic() > self.all_held_at + longest_stall  # every seat was asked
+        if time.monotonic() > self.all_held_at + longest_stall:  # one seat after another was asked
+            kinds.append("unheld")
         for need in self.overview["attention"]:
-            is_owners = need["kind"] in _ONLY_THE_OWNERS and not need.get("has_default")
-            if is_owners or (need["kind"] == "unheld" and is_stalled):
-                return _stop_at(self.data, need, commission["name"])
+            if need["kind"] in kinds and not need.get("has_default"):
+                return _stop_at(self.data, need, commission)
         return None
 
     def _note_impasse(self) -> None:
@@ -13925,7 +13919,7 @@ class _Fleet:
             self.moving_at = time.monotonic()
         self.impasse = impasse if time.monotonic() > self.moving_at + _IMPASSE_SECONDS else None
         if self.impasse and self.until_done:
-            why = f"{self._commission()['name']} is not delivered. {self.impasse.why}"
+            why = f"{self.awaited} is not delivered. {self.impasse.why}"
             raise _NeedsPerson(self.impasse._replace(why=why))
 
     def _stop_threads(self, after_seconds: float = 0) -> None:
@@ -13940,7 +13934,7 @@ class _Fleet:
 
     def _finish(self) -> list[str]:
         """Nothing if the commission has been sent back or corrected meanwhile."""
-        name = self._commission()["name"]
+        name = self.awaited
         if self._commission()["status"] == "closed":
             raise self._no_commission(f"{name} was cancelled; reword it to post it anew.")
         self._stop_threads(_LAST_WORDS_SECONDS)
@@ -13951,7 +13945,7 @@ class _Fleet:
             report = self.judge.hand_over(commission)
         except (SetupError, OSError) as error:
             why = f"{name} is accepted, but cannot be handed over: {error}"
-            raise _NeedsPerson(_Stop(why, "Mend the cause.")) from None
+            raise _NeedsPerson(_Stop(why, _MEND_IT)) from None
         others = {
             "To send it back": _verdict_command(self.data, commission["room_id"], name, False),
             "And then": self.again(),
@@ -13991,11 +13985,7 @@ class _Fleet:
         lines += [f"  {name}: {each.purse.seat.summary()}" for name, each in self.drivers.items()]
         for each in self._commissions():
             if each["status"] not in _SETTLED:
-                tasks = each.get("tasks", {})
-                done = f"{tasks.get('done', 0)} of {_counted(sum(tasks.values()), 'tasks')} done"
-                lines.append(
-                    f"Still open: the commission {each['name']} ({each['status']}, {done})"
-                )
+                lines.append(f"Still open: the commission {each['name']} ({each['status']})")
         self.herald.say(*lines)
 
 

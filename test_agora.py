@@ -9023,6 +9023,15 @@ def test_a_commission_is_posted_to_a_running_fleet_which_no_other_file_may_use(f
         assert fleet.result() == {"report.md": b"good"} and process.poll() is None
 
 
+def test_until_done_hands_over_the_commission_that_it_waited_for(fleet):
+    fleet.write("out = out", ann="if job: put('it', f\"{job['id']} {tries}\"); deliver()")
+    fleet.run(*JOB)
+    fleet.run("--commission", "Another.", "--until-done")
+    fleet.call("owner", "verdict", ref="lab#1", accept=False, reason="Again.")
+    assert "ann delivered lab#1" in fleet.run("--until-done")
+    assert fleet.result() == {"it": b"lab#1 1"}
+
+
 def test_an_owners_command_with_no_hub_moves_no_deadline_and_no_address(make, run):
     world = make("ann", served=True, events=20_000)
     world.ann.claim(**WORK, ttl_seconds=1)

@@ -139,7 +139,7 @@ def test_a_fleet_that_is_stopped_or_killed(fleet, number):
     if number == signal.SIGKILL:
         printed = "To go on:\n" + "\n".join(fleet.overview()["fleet"]["commands"])
     else:
-        assert "Spent in all: 1 turn" in printed and "the commission lab#1 (open" in printed
+        assert "Spent in all: 1 turn" in printed and "the commission lab#1 (open)" in printed
     go_on(fleet, printed)
 
 
