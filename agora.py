@@ -14756,6 +14756,7 @@ _ADMIT_FLAGS: _Flags = {
 }
 _MCP_FLAGS: _Flags = _SEAT_FLAG | {"--tools": _DRIVE_FLAGS["--tools"]}
 _ATTACH_FLAGS: _Flags = _SEAT_FLAG | {
+    "--fence": _DRIVE_FLAGS["--fence"],
     "--host": _DRIVE_FLAGS["--host"] | {"required": True},
     "arguments": {"nargs": "*", "metavar": "-- ARGUMENT", "help": "More for the host."},
 }
