@@ -10248,7 +10248,7 @@ class _SeatSetup:
             raise SetupError(
                 f"{self.seat_file.stem} could read the hub's key{grants}, since this machine "
                 f"allows no fence ({_why_no_fence()}); run on Linux with user namespaces or, if "
-                "you trust this seat, set `fence = optional` (for `drive`, `--fence optional`)"
+                "you trust this seat, set `fence = optional` (or give `--fence optional`)"
             )
 
     def _takes_guard(self) -> bool:
@@ -14025,28 +14025,6 @@ def _stop_on_signals() -> None:
             signal.signal(number, signal.default_int_handler)
 
 
-def _attach_lines(seat_file: Path) -> list[str]:
-    """What `admit` prints for a person to paste. A host's own `mcp add` would not do: its setting
-    is shared, so that a second seat would speak as the first."""
-    seat = ["--seat", str(seat_file.absolute()), "--host", "claude"]
-    attach = _shell_line([*_own_command(), "attach", *seat])
-    drive = _shell_line([*_own_command(), "drive", *seat, "--turns", "50"])
-    hosts = ", ".join(_HOSTS)
-    return [f"  with you at the keyboard: {attach}", f"  on its own (hosts: {hosts}): {drive}"]
-
-
-def _run_attached(options: argparse.Namespace) -> Iterable[str]:
-    host = _HOSTS[options.host]
-    seat_file = _seat_file(options).absolute()
-    _read_address(seat_file, "lease_id")
-    command = [_find_program(host.program), *options.arguments]
-    setup = _SeatSetup(seat_file, host, command, "", Path.cwd(), {}, 0, 0)
-    environment = setup.seat_environment()
-    if sys.platform == "win32":  # its exec would hand the console back to the shell
-        sys.exit(subprocess.run(setup.words(), env=environment).returncode)
-    os.execve(command[0], setup.words(), environment)
-
-
 _DRIVE_FLAGS: _Flags = _SEAT_FLAG | {
     "--host": {"choices": list(_HOSTS), "help": "The program that runs the model."},
     "--role": {"default": "", "help": "What this seat is for; it goes into each prompt."},
@@ -14136,6 +14114,37 @@ def _run_driver(options: argparse.Namespace) -> Iterable[str]:
     if options.once and driver.pace.failures:
         raise SetupError("the turn failed; its reasons are kept for the next pass")
     return []
+
+
+def _attach_lines(seat_file: Path) -> list[str]:
+    """What `admit` prints for a person to paste. A host's own `mcp add` would not do: its setting
+    is shared, so that a second seat would speak as the first."""
+    seat = ["--seat", str(seat_file.absolute()), "--host", "claude"]
+    attach = _shell_line([*_own_command(), "attach", *seat])
+    drive = _shell_line([*_own_command(), "drive", *seat, "--turns", "50"])
+    hosts = ", ".join(_HOSTS)
+    return [f"  with you at the keyboard: {attach}", f"  on its own (hosts: {hosts}): {drive}"]
+
+
+def _run_attached(options: argparse.Namespace) -> Iterable[str]:
+    """In a fence the host keeps its usual tools. Where there is none, its own rules stand in."""
+    host = _HOSTS[options.host]
+    seat_file = _seat_file(options).absolute()
+    _Session(seat_file).close()  # which refuses a bad file, and brings its state to its home
+    command = [_find_program(host.program), *options.arguments]
+    setup = _SeatSetup(seat_file, host, command, "", Path.cwd(), {}, 0, 0)
+    fence = _fence_from_flags(options, [])
+    if fence.is_raised():
+        with _explained("cannot raise the fence; to do without, give `--fence off`"):
+            _raise_fence(fence.for_turn(seat_file).for_check(setup.directory).steps())
+            os.chdir(setup.directory)
+    elif fence.setting != "off":
+        setup = replace(setup, fence=fence)
+        setup.require_fence()
+    environment = setup.seat_environment()
+    if sys.platform == "win32":  # its exec would hand the console back to the shell
+        sys.exit(subprocess.run(setup.words(), env=environment).returncode)
+    os.execve(command[0], setup.words(), environment)
 
 
 _FLEET_FLAGS: _Flags = {

@@ -8261,6 +8261,23 @@ def test_a_link_that_a_seat_left_in_its_home_leads_no_write_elsewhere(yard, monk
     assert (home / "ignore").read_text() == "/data/\n"
 
 
+@posix_only
+def test_an_attached_host_is_fenced_or_else_has_its_own_rules(web, tmp_path, monkeypatch):
+    (web.data / "seats").mkdir(exist_ok=True)
+    seat_file = web.seat_file("bob").rename(web.data / "seats/bob.json")
+    (tmp_path / "claude").write_text('#!/bin/sh\ntouch made; ls data; echo "$@"')
+    (tmp_path / "claude").chmod(0o700)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    attach = partial(cli, "attach", "--seat", seat_file, "--host", "claude", cwd=web.data.parent)
+    assert f"Read(/{web.data.resolve()}/**)" in attach(program=quick_on("bare"))
+    (web.data.parent / "made").unlink()
+    said = attach(program=quick_on("user"))
+    assert "steward.key" not in said and "disallowedTools" not in said
+    assert (web.data.parent / "made").exists()
+    assert "steward.key" in attach("--fence", "off", program=quick_on("user"))
+
+
 # ==== Hosts and hooks =============================================================================
 
 # Plays any host: it notes how it was run, looks at the hub, and prints what the test has left.
