@@ -13579,9 +13579,18 @@ def _stamps_of(paths: Iterable[Path]) -> list[object]:
 
 
 def _seat_setups(workshop: _Workshop) -> dict[str, _SeatSetup]:
-    setups = {seat.name: workshop.seat_setup(seat.setup) for seat in workshop.plan.seats}
+    """Refuses a seat or a check that nothing would keep from the hub's key."""
+    plan = workshop.plan
+    setups = {seat.name: workshop.seat_setup(seat.setup) for seat in plan.seats}
     for setup in setups.values():
         setup.require_fence()
+    for key in _CHECK_KEYS:
+        if key in plan.commands and plan.fence.setting == "required" and _why_no_fence():
+            raise SetupError(
+                f"the {key} may run what seats wrote, which could read the hub's key, since this "
+                f"machine allows no fence ({_why_no_fence()}); run on Linux with user namespaces "
+                "or, if you trust the seats, set `fence = optional`"
+            )
     return setups
 
 

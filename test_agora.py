@@ -8629,6 +8629,23 @@ def test_a_roles_headings_are_refused_in_the_file_and_kept_by_a_role_file(
     assert setup.seat_environment().items() >= {"A": "1", "HOST": "b c"}.items()
 
 
+@posix_only
+@pytest.mark.parametrize("key", ["check", "task_check"])
+def test_with_no_fence_a_check_is_refused_even_for_guarded_seats(
+    fleet_file, tmp_path, run, monkeypatch, key
+):
+    (tmp_path / "my tools/claude").touch(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path / "my tools"), prepend=os.pathsep)
+    monkeypatch.setenv("HOME", str(tmp_path / "my tools"))
+    monkeypatch.setattr(agora, "_why_no_fence", lambda: "it needs Linux")
+    text = "[fleet]\nrooms = lab\nconsent = yes\nturns = 9\n{}\n[seat ann]\nhost = claude"
+    words = ["--check", "--data", tmp_path / "data"]
+    run("fleet", fleet_file(text.format("")), *words)
+    refusal = run("fleet", fleet_file(text.format(f"{key} = ls")), *words, ok=False)
+    assert f"the {key} may run" in refusal and "namespaces" in refusal and "optional" in refusal
+    run("fleet", fleet_file(text.format(f"{key} = ls\nfence = optional")), *words)
+
+
 def test_only_an_unquoted_hash_begins_a_comment_in_a_command(tmp_path):
     words = agora._read_words(tmp_path, 'echo --sep "#" lab#1 more # it\'s a comment')
     assert words == ["echo", "--sep", "#", "lab#1", "more"]

@@ -86,8 +86,8 @@ def measure(tiny: bool) -> dict[str, str]:
         written = sum(len(names) for _, _, names in os.walk(shared / "out"))
     return {
         f"{tasks} tasks by {seats} seats, under a check that does nothing": (
-            f"{under:.1f} s, {under / without:.1f} times as long as unchecked with one task a turn, "
-            f"and {under / at_once:.1f} times as long as with any number a turn"
+            f"{under:.1f} s, {under / without:.1f} times as long as unchecked with one task a "
+            f"turn, and {under / at_once:.1f} times as long as with any number a turn"
         ),
         f"A commission whose {written:,} files are checked and reach `out`": f"{handed:.1f} s",
     }
