@@ -1,8 +1,8 @@
 """What a commission costs in turns and in bytes read, beside 1.2.0 and beside the floor.
 
-python .ci/bench_turns.py                  everything
+python .ci/bench_turns.py                  the three jobs, with 8 seats
 python .ci/bench_turns.py --tiny           a check that the checkout delivers each job
-python .ci/bench_turns.py --seats 8 --jobs plan --repeats 3 --keep DIR
+python .ci/bench_turns.py --seats 2 16 --jobs plan --repeats 3 --keep DIR
 
 Scripted seats (scripted_seat.py) work three jobs through the real `fleet`, as the host `claude`.
 The script is the same for every version. Rates are lifted; no clock is changed, since no run waits
@@ -425,7 +425,7 @@ def read_arguments() -> argparse.Namespace:
     form = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=form)
     add = parser.add_argument
-    add("--seats", type=int, nargs="+", help="by default 2 and 8")
+    add("--seats", type=int, nargs="+", help="by default 8")
     add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     add("--versions", nargs="+", help=f"commits, or `{CHECKOUT}`; by default {BASELINE} and that")
     add("--repeats", type=int, default=1, help="runs of each case; the figures are their means")
@@ -436,7 +436,7 @@ def read_arguments() -> argparse.Namespace:
     add("--timeout", type=float, default=120, help="seconds for one run")
     add("--keep", type=Path, help="a new directory, for each run's data and transcript.txt")
     options = parser.parse_args()
-    options.seats = options.seats or ([2] if options.tiny else [2, 8])
+    options.seats = options.seats or ([2] if options.tiny else [8])
     options.versions = options.versions or ([CHECKOUT] if options.tiny else [BASELINE, CHECKOUT])
     if options.work is None:
         options.work = 0 if options.tiny else 0.8
