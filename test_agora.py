@@ -7025,6 +7025,7 @@ def test_after_a_pause_a_seat_returns_to_its_task(web, driven, whom):
     rung_for(web, driver, start_and_be_paused)
     assert turns_taken(driver, dict) == 0
     web.steward.resume(**whom)
+    web.wait(1)
     driver.barred = ""
     turns_taken(driver, lambda: taken.append(web.bob.take()["name"]) or "fail")
     assert len(taken) == 2 and taken[0] == taken[1]
