@@ -3758,6 +3758,7 @@ _Deputy = Annotated[_Slug | None, "Inherits it on silence."]
 _CommissionId = Annotated[_Ref, "Its commission; by default the one that you hold or work for."]
 _UNDER_WAY = "state IN ('started', 'checking', 'halted')"
 _LIVE = "state IN ('unstarted', 'started', 'checking', 'halted')"
+_SETTLED = ("delivered", "closed")  # the statuses of a commission that is over
 _READY = "live AND unmet = '' AND +kind = 'claim'"
 _BEST_FIRST = "ORDER BY priority DESC, task_id"
 _TIME_RAN_OUT = "its time ran out"
@@ -4984,10 +4985,8 @@ def _plan(tx: _Tx, tasks: Annotated[Sequence[_Planned], _Bound("tasks_per_plan")
     name, times = Counter(given.name for given in tasks).most_common(1)[0]
     if times > 1:
         raise _invalid("tasks", f"{name!r} is given {times} times; give each task once")
-    if (
-        sum(len(given.after or ()) + len(given.paths or ()) for given in tasks)
-        > tx.limits.refs_per_plan
-    ):
+    refs = sum(len(given.after or ()) + len(given.paths or ()) for given in tasks)
+    if refs > tx.limits.refs_per_plan:
         raise _invalid("tasks", "too many prerequisites and paths (refs_per_plan); plan in parts")
     commission = _commission_for(tx)
     entered = [(_enter_task(tx, given, commission), given) for given in tasks]
@@ -5275,10 +5274,8 @@ def _fix(
     elif not fix.task_id or (status and not fix.is_live):
         _queue_fix(tx, fix)
         _check_task_caps(tx, "fix")
-        if (
-            sum(each.paths == fix.paths for each in _live_tasks(tx, "fix"))
-            > tx.limits.fixes_per_file
-        ):
+        of_its_file = [each for each in _live_tasks(tx, "fix") if each.paths == fix.paths]
+        if len(of_its_file) > tx.limits.fixes_per_file:
             raise _full("fixes_per_file", "merge or drop some fixes of this file first, or ")
     else:
         if fix.is_live and _may_take(tx, fix):
@@ -6669,20 +6666,16 @@ def _owed_debts(tx: _Tx) -> _OwedRows:
 
 
 def _owed_claim(tx: _Tx, task: _Task) -> tuple[str, _Json]:
-    about = {"status": task.status(), "room_id": tx.room, "commission": task.commission}
+    about: _Json = {"status": task.status(), "room_id": tx.room, "commission": task.commission}
+    about["task_id"] = task.task_id
     gist = task.next_step[:_GIST]
+    if task.state == "checking":
+        return "claims", _owed_row(task.name, gist, _AWAIT_VERDICT, **about)
     if task.due is None:
-        why = (
-            _AWAIT_VERDICT
-            if task.state == "checking"
-            else f"it waits for {', '.join(_waits_for(tx, task)) or 'the owner'}"
-        )
-        return "claims", _owed_row(task.name, gist, why, task_id=task.task_id, **about)
+        why = f"it waits for {', '.join(_waits_for(tx, task)) or 'the owner'}"
+        return "claims", _owed_row(task.name, gist, why, **about)
     if not task.holds_paths:
-        settle = _call(tx, "take")
-        return "ready", _owed_row(
-            task.name, gist, _why_yours(task), settle, task_id=task.task_id, **about
-        )
+        return "ready", _owed_row(task.name, gist, _why_yours(task), _call(tx, "take"), **about)
     settle = _call(tx, "claim", name=task.name, status="done", result="YOUR RESULT")
     about |= _briefing(tx, task)
     return "claims", _owed_row(task.name, task.next_step, _why_yours(task), settle, **about)
@@ -6692,18 +6685,16 @@ def _owed_commission(tx: _Tx, task: _Commission) -> tuple[str, _Json]:
     text = _quote_message(tx, task.name)["text"]
     core = {"message_id": task.name, "state": task.status(), "sent_back": task.sent_back}
     if task.due is None:
-        return "commissions", _owed_row(
-            task.name, text[:_GIST], "you are rung when it needs you"
-        ) | core
+        why = "you are rung when it needs you"
+        return "commissions", _owed_row(task.name, text[:_GIST], why) | core
     corrections = [{"id": ref, "text": _quote_message(tx, ref)["text"]} for ref in task.corrections]
     about = _briefing(tx, task) | {"corrections": corrections, "room_id": tx.room}
     if task.is_offer:
         settle = _call(tx, "send", text="YOUR REPLY", reply_to=task.name)
         why = f"{_why_yours(task)}; a plan or a reply takes it"
         return "from_operator", _owed_row(task.name, text, why, settle, **about) | core
-    settle = _call(
-        tx, "send", text="THE FINISHED WORK", data={"answers": [task.name, *task.corrections]}
-    )
+    answers = [task.name, *task.corrections]
+    settle = _call(tx, "send", text="THE FINISHED WORK", data={"answers": answers})
     return "commissions", _owed_row(task.name, text, _why_yours(task), settle, **about) | core
 
 
@@ -7140,18 +7131,12 @@ def _spells(tx: _Tx, commission: str) -> list[_Json]:
     end = tx.moment.work
     for task in _task_events(tx, commission):
         if task["name"] == commission:
-            end = (
-                min(end, task["work"])
-                if task["status"] in ("delivered", "closed")
-                else tx.moment.work
-            )
+            end = min(end, task["work"]) if task["status"] in _SETTLED else tx.moment.work
         stands = _spell_of(task)
         stood, last = latest.get(task["task_id"], ({}, {}))
         if stands != stood:
-            is_dropped = stood.get("seat") and not task["owner"]
-            last |= {"ended": task["work"]} | _filled(
-                dropped=is_dropped and task.get("dropped_why")
-            )
+            dropped = stood.get("seat") and not task["owner"] and task.get("dropped_why")
+            last |= {"ended": task["work"]} | _filled(dropped=dropped)
             spells.append(stands | {"began": task["work"], "ended": math.inf})
             latest[task["task_id"]] = stands, spells[-1]
     for spell in spells:
@@ -8677,7 +8662,6 @@ class Client:
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _PROSE = "text diff detail note next_step result reason summary topic what purpose".split()
-_GIST_CHARACTERS = 80
 
 
 def _safe(value: object) -> str:
@@ -8692,7 +8676,7 @@ def _quoted(text: str, indent: str = "") -> Iterator[str]:
 
 def _gist(text: str) -> str:
     words = " ".join(text.split())
-    return words if len(words) <= _GIST_CHARACTERS else f"{words[:_GIST_CHARACTERS]}..."
+    return words if len(words) <= _GIST else f"{words[:_GIST]}..."
 
 
 def _omitting(record: _Json, names: Collection[str]) -> _Json:
@@ -11035,7 +11019,7 @@ def _turn_prompt(
         lines.append(_SHELL_TOOLS.format(_shell_line(_own_command())))
     elif not is_briefed:
         lines.append(_GUIDE_CORE + _HOST_TOOLS)
-    elif len(role) > 2 * _GIST_CHARACTERS:
+    elif len(role) > 2 * _GIST:
         role = _gist(role)
     if role:
         lines += ["Your role, from the fleet's owner:", role, ""]
@@ -12198,9 +12182,8 @@ class _Workshop:
             if not script.exists():
                 return _Judgement("not_judged", f"The {key} cannot be run: {script} is missing.")
         fence = plan.fence._replace(read_only=(plan.repo,) if plan.repo else ())
-        fence = fence.adding(hidden, [directory if hidden else plan.data / _SCRATCH]).for_check(
-            directory
-        )
+        shown = directory if hidden else plan.data / _SCRATCH
+        fence = fence.adding(hidden, [shown]).for_check(directory)
         lock = f"{directory}.lock" if plan.repo else str(plan.data / "check.lock")
         orders = _Orders(plan.commands[key], "", str(directory), os.environ | names, lock, fence)
         log = _TurnLog(_owner_file(plan.data))
@@ -12707,7 +12690,6 @@ _LISTED = 20  # the most files or commits that one list names
 _CONFLICT_MARK = "^(<{7,}|>{7,}) [0-9a-f]{40}"  # git labels each side with its commit
 _MEND_MARKS = "Mend each place between <<<<<<< and >>>>>>>, where the merged lines come first"
 _STILL_FAILING = _Judgement("accepted", "It is merged, though the check does not pass yet.")
-_OVER = ("delivered", "closed")
 
 
 @dataclass
@@ -12776,7 +12758,7 @@ class _MergeQueue(_CodeChecks):
         return _Store(self.plan.data / "repo.git", self.source)
 
     def close(self) -> None:
-        if not self.turns and all(row["status"] in _OVER for row in self.commissions.values()):
+        if not self.turns and all(row["status"] in _SETTLED for row in self.commissions.values()):
             _erase(self.root, self.root.parent)
 
     def save(self) -> None:
@@ -12791,7 +12773,7 @@ class _MergeQueue(_CodeChecks):
             for seat in self.turns.keys() - self.running:  # after a kill, or a fault
                 self.record(seat)
             for name, commission in self.commissions.items():
-                if name not in self.trunks and commission["status"] not in _OVER:
+                if name not in self.trunks and commission["status"] not in _SETTLED:
                     self._begin(name, commission["room_id"])
                 if trunk := self.trunks.get(name):
                     for row in *self._tasks_of(commission), commission:
@@ -12849,7 +12831,7 @@ class _MergeQueue(_CodeChecks):
             trunk.must_pass |= commit == work.passed
             trunk.tip = commit
             self.save()
-        is_open = commission["status"] not in _OVER
+        is_open = commission["status"] not in _SETTLED
         while work and work.merges and row["status"] == "cancelled" and is_open:
             without, within = work.merges.pop()
             undoing = row | {"name": f"Take out {row['name']}", "result": "It was cancelled."}
@@ -12982,9 +12964,8 @@ class _MergeQueue(_CodeChecks):
     def hand_over(self, delivery: _Finishing, is_accepted: bool) -> list[str]:
         with self.lock:
             self.align()
-            if not (
-                trunk := self.trunks.get(delivery.id)
-            ):  # it is from before the fleet had a repo
+            trunk = self.trunks.get(delivery.id)
+            if not trunk:  # it is from before the fleet had a repo
                 return []
             work = self.work_of(delivery.row["task_id"], trunk)
             commit, _ = self._candidate(trunk, work, self._with_row(delivery).row)
@@ -13523,7 +13504,6 @@ _STATUS_SECONDS = 3  # between reports to the hub, which so knows that the fleet
 _LAST_WORDS_SECONDS = 60  # after a delivery, running turns get so long to end by themselves
 _IMPASSE_SECONDS = 2  # for so long an impasse must last, since a seat may be about to wake
 _FAREWELL_SECONDS = 2  # for an open page to read how the fleet ended, before the hub stops
-_SETTLED = ("delivered", "closed")
 _MEND_IT = "Mend the cause first."
 _TOLD_BY_OTHERS = "stopped_seat failing_seat offline_seat fleet_ended to_check busy".split()
 
