@@ -13,7 +13,7 @@ THE RULES answer: what does the hub do for a fleet?
   What seats read; What a seat owes, and when it has a turn; What the steward reads; The guide;
   Public pages, and starting a hub
 THE TOOLS answer: how do people and agents reach it? They are the client, the MCP bridge, the fence,
-  the driver, the fleet, the command line and the owner page.
+  the driver, the checks, the merge queue, the fleet, the command line and the owner page.
 
 What the core promises, and what keeps each promise:
   Every call passes one gate, in one order.                           _Hub.call, _Hub._serve
@@ -35,7 +35,7 @@ The core guards events alone. To know who sees everything else, read these rules
   by :room.                                         _list_files, _votes
   A read with no room keeps to the caller's own.    _rooms_of, _rooms, _participants, _FRESH_RINGS
   A debt is shown only with its visible message.    _visible_debts, _loose_threads
-  Who is in a message's or a notice's audience.     _choose_thread, _destination, _notify
+  Who is in a message's or a notice's audience.     _choose_thread, _choose_audience, _notify
   No task names a private ask.                      _name_wait
   A ballot is sealed until its vote closes.         _tally
 Not hidden: how much is written out of sight, since cursors, event ids and message numbers count it;
@@ -56,6 +56,7 @@ Glossary
   ring          a reason for a seat to wake
   debt          what a seat owes for a message: an answer, a ballot, or to consume (note) an answer
   task          a piece of work that has at most one seat: a claim, a commission, a track or a fix
+  plain task    a claim, whether a seat made it for itself or a plan laid it out
   commission    an operator's thread that addresses nobody; `answers` with its id delivers it
   track         a line of phases, such as drafts, that one seat runs
   owner         of the fleet, a person; of a room or a task, a seat
@@ -117,7 +118,7 @@ from copy import copy
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cache, cached_property, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import chain, count, islice
+from itertools import chain, count, cycle, islice
 from pathlib import Path
 from socketserver import TCPServer
 from string import Template
@@ -3113,7 +3114,8 @@ class _Standing:
     consumes: bool = False  # whether reading an answer consumes it
     only_task: int | None = None  # the one task that it can work on
 
-    # What its good turns have shown.
+    # What its good turns have shown. A task that it has when one turn ends, and still has after a
+    # second that changed nothing, lies before `stuck_to`, and passes on.
     is_watched: bool = True  # whether its work ends with its turn
     looked_to: int = 0  # where the last one began
     dealt_to: int = 0  # how far that one read
@@ -3492,23 +3494,26 @@ def _find_vote(tx: _Tx, vote_id: str) -> _Vote:
     return found[0]
 
 
+def _labels_from(words: str, labels: list[str]) -> set[int]:
+    """Those that begin with these whole words: "no" is no start of "now"."""
+    start = re.compile(rf"{re.escape(words)}(?!\w)")
+    return {option for option, label in enumerate(labels) if start.match(label)}
+
+
 def _options_meant(text: str, labels: list[str]) -> set[int]:
-    """Every option that these words could name, as a number, a line, a label or its start."""
+    """Every option that this text could name, as a number, a line, a label or its first words."""
     exact = {option for option, label in enumerate(labels) if label == text}
     numbered = re.fullmatch(r"(?:option |#|\()?([0-9]{1,2})(?:[.):]|(?=$| )) ?(.*)", text)
     if numbered and 1 <= int(numbered[1]) <= len(labels):
         number = int(numbered[1])
         words = numbered[2]
         if not words:  # a label such as "2 days" has as good a right to a lone "2"
-            alike = {
-                option for option, label in enumerate(labels) if re.match(rf"{number}\b", label)
-            }
-            return {number - 1} | alike
+            return {number - 1} | _labels_from(str(number), labels)
         if labels[number - 1].startswith(words):
             return {number - 1} | exact
     if exact or not text:
         return exact
-    return {option for option, label in enumerate(labels) if label.startswith(text)}
+    return _labels_from(text, labels)
 
 
 def _second_thoughts(reason: str, labels: list[str]) -> set[int]:
@@ -3755,30 +3760,36 @@ _PATH_PATTERN = r"^[A-Za-z0-9_\[-][A-Za-z0-9_.\[\]-]*(/[A-Za-z0-9_\[-][A-Za-z0-9
 _Path = Annotated[str, _Bound(256, tidy=_tidy_path, pattern=_PATH_PATTERN + r"(/\*{0,2})?$")]
 _Paths = Annotated[Sequence[_Path] | None, _Bound(16), "Files, or directories like src/."]
 _Deputy = Annotated[_Slug | None, "Inherits it on silence."]
-_CommissionId = Annotated[_Ref, "Its commission; by default the one that you hold or work for."]
+_CommissionId = Annotated[_Ref, "By default the one that you hold or work for, or the only one."]
 _UNDER_WAY = "state IN ('started', 'checking', 'halted')"
 _LIVE = "state IN ('unstarted', 'started', 'checking', 'halted')"
 _SETTLED = ("delivered", "closed")  # the statuses of a commission that is over
 _READY = "live AND unmet = '' AND +kind = 'claim'"
 _BEST_FIRST = "ORDER BY priority DESC, task_id"
 _TIME_RAN_OUT = "its time ran out"
+_SENT_BACK_TOO_OFTEN = "it was sent back too often"
 _AWAIT_VERDICT = "Your finished task is being checked. Start no other, and end your turn."
 
 
-def _covers(paths: Iterable[str], path: str) -> bool:
+def _with_slashes(paths: Iterable[str]) -> tuple[str, ...]:
     """With one ending for all, a path covers another exactly when it is the other's start."""
-    return f"{path}/".startswith(tuple(each.rstrip("/") + "/" for each in paths))
+    return tuple(each.rstrip("/") + "/" for each in paths)
+
+
+def _covers(paths: Iterable[str], path: str) -> bool:
+    return f"{path}/".startswith(_with_slashes(paths))
 
 
 def _overlap(first: Sequence[str], second: Sequence[str]) -> bool:
-    return any(_covers(first, path) for path in second) or any(_covers(second, p) for p in first)
+    ours, theirs = _with_slashes(first), _with_slashes(second)
+    return any(path.startswith(ours) for path in theirs) or any(p.startswith(theirs) for p in ours)
 
 
-def _path_holders(tx: _Tx, paths: Sequence[str]) -> dict[int, str]:
-    """The seat of each claim that holds some of these paths, by its task id."""
+def _path_holders(tx: _Tx, paths: Sequence[str], but: str = "") -> dict[int, str]:
+    """The seat of each claim that holds some of these paths, by its task id; `but` one seat's."""
     query = """SELECT task_id, seat, paths FROM tasks
-      WHERE room_id = :room AND kind = 'claim' AND paths != '' AND paths > ''"""
-    rows = tx.run(query) if paths else ()
+      WHERE room_id = :room AND kind = 'claim' AND paths != '' AND paths > '' AND seat != :but"""
+    rows = tx.run(query, but=but) if paths else ()
     return {task_id: seat for task_id, seat, held in rows if _overlap(paths, held.split("\n"))}
 
 
@@ -3800,6 +3811,7 @@ class _Task:
     state: str = "unstarted"  # or started, checking, halted, done or cancelled
     commission: str = ""  # the id of the one that it belongs to
     planner: str = ""  # who made it
+    is_planned: bool = False  # by `plan`, and so for any seat
 
     # What it is.
     next_step: str = ""  # what whoever takes it should do
@@ -3876,15 +3888,16 @@ class _Task:
     @property
     def is_name_free(self) -> bool:
         """A claim that one seat made and finished for itself, and that nobody judged."""
-        return self.state == "done" and self.planner == self.seat and not self.verdicts
+        is_its_own = self.planner == self.seat and not self.is_planned
+        return self.state == "done" and is_its_own and not self.verdicts
 
     def ttl(self, tx: _Tx) -> int:
         return self.ttl_seconds or tx.limits.claim_ttl_seconds
 
     def rivals(self, tx: _Tx, seat: str) -> dict[int, str]:
         """The other claims on its paths that seats other than this one hold."""
-        holders = _path_holders(tx, self.paths).items()
-        return {task: holder for task, holder in holders if task != self.task_id and holder != seat}
+        holders = _path_holders(tx, self.paths, but=seat).items()
+        return {task: holder for task, holder in holders if task != self.task_id}
 
     def waits(self, tx: _Tx) -> bool:
         return bool(self.unmet or self.rivals(tx, self.seat))
@@ -4089,11 +4102,11 @@ def _commission_for(tx: _Tx, named: str = "") -> str:
 
 
 def _check_task_caps(tx: _Tx, kind: str) -> None:
-    """After a seat has started a claim, a track or a fix. A fix is counted against its raiser."""
-    where = f"kind = :kind AND live = 1 AND {_UNDER_WAY}"
-    started = _tasks(tx, where, kind=kind)
-    mine = [task for task in started if tx.me == (task.planner if kind == "fix" else task.seat)]
-    if len(mine) > tx.limits.live_rows_per_fellow:
+    """After a seat has started a claim, a track or a fix. A fix, and what its seat has not yet
+    written on, counts against its maker, so that no seat can use up another's share."""
+    started = _tasks(tx, f"kind = :kind AND live = 1 AND {_UNDER_WAY}", kind=kind)
+    charged = [each.planner if kind == "fix" or each.is_fresh else each.seat for each in started]
+    if charged.count(tx.me) > tx.limits.live_rows_per_fellow:
         raise _full("live_rows_per_fellow", f"finish one {kind} of yours first, or ")
     if len(started) > tx.limits.live_rows_per_room:
         raise _full("live_rows_per_room", f"finish one {kind} here first, or ")
@@ -4107,8 +4120,10 @@ def _has_it(tx: _Tx, task: _Task) -> bool:
 
 
 def _may_take(tx: _Tx, task: _Task) -> bool:
-    """Any seat may take an offer, unless it is the deputy's."""
-    return task.seat in ("", tx.me) or (task.is_offer and task.seat != task.deputy)
+    """Any seat may take an offer, unless it is the deputy's, or that seat has had its tries."""
+    has_failed = (task.dropped_by, task.dropped_why) == (tx.me, _SENT_BACK_TOO_OFTEN)
+    is_open_offer = task.is_offer and task.seat != task.deputy and not has_failed
+    return task.seat in ("", tx.me) or is_open_offer
 
 
 def _may_hand_over(tx: _Tx, task: _Task) -> bool:
@@ -4155,6 +4170,7 @@ _VERBS = {
     "accept": _Verb("checking halted done", "done", _may_accept, "an operator"),
     "send back": _Verb("checking halted done", "started", _may_send_back, _JUDGES),
     "halt": _Verb("started", "halted", _may_accept, "an operator"),
+    "check anew": _Verb("done", "checking", _may_accept, "an operator"),
 }
 
 
@@ -4176,7 +4192,9 @@ def _move(tx: _Tx, task: _Task, verb: str) -> None:
         if not may(tx, task):
             refusal = Refusal("not_permitted", f"only {who} may {verb} the {task.label}; ask them")
             raise refusal if who else _held_refusal(tx, task)
-    if task.state == "done" and target != "done":
+    if (task.kind, task.state) == ("claim", "done") and target != "done":
+        _require_open_commission(tx, task)
+        _move_delivery_on(tx, task)
         _wait_again_for(tx, task)
     task.state = target or task.state
     if not task.is_live:
@@ -4184,9 +4202,24 @@ def _move(tx: _Tx, task: _Task, verb: str) -> None:
         _set_alarm(tx, "waits", str(task.task_id), tx.after(0))
 
 
+def _require_open_commission(tx: _Tx, task: _Task) -> None:
+    """What was accepted stays as it was judged."""
+    if not _task(tx, "commission", task.commission).is_live:
+        remedy = f"send {task.commission} back first, or give the new work another name"
+        raise _invalid("name", f"the {task.label} is part of a commission that has ended; {remedy}")
+
+
+def _move_delivery_on(tx: _Tx, task: _Task) -> None:
+    """One that is being checked takes in a change of its task, and is then checked anew."""
+    commission = _task(tx, "commission", task.commission)
+    if commission.state == "checking":
+        commission.place = tx.head()
+        commission.save(tx)
+
+
 def _wait_again_for(tx: _Tx, task: _Task) -> None:
     """The unstarted tasks after one that is no longer done; the seats of started ones are told."""
-    wait = f"{task.task_id} "
+    wait = f"{task.task_id} "  # as a wait is written; see _progress_of
     for later in _live_tasks(tx, "claim"):
         if wait in later.needs and later.state == "unstarted":
             later.unmet = [*later.unmet, wait]
@@ -4289,13 +4322,9 @@ def _finish(tx: _Tx, task: _Task) -> None:
     task.save(tx)
     if task.state == "checking":
         _ring(tx, _operators(tx), "to_check", {"task_id": task.task_id})
-        tx.advise(
-            "checking", "it counts once it is checked; start no other task, and end your turn"
-        )
-    commission = _task(tx, "commission", task.commission)
-    if commission.state == "checking":  # its delivery takes this work in
-        commission.place = tx.head()
-        commission.save(tx)
+        tx.advise("checking", "it counts once checked; start no other task, and end your turn")
+    if task.kind == "claim":
+        _move_delivery_on(tx, task)
 
 
 # What a task waits for. A wait is its target, a space and a condition:
@@ -4523,6 +4552,21 @@ def _relieve_seats(desk: _Desk) -> None:
                 _drop(tx, task, "its seat has gone" if has_gone else "its seat is silent")
 
 
+def _end_offers(desk: _Desk) -> None:
+    """Rule 3. An offer ends when its seat ends a good turn without taking it, finds other work or
+    is paused; and one to a silent seat, when a better seat is free."""
+    for task in [task for task in desk.tasks if task.is_offer]:
+        seat = desk.standing(task.seat)
+        is_plain = task.kind == "claim"
+        may_be_busy = task.seat == task.deputy and not _is_being_checked(desk.tx, task.seat)
+        has_other_work = is_plain and not may_be_busy and task.seat in desk.with_work()
+        is_bettered = seat.silent and not all(other.silent for other in desk.askable(is_plain))
+        if _is_declined(task, seat):
+            _let_pass(desk, task, "")
+        elif has_other_work or is_bettered or task.seat not in desk.workers:
+            _drop(desk.tx, task, "")
+
+
 def _ready_tasks(desk: _Desk) -> Iterator[_Task]:
     """The plain ones with no seat, best first, but for those whose paths are held or on offer."""
     offers = [task for task in desk.tasks if task.is_offer and task.kind == "claim"]
@@ -4546,7 +4590,7 @@ def _offer(desk: _Desk, task: _Task, seats: Sequence[_Standing]) -> None:
 
 
 def _make_offers(desk: _Desk) -> None:
-    """Rule 3. A ready task with no seat is offered to its deputy, once; else to the best seat."""
+    """Rule 4. A ready task with no seat is offered to its deputy, once; else to the best seat."""
     for task in desk.tasks:
         if task.is_unfinished and not (task.seat or task.is_waiting):
             _offer(desk, task, [] if task.kind == "claim" else desk.askable(is_plain=False))
@@ -4554,21 +4598,6 @@ def _make_offers(desk: _Desk) -> None:
     for task in list(islice(_ready_tasks(desk), len(free))):
         _offer(desk, task, free)
         free = [seat for seat in free if seat.fellow_id != task.seat]
-
-
-def _end_offers(desk: _Desk) -> None:
-    """Rule 4. An offer ends when its seat ends a good turn without taking it, finds other work or
-    is paused; and one to a silent seat, when a better seat is free."""
-    for task in [task for task in desk.tasks if task.is_offer]:
-        seat = desk.standing(task.seat)
-        is_plain = task.kind == "claim"
-        may_be_busy = task.seat == task.deputy and not _is_being_checked(desk.tx, task.seat)
-        has_other_work = is_plain and not may_be_busy and task.seat in desk.with_work()
-        is_bettered = seat.silent and not all(other.silent for other in desk.askable(is_plain))
-        if _is_declined(task, seat):
-            _let_pass(desk, task, "")
-        elif has_other_work or is_bettered or task.seat not in desk.workers:
-            _drop(desk.tx, task, "")
 
 
 def _remind(tx: _Tx, task: _Task) -> float:
@@ -4589,10 +4618,10 @@ def _remind(tx: _Tx, task: _Task) -> float:
 @_on("tasks")
 def _decide_who_has_what(tx: _Tx, alarm: _Alarm) -> None:
     desk = _Desk(tx)
-    _wind_clocks(desk)  # which tasks have a clock at all
+    _wind_clocks(desk)  # first, which tasks have a clock at all; then the four rules
     _run_out_clocks(desk)
     _relieve_seats(desk)
-    _end_offers(desk)  # before rule 3, which may then offer them anew
+    _end_offers(desk)
     _make_offers(desk)
     times = [_remind(tx, task) for task in desk.tasks if task.due is not None]
     times += [seat.rest_until for seat in desk.workers.values() if seat.rest_until > tx.moment.work]
@@ -4743,9 +4772,9 @@ def _claim_named(tx: _Tx, name: str, commission: str) -> _Task:
     task: _Task = _task(tx, "claim", name)
     if not task.is_live and task.commission != commission:
         kept = f"{name} ({task.commission or 'earlier'})"
-        task.key = (
-            f"claim:{kept} {task.task_id}" if _task(tx, "claim", kept).task_id else f"claim:{kept}"
-        )
+        while _task(tx, "claim", kept).task_id:
+            kept += f" {task.task_id}"
+        task.key = f"claim:{kept}"
         task.save(tx)
         task = _Task(f"claim:{name}")
     if not task.task_id:
@@ -4941,6 +4970,7 @@ def _enter_task(tx: _Tx, given: _Planned, usual: str) -> _Task:
         task.needs = ()  # so that its `after` is read anew
     if task.is_unfinished:
         _move(tx, task, "revise")
+        task.is_planned = True
         task.store(tx)
     return task
 
@@ -5271,7 +5301,7 @@ def _fix(
         _merge_fix(tx, fix, checked_version)
     elif status == "dropped":
         _drop_fix(tx, fix, reason)
-    elif not fix.task_id or (status and not fix.is_live):
+    elif not fix.task_id or (not fix.is_live and (status or had | test != had)):
         _queue_fix(tx, fix)
         _check_task_caps(tx, "fix")
         of_its_file = [each for each in _live_tasks(tx, "fix") if each.paths == fix.paths]
@@ -5300,7 +5330,7 @@ def _follow_file_write(tx: _Tx, about: _Json) -> None:
     path = about["path"]
     watches = tx.run("SELECT fellow_id, path FROM watches WHERE room_id = :room")
     watchers = {seat for seat, watched in watches if _covers([watched], path)}
-    holders = set(_path_holders(tx, [path]).values()) - {tx.me}
+    holders = set(_path_holders(tx, [path], but=tx.me).values())
     for holder in holders:
         tx.advise("claimed_by_other", f"{holder} claims this path, and is told of your write")
     ids = _picked(about, "path version lines_added lines_removed summary")
@@ -5534,7 +5564,7 @@ def _send_back(tx: _Tx, task: _Task, halts: bool = False) -> None:
         _notify(tx.as_hub(), _operators(tx), "halted", text, {"task_id": task.task_id})
     elif has_others and task.sent_back % _RETURNS_PER_SEAT == 0:
         _let_rest(tx, _standing(tx, task.seat))
-        _drop(tx, task, "it was sent back too often")
+        _drop(tx, task, _SENT_BACK_TOO_OFTEN)
     else:
         task.save(tx)
 
@@ -5573,10 +5603,10 @@ def _check_result(
     tx: _Tx,
     task_id: Annotated[int, "As `pulse` lists it."],
     version: Annotated[_Version, "Of the work that was checked."],
-    outcome: Literal["accepted", "sent_back", "halted", "not_judged", "report"],
+    outcome: Literal["accepted", "sent_back", "halted", "not_judged", "report", "outdated"],
     reason: Annotated[str, _Bound("data_utf8_bytes"), "The check's output, or the report."] = "",
 ) -> _Json:
-    """For a fleet: give the verdict of its check, say why there is none, or add its report."""
+    """For a fleet: give its check's verdict, say why there is none, report, or undo a verdict."""
     task = _task_by_id(tx, task_id)
     if not task or task.kind not in ("claim", "commission"):
         raise Refusal("unknown_ref", "task_id: no such task or commission here; see `pulse`")
@@ -5585,6 +5615,9 @@ def _check_result(
     if outcome in ("report", "not_judged"):
         setattr(task, "report" if outcome == "report" else "unjudged", reason)
         task.save(tx)
+    elif outcome == "outdated":
+        _move(tx, task, "check anew")
+        task.save(tx)
     else:
         _judge(tx, task, outcome == "accepted", reason, halts=outcome == "halted")
     return _receipt(task)
@@ -5592,8 +5625,8 @@ def _check_result(
 
 # ==== Asks, commissions and sending ===============================================================
 # An ask is a debt with a deadline, and never a task; overdue, it goes back to its asker. An
-# operator is away, so its public ask is then put to one seat after another. _destination alone
-# chooses a message's audience: whatever settles something private stays private.
+# operator is away, so its public ask is then put to one seat after another. _choose_thread and
+# _choose_audience say who reads a message: whatever settles something private stays private.
 
 _FORK_MESSAGES = 6
 _FORK_SENDERS = 3
@@ -5621,7 +5654,7 @@ class _Ask:
 
 
 @dataclass(frozen=True)
-class _Ballot:
+class _UnsealedBallot:
     vote_id: _VoteId
     choice: _Choice
 
@@ -5636,7 +5669,7 @@ class _Data:
     resolves: Annotated[Sequence[_Ref], "Threads to close."] = ()
     private: Annotated[bool, "Only for those addressed, or a private thread's readers."] = False
     track: Annotated[_Name, "The thread's phase track."] = ""
-    vote: Annotated[_Ballot | None, "An unsealed ballot."] = None
+    vote: Annotated[_UnsealedBallot | None, "An unsealed ballot."] = None
     fyi: Annotated[bool, "From an operator: this asks for nothing."] = False
     lead: Annotated[_Slug, "From an operator: the one seat that is offered this commission."] = ""
 
@@ -5750,7 +5783,7 @@ class _Destination(NamedTuple):
     audience: frozenset[str] = frozenset()  # empty: the whole room
 
 
-def _destinations(tx: _Tx, name: str, thread_ids: Iterable[str]) -> list[_Destination]:
+def _threads_named(tx: _Tx, name: str, thread_ids: Iterable[str]) -> list[_Destination]:
     firsts = [
         _message(tx, name, each, starts_thread=True) for each in dict.fromkeys(thread_ids) if each
     ]
@@ -5768,8 +5801,8 @@ def _named_thread(tx: _Tx, thread_id: str, reply_to: str) -> str:
 
 def _choose_thread(tx: _Tx, named: str, settlement: _Settlement, has_words: bool) -> _Destination:
     """That of what the message answers, or the one that it names."""
-    joined = _destinations(tx, "thread_id", [*settlement.threads_replied_to(), named])
-    tidied = _destinations(tx, "data.resolves", settlement.threads_tidied())
+    joined = _threads_named(tx, "thread_id", [*settlement.threads_replied_to(), named])
+    tidied = _threads_named(tx, "data.resolves", settlement.threads_tidied())
     private = [thread for thread in joined + tidied if thread.audience]
     if not private:
         return joined[0] if joined else _Destination()
@@ -5780,7 +5813,9 @@ def _choose_thread(tx: _Tx, named: str, settlement: _Settlement, has_words: bool
     return private[0]
 
 
-def _destination(tx: _Tx, thread: _Destination, private: bool, addressed: set[str]) -> _Destination:
+def _choose_audience(
+    tx: _Tx, thread: _Destination, private: bool, addressed: set[str]
+) -> _Destination:
     """A private thread keeps its audience. A private reply to a public thread starts its own."""
     if thread.audience:
         if outsiders := ", ".join(sorted(addressed - thread.audience)):
@@ -6073,13 +6108,15 @@ def _send(
         raise _invalid("text", "write something; with nothing to say, post nothing")
     named = _named_thread(tx, thread_id, reply_to)
     thread = _choose_thread(tx, named, settlement, has_words or bool(source_refs))
-    goes_to = _destination(tx, thread, data.private, addressed)
+    goes_to = _choose_audience(tx, thread, data.private, addressed)
     if goes_to == _Destination("", frozenset([tx.me])) and not (any(settlement) or ballots):
         raise _invalid("data.private", "say who may read it, with mentions or asks")
     if goes_to.audience and settlement.commissions:
         raise _invalid("data.private", "a commission is delivered in the open; leave it out")
     if not goes_to.audience:
         _refuse_private_ids(tx, text)
+    elif has_words and not (data.private or named or settlement.askers()):
+        tx.advise("private", "the room cannot read this, since it settles something private")
 
     message_id = tx.next_message_id()
     given = _filled(
@@ -6090,7 +6127,8 @@ def _send(
 
     _ring_bystanders(tx, message, addressed)
     _act_on_data(tx, message, data, settlement)
-    is_aside = data.asks or data.answers or data.declines or data.withdraws or ballots
+    only_asks = data.asks and not _task(tx, "commission", message["thread_id"]).task_id
+    is_aside = only_asks or data.answers or data.declines or data.withdraws or ballots
     if tx.is_operator and has_words and not (is_aside or goes_to.audience):
         _speak_as_operator(tx, message, data)
     for resolved in settlement.resolved:
@@ -6119,8 +6157,13 @@ def _ask_in(message: _Json, ask_id: str) -> _Json:
     return next((ask for ask in message["data"].get("asks", ()) if ask["ask_id"] == ask_id), {})
 
 
-def _answer_by_default(tx: _Tx, debts: list[_Debt], question: _Json, default: str) -> None:
+def _end_by_default(tx: _Tx, debts: list[_Debt], question: _Json, default: str) -> None:
     ask = debts[0]
+    if tx.one("SELECT 1 FROM debts WHERE ref = :ref AND outcome = 'answered'", ref=ask.ref):
+        _settle(tx, debts, "withdrawn")
+        text = f"{ask.ref} is over. It was answered, though not by all, so its default is void."
+        _notify(tx, [ask.creditor], "ask_returned", text, {"ask_id": ask.ref})
+        return
     text = f"No answer to {ask.ref} came in time, so the default that {ask.creditor} gave stands:"
     given = {
         "thread_id": ask.thread_id,
@@ -6163,7 +6206,7 @@ def _run_ask_out(tx: _Tx, alarm: _Alarm) -> None:
     debts = _debts(tx, "ref = :id", id=alarm.ref)
     question = _read_message(tx, alarm.ref)
     if debts and (default := _ask_in(question, alarm.ref).get("default")):
-        _answer_by_default(tx, debts, question, default)
+        _end_by_default(tx, debts, question, default)
         return
     for debt in debts:
         seats = [debt.debtor]
@@ -6558,10 +6601,11 @@ def _commissions(tx: _Tx) -> list[_Commission]:
 
 
 def _visible_debts(tx: _Tx, where: str, **values: Any) -> Iterator[tuple[_Debt, _Json]]:
-    """The room's oldest open debts whose message the caller may see, each with that message."""
+    """The room's open debts whose message the caller may see, each with that message. No number of
+    seats' asks or answers pushes an operator's ask or a vote off the list."""
     query = f"""SELECT d.*, body FROM debts d CROSS JOIN visible USING (seq)
       WHERE d.room_id = :room AND outcome IS NULL AND {where} AND body NOT NULL
-      ORDER BY debt_id LIMIT :most"""
+      ORDER BY kind = 'to_consume', kind = 'to_answer', debt_id LIMIT :most"""
     for *debt, body in tx.run(query, **values).fetchall():
         yield _Debt(*debt), json.loads(body)
 
@@ -6648,7 +6692,8 @@ def _owed_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
         why = f"it answers {', '.join(message['data'].get('answers', [debt.thread_id]))}"
         is_consumed_by_reading = seat.consumes and seat.activity == "working"
         settle = {} if is_consumed_by_reading else _call(tx, "send", data={"consumes": [debt.ref]})
-        why += "; settle it along with your next message" if settle else ""
+        if settle and "audience" not in message:
+            why += "; settle it along with your next message"
     elif debt.debtor != tx.me:
         why = f"{debt.debtor} has not answered it"
     about = {"from": debt.creditor, "message_id": message["message_id"]}
@@ -6657,12 +6702,11 @@ def _owed_debt(tx: _Tx, debt: _Debt, message: _Json) -> _Json:
 
 
 def _owed_debts(tx: _Tx) -> _OwedRows:
-    for debt, message in _visible_debts(tx, ":me IN (debtor, stand_in, creditor)"):
-        if debt.creditor != tx.me or debt.debtor == tx.me:
-            yield debt.kind, _owed_debt(tx, debt, message)
-        elif debt.kind in ("to_answer", "from_operator"):
-            why = "overdue: ask another seat, or decide" if debt.overdue else "you asked"
-            yield "waiting_on", _owed_row(debt.ref, f"{debt.debtor} has yet to answer", why)
+    for debt, message in _visible_debts(tx, ":me IN (debtor, stand_in)"):
+        yield debt.kind, _owed_debt(tx, debt, message)
+    for debt, _ in _visible_debts(tx, f"creditor = :me AND {_IS_ASK}"):
+        why = "overdue: ask another seat, or decide" if debt.overdue else "you asked"
+        yield "waiting_on", _owed_row(debt.ref, f"{debt.debtor} has yet to answer", why)
 
 
 def _owed_claim(tx: _Tx, task: _Task) -> tuple[str, _Json]:
@@ -6689,6 +6733,7 @@ def _owed_commission(tx: _Tx, task: _Commission) -> tuple[str, _Json]:
         return "commissions", _owed_row(task.name, text[:_GIST], why) | core
     corrections = [{"id": ref, "text": _quote_message(tx, ref)["text"]} for ref in task.corrections]
     about = _briefing(tx, task) | {"corrections": corrections, "room_id": tx.room}
+    about["cancelled_tasks"] = _names_in_state(tx, task.name, "cancelled")[: tx.limits.list_rows]
     if task.is_offer:
         settle = _call(tx, "send", text="YOUR REPLY", reply_to=task.name)
         why = f"{_why_yours(task)}; a plan or a reply takes it"
@@ -6742,7 +6787,8 @@ def _owed_tasks(tx: _Tx) -> _OwedRows:
     for seat in sorted({task.dropped_by for task in tasks if task.is_offer} - {"", tx.me}):
         unread = _visible_debts(tx, "debtor = :seat AND kind = 'to_consume'", seat=seat)
         for debt, message in list(unread)[-_FEW:]:
-            yield "to_consume", _owed_row(debt.ref, message["text"], f"{seat} left it unread")
+            why = f"{seat} left it unread"
+            yield "to_consume", _owed_row(debt.ref, message["text"], why, message_id=debt.ref)
 
 
 @_Operation("owed")
@@ -6811,9 +6857,9 @@ def _inbox(
     end = rung.reached if rung.is_full else tx.head()
     recent, others = _other_messages(tx, start, end, recent_limit)
     owed = _owed(tx)
-    rows = [row for name in _OWED_LISTS if name != "waiting_on" for row in owed[name]]
-    rows += [correction for row in rows for correction in row.get("corrections", ())]
-    said = {row.get("message_id", row["id"]) for row in rows}
+    rows = [row for name in _OWED_LISTS for row in owed[name] if "message_id" in row]
+    said = {row["message_id"] for row in rows}
+    said |= {correction["id"] for row in rows for correction in row.get("corrections", ())}
 
     def unsaid(bodies: list[bytes]) -> list[_Json]:
         events = [
@@ -7125,7 +7171,7 @@ def _spell_of(task: _Json) -> _Json:
 
 def _spells(tx: _Tx, commission: str) -> list[_Json]:
     """Each stretch of the work clock in which a task had one seat and one status, from the log. A
-    commission's end with it."""
+    commission's spells end when it does."""
     spells: list[_Json] = []
     latest: dict[int, tuple[_Json, _Json]] = {}  # by task: how it stood, and that spell
     end = tx.moment.work
@@ -7250,18 +7296,21 @@ def _send_back_call(tx: _Tx, task: _Task) -> _Json:
 
 
 def _ask_needs(tx: _Tx) -> Iterator[_Json]:
-    for ask, message in _visible_debts(tx, _IS_ASK):
-        about: _Json = {"id": ask.ref, "detail": _question_in(message, ask.ref)}
-        is_unheard = -tx.left(ask.opened) > tx.limits.presence_offline_seconds
-        if ask.debtor in _operators(tx):
-            if default := _ask_in(message, ask.ref).get("default"):
-                about["detail"] += f"\nAt {tx.shown(ask.due)} this default stands: {default}"
-            settle = _call(tx, "send", text="YOUR ANSWER", data={"answers": [ask.ref]})
-            about |= {"settle": settle | {"seat": ask.debtor}, "has_default": bool(default)}
-            yield _need(tx, "operator_ask", f"{ask.creditor} asks you", ask.opened, **about)
-        elif is_unheard and _presence(tx, ask.debtor) == "offline" and not _fleet_of(tx):
-            text = f"{ask.debtor} is offline, and owes {ask.creditor} an answer; start that seat"
-            yield _need(tx, "offline_seat", text, ask.opened, **about)
+    """Seat by seat, so that asks among the others hide none that is for the owner."""
+    operators = _operators(tx)
+    others = [] if _fleet_of(tx) else [seat for seat in _members(tx) if seat not in operators]
+    for seat in operators + [seat for seat in others if _presence(tx, seat) == "offline"]:
+        for ask, message in _visible_debts(tx, f"debtor = :seat AND {_IS_ASK}", seat=seat):
+            about: _Json = {"id": ask.ref, "detail": _question_in(message, ask.ref)}
+            if seat in operators:
+                if default := _ask_in(message, ask.ref).get("default"):
+                    about["detail"] += f"\nAt {tx.shown(ask.due)} this default stands: {default}"
+                settle = _call(tx, "send", text="YOUR ANSWER", data={"answers": [ask.ref]})
+                about |= {"settle": settle | {"seat": seat}, "has_default": bool(default)}
+                yield _need(tx, "operator_ask", f"{ask.creditor} asks you", ask.opened, **about)
+            elif -tx.left(ask.opened) > tx.limits.presence_offline_seconds:
+                text = f"{seat} is offline, and owes {ask.creditor} an answer; start that seat"
+                yield _need(tx, "offline_seat", text, ask.opened, **about)
 
 
 def _awaiting_verdict(tx: _Tx) -> list[_Task]:
@@ -9836,7 +9885,7 @@ class _Fence(NamedTuple):
         own = [seat_file, _seat_home(seat_file)]
         return self.adding(shown=own, read_only=[seat_file])
 
-    def for_check(self, directory: Path) -> "_Fence":
+    def writable_in(self, directory: Path) -> "_Fence":
         return self._replace(workplace=directory)
 
     def is_raised(self) -> bool:
@@ -9978,7 +10027,7 @@ class _TurnLog:
 class _Ending(NamedTuple):
     """How a run ended. Only the kinds `good`, `halt` and `cap` are no failure."""
 
-    kind: str = "good"  # or else one of a host's `faults`, or `other`
+    kind: str = "good"  # or else a kind of refusal from _Dialect.codes, or `other`
     detail: str = ""
     status: int = 0  # the exit status of a command that failed by itself
 
@@ -10042,7 +10091,7 @@ class _Ran(NamedTuple):
 
 
 def _run_to_end(
-    orders: _Orders, log: _TurnLog, seconds: float, halt: Callable[[], object] = bool
+    orders: _Orders, log: _TurnLog, seconds: float, halt: Callable[[], object] = lambda: False
 ) -> _Ran:
     """For a check. It is ended after so many seconds, or as soon as `halt` gives a reason."""
     deadline = time.monotonic() + seconds
@@ -10847,7 +10896,7 @@ class _Meter:
             return totals
         if not charged or unseen < charged.get("read", 0):
             return growth
-        growth["estimated_turns"] = 0
+        growth["estimated_turns"] = 0  # so that the estimates are taken back, with their count
         return {name: amount - charged.get(name, 0) for name, amount in growth.items()}
 
     def cost(self, output: _HostOutput, estimate: _Cost) -> _Cost:
@@ -11680,6 +11729,7 @@ _FLEET_KEYS = (
 )
 _SEAT_KEYS = ("host", "args", "command", "role", "role_file", "dir", "env", "powers", *_SHARED_KEYS)
 _SCRIPT_NAME = re.compile(r"\S+\.(sh|bash|py|js|mjs|ts|rb|pl|ps1)")
+_TEST_FOLDERS = ("test/", "tests/", "__tests__/", "spec/")
 _QUOTED = r"""("[^"]*"|'[^']*')"""
 
 
@@ -11828,6 +11878,12 @@ def _scripts_of(key: str, command: list[str], directory: Path, work: set[Path]) 
         words += filter(_SCRIPT_NAME.fullmatch, command[1:2])
     files = {directory / word for word in words}
     return sorted(file for file in files if not _lies_in(file.resolve(), work))
+
+
+def _test_folders(directory: Path, work: set[Path]) -> list[Path]:
+    """The owner's tests beside the fleet file, unless seats are told to work there."""
+    folders = [(directory / name).resolve() for name in _TEST_FOLDERS]
+    return [each for each in folders if not any(_lies_in(place, [each]) for place in work)]
 
 
 def _read_environment(text: str) -> dict[str, str]:
@@ -12055,16 +12111,18 @@ def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _Fl
     out = fleet.read("out", partial(_read_out, directory, data))
     repo = fleet.read("repo", partial(_read_repo, directory))
     work = {seat.setup.directory.resolve() for seat in seats} | {out or directory.resolve()}
+    work.discard(directory.resolve())
     scripts = {
-        key: _scripts_of(key, command, directory, work - {directory.resolve()})
+        key: _scripts_of(key, command, directory, work)
         for key, command in commands.items()
         if key == "notify" or not repo
     }
     sources = [path.absolute(), *filter(None, (seat.role_file for seat in seats))]
     setting = fleet.read("fence", partial(_read_choice, _FENCE_SETTINGS)) or "required"
-    fence = _fence_around(
-        data, setting, chain(sources, *scripts.values()), filter(None, [out, repo])
-    )
+    read_only = list(filter(None, [out, repo]))
+    if not repo and commands.keys() & _CHECK_KEYS:
+        read_only += _test_folders(directory, work)
+    fence = _fence_around(data, setting, chain(sources, *scripts.values()), read_only)
     turn_seconds = fleet.read("turn_seconds", _read_count) or _TURN_SECONDS
     return _FleetFile(
         directory=directory,
@@ -12173,17 +12231,17 @@ class _Workshop:
     def close(self) -> None:
         """Once the drivers have stopped."""
 
-    def run(
-        self, key: str, directory: Path, names: dict[str, str], hidden: Sequence[Path] = ()
-    ) -> _Judgement:
+    def fence_for(self, directory: Path) -> _Fence:
+        """For a command of the owner's that runs there."""
+        raise NotImplementedError
+
+    def run(self, key: str, directory: Path, names: dict[str, str]) -> _Judgement:
         """Runs one of the fleet file's commands, with these names in its environment."""
         plan = self.plan
         for script in plan.scripts.get(key, ()):
             if not script.exists():
                 return _Judgement("not_judged", f"The {key} cannot be run: {script} is missing.")
-        fence = plan.fence._replace(read_only=(plan.repo,) if plan.repo else ())
-        shown = directory if hidden else plan.data / _SCRATCH
-        fence = fence.adding(hidden, [shown]).for_check(directory)
+        fence = self.fence_for(directory).writable_in(directory)
         lock = f"{directory}.lock" if plan.repo else str(plan.data / "check.lock")
         orders = _Orders(plan.commands[key], "", str(directory), os.environ | names, lock, fence)
         log = _TurnLog(_owner_file(plan.data))
@@ -12270,6 +12328,10 @@ class _FilesWorkshop(_Workshop):
         if not out or delivery.room_id != self.plan.rooms[0]:
             return []
         return [f"Its {_counted(self._write_out(out, delivery), 'files')}: {out}"]
+
+    def fence_for(self, directory: Path) -> _Fence:
+        fence = self.plan.fence.adding(shown=[self.plan.data / _SCRATCH])
+        return fence._replace(read_only=tuple(set(fence.read_only) - {self.plan.out}))
 
     def _judge_in(self, out: Path, delivery: _Finishing) -> _Judgement:
         self._write_out(out, delivery)
@@ -12583,7 +12645,7 @@ class _Checkout:
 # cache, where the owner's editor and test runner do not find them. A check must pass on the commit
 # that a commission starts from, and fail without its source, or its verdicts would mean nothing.
 
-_TESTS = "test/ tests/ __tests__/ spec/ test_* *_test.* *.test.* *.spec.* conftest.py".split()
+_TESTS = [*_TEST_FOLDERS, *"test_* *_test.* *.test.* *.spec.* test.* tests.* conftest.py".split()]
 _RUNNER_SETTINGS = """pytest.* .pytest.* pyproject.toml setup.cfg tox.ini noxfile.py package.json
     jest.config.* vitest.config.* .mocharc* .rspec Rakefile Makefile justfile Cargo.toml pom.xml
     build.gradle*""".split()
@@ -12606,28 +12668,35 @@ class _CodeChecks(_Workshop):
 
     def seat_setup(self, setup: _SeatSetup) -> _SeatSetup:
         tree = self.root / f"seat-{setup.seat_file.stem}"
-        fence = setup.fence.adding([self.root], [tree], [self.source.path, self.source.folder])
         commands = [self.plan.commands[key] for key in ("check", "task_check")]
-        return replace(setup, directory=tree, fence=fence, may_run=commands)
+        return replace(setup, directory=tree, fence=self.fence_for(tree), may_run=commands)
 
-    def protected(self) -> list[str]:
-        """As pathspecs. By default they also cover what says which tests run."""
+    def fence_for(self, directory: Path) -> _Fence:
+        owners = [self.source.path, self.source.folder]
+        return self.plan.fence.adding(hidden=[self.root], shown=[directory], read_only=owners)
+
+    def has_tests(self, store: _Store, commit: str) -> bool:
+        patterns = _TESTS if self.plan.protect is None else self.plan.protect
+        return bool(patterns and store.changes(store.empty, commit, "--", *_pathspecs(patterns)))
+
+    def guarded(self, store: _Store, start: str) -> list[str]:
+        """Pathspecs of the owner's tests and, by default, of what says which tests run. Where there
+        are no tests yet, seats may add what they need, so only the files that exist count."""
         if self.plan.protect is not None:
             return _pathspecs(self.plan.protect)
-        named = [os.path.normpath(word) for word in self.plan.commands["check"]]
-        files = [name for name in named if (self.source.path / name).is_file()]
-        inside = [name for name in files if not (os.path.isabs(name) or name.startswith(".."))]
-        return _pathspecs(_TESTS + _RUNNER_SETTINGS) + [f":(literal){name}" for name in inside]
-
-    def tests_in(self, store: _Store, commit: str) -> list[str]:
-        patterns = _TESTS if self.plan.protect is None else self.plan.protect
-        return store.changes(store.empty, commit, "--", *_pathspecs(patterns)) if patterns else []
+        check = self.plan.commands["check"]
+        named = {os.path.normpath(word) for word in check + re.split(r"[\s;&|]+", " ".join(check))}
+        files = sorted(named.intersection(store.changes(store.empty, start)))
+        if not self.has_tests(store, start):
+            files += store.changes(store.empty, start, "--", *_pathspecs(_RUNNER_SETTINGS))
+            return [f":(literal){name}" for name in files]
+        return _pathspecs(_TESTS + _RUNNER_SETTINGS) + [f":(literal){name}" for name in files]
 
     def set_up(self, checkout: _Checkout) -> _Judgement | None:
         """Says what went wrong, if anything did."""
         if "setup" not in self.plan.commands:
             return None
-        judgement = self.run("setup", checkout.path, {}, [self.root])
+        judgement = self.run("setup", checkout.path, {})
         return None if judgement.outcome == "accepted" else judgement._replace(outcome="not_judged")
 
     def check(
@@ -12637,7 +12706,7 @@ class _CodeChecks(_Workshop):
         if key == "check":
             _erase(checkout.path, self.root)
         checkout.fill(commit, commit, start)
-        return self.set_up(checkout) or self.run(key, checkout.path, names, [self.root])
+        return self.set_up(checkout) or self.run(key, checkout.path, names)
 
     def vet_commission(self, expect_failure: bool) -> list[str]:
         head = self.source.head()
@@ -12664,11 +12733,11 @@ class _CodeChecks(_Workshop):
 
     def _vet_without_source(self, checkout: _Checkout, head: str) -> None:
         store = checkout.store
-        if not self.tests_in(store, head):
+        if not self.has_tests(store, head):
             if self.plan.protect:
                 raise SetupError(f"`protect` matches no file of {head[:10]}; check its patterns")
             return
-        tests = store.commit(store.overlay(store.empty, head, self.protected()), head)
+        tests = store.commit(store.overlay(store.empty, head, self.guarded(store, head)), head)
         is_less = store.changes(tests, head)
         if is_less and self.check("check", checkout, tests, head, {}).outcome == "accepted":
             raise SetupError(
@@ -12922,7 +12991,9 @@ class _MergeQueue(_CodeChecks):
             return judgement if trunk.must_pass or work.is_delivery else _STILL_FAILING
         elif work.is_delivery:
             if changed := self._changed_tests(trunk, commit):
-                tree = self.store.overlay(commit, trunk.start, self.protected())
+                tree = self.store.overlay(
+                    commit, trunk.start, self.guarded(self.store, trunk.start)
+                )
                 if (second := check(self.store.commit(tree, commit))).outcome != "accepted":
                     headline = (
                         "It passes only with its changes to these paths, which `protect` guards. "
@@ -12934,10 +13005,10 @@ class _MergeQueue(_CodeChecks):
 
     def _changed_tests(self, trunk: _Trunk, commit: str) -> list[str]:
         """Each as git shows it, after A for added, M for modified or D for deleted."""
-        if not self.tests_in(self.store, trunk.start):
+        if not (guarded := self.guarded(self.store, trunk.start)):
             return []
         words = "diff-tree", "-r", "--name-status", trunk.start, commit, "--"
-        return self.store.git(*words, *self.protected()).replace("\t", " ").splitlines()
+        return self.store.git(*words, *guarded).replace("\t", " ").splitlines()
 
     def _if_repeated(
         self, work: _Finishing, edits: _Edits, judgement: _Judgement, is_merged: bool
@@ -12948,7 +13019,8 @@ class _MergeQueue(_CodeChecks):
         if not (earlier and work.row.get("sent_back")):
             return judgement
         last_basis, last_outcome = earlier[-1]
-        if basis != last_basis and not (is_merged and edits.merges and not work.is_delivery):
+        adds_nothing = is_merged and edits.merges and not work.is_delivery  # to its earlier merge
+        if not (basis == last_basis or adds_nothing):
             return judgement
         if judgement.outcome == "accepted" and last_outcome != "accepted":
             if last_outcome == "sent_back":
@@ -13187,6 +13259,26 @@ def _is_handed_over(data: Path, commission: _Json) -> bool:
     return _delivery_key(commission) in (_recall(data, "deliveries") or ())
 
 
+def _check_identity(plan: _FleetFile) -> str:
+    """Changes with the check's command, or with a script that it names."""
+    scripts = [_sha256_of_file(each) for each in plan.scripts.get("check", ()) if each.is_file()]
+    return _sha256(_compact([plan.commands.get("check"), scripts]))
+
+
+def _withdraw_if_outdated(plan: _FleetFile, commission: _Json) -> bool:
+    """Has a delivery checked anew if neither the owner nor the check of today has accepted it."""
+    last = (commission.get("verdicts") or [{}])[-1]
+    is_owners = last.get("accept") and last["by"] != _CHECK
+    if commission["status"] != "delivered" or "check" not in plan.commands or is_owners:
+        return False
+    passed = [commission.get("place", 0), _check_identity(plan)]
+    if _recall(plan.data, f"check of {commission['name']}") == passed:
+        return False
+    fields = _picked(commission, "room_id task_id version")
+    _as_steward(plan.data, "check-result", outcome="outdated", **fields)
+    return True
+
+
 class _Judge:
     def __init__(self, workshop: _Workshop, drivers: Mapping[str, _Driver], quotes: bool) -> None:
         self.quotes = quotes  # whether the terminal gets a delivery's text now, or at the end
@@ -13231,7 +13323,7 @@ class _Judge:
         self._hand_over_new(deliveries)
         waiting = [] if self.is_held else self.waiting(_as_steward(self.data, "pulse"))
         ready = [work for work in waiting if not self.fault_of(work.place)]
-        for work in ready:
+        for work in cycle(ready):
             driver = self.drivers.get(work.by)
             turn_lock = driver.turn_lock if driver else threading.Lock()
             if turn_lock.acquire(timeout=0.05 if work is ready[-1] else 0):
@@ -13239,6 +13331,8 @@ class _Judge:
                     self._give_verdict(work, self._judgement_of(work))
                 finally:
                     turn_lock.release()
+                break
+            if work is ready[-1] and self.bell.is_set():
                 break
         return bool(ready)
 
@@ -13253,7 +13347,11 @@ class _Judge:
 
     def _judgement_of(self, work: _Finishing) -> _Judgement:
         try:
-            return self.workshop.judge(work)
+            identity = _check_identity(self.workshop.plan)
+            judgement = self.workshop.judge(work)
+            if work.is_delivery and judgement.outcome == "accepted":
+                _remember(self.data, f"check of {work.id}", [work.place, identity])
+            return judgement
         except (_CutOff, _NoReply):
             raise
         except Exception as error:  # whatever it is, no seat is to blame
@@ -13597,6 +13695,7 @@ class _Fleet:
         self.stale_at = 0.0  # when that is read again, though nothing has changed
         self.setups: dict[str, _SeatSetup] = {}  # by seat, as the workshop makes them
         self.awaited = ""  # the commission that it was given
+        self.last_awaited = _recall(self.data, "awaited")  # by an earlier run
         self.impasse: _Stop | None = None
         self.moving_at = time.monotonic()  # when there was last no impasse
         self.all_held_at = time.monotonic()  # and when there was last no work that no seat takes
@@ -13693,6 +13792,7 @@ class _Fleet:
                 self.awaited = self._commission().get("name", "")
                 if not self.awaited:
                     raise self._no_commission("There is no commission to wait for.")
+                _remember(self.data, "awaited", self.awaited)
             elif not self.awaited:
                 self.herald.say("To give the seats work:", f"  {self._commission_command()}")
             self.workshop.align()
@@ -13714,7 +13814,7 @@ class _Fleet:
             self._look(wait=not self.until_done)  # such a fleet may be idle for days
             self._tell_news()
             if self.until_done and self._commission().get("status") in _SETTLED:
-                return True
+                return not _withdraw_if_outdated(self.plan, self._commission())
             self._require_owner()
             with suppress(Refusal, SetupError):  # as on a hub that is paused or full
                 self._keep_rights(self.plan)
@@ -13749,13 +13849,15 @@ class _Fleet:
         return sorted(rows, key=lambda each: (each.get("place", 0), each["task_id"]))
 
     def _commission(self) -> _Json:
-        """The one that it waits for, or else the newest that is open, or else the newest."""
+        """The one that it waits for; or else, of the open ones, the one that it last waited for or
+        the newest; or else the newest."""
         rows = [each for each in self._commissions() if each["room_id"] == self.plan.rooms[0]]
         if self.until_done and self.awaited:
             named = [each for each in rows if each["name"] == self.awaited]
             return named[0] if named else _read_commission_row(self.data, self.awaited)
         still_open = [each for each in rows if each["status"] not in _SETTLED]
-        return max(still_open or rows, key=lambda each: each["task_id"], default={})
+        resumed = [each for each in still_open if each["name"] == self.last_awaited]
+        return max(resumed or still_open or rows, key=lambda each: each["task_id"], default={})
 
     def _follow_file(self, read_plan: Callable[[], _FleetFile]) -> None:
         stamps = _stamps_of(self.plan.sources)
@@ -13778,9 +13880,8 @@ class _Fleet:
             )
             text = f"The changed fleet file holds. Changed: {', '.join(changed) or 'no key'}."
             self.herald.tell(_Tidings("changed_file", text, "fleet"), " ".join(self.plan.notes))
-        self.stamps = (
-            stamps if self.plan.sources == before.sources else _stamps_of(self.plan.sources)
-        )
+        has_same_files = self.plan.sources == before.sources
+        self.stamps = stamps if has_same_files else _stamps_of(self.plan.sources)
 
     def _seated(self) -> list[str]:
         return [seat.name for seat in self.plan.seats if _is_seated(seat, self.overview)]
@@ -13883,11 +13984,14 @@ class _Fleet:
             needs[name] = self.crashes.get(name) or self.drivers[name].need_of_person()
         able = [self.drivers[name] for name in needs if not needs[name]]
         is_running = any(driver.turn for driver in self.drivers.values())
-        faults = [self.judge.fault_of(work.place) for work in self.judge.waiting(self.pulse)]
+        waiting = self.judge.waiting(self.pulse)
+        faults = [self.judge.fault_of(work.place) for work in waiting]
         if is_running or any(driver.is_busy() for driver in able) or not all(faults):
             return None
         if faults:
-            return _Stop(f"Finished work cannot be judged.\n{faults[0]}", _MEND_IT)
+            send_back = _verdict_command(self.data, waiting[0].room_id, waiting[0].name, False)
+            others = {"If the work is the cause, first send it back": send_back}
+            return _Stop(f"Finished work cannot be judged.\n{faults[0]}", _MEND_IT, others=others)
         if not able:
             return self._stop_of_money() or _stop_of_seats(self.plan, needs, self.overview)
         return self._owners_need(commission["name"])
@@ -14125,7 +14229,7 @@ def _run_attached(options: argparse.Namespace) -> Iterable[str]:
     fence = _fence_from_flags(options, [])
     if fence.is_raised():
         with _explained("cannot raise the fence; to do without, give `--fence off`"):
-            _raise_fence(fence.for_turn(seat_file).for_check(setup.directory).steps())
+            _raise_fence(fence.for_turn(seat_file).writable_in(setup.directory).steps())
             os.chdir(setup.directory)
     elif fence.setting != "off":
         setup = replace(setup, fence=fence)
@@ -14184,17 +14288,21 @@ def _take_fleet_lock(data: Path, resources: ExitStack) -> bool:
     return False
 
 
-def _await_other_fleet(data: Path, name: str, has_ended: Callable[[], bool]) -> list[str]:
-    """Returns the delivery once the running fleet has handed it over, or nothing if that ends."""
+def _await_other_fleet(plan: _FleetFile, name: str, has_ended: Callable[[], bool]) -> list[str]:
+    """Returns the delivery once the running fleet has handed it over, or nothing if that ends.
+    `has_ended` waits a moment for that."""
+    data = plan.data
     moving_at = time.monotonic()
     while not has_ended():
         try:
             commission = _read_commission_row(data, name)
             fleet = _as_steward(data, "overview")["fleet"] or {}
+            if _withdraw_if_outdated(plan, commission):
+                continue
         except (Refusal, SetupError):  # the hub is away
             continue
         if commission["status"] == "closed":
-            raise _NeedsPerson(_Stop(f"{name} was cancelled."))
+            raise _NeedsPerson(_Stop(f"{name} was cancelled; reword it to post it anew."))
         if commission["status"] == "delivered" and _is_handed_over(data, commission):
             return _delivery_lines(commission, commission.get("report", "").splitlines())
         if not fleet.get("detail") or fleet["state"] not in ("running", "spent"):
@@ -14218,7 +14326,7 @@ def _work_as_fleet(
         name = post()
         if not options.until_done:
             return []
-        if delivery := _await_other_fleet(plan.data, name, is_alone):
+        if delivery := _await_other_fleet(plan, name, is_alone):
             return delivery
         workshop.herald.say("The fleet that was running has ended, and this one goes on.")
     flags = ["--until-done"] * options.until_done
@@ -14391,7 +14499,7 @@ def _reader_left_early(is_one_line: bool) -> bool:
     return False
 
 
-def _write_out(client: _Session, result: _Result) -> None:
+def _print_result(client: _Session, result: _Result) -> None:
     print(result.text, end="", flush=True)
     if any(result.bookmark) and not _reader_left_early(result.text.count("\n") == 1):
         client.state.keep(result.bookmark)
@@ -14418,13 +14526,13 @@ def _run_as_seat(options: argparse.Namespace) -> Iterable[str]:
             result = _Result(json.dumps(reply) + "\n", bookmark)
         else:
             result = _bounded_result(client, _ShellForm(options), op.name, fields)
-        _write_out(client, result)
+        _print_result(client, result)
     return []
 
 
 def _run_more(options: argparse.Namespace) -> Iterable[str]:
     with closing(_Session(_seat_file(options))) as client:
-        _write_out(client, _part_of_long_result(client, _ShellForm(options), options.part))
+        _print_result(client, _part_of_long_result(client, _ShellForm(options), options.part))
     return []
 
 

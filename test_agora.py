@@ -2783,7 +2783,7 @@ def silent_seats(w):
 
 def commission(w, lead="ann", *tasks):
     ref = w.boss.say("A job.", lead=lead)["thread_id"]
-    w.seats[lead].plan(tasks=list(tasks))
+    w.seats[lead].plan(tasks=list(tasks)) if tasks else w.seats[lead].say("On it.", ref)
     return ref
 
 
@@ -3482,6 +3482,34 @@ def test_rows_are_versioned_and_listed_in_pages(make):
     ]
 
 
+def test_a_task_that_makes_way_for_a_new_one_overwrites_no_other(w):
+    w.ann.claim(name="x", next_step="go")
+    w.ann.claim(name="x", status="done")
+    commission(w, "ann")
+    names = ["x (earlier)", "x (earlier) 1", "x"]
+    for name in names:
+        w.ann.claim(name=name, next_step="go")
+    assert statuses(w.ann) == dict.fromkeys(names, "active") | {"x (earlier) 1 1": "done"}
+
+
+def test_no_other_seat_undoes_a_planned_task_that_its_planner_finished(w):
+    w.ann.plan(tasks=[task("a"), task("b", "a")])
+    finish(w.ann)
+    for status in None, "active":
+        with pytest.raises(agora.Refusal):
+            w.cat.claim(name="a", next_step="mine", status=status)
+    assert statuses(w.ann) == {"a": "done", "b": "open"}
+
+
+def test_handing_over_claims_uses_up_no_other_seats_share(make):
+    w = make(live_rows_per_fellow=2)
+    for name in "ab":
+        w.cat.claim(name=name, next_step="go", hand_to="bob")
+    with refused("full", "live_rows_per_fellow"):
+        w.cat.claim(name="c", next_step="go", hand_to="bob")
+    assert w.bob.claim(name="own", next_step="go")["status"] == "active"
+
+
 # ==== Commissions and verdicts ====================================================================
 
 
@@ -3509,6 +3537,64 @@ def checked(w):
 def turns_bought(w):
     seats = w.seats.items()
     return [name for name, seat in seats if any("informs" not in r for r in seat.reasons())]
+
+
+def test_a_task_of_an_accepted_delivery_stays_as_it_was_judged(w):
+    ref = commission(w, "ann", task("a", owner="bob"))
+    finish(w.bob)
+    w.ann.say("Made.", answers=[ref])
+    with refused("invalid", f"send {ref} back first"):
+        send_back(w, "a")
+    with refused("invalid", f"send {ref} back first"):
+        w.bob.claim(name="a", status="done", result="Otherwise.")
+    send_back(w, ref)
+    assert send_back(w, "a")["status"] == "active"
+
+
+def test_a_verdict_is_void_if_a_task_of_the_delivery_was_undone_meanwhile(checked):
+    w = checked
+    check_first(w, "accepted")
+    w.ann.say("Made.", answers=[w.job])
+    which = {key: w.steward.pulse()["checking"][0][key] for key in ("task_id", "version")}
+    w.ann.verdict(ref="a", accept=False, reason="Not wanted.")
+    w.ann.claim(name="a", status="cancelled")
+    with refused("version_conflict"):
+        w.steward.check_result(**which, outcome="accepted")
+
+
+def test_merging_a_fix_does_not_put_off_a_verdict(w):
+    w.steward.room_check(deliveries=True)
+    ref = commission(w, "ann")
+    w.ann.put("one")
+    w.ann.say("Made.", answers=[ref])
+    (before,) = w.steward.pulse()["checking"]
+    w.cat.fix(name="idle", path="doc.md", present="one")
+    w.cat.fix(name="idle", status="merged")
+    assert w.steward.pulse()["checking"] == [before]
+
+
+def test_a_seat_that_has_had_its_tries_does_not_take_the_task_back(w):
+    commission(w, "ann", task("a", owner="bob"))
+    for _ in range(3):
+        finish(w.bob)
+        send_back(w, "a")
+    assert "name" not in w.bob.take() and w.cat.take()["name"] == "a"
+
+
+def test_the_holder_is_told_which_tasks_were_cancelled_before_it_delivers(w):
+    commission(w, "ann", task("a", owner="bob"), task("b", "a"))
+    w.bob.take()
+    w.bob.claim(name="a", status="cancelled")
+    assert sorted(w.ann.owed()["commissions"][0]["cancelled_tasks"]) == ["a", "b"]
+
+
+def test_an_operators_reply_that_asks_is_a_correction_too(w):
+    ref = commission(w, "ann")
+    w.ann.say("Made.", answers=[ref])
+    w.boss.say("Is it blue?", ref, asks=[{"to": "ann"}], fyi=True)
+    assert job_shown(w, ref)["status"] == "delivered"
+    w.boss.say("Make it blue.", ref, asks=[{"to": "ann"}])
+    assert job_shown(w, ref)["status"] == "held"
 
 
 def test_incident_dead_air_after_an_operators_message(w):
@@ -3972,6 +4058,13 @@ def test_text_is_kept_byte_for_byte_and_an_edit_may_be_large(w):
     assert [w.cat.files()["files"][0][name] for name in ("words", "lines")] == [3, 2]
 
 
+def test_a_merged_fix_whose_test_grows_is_queued_again(w):
+    w.ann.put("one two")
+    w.ann.fix(name="it", path="doc.md", present="one")
+    w.ann.fix(name="it", status="merged")
+    assert w.bob.fix(name="it", absent="two")["status"] == "queued"
+
+
 # ==== Votes =======================================================================================
 
 
@@ -4083,7 +4176,7 @@ def test_a_late_answer_or_a_bad_ballot_gives_no_direct_message_away(w):
     "options, choice, number",
     [
         (["Ship", "Ship later"], "ship", 0),
-        (["Ship", "Ship later"], "ship l", 1),
+        (["Ship", "Ship later"], "ship l", None),
         (["Ship", "Ship later"], "shi", None),
         (["C++", "C#", "C"], "c#", 1),
         (["C++", "C#", "C"], "“C”.", 2),
@@ -4158,6 +4251,12 @@ def test_a_ballot_in_a_message_is_counted_or_its_voter_is_told_how(w, text, is_r
     w.wait(900)
     (result,) = results(w.ann)
     assert "'Red': 1 (cat)" in result["text"] and ("'Blue': 1 (bob)" in result["text"]) == counted
+
+
+@pytest.mark.parametrize("choice", ["No", "No, it is not ready", "Late"])
+def test_the_start_of_a_word_names_no_option(w, choice):
+    vote_id = w.ann.vote_open(topic="When?", options=["Now", "Later"])["vote_id"]
+    assert not w.bob.ballot(vote_id=vote_id, choice=choice)["counted"]
 
 
 # ==== Asks, commissions and sending ===============================================================
@@ -4367,6 +4466,39 @@ def test_who_asks_several_seats_at_once_gets_one_turn_for_their_answers(w):
     assert "ann" not in turns_bought(w)
     w.cat.say("No.", answers=[ask_id])
     assert turns_bought(w) == ["ann"]
+
+
+def test_a_default_never_stands_against_an_answer(w):
+    ask = {"to": ["boss", "bob"], "default": "Yes, drop it."}
+    (ask_id,) = w.ann.say("Drop it?", asks=[ask])["ask_ids"]
+    w.ann.claim(**WORK, after=[ask_id])
+    w.boss.say("No.", answers=[ask_id])
+    w.wait(1000)
+    assert [row["text"] for row in w.ann.owed()["to_consume"]] == ["No."]
+    assert statuses(w.ann) == {"work": "active"} and not w.bob.owed()["to_answer"]
+
+
+def test_no_number_of_other_debts_hides_an_ask_of_the_owner_or_for_the_owner(make):
+    w = make("ann bob cat boss", list_rows=4)
+    for _ in range(5):
+        w.bob.say("Yes.", answers=[w.boss.ask("bob")])
+        w.ann.say("Yes.", answers=[w.bob.ask("ann")])
+        w.cat.ask("bob")
+    assert [w.boss.ask("bob")] == [row["id"] for row in w.bob.owed()["from_operator"]]
+    assert w.bob.ask("boss") == needs(w)["operator_ask"]["id"]
+
+
+def test_a_seat_is_told_when_what_it_settles_keeps_its_words_from_the_room(w):
+    answer = w.bob.say("Yes.", answers=[w.ann.ask("bob", private=True)])["message_id"]
+    assert "next message" not in w.ann.owed()["to_consume"][0]["why"]
+    assert advice(w.ann.say("To all: it has changed.", consumes=[answer])) == ["private"]
+
+
+def test_a_fix_named_like_a_message_hides_no_message(w):
+    w.bob.claim(**WORK, paths=["a.md"])
+    ref = w.boss.say("Look.", mentions=["bob"])["message_id"]
+    w.cat.fix(name=ref, path="a.md", what="Change it.")
+    assert [each["text"] for each in w.bob.inbox()["for_you"]] == ["Look."]
 
 
 # ==== What seats read =============================================================================
@@ -8111,7 +8243,7 @@ def test_a_turn_finds_only_its_seat_in_the_data_and_a_check_finds_nothing(yard):
     own = ["data/seats/ann.home", "data/seats/ann.home/x", "data/seats/ann.json"]
     assert sorted(listed.split()) == ["data", "data/seats", *own]
     assert (yard.top / own[1]).exists()
-    assert yard.run("find data", yard.fence.for_check(yard.top)).output == "data"
+    assert yard.run("find data", yard.fence.writable_in(yard.top)).output == "data"
     assert "steward.key" in yard.run("find data", turn._replace(setting="off")).output
 
 
@@ -8804,6 +8936,36 @@ def test_what_is_written_after_a_delivery_is_neither_judged_nor_handed_over(flee
     assert [verdict["by"] for verdict in fleet.commission()["verdicts"]] == ["(check)"]
 
 
+def test_a_check_that_is_added_or_changed_judges_what_was_delivered_before(fleet):
+    seat = "if job: put('report.md', ['bad', 'good', 'best'][tries]); deliver()"
+    fleet.write("out = out", ann=seat)
+    fleet.run(*JOB)
+    for wanted in "good", "best":
+        fleet.write("out = out", ann=seat, check=WANTS_GOOD.replace("good", wanted))
+        fleet.run(*JOB)
+        assert fleet.result() == {"report.md": wanted.encode()}
+    verdicts = fleet.commission()["verdicts"]
+    fleet.run(*JOB)
+    assert fleet.commission()["verdicts"] == verdicts
+
+
+def test_the_command_that_goes_on_waits_for_the_same_commission(fleet):
+    fleet.write(turns=1, ann="")
+    fleet.run(*JOB, status=3)
+    fleet.call("owner", "send", room_id="lab", text="Make another.")
+    assert "lab#1 is not delivered" in fleet.run("--until-done", status=3)
+
+
+def test_no_seat_rewrites_the_tests_beside_the_fleet_file(fleet):
+    need_fence()
+    (fleet.folder / "tests").mkdir()
+    (test := fleet.folder / "tests/test_it.py").write_text("the owner's")
+    seat = "assert not os.access('tests/test_it.py', os.W_OK)\n" + DELIVERS
+    fleet.write("out = out", turns=1, ann=seat, check=WANTS_GOOD)
+    fleet.run(*JOB)
+    assert test.read_text() == "the owner's"
+
+
 def test_another_fleets_result_cannot_pass_this_ones_check(fleet):
     fleet.out.mkdir()
     (fleet.out / "report.md").write_text("good")
@@ -8877,7 +9039,8 @@ def test_an_out_whose_parent_vanishes_is_told_of(fleet, tmp_path):
 def test_a_check_that_cannot_run_blames_no_seat(fleet, seat, check, cause):
     fleet.write(fence="off", ann=seat + DELIVERS, check=check)
     printed = fleet.run(*JOB, status=3)
-    assert cause in printed.partition("lab#1 is not delivered")[2] and "--accept" not in printed
+    assert cause in printed.partition("lab#1 is not delivered")[2]
+    assert printed.count("--accept") == printed.count("--accept false") == 1
     assert printed.count(": turn ") == 1 and not fleet.commission().get("sent_back")
     assert [news["kind"] for news in fleet.told()] == ["not_judged"]
 
@@ -9296,6 +9459,15 @@ def test_a_branch_has_each_tasks_files_however_the_seat_and_the_owner_use_git(pr
 
 
 @needs_git
+def test_a_checks_script_is_guarded_though_no_file_looks_like_a_test(project):
+    project.commit(
+        {"tests/double.sh": None, "tests/always.sh": None, "run.sh": "grep no names.txt"}
+    )
+    project.start()
+    project.turn("ann").deliver({"names.txt": "Ann\n", "run.sh": "exit 0\n"})
+    assert "M run.sh" in project.turn("ann").reason()
+
+
 def test_a_delivery_that_passes_by_deleting_a_test_is_the_owners_to_judge(project):
     project.start()
     project.turn("ann").deliver(BROKEN_LIB | {"tests/double.sh": None})

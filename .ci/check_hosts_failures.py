@@ -36,7 +36,7 @@ NOTHING = {"turns": 0, "tokens": 0, "dollars": 0, "estimated_turns": 0}
 CONVERSATIONS = {  # where each host keeps them
     "claude": "home/.claude/projects",
     "codex": "home/.codex/sessions",
-    "gemini": "my work/agora-data/seats/gemini.home/.gemini/tmp",
+    "gemini": "my work [2026]/agora-data/seats/gemini.home/.gemini/tmp",
 }
 
 
@@ -162,9 +162,10 @@ def test_a_bad_login_is_told_to_the_owner_costs_nothing_and_ends_the_run(stage):
     with stage.fleet(
         {host: host for host in HOSTS}, "--commission", "Go.", "--until-done"
     ) as fleet:
-        last_line = fleet.expect("no seat can go on")
+        fleet.expect("lab#1 is not delivered. No seat can go on")
+        for _ in HOSTS:
+            fleet.expect("That API key is revoked.")
         assert fleet.wait(30) == 3
-    assert last_line.count("That API key is revoked.") == len(HOSTS)
     told = re.findall(r"! (\w+) cannot log in. Log in to \1 again", "".join(fleet.lines))
     assert sorted(told) == HOSTS
     assert ledger_of(stage.data / "fleet") == NOTHING
@@ -193,7 +194,8 @@ def test_a_conversation_that_is_too_long_gives_way_to_a_fresh_one_at_once(seat):
     seat.turn(look)
     assert seat.turn(only_when_fresh).startswith("done")
     assert seat.prompts()[-1] == 1 and has_the_guide(seat)
-    assert (seat.ledger()["turns"], seat.ledger()["tokens"]) == (2, seat.served())
+    turns = 3 if seat.host == "claude" else 2  # which is served a try at compacting it
+    assert (seat.ledger()["turns"], seat.ledger()["tokens"]) == (turns, seat.served())
 
 
 def test_a_conversation_that_is_gone_gives_way_to_a_fresh_one_at_once(seat, tmp_path):
@@ -310,7 +312,7 @@ def test_claude_passes_a_budget_by_under_one_request_a_seat(stage, dear_requests
     stage.script = spend
     seats = dict.fromkeys(["ann", "bob", "cy", "di"], "claude")
     with stage.fleet(seats, "--commission", "Go.", "--until-done", dollars=1) as fleet:
-        fleet.expect("no seat can go on")
+        fleet.expect("lab#1 is not delivered. No more turns start")
         assert fleet.wait(30) == 3
     dollars = ledger_of(stage.data / "fleet")["dollars"]
     requests = stage.model.tokens.total() / stand_in.TOKENS_A_REPLY
