@@ -3585,7 +3585,7 @@ def test_the_holder_is_told_which_tasks_were_cancelled_before_it_delivers(w):
     commission(w, "ann", task("a", owner="bob"), task("b", "a"))
     w.bob.take()
     w.bob.claim(name="a", status="cancelled")
-    assert sorted(w.ann.owed()["commissions"][0]["cancelled_tasks"]) == ["a", "b"]
+    assert w.ann.owed()["commissions"][0]["tasks"] == {"cancelled": ["a", "b"]}
 
 
 def test_an_operators_reply_that_asks_is_a_correction_too(w):
@@ -5144,8 +5144,8 @@ def all_that_ann_is_told(make, seed, hidden_seed):
         w.ann.invite(room_id="own", fellow_id="dan3")
     told += [w.ann.search(query="secret"), w.ann.history(tail=True), w.ann.wake()]
     told = [reply for reply in told if "events" not in reply or "earlier" in reply]
-    # Cursors, event ids, task ids and places count through the whole hub.
-    counters = r'\b[0-9a-f]{12}[-.][0-9]+|"(task_id|place|id)": [0-9]+'
+    # Cursors, event ids, task ids and places count through the whole hub, and so do pages.
+    counters = r'\b[0-9a-f]{12}[-.][0-9]+|"(task_id|place|id|events)": [0-9]+'
     return [re.sub(counters, "", json.dumps(reply)) for reply in [*told, w.ann.read()]]
 
 
@@ -7256,7 +7256,7 @@ def test_work_left_in_hand_gets_one_more_turn_and_then_passes_on(web, driven):
     web.ann.claim(**WORK, hand_to="bob")
     assert turns_taken(driver, dict, dict, dict) == 2
     assert holder_of(web, "work") is None
-    assert re.search(r"^- task \d+ in the room lab$", driver.prompts[1], re.M)
+    assert re.search(r"^- task in the room 'lab'$", driver.prompts[1], re.M)
 
 
 def test_an_offer_that_a_seat_saw_and_left_goes_on_at_once_for_one_round(web, driven):
