@@ -3766,6 +3766,7 @@ _LIVE = "state IN ('unstarted', 'started', 'checking', 'halted')"
 _SETTLED = ("delivered", "closed")  # the statuses of a commission that is over
 _READY = "live AND unmet = '' AND +kind = 'claim'"
 _BEST_FIRST = "ORDER BY priority DESC, task_id"
+_CHECK = "(check)"  # who gave a verdict that no person did
 _TIME_RAN_OUT = "its time ran out"
 _SENT_BACK_TOO_OFTEN = "it was sent back too often"
 _AWAIT_VERDICT = "Your finished task is being checked. Start no other, and end your turn."
@@ -5061,13 +5062,13 @@ def _best_task(tx: _Tx) -> _Task | None:
 
 
 def _show_verdicts(tx: _Tx, task: _Task) -> list[_Json]:
-    """A correction's words are read from its message, which may be withheld."""
-    return [
-        each | {"reason": each["reason"] or _quote_message(tx, each.get("message_id", ""))["text"]}
-        if "message_id" in each
-        else each
-        for each in task.verdicts
-    ]
+    shown = [dict(verdict) for verdict in task.verdicts]
+    for verdict in shown:
+        if "message_id" in verdict:  # a correction, whose message may be withheld
+            verdict["reason"] = _quote_message(tx, verdict["message_id"])["text"]
+        elif verdict["accept"] and verdict["by"] == _CHECK and tx.me != _STEWARD:
+            verdict["reason"] = verdict["reason"].partition("\n")[0]  # no model needs its output
+    return shown
 
 
 def _why_yours(task: _Task) -> str:
@@ -5503,7 +5504,6 @@ def _watch(
 
 _RETURNS_PER_SEAT = 3  # then the task passes on
 _MOST_RETURNS = 6  # then it waits for an operator
-_CHECK = "(check)"  # who gave a verdict that no person did
 
 
 @_Operation("room-check", "write", "scope", caller="steward", audited=True)

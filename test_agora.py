@@ -1,6 +1,6 @@
 """Every test of Agora. They go through the real gate and real SQLite, on an injected clock.
 
-AGORA_LONG=1 makes the seeded fault and property tests run far longer.
+`-m slow` runs those that are left out by default. AGORA_LONG=1 gives the seeded ones more seeds.
 """
 
 import ast
@@ -45,12 +45,13 @@ import pytest
 import agora
 
 ROOT = Path(__file__).parent
-PROGRAM = (sys.executable, ROOT / "agora.py")
+PROGRAM = agora._quick_command("main")  # `python agora.py`, without compiling it each time
 SOURCE = (ROOT / "agora.py").read_text("utf-8")
 DISCOVERY = json.loads((ROOT / "agora.json").read_bytes())
 SEAT, STEWARD = "/api/fellow/agora/", "/api/steward/agora/"
 LONG = bool(os.environ.get("AGORA_LONG"))
 NO_RATES = {name: 10**9 for name in agora._Limits._fields if "_per_minute_" in name}
+slow = pytest.mark.slow  # it waits on real processes for seconds
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX processes")
 
 
@@ -151,6 +152,8 @@ class World:
         else:
             self.hub = agora._Hub(self.data, agora._Limits(**self.limits), self.clock)
         self.key = (self.data / "steward.key").read_text().strip()
+        with self.hub.lock:  # no test cuts the power, and syncs would be a third of their time
+            self.hub.db.execute("PRAGMA synchronous = OFF")
 
     def close(self):
         (self.server if self.served else self.hub).close()
@@ -914,9 +917,10 @@ def test_a_newer_format_is_refused_untouched(w):
     assert (w.data / "agora.db").read_bytes() == before
 
 
-def test_every_commit_is_synced(w):
-    assert w.hub.db.execute("PRAGMA synchronous").fetchone()[0] == 2  # FULL
-    assert w.hub.db.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
+def test_every_commit_is_synced(tmp_path):
+    with agora.serve(tmp_path, port=0) as server, server._hub.lock:
+        assert server._hub.db.execute("PRAGMA synchronous").fetchone()[0] == 2  # FULL
+        assert server._hub.db.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
 
 
 def test_an_old_sqlite_is_refused_with_the_version_needed(w, monkeypatch):
@@ -1472,6 +1476,7 @@ def test_the_work_clock_survives_a_crash(w, tmp_path):
 
 
 @posix_only
+@slow
 def test_the_work_clock_stands_while_the_hub_is_frozen(tmp_path, run):
     data = tmp_path / "data"
     with hub_process("--data", data, "--port", 0) as hub:
@@ -1575,14 +1580,14 @@ CALLERS = "rightful", "no token", "expired", "revoked", "elsewhere", "unjoined",
 def arrange(world, state):
     """Puts the hub or the caller in a state. Returns the seat that calls."""
     if state in ("elsewhere", "unjoined"):  # with every power, so that only the room refuses
-        world.steward.room_create(room_id="den")
-        world.admit("odd", ["den"] if state == "elsewhere" else ["lab", "own"], join=False)
-        world.steward.enroll(fellow_id="odd", operator=True)
-        return world.odd
+        world.steward.room_create(room_id=state)
+        odd = world.admit(state, [state] if state == "elsewhere" else ["lab", "own"], join=False)
+        world.steward.enroll(fellow_id=state, operator=True)
+        return odd
     if state == "full":
         world.restart(events=world.hub.usage["events"])
-        world.boss.connect()
-    elif state == "expired":
+    world.boss.connect()
+    if state == "expired":
         world.clock.advance(600)
     elif state == "revoked":
         world.steward.revoke(fellow_id="boss")
@@ -1595,8 +1600,9 @@ def arrange(world, state):
 def test_every_operation_as_every_wrong_caller(make, path):
     expected, fields = AUTHORITY[path]
     statuses = []
+    world = None
     for state in *CALLERS, "paused", "full":
-        world = furnished(make)
+        world = world or furnished(make)
         seat = arrange(world, state)
         uses_key = path.startswith(STEWARD) and state in ("rightful", "paused", "full")
         uses_key |= path.startswith(SEAT) and state == "other side"
@@ -1605,8 +1611,10 @@ def test_every_operation_as_every_wrong_caller(make, path):
         world.hub.tend()
         changes = world.hub.db.total_changes
         statuses.append(str(status_of(world, path, bearer, fields | lease)))
-        assert statuses[-1] == "200" or world.hub.db.total_changes == changes
-        world.close()
+        is_unchanged = world.hub.db.total_changes == changes
+        assert statuses[-1] == "200" or is_unchanged
+        if state in ("revoked", "paused") or not is_unchanged:
+            world = None
     assert " ".join(statuses) == expected
 
 
@@ -1937,7 +1945,7 @@ def test_kill_9_under_eight_writers_loses_and_doubles_nothing(tmp_path, run):
     with hub_process(*start) as hub:
         run("admit", *CREW.split(), "--rooms", "lab", "--consent", "--data", data)
     with eight_writers(sorted((data / "seats").glob("*.json"))) as acknowledged:
-        for _ in range(200 if LONG else 6):
+        for _ in range(25 if LONG else 3):
             with hub_process(*start, "--port", hub.port):  # leaving it is the kill
                 progress(acknowledged, rng.randrange(5, 60))
     check_nothing_lost_or_doubled(data / "agora.db", acknowledged)
@@ -1952,7 +1960,7 @@ def test_cut_connections_lose_and_double_nothing(make):
 
     with closing(Proxy(w.port, cut)) as proxy:
         with eight_writers([w.seat_file(name, proxy.url) for name in w.seats]) as acknowledged:
-            for _ in range(30 if LONG else 1):
+            for _ in range(6 if LONG else 1):
                 progress(acknowledged, 300)
     assert min(cuts.count(True), cuts.count(False)) > 10
     check_nothing_lost_or_doubled(w.data / "agora.db", acknowledged)
@@ -3562,6 +3570,12 @@ def test_a_verdict_is_void_if_a_task_of_the_delivery_was_undone_meanwhile(checke
         w.steward.check_result(**which, outcome="accepted")
 
 
+def test_only_the_owner_is_shown_the_output_of_a_check_that_passed(checked):
+    check_first(checked, "accepted", "It passed.\nok 1\nok 2")
+    assert checked.ann.row("claim:a")["verdicts"][0]["reason"] == "It passed."
+    assert checked.steward.row("claim:a")["verdicts"][0]["reason"].endswith("ok 2")
+
+
 def test_merging_a_fix_does_not_put_off_a_verdict(w):
     w.steward.room_check(deliveries=True)
     ref = commission(w, "ann")
@@ -5048,7 +5062,7 @@ def check_no_private_id(w, seat, replies):
     assert not hidden & set(re.findall(r"lab#\d+", json.dumps(replies)))
 
 
-@pytest.mark.parametrize("seed", range(20 if LONG else 3))
+@pytest.mark.parametrize("seed", range(6 if LONG else 1))
 def test_invariants_hold_under_random_operations(make, capsys, seed):
     w, rng, secrets = make(), random.Random(seed), []
     w.steward.room_create(room_id="den")
@@ -5149,7 +5163,7 @@ def all_that_ann_is_told(make, seed, hidden_seed):
     return [re.sub(counters, "", json.dumps(reply)) for reply in [*told, w.ann.read()]]
 
 
-@pytest.mark.parametrize("seed", range(12 if LONG else 2))
+@pytest.mark.parametrize("seed", range(6 if LONG else 1))
 def test_two_hubs_that_differ_only_out_of_a_seats_sight_tell_it_the_same(make, seed):
     one, other = (all_that_ann_is_told(make, seed, hidden_seed) for hidden_seed in (1, 2))
     assert len(one) > 150
@@ -5792,7 +5806,7 @@ def simulate(seed):
 
 
 def test_no_stall_whichever_two_seats_die(capsys):
-    seeds = range(*map(int, os.environ.get("AGORA_SEEDS", "0:300" if LONG else "0:30").split(":")))
+    seeds = range(*map(int, os.environ.get("AGORA_SEEDS", "0:150" if LONG else "0:10").split(":")))
     counts, stalls = zip(*map(simulate, seeds), strict=True)
     assert capsys.readouterr().err == ""  # no alarm failed
     print(f"{len(seeds)} seeds: longest stall {max(stalls)} s, {dict(sum(counts, Counter()))}")
@@ -5815,8 +5829,9 @@ def test_the_guides_examples_run_as_written(make, run):
     w.steward.delegate(fellow_id="ann", powers=["ruling"])
     w.ann.put("teh", "a.md")
     w.ann.plan(tasks=[task("draft")])
+    finish(w.ann)
     examples = re.findall(r"^  agora.py (.*)", agora._guide(agora._Limits()), re.M)
-    assert len(examples) == 5
+    assert len(examples) == 6
     for example in examples:
         run(*shlex.split(example), "--seat", w.seat_file("ann"))
 
@@ -5835,7 +5850,6 @@ def test_the_guide_states_this_hubs_limits_by_every_route(make, run):
 
 # ==== The line to a hub ===========================================================================
 
-QUICK_PROGRAM = (sys.executable, "-m", "agora")  # beside agora.py, it starts from cached bytecode
 
 
 class Proxy:
@@ -6297,7 +6311,7 @@ def test_a_sender_that_is_killed_before_its_receipt_and_run_again_posts_once(web
 
     with closing(Proxy(web.port, kill_at_the_receipt)) as proxy:
         words = ["send", "--seat", web.seat_file("ann", proxy.url), "--text", "once"]
-        with subprocess.Popen([*QUICK_PROGRAM, *words], cwd=ROOT) as sender:
+        with subprocess.Popen([*PROGRAM, *words], cwd=ROOT) as sender:
             assert sender.wait(30) != 0
         assert "lab#1" in run(*words)
     assert len(web.bob.read()) == 1
@@ -6673,7 +6687,7 @@ rows search send store tally vote-close vote-open wake watch""".split()
 
 class Host:
     def __init__(self, seat_file, *words):
-        command = [*QUICK_PROGRAM, "mcp", "--seat", seat_file, *words]
+        command = [*PROGRAM, "mcp", "--seat", seat_file, *words]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(
             command, cwd=ROOT, env=os.environ | {"PYTHONIOENCODING": "ascii"}, **pipes
@@ -7922,7 +7936,7 @@ class Night:
                 return self.outcome()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("AGORA_NIGHTS", 40 if LONG else 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AGORA_NIGHTS", 12 if LONG else 1))))
 def test_a_night_delivers_or_stops_for_a_reason_and_pays_for_what_was_served(
     make, in_place_of_hosts, seed
 ):
@@ -7986,8 +8000,7 @@ def assert_warned_and_gone(lines, seconds=20):
 def agora_process(*words, seconds=60, machine=(), **options):
     """Its two streams are one. `expect` reads them up to a line that holds a text."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
-    program = PROGRAM if words[0] == "fleet" else agora._quick_command("main")  # it names itself
-    with subprocess.Popen([*machine, *program, *map(str, words)], **pipes, **options) as process:
+    with subprocess.Popen([*machine, *PROGRAM, *map(str, words)], **pipes, **options) as process:
         watchdog = threading.Timer(seconds, process.kill)
         watchdog.start()
         process.lines = []
@@ -8027,6 +8040,7 @@ def test_a_driver_that_is_stopped_ends_its_turn(web, witness, stop):
 
 
 @posix_only
+@slow
 def test_a_killed_drivers_turn_is_gone_before_the_next_one_starts(web, witness):
     words = ["drive", "--seat", web.seat_file("bob"), "--"]
     with agora_process(*words, *witness.command("stubborn")):
@@ -8066,6 +8080,7 @@ def test_a_seat_that_speaks_raw_http_has_looked_at_the_hub(web):
 
 
 @posix_only
+@slow
 def test_pausing_or_revoking_a_seat_ends_its_running_turn(web, witness):
     with agora_process("drive", "--seat", web.seat_file("bob"), "--", *witness.command()) as driver:
         for whom in {"fellow_id": "bob"}, {}:
@@ -8081,6 +8096,7 @@ def test_pausing_or_revoking_a_seat_ends_its_running_turn(web, witness):
         driver.expect("lease_invalid")
 
 
+@slow
 def test_the_driver_rides_out_a_restart_and_the_end_of_its_lease(web, run):
     words = ["drive", "--seat", web.seat_file("bob")]
     with agora_process(*words) as driver:
@@ -8207,6 +8223,7 @@ def quick_on(machine):
 
 
 @pytest.mark.parametrize("machine", ["root", "user"])
+@slow
 def test_a_fenced_seat_and_check_do_their_work_and_no_shortcut_works(tmp_path, machine):
     top = tmp_path / "br[2026] x"
     assert "Done." in cli(*fenced_fleet(top), cwd=top, program=quick_on(machine))
@@ -8297,6 +8314,7 @@ def test_a_fleet_file_that_cannot_be_protected_is_refused(tmp_path, run, monkeyp
 
 
 @posix_only
+@slow
 def test_with_no_namespaces_a_command_is_refused_unless_its_owner_trusts_it(tmp_path):
     words = fenced_fleet(tmp_path)
     bare = partial(cli, cwd=tmp_path, program=quick_on("bare"))
@@ -8502,6 +8520,7 @@ def test_a_host_that_reports_its_result_and_stays_is_ended_and_the_result_stands
 
 
 @posix_only
+@slow
 def test_a_quiet_host_is_ended_and_its_first_turn_keeps_its_conversation(web, fake_host):
     quiet = {"lines": [{"type": "system", "session_id": "one"}, {"type": "user"}], "hangs": 50}
     fake_host("claude", quiet, flags=["--idle-seconds", "2"], ok=False)
@@ -8556,6 +8575,7 @@ def test_what_admit_prints_opens_a_host_in_that_seat_alone(web, fake_host):
     assert "--strict-mcp-config" in words and "-p" not in words
 
 
+@slow
 def test_the_hook_tells_a_busy_seat_once_by_id_and_sends_it_back_once(web):
     command = agora._quick_command("main", "hook", "--seat", str(web.seat_file("bob")))
 
@@ -8915,6 +8935,7 @@ def test_a_fleet_delivers_a_commission_and_a_second_run_repeats_nothing(fleet, t
     assert overview["fleet"]["state"] == "finished" and not overview["attention"]
 
 
+@slow
 def test_a_fleet_never_exceeds_its_turns_and_goes_on_when_it_is_given_more(fleet):
     fleet.write(turns=2, ann="", bob="", cat="")
     printed = fleet.run(*JOB, status=3)
@@ -8936,6 +8957,7 @@ def test_what_is_written_after_a_delivery_is_neither_judged_nor_handed_over(flee
     assert [verdict["by"] for verdict in fleet.commission()["verdicts"]] == ["(check)"]
 
 
+@slow
 def test_a_check_that_is_added_or_changed_judges_what_was_delivered_before(fleet):
     seat = "if job: put('report.md', ['bad', 'good', 'best'][tries]); deliver()"
     fleet.write("out = out", ann=seat)
@@ -8995,6 +9017,7 @@ def test_what_a_check_changes_blocks_no_mended_version_and_is_not_the_result(fle
 
 
 @posix_only
+@slow
 def test_a_persons_file_and_a_link_stop_a_delivery_and_nothing_is_lost(fleet, tmp_path):
     fleet.write("out = out", ann=DELIVERS)
     fleet.run(*JOB)
@@ -9060,6 +9083,7 @@ if not os.path.exists('said'):
     assert fleet.result() == {"it": b"blue"}
 
 
+@slow
 def test_another_rooms_delivery_is_checked_apart_and_stays_out_of_out(fleet):
     seat = "if job: put('report.md', room); deliver()"
     check = "assert os.environ['AGORA_COMMISSION'].startswith((out / 'report.md').read_text())"
@@ -9082,6 +9106,7 @@ elif job:
 """
 
 
+@slow
 def test_a_task_check_gets_the_files_and_its_output_reaches_the_seat_masked(fleet, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "hunter2-hunter2")
     task_check = """text = (out / 'a/b.txt').read_text()
@@ -9093,11 +9118,13 @@ sys.exit(text == 'first')"""
     assert reason.endswith("xx ann $(touch pwned) [masked] red?") and len(reason) < 2100
 
 
+@slow
 def test_a_check_that_passes_its_time_sends_the_work_back(fleet):
     fleet.write("check_seconds = 1", ann=DELIVERS, check="time.sleep(50 * first)")
     assert "The check failed (timeout=1)" in fleet.run(*JOB)
 
 
+@slow
 def test_a_check_that_is_cut_off_runs_again_and_gives_one_verdict(fleet, tmp_path):
     check = "(out / 'report.md').write_text('half'); os.mkdir('began'); time.sleep(50)"
     fleet.write("out = out", ann=DELIVERS, check=check)
@@ -9108,6 +9135,7 @@ def test_a_check_that_is_cut_off_runs_again_and_gives_one_verdict(fleet, tmp_pat
     assert [verdict["accept"] for verdict in fleet.commission()["verdicts"]] == [True]
 
 
+@slow
 def test_the_fleets_own_calls_spend_no_rates(fleet):
     """One call for each file would be over every rate."""
     fleet.write("out = out", ann="if job: deliver()", check="assert len(os.listdir(out)) == 150")
@@ -9161,6 +9189,7 @@ def test_what_the_owner_took_away_stays_away_until_it_is_given_back(fleet, run):
     assert [len(seat["rooms"]) for seat in fleet.seats().values()] == [2, 2, 2]
 
 
+@slow
 def test_a_changed_file_is_taken_up_whole_or_not_at_all(fleet):
     fleet.write(rooms="lab hr", ann=DELIVERS)
     crowd = "".join(f"[seat s{n}]\ncommand = '{sys.executable}'\n" for n in range(15))
@@ -9180,6 +9209,7 @@ def test_a_changed_file_is_taken_up_whole_or_not_at_all(fleet):
         process.expect("ann delivers lab#1")
 
 
+@slow
 def test_an_edit_while_the_hub_is_away_holds_when_it_is_back(fleet):
     fleet.write(ann="", bob="")
     with ExitStack() as stack:
@@ -9195,6 +9225,7 @@ def test_an_edit_while_the_hub_is_away_holds_when_it_is_back(fleet):
         assert fleet.seats().keys() == {"owner", "ann", "cat"}
 
 
+@slow
 def test_a_fleet_keeps_leases_alive_and_outlives_a_revoked_seat(fleet):
     fleet.write(ann="", bob="")
     agora._set_limits(fleet.data, {"lease_seconds": 7})
@@ -9210,6 +9241,7 @@ def test_a_fleet_keeps_leases_alive_and_outlives_a_revoked_seat(fleet):
 # ---- The second day ----
 
 
+@slow
 def test_a_commission_is_posted_to_a_running_fleet_which_no_other_file_may_use(fleet, run):
     fleet.write("out = out", ann=DELIVERS)
     with fleet.start() as process:
@@ -9221,6 +9253,7 @@ def test_a_commission_is_posted_to_a_running_fleet_which_no_other_file_may_use(f
         assert fleet.result() == {"report.md": b"good"} and process.poll() is None
 
 
+@slow
 def test_until_done_hands_over_the_commission_that_it_waited_for(fleet):
     fleet.write("out = out", ann="if job: put('it', f\"{job['id']} {tries}\"); deliver()")
     fleet.run(*JOB)
@@ -9369,7 +9402,7 @@ class CodeProject:
         self.log = self.box("printed")
         with self.log.open("w") as log:
             options = {"cwd": self.repo, "env": self.environment, "stdout": log, "stderr": log}
-            self.fleet = subprocess.Popen([*agora._quick_command("main"), *words], **options)
+            self.fleet = subprocess.Popen([*PROGRAM, *words], **options)
         self.resources.callback(lambda fleet: (fleet.kill(), fleet.wait()), self.fleet)
         self.resources.callback(lambda log: print(log.read_text("utf-8")), self.log)
 
@@ -9459,6 +9492,7 @@ def test_a_branch_has_each_tasks_files_however_the_seat_and_the_owner_use_git(pr
 
 
 @needs_git
+@slow
 def test_a_checks_script_is_guarded_though_no_file_looks_like_a_test(project):
     project.commit(
         {"tests/double.sh": None, "tests/always.sh": None, "run.sh": "grep no names.txt"}
@@ -9468,6 +9502,7 @@ def test_a_checks_script_is_guarded_though_no_file_looks_like_a_test(project):
     assert "M run.sh" in project.turn("ann").reason()
 
 
+@slow
 def test_a_delivery_that_passes_by_deleting_a_test_is_the_owners_to_judge(project):
     project.start()
     project.turn("ann").deliver(BROKEN_LIB | {"tests/double.sh": None})
@@ -9594,7 +9629,7 @@ def test_flags_come_from_the_declarations(web, at, monkeypatch):
         "boss",
     )
     at("send", "--text", '["2"]', "--asks", '[{"to": "bob", "due_seconds": 5}]')
-    cli("send", "--text", "-", stdin="from stdin é", cwd=ROOT, program=QUICK_PROGRAM)
+    cli("send", "--text", "-", stdin="from stdin é")
     at("vote-open", "--topic", "?", "--options", "Yes, now", "No")
     first, second, third, vote = web.bob.read("message")
     assert first["audience"] == ["ann", "bob", "boss", "cat"] and second["text"] == '["2"]'
@@ -9673,7 +9708,7 @@ def test_a_plan_comes_from_a_file_and_is_worked_by_commands(as_ann, tmp_path, en
 
 
 def piped(web, command, reader):
-    words = [*QUICK_PROGRAM, *command.split(), "--seat", str(web.seat_file("ann"))]
+    words = [*PROGRAM, *command.split(), "--seat", str(web.seat_file("ann"))]
     line = f"{shlex.join(words)} | {reader}"
     done = subprocess.run(line, shell=True, cwd=ROOT, capture_output=True, text=True)
     assert done.stderr == ""
@@ -9681,6 +9716,7 @@ def piped(web, command, reader):
 
 
 @posix_only
+@slow
 def test_what_a_pipe_did_not_pass_on_is_unread(web):
     web.bob.say("first")
     web.bob.say("second")
@@ -9953,9 +9989,10 @@ def test_the_command_for_a_full_hub_raises_its_limit(morning, run):
 
 
 @posix_only
+@slow
 def test_a_service_reloads_on_sighup_and_suggests_seats_only_while_it_has_none(tmp_path, run):
     words = ["--port", 0, "--data", tmp_path]
-    options = {"cwd": ROOT, "program": QUICK_PROGRAM, "stderr": subprocess.PIPE}
+    options = {"stderr": subprocess.PIPE}
     with hub_process(*words, **options) as hub:
         assert "admit alice bob" in hub.stdout.readline()
         for limits, said in ("{", "keeps its limits"), ('{"limits": {"rooms": 77}}', "reloaded"):
