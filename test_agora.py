@@ -5851,7 +5851,6 @@ def test_the_guide_states_this_hubs_limits_by_every_route(make, run):
 # ==== The line to a hub ===========================================================================
 
 
-
 class Proxy:
     """Forwards to a hub on loopback. `cut(chunk, outward)` says whether to drop the connection."""
 
