@@ -3199,6 +3199,10 @@ def _state_of(tx: _Tx, standing: _Standing) -> str:
     return next((word for word in states if states[word]), standing.activity or presence)
 
 
+def _has_gone(tx: _Tx, seat: _Standing) -> bool:
+    return seat.fellow_id not in _present(tx) or seat.activity == "stopped"
+
+
 def _warn_if_unavailable(tx: _Tx, seats: Iterable[str | None]) -> None:
     for seat in sorted(set(_members(tx)).intersection(seats) - {tx.me}):
         state = _state_of(tx, _standing(tx, seat))
@@ -5867,7 +5871,9 @@ def _open_ask(tx: _Tx, message: _Json, ask: _Json) -> None:
     for seat in ask["to"]:
         debt_id = _owe(tx, kind, seat, ask["ask_id"], message["thread_id"], ask["due_seconds"])
         _ring(tx, [seat], "ask", ids, debt_id=debt_id)
-        _note_seat_change(tx, seat, [tx.room])  # which may be silent already
+        standing = _standing(tx, seat)
+        if standing.silent or _has_gone(tx, standing):
+            _note_seat_change(tx, seat, [tx.room])
     _set_alarm(tx, "ask", ask["ask_id"], tx.after(ask["due_seconds"]))
     _warn_if_unavailable(tx, ask["to"])
 
@@ -6230,7 +6236,7 @@ def _follow_seat_change(tx: _Tx, alarm: _Alarm) -> None:
     rules. What a gone seat owed goes back, and nobody need answer one that is no member."""
     _note_task_change(tx)
     seat = _standing(tx, alarm.ref)
-    has_gone = alarm.ref not in _present(tx) or seat.activity == "stopped"
+    has_gone = _has_gone(tx, seat)
     for debt in _debts(tx, "debtor = :seat AND kind != 'to_consume'", seat=alarm.ref):
         if (has_gone or seat.silent) and _needs_stand_in(tx, debt):
             _seek_stand_in(tx, debt)
@@ -10177,7 +10183,7 @@ _HOSTS = {
         coding_words=("-c", 'default_permissions=":workspace"', "-c", "allow_login_shell=false"),
         guard_words=(
             *("-c", 'default_permissions="agora"'),
-            *("-c", 'permissions.agora={extends=":read-only", filesystem={$hidden="deny"}}'),
+            *("-c", 'permissions.agora={extends=":read-only", filesystem={$denial}}'),
         ),
         guard_probe=("sandbox", "--", "true"),
         unguarded_by="(^| )-(s|[a-z-]*sandbox|-full-auto|-yolo)|sandbox_mode|default_permissions",
@@ -10334,17 +10340,21 @@ class _SeatSetup:
     def values(self) -> dict[str, str]:
         """Each is JSON, whose texts and lists are TOML as well."""
         server = self.server()
-        data = _as_pattern(self.fence.data or Path())
         values = {
             "server_program": server["command"],
             "server_arguments": server["args"],
             "hook": self.hook()["command"],
             "hooks": {event: [hooks] for event, hooks in self.hooks().items()},
-            "hidden": f"{data}/**" if "?" in data else data,  # a pattern matches only files
             "permissions": self._permissions(),
         }
-        members = _compact(server)[1:-1]  # without their braces
-        return {name: _compact(value) for name, value in values.items()} | {"server": members}
+        members = {"server": _compact(server)[1:-1], "denial": self._denial()}  # without braces
+        return {name: _compact(value) for name, value in values.items()} | members
+
+    def _denial(self) -> str:
+        """For Codex, where no fence hides the data. It fails if a match vanishes as it starts."""
+        data = _as_pattern(self.fence.data or Path())
+        files = f"{data}/**" if "?" in data else data  # a pattern matches only files
+        return "" if self.fence.is_raised() else f'{_compact(files)}="deny"'
 
     def words(self, first: Sequence[str] = ()) -> list[str]:
         """The user's arguments come last, and so prevail."""

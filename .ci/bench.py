@@ -212,6 +212,7 @@ def at_work(module: ModuleType, events: int, tasks: int) -> Iterator[dict[str, M
                 "digest": partial(ms_of, seat.raw, "digest"),
                 "overview": partial(ms_of, hub.steward.raw, "overview"),
                 "send": partial(ms_of, seat.raw, "send", text=TEXT),
+                "ask": partial(ms_of, seat.ask, lead.name),
             }
 
 
