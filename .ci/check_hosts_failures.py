@@ -1,5 +1,6 @@
 """Each way in which a turn fails, as each real host says it: what it costs, and what follows."""
 
+import json
 import re
 import shlex
 import shutil
@@ -28,7 +29,7 @@ from stand_in import (
     UsageLimit,
 )
 
-from test_agora import ledger_of
+from test_agora import ledger_of, until
 
 __all__ = ["seat", "stage"]
 
@@ -214,8 +215,10 @@ def test_a_first_turn_whose_driver_is_killed_keeps_its_conversation(seat):
         is_thinking.set()
         raise Hang()
 
+    memory = seat.stage.data / f"seats/{seat.host}.driver"
     with seat.driver(think) as driver:
         assert is_thinking.wait(60)
+        until(lambda: json.loads(memory.read_bytes())["conversation"])  # it looks at intervals
         driver.kill()
     assert seat.turn(look).startswith("done")
     if seat.host != "gemini":  # which cannot resume such a turn, and so begins afresh
