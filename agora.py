@@ -9698,6 +9698,15 @@ def _show_through(descriptor: int, path: str) -> None:
     os.close(descriptor)
 
 
+def _pin(path: str) -> None:
+    """A mount point cannot be renamed or deleted. By way of /proc, even a link can be one."""
+    with suppress(FileNotFoundError):
+        descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+        place = f"/proc/self/fd/{descriptor}"
+        _call_linux("mount", place, place, None, _MS_BIND_TREE, None)
+        os.close(descriptor)
+
+
 def _raise_fence(steps: Sequence[tuple[str, str]]) -> None:
     """Linux allows this only while the process has one thread."""
     os.chdir("/")  # through /proc, its old directory would lead behind every mount
@@ -9708,9 +9717,8 @@ def _raise_fence(steps: Sequence[tuple[str, str]]) -> None:
             _call_linux("mount", "tmpfs", path, "tmpfs", 0, "mode=700")
         elif step == "show":
             _show_through(originals[path], path)
-        elif step == "pin":  # a mount point cannot be renamed or deleted
-            if os.path.exists(path):
-                _call_linux("mount", path, path, None, _MS_BIND_TREE, None)
+        elif step == "pin":
+            _pin(path)
         else:
             flags = _MS_REMOUNT_READ_ONLY | (os.statvfs(path).f_flag & _MS_LOCKED)
             _call_linux("mount", None, path, None, flags, None)
@@ -9877,6 +9885,7 @@ class _Fence(NamedTuple):
     read_only: tuple[Path, ...] = ()  # with all that they hold
     protected: tuple[Path, ...] = ()  # files: read-only, as is the top level of their directories
     workplace: Path | None = None  # a directory in which only those files are read-only
+    links: frozenset[Path] = frozenset()  # by which the fleet reaches its data and those files
 
     def adding(
         self,
@@ -9912,7 +9921,7 @@ class _Fence(NamedTuple):
         shown = _existing([*self.shown, *_own_files()])
         read_only = _existing([*self.read_only, *self.protected, *_own_files()])
         sealed = self._sealed() - read_only
-        named = hidden | shown | read_only | sealed
+        named = hidden | shown | read_only | sealed | self.links
         steps = []
         for path in sorted(named.union(*(each.parents for each in named)))[1:]:
             if path in hidden:
@@ -9929,6 +9938,12 @@ class _Fence(NamedTuple):
 
 def _existing(paths: Iterable[Path | None]) -> set[Path]:
     return {path.resolve() for path in paths if path and os.path.exists(path)}
+
+
+def _links_on_the_way(paths: Iterable[Path]) -> frozenset[Path]:
+    ways = (each for path in paths for each in (path, *path.parents) if os.path.exists(each))
+    links = frozenset(each.parent.resolve() / each.name for each in ways if each.is_symlink())
+    return links and links | _links_on_the_way(link.parent / link.readlink() for link in links)
 
 
 def _subdirectories(folder: Path) -> list[Path]:
@@ -9964,7 +9979,7 @@ def _fence_around(
         folder = file.resolve().parent
         if folder in _common_folders() or folder.is_relative_to(data.resolve()):
             raise SetupError(f"{file} cannot be fenced there; move it to a directory of its own")
-    return fence
+    return fence._replace(links=_links_on_the_way([data, *fence.protected, *_own_files()]))
 
 
 # ==== Running a turn ==============================================================================

@@ -5278,7 +5278,7 @@ class SimulatedSeat:
     def take_turn(self):
         writes = self.writes
         is_careless = self.is_driven and self.fleet.fails and self.rng.random() < 0.05
-        if self.rng.random() < 0.25:
+        if self.rng.random() < 0.25 or is_careless:  # the judge sees only turns that take time
             yield self.fleet.grain
         for _ in range(500):
             owed = self.look()
@@ -8290,6 +8290,20 @@ def test_a_protected_link_and_what_it_leads_to_both_stay(yard):
     fence = agora._fence_around(yard.top / "data", "required", [yard.top / "work/link"])
     yard.run("echo >fleet.ini; rm fleet.ini work/link", fence)
     assert (yard.top / "work/link").read_text() == "first"
+
+
+def test_no_link_on_the_way_to_the_fleet_file_or_the_data_can_be_turned_elsewhere(yard):
+    need_fence()
+    links = {"trees/ann/hop": "../..", "work/home": "../trees/ann/hop", "work/store": "../data"}
+    for link, target in links.items():
+        (yard.top / link).symlink_to(target)
+    data, file = yard.top / "work/store", yard.top / "work/home/fleet.ini"
+    script = (
+        f"rm {' '.join(links)}; mv trees/ann trees/old; cat work/home/fleet.ini; ls work/store/"
+    )
+    ran = yard.run(f"exec 2>&-; {script}", agora._fence_around(data, "required", [file]))
+    assert ran.output == "first"
+    assert (data.resolve(), file.resolve()) == (yard.top / "data", yard.top / "fleet.ini")
 
 
 def test_root_keeps_its_right_to_another_users_directory(yard):
