@@ -4415,11 +4415,18 @@ def _is_stuck(tx: _Tx, task: _Task, seat: _Standing) -> bool:
 
 def _let_rest(tx: _Tx, seat: _Standing) -> None:
     """A seat that lets a task pass is asked again after a pause, which doubles each time."""
-    if seat.rest_until <= tx.moment.work:
+    if seat.rest_until <= tx.moment.work or not seat.passes:
         pause = tx.limits.claim_accept_seconds * 2 ** min(seat.passes, 20)
         seat.rest_until = tx.after(min(pause, tx.limits.claim_max_seconds))
         seat.passes += 1
     seat.save(tx)
+
+
+def _give_up(tx: _Tx, task: _Task, why: str) -> None:
+    """Its seat rests, so that another gets the task; but that seat has let nothing pass."""
+    seat = _standing(tx, task.seat)
+    replace(seat, rest_until=tx.after(tx.limits.claim_accept_seconds)).save(tx)
+    _drop(tx, task, why)
 
 
 class _Desk:
@@ -4441,6 +4448,14 @@ class _Desk:
 
     def is_paused(self, seat: str) -> bool:
         return seat in self.tx.call.seats and bool(self.tx.call.seats[seat].paused)
+
+    def take_away(self, task: _Task, why: str) -> None:
+        """It must not then wait for a seat that rests only because it gave up another."""
+        _drop(self.tx, task, why)
+        for seat in self.workers.values():
+            if seat.rest_until and not seat.passes:
+                seat.rest_until = 0
+                seat.save(self.tx)
 
     def with_work(self) -> set[str]:
         """The seats that have chosen a plain task, and can go on with it or await its check."""
@@ -4506,7 +4521,7 @@ def _let_pass(desk: _Desk, task: _Task, why: str) -> None:
     _let_rest(tx, desk.standing(task.seat))
     task.offers += task.is_offer
     is_second_offer = task.is_offer and task.offers == 2
-    _drop(tx, task, why)
+    desk.take_away(task, why)
     if is_second_offer:
         text = f"The {task.label} has been offered twice, and has nobody on it."
         _notify(tx, _operators(tx), "work_unheld", text, {"task_id": task.task_id})
@@ -4554,7 +4569,7 @@ def _relieve_seats(desk: _Desk) -> None:
         for task in tasks:
             is_idle = task.owner and (task.state == "unstarted" or task.is_waiting)
             if task.is_unfinished and (has_gone or is_idle):
-                _drop(tx, task, "its seat has gone" if has_gone else "its seat is silent")
+                desk.take_away(task, "its seat has gone" if has_gone else "its seat is silent")
 
 
 def _end_offers(desk: _Desk) -> None:
@@ -4851,8 +4866,7 @@ def _end_claim(tx: _Tx, task: _Task, status: str) -> list[str]:
         return _cancel(tx, task)
     if status == "released":
         _move(tx, task, "release")
-        _let_rest(tx, _standing(tx, tx.me))
-        _drop(tx, task, "released")
+        _give_up(tx, task, "released")
         return []
     if task.state == "done" and _may_revise(tx, task):  # to change its result is to finish it anew
         _move(tx, task, "reopen")
@@ -5567,8 +5581,7 @@ def _send_back(tx: _Tx, task: _Task, halts: bool = False) -> None:
         text = f"The {task.label} is halted, and waits for you."
         _notify(tx.as_hub(), _operators(tx), "halted", text, {"task_id": task.task_id})
     elif has_others and task.sent_back % _RETURNS_PER_SEAT == 0:
-        _let_rest(tx, _standing(tx, task.seat))
-        _drop(tx, task, _SENT_BACK_TOO_OFTEN)
+        _give_up(tx, task, _SENT_BACK_TOO_OFTEN)
     else:
         task.save(tx)
 

@@ -5205,6 +5205,7 @@ class SimulatedSeat:
         self.is_driven = is_driven
         self.cursor = ""  # of `inbox`
         self.idle_turns = 0  # while it ignores its work
+        self.leaves_work = False  # its last turn left ready work, so the hub may let it rest
         self.report(activity="waiting")
 
     def report(self, **status):
@@ -5278,10 +5279,11 @@ class SimulatedSeat:
     def take_turn(self):
         writes = self.writes
         is_careless = self.is_driven and self.fleet.fails and self.rng.random() < 0.05
-        if self.rng.random() < 0.25 or is_careless:  # the judge sees only turns that take time
+        if self.rng.random() < 0.25:
             yield self.fleet.grain
         for _ in range(500):
             owed = self.look()
+            self.leaves_work = bool(owed["ready"])
             if "advice" in owed or (is_careless and owed["ready"]):
                 break
             try:
@@ -5335,6 +5337,7 @@ class SimulatedSeat:
         for row in [row for row in owed["ready"] if "settle" in row][:1]:
             taken = self.settle(row)
             assert "name" in taken, f"{row} could not be taken: {taken}"
+            self.leaves_work = False
             self.fleet.judge.in_hand[f"claim:{taken['name']}"] = self, self.fleet.now
             return taken["name"], taken["next_step"], taken.get("paths", [])
         return None
@@ -5499,6 +5502,11 @@ class SimulationJudge:
         self.check_nothing_waits_in_vain()
         self.stalls = {key: stall for key in self.tasks if (stall := self.follow(key))}
 
+    def note_turns(self, digest):
+        """A living seat that is rung for a task ends its stall, even if the turn takes no time."""
+        self.tasks = tasks_in(digest)
+        self.stalls |= {key: stall for key in self.tasks if (stall := self.follow(key))}
+
     def check_paths(self):
         holders = {}
         for task in self.tasks.values():
@@ -5524,14 +5532,23 @@ class SimulationJudge:
                 )
                 assert seats[name].fate != "ignores its work", f"{name} has let {key} pass"
 
+    def paths_on_offer(self):
+        """To living seats. Another task with such a path waits, as it will once that is taken."""
+        living = {name for name, seat in self.fleet.seats.items() if not seat.fate}
+        offers = [task for task in self.tasks.values() if task.offered_to in living]
+        return {path for task in offers for path in task.paths}
+
     def follow(self, key):
         """The stall of a task as it stands now, or None if it can have none."""
         task, now, seats = self.tasks[key], self.fleet.now, self.fleet.seats
         checked = {
             each.seat for each in self.tasks.values() if each.is_finished and each.is_in_hand
         }
-        free = [s for s in seats.values() if not (s.fate or s.turn or s.name in checked)]
+        living = [seat for seat in seats.values() if not (seat.fate or seat.leaves_work)]
+        free = [seat for seat in living if not (seat.turn or seat.name in checked)]
         if task.waits or (task.is_plain and (task.seat in checked or not (task.seat or free))):
+            return None
+        if not (task.seat or task.offered_to) and self.paths_on_offer().intersection(task.paths):
             return None
         stall = self.stalls.get(key) or Stall(now)
         named = seats.get(task.seat or task.offered_to)
@@ -5747,7 +5764,9 @@ class SimulatedFleet:
                 if not (seat.turn or seat.fate):
                     seat.listen()
             is_due = any(seat.turn and seat.deaf_until <= self.now for seat in seats)
-            if not is_due and self.counts["deaths"] == deaths:
+            if is_due:
+                self.judge.note_turns(self.w.boss.digest())
+            elif self.counts["deaths"] == deaths:
                 break
         else:
             pytest.fail("the seats wake each other without end")
