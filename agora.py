@@ -1487,7 +1487,7 @@ def _extend(
     fellow_id: _FellowId | None = None,
     rooms: _Rooms = (),
     seconds: _Term = 0,
-    only: Annotated[bool, "Take its other rooms away, but for those that seats opened."] = False,
+    only: Annotated[bool, "Take its other rooms away."] = False,
 ) -> _Json:
     """Approve a lease for another term and add rooms; with no fellow, every lease that is live
     or has just run out."""
@@ -1496,9 +1496,8 @@ def _extend(
         raise Refusal("unknown_ref", f"fellow_id: {fellow_id} has no lease to extend; use admit")
     fellows = [fellow_id] if fellow_id else _current_fellows(tx)
     for each in fellows:
-        for room_id in set(_scope(tx, each)) - set(rooms):
-            if only and not _room_owner(tx.within(room_id)):
-                _take_out_of_scope(tx.within(room_id), each)
+        for room_id in set(_scope(tx, each)) - set(rooms) if only else ():
+            _take_out_of_scope(tx.within(room_id), each)
         _grant(tx, each, rooms)
     return {"leases": [_start_term(tx, each, seconds) for each in fellows]}
 
@@ -3849,6 +3848,7 @@ class _Task:
     place: int = 0  # in the log: a verdict is on the files as they were there
     verdicts: Sequence[_Json] = ()  # the latest
     sent_back: int = 0
+    cancels: int = 0  # of finished work, which a fleet then takes out, even if it is planned anew
     unjudged: str = ""  # why its check could not be run
     report: str = ""  # a fleet's, on what it delivered
 
@@ -4202,6 +4202,7 @@ def _move(tx: _Tx, task: _Task, verb: str) -> None:
         _move_delivery_on(tx, task)
         _wait_again_for(tx, task)
     task.state = target or task.state
+    task.cancels += verb == "cancel" and task.place > 0
     if not task.is_live:
         task.unmet = ()
         _set_alarm(tx, "waits", str(task.task_id), tx.after(0))
@@ -6136,6 +6137,8 @@ def _send(
         _refuse_private_ids(tx, text)
     elif has_words and not (data.private or named or settlement.askers()):
         tx.advise("private", "the room cannot read this, since it settles something private")
+    elif tx.is_operator and _task(tx, "commission", named).task_id:
+        tx.advise("private", "this does not correct the commission; only an open reply does")
 
     message_id = tx.next_message_id()
     given = _filled(
@@ -6506,7 +6509,7 @@ def _show_task(tx: _Tx, task: _Task) -> _Json:
         waits_for=task.is_waiting and _waits_for(tx, task),
         expires_at=task.due and tx.shown(task.due),
         verdicts=_show_verdicts(tx, task),
-        **_picked(vars(task), "unjudged report"),
+        **_picked(vars(task), "cancels unjudged report"),
     )
 
 
@@ -7960,7 +7963,7 @@ import tempfile
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import cached_property, reduce
-from itertools import groupby
+from itertools import filterfalse, groupby, pairwise
 from typing import IO
 from urllib.parse import SplitResult, unquote, urlencode, urlsplit
 
@@ -11773,6 +11776,7 @@ _FLEET_KEYS = (
 )
 _SEAT_KEYS = ("host", "args", "command", "role", "role_file", "dir", "env", "powers", *_SHARED_KEYS)
 _SCRIPT_NAME = re.compile(r"\S+\.(sh|bash|py|js|mjs|ts|rb|pl|ps1)")
+_INTERPRETER = re.compile(r"(ba|da|z)?sh|python[\d.]*|node|ruby|perl")
 _TEST_FOLDERS = ("test/", "tests/", "__tests__/", "spec/")
 _QUOTED = r"""("[^"]*"|'[^']*')"""
 
@@ -11800,8 +11804,10 @@ class _FleetFile(NamedTuple):
     commands: dict[str, list[str]]  # notify and the checks, as far as it has them
     check_seconds: int
     scripts: dict[str, list[Path]]  # by command, the owner's files that it names
+    tests: list[Path]  # without a repo, the owner's directories of them
     settings: dict[str, str]  # each value as it is written, by section and key
     sources: list[Path]  # it and its role files
+    stamps: list[object]  # of those, as they were read
     notes: list[str]  # what its owner should know
 
 
@@ -11901,9 +11907,6 @@ def _read_check(directory: Path | None, text: str) -> list[str]:
     program, *arguments = _read_command(directory, text)
     if not directory:
         return [program, *arguments]
-    for script in arguments[:1]:
-        if script.startswith(str(directory)) and not os.path.exists(script):
-            raise SetupError(f"there is no file {script}; check the path")
     with suppress(OSError), open(program, "rb") as file:
         start = file.read(256)
         line = re.match(rb"#![ \t]*(?:/usr/bin/env +(?!-))?([^ \t\n]+)", start)
@@ -11914,14 +11917,30 @@ def _read_check(directory: Path | None, text: str) -> list[str]:
     return [program, *arguments]
 
 
+def _plain_words(command: list[str]) -> list[str]:
+    """With those inside `sh -c`, and without flags."""
+    words: list[str] = []
+    for flag, word in pairwise(["", *command]):
+        words += re.findall(r"""[^\s;&|()'"]+""", word) if re.fullmatch("-.?c", flag) else [word]
+    return [word for word in words if not word.startswith("-")]
+
+
 def _scripts_of(key: str, command: list[str], directory: Path, work: set[Path]) -> list[Path]:
-    """The owner's files that a command runs, also inside `sh -c`. `work` is where seats' lie."""
-    inner = [word for word in " ".join(command).split() if _SCRIPT_NAME.fullmatch(word)]
-    words = [word for word in command[:2] + inner if os.path.isfile(directory / word)]
-    if key == "check":  # an interpreter that misses its script would seem to fail the work
-        words += filter(_SCRIPT_NAME.fullmatch, command[1:2])
-    files = {directory / word for word in words}
-    return sorted(file for file in files if not _lies_in(file.resolve(), work))
+    """The owner's files that a command runs. `work` is where seats' lie. One that an interpreter
+    would miss counts too, since that would seem to fail the work."""
+    words = _plain_words(command)
+    starts_here = key == "check" and "cd" not in words
+    files = set()
+    for before, word in pairwise(["", *words]):
+        file = directory / word
+        signs = _INTERPRETER.fullmatch(os.path.basename(before)), _SCRIPT_NAME.fullmatch(file.name)
+        if os.path.isfile(file):
+            is_script = any(signs) or os.access(file, os.X_OK) or word in command[:2]
+        else:
+            is_script = all(signs) and "$" not in word and (starts_here or os.path.isabs(word))
+        if is_script and not _lies_in(file.resolve(), work):
+            files.add(file)
+    return sorted(files)
 
 
 def _test_folders(directory: Path, work: set[Path]) -> list[Path]:
@@ -12131,6 +12150,23 @@ def _read_commands(fleet: _FleetSection, directory: Path) -> dict[str, list[str]
     return _filled(**commands, notify=fleet.read("notify", partial(_read_command, directory)))
 
 
+def _read_scripts(
+    fleet: _FleetSection, commands: dict[str, list[str]], directory: Path, work: set[Path]
+) -> dict[str, list[Path]]:
+    """With a `repo`, a check's lie in a checkout."""
+    keys = commands.keys() & {"notify"} if "repo" in fleet.values else commands
+    scripts = {key: _scripts_of(key, commands[key], directory, work) for key in keys}
+    for key, files in scripts.items():
+        for file in filterfalse(os.path.exists, files):
+            fleet.refuse(key, f"there is no file {file}; check the path")
+    return scripts
+
+
+def _stamps_of(paths: Iterable[Path]) -> list[object]:
+    """What changes when one of these files does."""
+    return [os.path.exists(path) and os.stat(path).st_mtime_ns for path in paths]
+
+
 def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _FleetFile:
     directory = path.absolute().parent
     text = _read_prose(path, _FLEET_FILE_BYTES, "the most for a fleet file")
@@ -12156,16 +12192,11 @@ def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _Fl
     repo = fleet.read("repo", partial(_read_repo, directory))
     work = {seat.setup.directory.resolve() for seat in seats} | {out or directory.resolve()}
     work.discard(directory.resolve())
-    scripts = {
-        key: _scripts_of(key, command, directory, work)
-        for key, command in commands.items()
-        if key == "notify" or not repo
-    }
+    scripts = _read_scripts(fleet, commands, directory, work)
     sources = [path.absolute(), *filter(None, (seat.role_file for seat in seats))]
     setting = fleet.read("fence", partial(_read_choice, _FENCE_SETTINGS)) or "required"
-    read_only = list(filter(None, [out, repo]))
-    if not repo and commands.keys() & _CHECK_KEYS:
-        read_only += _test_folders(directory, work)
+    tests = _test_folders(directory, work) if commands.keys() & _CHECK_KEYS and not repo else []
+    read_only = filter(None, [out, repo, *tests])
     fence = _fence_around(data, setting, chain(sources, *scripts.values()), read_only)
     turn_seconds = fleet.read("turn_seconds", _read_count) or _TURN_SECONDS
     return _FleetFile(
@@ -12183,8 +12214,10 @@ def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _Fl
         commands=commands,
         check_seconds=fleet.read("check_seconds", _read_count) or turn_seconds,
         scripts=scripts,
+        tests=tests,
         settings=settings,
         sources=sources,
+        stamps=_stamps_of(sources),
         notes=[f"Note: {note}" for note in _notes_on(seats, budget)],
     )
 
@@ -12196,7 +12229,8 @@ def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _Fl
 # through its environment.
 
 _NOT_RUN = (125, 126, 127)  # exit statuses, as `env`, `timeout` and shells say it
-_DRAFT = ".agora-draft"  # a file while it is written, so that none is left in part
+_NO_MODULE = re.compile(r".*python[\w.]*: No module named \S+")  # and as `python -m` does
+_DRAFT = ".{draft}"  # a file while it is written; no shared one can have this name
 _SCRATCH = "scratch"  # in the data directory, and all that a check sees of it
 
 
@@ -12272,6 +12306,10 @@ class _Workshop:
         """Of an accepted or a halted delivery, as often as it is asked. Returns a report."""
         raise NotImplementedError
 
+    def is_on_disk(self, delivery: _Finishing) -> bool:
+        """Whether what was handed over is still there. It changes nothing."""
+        return True
+
     def close(self) -> None:
         """Once the drivers have stopped."""
 
@@ -12296,7 +12334,7 @@ class _Workshop:
             raise _CutOff(f"the {key} was cut off")
         if ending.kind == "good":
             return _Judgement("accepted", f"The {key} passed.\n{output}")
-        if ending.status in _NOT_RUN:
+        if ending.status in _NOT_RUN or _NO_MODULE.fullmatch(output):
             return _Judgement("not_judged", f"The {key} cannot be run ({ending.detail}).\n{output}")
         return _Judgement("sent_back", f"The {key} failed ({ending.detail}).\n{output}")
 
@@ -12356,8 +12394,8 @@ class _FilesWorkshop(_Workshop):
 
     def judge(self, work: _Finishing) -> _Judgement:
         plan = self.plan
-        if work.is_delivery and plan.out and work.room_id == plan.rooms[0]:
-            return self._judge_in(plan.out, work)
+        if out := self._out_for(work):
+            return self._judge_in(out, work)
         scratch = plan.data.resolve() / _SCRATCH
         self._mirror(work.room_id, self._files_of(work), scratch, _contents_of(scratch))
         names = {"AGORA_OUT": str(scratch)}
@@ -12368,10 +12406,17 @@ class _FilesWorkshop(_Workshop):
         return self.run("task_check", directories.get(work.by, plan.directory), names)
 
     def hand_over(self, delivery: _Finishing, is_accepted: bool) -> list[str]:
-        out = self.plan.out
-        if not out or delivery.room_id != self.plan.rooms[0]:
-            return []
-        return [f"Its {_counted(self._write_out(out, delivery), 'files')}: {out}"]
+        out = self._out_for(delivery)
+        return [f"Its {_counted(self._write_out(out, delivery), 'files')}: {out}"] if out else []
+
+    def is_on_disk(self, delivery: _Finishing) -> bool:
+        out = self._out_for(delivery)
+        return not out or self._files_of(delivery).keys() == (
+            _contents_of(out) & set(map(tuple, _recall(self.plan.data, f"written in {out}") or ()))
+        )
+
+    def _out_for(self, work: _Finishing) -> Path | None:
+        return self.plan.out if work.is_delivery and work.room_id == self.plan.rooms[0] else None
 
     def fence_for(self, directory: Path) -> _Fence:
         fence = self.plan.fence.adding(shown=[self.plan.data / _SCRATCH])
@@ -12446,7 +12491,7 @@ class _FilesWorkshop(_Workshop):
         for name, digest in changed:
             if digest:
                 aside.mkdir(exist_ok=True)
-                shutil.copy(out / name, aside / name.replace("/", "-")[-100:])
+                shutil.copy(out / name, aside / f"{digest[:8]}-{Path(name).name[-60:]}")
             _remove_file(out, name)
         if changed:
             self.herald.say(f"What changed in {out} during the check is now in {aside}.")
@@ -12460,6 +12505,7 @@ class _FilesWorkshop(_Workshop):
 
 _OLDEST_GIT = (2, 38)  # for `merge-tree --write-tree`
 _GIT_SECONDS = 600  # for one command
+_MOST_LITTER = 200  # files that a check makes in a new directory, before all of that is ignored
 _GIT_SETTINGS = (
     f"core.hooksPath={os.devnull}",
     "core.fsmonitor=false",
@@ -12545,6 +12591,7 @@ class _OwnersRepo:
         }
         name = ("agora-" if "agora" in taken else "agora/") + name
         names = chain([name], (f"{name}-{number}" for number in range(2, len(taken) + 2)))
+        taken |= {folder.as_posix() for branch in taken for folder in Path(branch).parents}
         name = next(each for each in names if each not in taken)
         if [name, commit] not in (row[:2] for row in rows):
             self.git(*_FETCH, store, f"+{commit}:refs/heads/{name}")
@@ -12572,7 +12619,8 @@ class _Store:
         usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
         own = self.source.git("config", "--default", usual, "--type=path", "core.excludesFile")
         files = self.source.path / own, self.source.folder / "info/exclude"
-        patterns = [b"__pycache__/", *(os.fsencode(f"/{path}") for path in paths)]
+        literal = (re.sub(r"[][*?\\]", r"\\\g<0>", path) for path in paths)
+        patterns = [b"__pycache__/", *(os.fsencode(f"/{path}") for path in literal)]
         patterns += [file.read_bytes() for file in files if file.is_file()]
         (self.path / "info/exclude").write_bytes(b"\n".join(patterns))
 
@@ -12666,8 +12714,21 @@ class _Checkout:
         for name, text in texts.items():
             with (own / name).open("ab") as file:
                 file.write(os.fsencode(f"{text}\n"))
-        wanted = f"{head}\n{tree}\n^{start}\n^{start}^{{tree}}\n"
+        wanted = f"{head}\n{tree}\n"
+        if self.store.source.git("cat-file", "-t", start, most_status=128):  # or else it is pruned
+            wanted += f"^{start}\n^{start}^{{tree}}\n"
         self.git("pack-objects", "--revs", own / "objects/pack/pack", feed=wanted)
+
+    def litter(self) -> list[str]:
+        """The new files that git does not ignore. A new directory of very many stands for them."""
+        listing = partial(self.git, "ls-files", "--others", "--exclude-standard")
+        litter = []
+        for entry in listing("--directory").splitlines():
+            files = (
+                listing("--", f":(literal){entry}").splitlines() if entry[-1] == "/" else [entry]
+            )
+            litter += files if len(files) <= _MOST_LITTER else [entry]
+        return litter
 
     def snapshot(self) -> str:
         """The tree of every file that git does not ignore, and can read. A repository inside would
@@ -12766,11 +12827,13 @@ class _CodeChecks(_Workshop):
                 if outcome == "sent_back":
                     remedy += " If making it pass is the job, give --expect-failure."
                 raise SetupError(f"the check does not pass on {head[:10]}. {remedy}\n{output}")
-            litter = checkout.git("ls-files", "--others", "--exclude-standard", "--directory")
+            litter = checkout.litter()
             if outcome == "accepted":
                 self._vet_without_source(checkout, head)
         _write_private(self.vetted, json.dumps([head, outcome == "accepted", litter]).encode())
         lines = [f"The work starts from commit {head[:10]}. {output.splitlines()[0]}"]
+        if litter:
+            lines += [f"The check makes these, so no work has them: {_brief(', '.join(litter))}"]
         if self.source.git("status", "--porcelain", "--untracked-files=no"):
             lines += ["Your checkout has changes that are not in that commit, or in the work."]
         return lines
@@ -12800,8 +12863,10 @@ class _CodeChecks(_Workshop):
 
 _MOST_CHANGED_MB = 50  # in the files that one task adds or changes
 _LISTED = 20  # the most files or commits that one list names
+_EDITABLE = ("open", "held", "waiting")  # a commission's statuses
 _CONFLICT_MARK = "^(<{7,}|>{7,}) [0-9a-f]{40}"  # git labels each side with its commit
-_MEND_MARKS = "Mend each place between <<<<<<< and >>>>>>>, where the merged lines come first"
+_MEND_MARKS = """Mend each place between <<<<<<< and >>>>>>>, where the merged lines come first. \
+A file with no marks was deleted on one side or is binary, and may have lost your change."""
 _STILL_FAILING = _Judgement("accepted", "It is merged, though the check does not pass yet.")
 
 
@@ -12824,7 +12889,8 @@ class _Edits:
     judged: dict[str, list[str]] = field(default_factory=dict)  # by place: on what, and the outcome
     passed: str = ""  # the commit, if its latest check passed
     output: str = ""  # of that check
-    is_lost: bool = False  # whether its last turn could not be recorded
+    is_lost: bool = False  # whether its last turn's edits are missing from it
+    cancels: int = 0  # as many of the task's as have been followed
 
 
 @dataclass
@@ -12832,8 +12898,9 @@ class _OpenTurn:
     """From when a tree is ready until it is recorded."""
 
     tree: str  # what the seat found there
-    task_id: int  # of the task or commission that it edits for, or 0
-    if_holder_of: str  # for a commission, its id: the edits count only if the seat then holds it
+    commission: str  # whose trunk that rests on
+    task_id: int  # of the task or commission that it was made ready for, or 0
+    deliveries: list[str]  # the ids of those that were made before
 
 
 def _listed(lines: Sequence[str]) -> list[str]:
@@ -12849,8 +12916,12 @@ def _result_of(row: _Json) -> str:
     return str(row["delivery"]["text"] if "delivery" in row else row.get("result", ""))
 
 
+def _delivery_id(commission: _Json) -> str:
+    return str(commission.get("delivery", {}).get("message_id", ""))
+
+
 def _conflict(paths: Sequence[str]) -> _Judgement:
-    return _sent_back(f"It conflicts with the merged work. {_MEND_MARKS}, and finish again:", paths)
+    return _sent_back(f"It conflicts with the merged work. {_MEND_MARKS} Then finish again:", paths)
 
 
 class _MergeQueue(_CodeChecks):
@@ -12921,7 +12992,7 @@ class _MergeQueue(_CodeChecks):
             return
         start, must_pass, litter = json.loads(self.vetted.read_bytes())
         self.store.fetch(start)
-        self.store.ignore(litter.splitlines())
+        self.store.ignore(litter)
         self.trunks[commission] = _Trunk(start, start, must_pass)
         self.save()
         self.vetted.unlink()
@@ -12931,9 +13002,14 @@ class _MergeQueue(_CodeChecks):
             owner.call(operation, **fields)
 
     def _follow(self, trunk: _Trunk, row: _Json, commission: _Json) -> None:
-        """Merges work that is done, and takes out again what has been cancelled since."""
-        work = self.works.get(row["task_id"])
-        if work and row["status"] in ("done", "delivered") and work.before != work.after:
+        """Takes out again what has been cancelled, and merges work that is done."""
+        if not (work := self.works.get(row["task_id"])) or commission["status"] == "closed":
+            return
+        if row is commission and row["status"] in _EDITABLE:  # its next delivery is a new one
+            work.is_lost = False
+        if work.cancels < row.get("cancels", 0):
+            self._take_out(trunk, work, row, commission["room_id"])
+        if row["status"] in ("done", "delivered") and work.before != work.after:
             commit, fault = self._candidate(trunk, work, row)
             if fault:  # the owner accepted it by hand
                 fields = {"room_id": commission["room_id"], "ref": row["name"], "accept": False}
@@ -12944,18 +13020,20 @@ class _MergeQueue(_CodeChecks):
             trunk.must_pass |= commit == work.passed
             trunk.tip = commit
             self.save()
-        is_open = commission["status"] not in _SETTLED
-        while work and work.merges and row["status"] == "cancelled" and is_open:
-            without, within = work.merges.pop()
-            undoing = row | {"name": f"Take out {row['name']}", "result": "It was cancelled."}
+
+    def _take_out(self, trunk: _Trunk, work: _Edits, row: _Json, room_id: str) -> None:
+        undoing = row | {"name": f"Take out {row['name']}", "result": "It was cancelled."}
+        for without, within in work.merges[::-1]:
             reverse = _Edits(within, without, int(time.time()))
             commit, fault = self._candidate(trunk, reverse, undoing)
             if fault:
                 text = f"A cancelled task stays merged, as later work rests on it:\n{row['name']}"
-                self.herald.tell(_Tidings("stays_merged", text, row["name"], commission["room_id"]))
-            else:
-                trunk.tip = commit
-            self.save()
+                self.herald.tell(_Tidings("stays_merged", text, row["name"], room_id))
+                break
+            trunk.tip = commit
+            work.merges.pop()
+        work.cancels = row["cancels"]
+        self.save()
 
     def _candidate(self, trunk: _Trunk, work: _Edits, row: _Json) -> tuple[str, _Judgement | None]:
         """The trunk's next tip, were this work merged; and why it must not be."""
@@ -12985,9 +13063,11 @@ class _MergeQueue(_CodeChecks):
             tip = trunk.tip
             edits = self.work_of(work.row["task_id"], trunk)
             commit, fault = self._candidate(trunk, edits, work.row)
+            if work.is_delivery:
+                fault = self._stray_work(work.row) or fault
         has_edits = commit != (trunk.start if work.is_delivery else tip)
         if edits.is_lost:
-            return _Judgement("sent_back", "Its last turn's files were lost; edit them again.")
+            return _Judgement("sent_back", "Its last turn's edits are not in it; make them again.")
         if fault or has_edits or work.is_delivery:
             judgement = fault or self._too_large(tip, commit) or self._test(trunk, commit, work)
         else:
@@ -12998,13 +13078,28 @@ class _MergeQueue(_CodeChecks):
             return judgement
         with self.lock:
             has_passed = judgement.outcome == "accepted" and judgement != _STILL_FAILING
-            edits.passed = commit if has_passed and has_edits else ""
+            edits.passed = commit if has_passed and (has_edits or work.is_delivery) else ""
             edits.output = judgement.reason
             # Work in files is the same if they are, and an answer if its words are.
             basis = self.store.tree(commit) if has_edits else _sha256(_result_of(work.row))
             edits.judged[str(work.place)] = [basis, "conflict" if fault else judgement.outcome]
             self.save()
         return self._if_repeated(work, edits, judgement, is_merged=commit == tip)
+
+    def _stray_work(self, commission: _Json) -> _Judgement | None:
+        """A delivery has the work of each task that is done, and of no other."""
+        strays = []
+        for task in self._tasks_of(commission):
+            work = self.works.get(task["task_id"])
+            if task["status"] == "done" and task["task_id"] in self.running.values():
+                raise _CutOff("a task was accepted by hand, and its turn is yet to be recorded")
+            if task["status"] != "done" and work and work.merges:
+                strays.append(task["name"])
+        headline = (
+            "These tasks are not done, but have work in it. Finish or cancel each. If it is "
+            "cancelled already, later work rests on it: `plan` it again, and take that out by hand:"
+        )
+        return _sent_back(headline, strays) if strays else None
 
     def _with_row(self, work: _Finishing) -> _Finishing:
         """As `align` reads it, so that both make the same commit."""
@@ -13085,7 +13180,7 @@ class _MergeQueue(_CodeChecks):
                 return []
             work = self.work_of(delivery.row["task_id"], trunk)
             commit, _ = self._candidate(trunk, work, self._with_row(delivery).row)
-            if not self.store.changes(trunk.start, commit):
+            if not (self.store.changes(trunk.start, commit) or trunk.offered):
                 return ["It changes no file, so there is no branch."]
             if commit not in trunk.offered:
                 trunk.offered.append(commit)
@@ -13135,12 +13230,11 @@ class _MergeQueue(_CodeChecks):
         return replace(trunk), tree, conflicts
 
     def record(self, seat: str) -> bool:
-        """Adds what the seat changed to the work that its turn was for. Says whether it did."""
+        """Adds what the seat changed to the work that it belongs to. Says whether it did."""
         turn = self.turns[seat]
         checkout = self.tree_of(seat)
         lock = self.plan.data / f"seats/{seat}.turn"  # which a killed fleet's turn holds as it ends
         _take_lock(lock, SetupError(f"{seat}'s last turn has not ended"), _KEEPER_SECONDS).close()
-        work = self.works.get(turn.task_id)
         try:
             tree = checkout.snapshot()
         except (SetupError, OSError) as error:
@@ -13148,34 +13242,53 @@ class _MergeQueue(_CodeChecks):
             self.herald.tell(_Tidings("failing", f"{seat}'s files cannot be read:\n{error}", seat))
             with suppress(FileNotFoundError):
                 checkout.path.rename(f"{checkout.path}.{time.time_ns()}")
-            if work:
-                work.is_lost = True
-        is_changed = tree != turn.tree
-        if is_changed and work and turn.if_holder_of:
-            self._read_commissions()
-            holder = self.commissions.get(turn.if_holder_of, {}).get("owner")
-            work = work if holder == seat else None
-        if is_changed and work:
+            if turn.task_id:
+                self.works[turn.task_id].is_lost = True
+        work = self._edited_work(seat, turn) if tree != turn.tree else None
+        if work:
             work.after, _ = self.store.merge(turn.tree, work.after, tree)
             work.edited_at = int(time.time())
-        elif is_changed:
-            is_changed = False
-            ref = f"refs/unused/{time.time_ns()}"
-            commit = self.store.commit(tree, self.store.commit(turn.tree), by=seat)
-            self.store.git("update-ref", ref, commit)
-            self.unused.add(seat)
-            showing = _shell_line(["git", "--git-dir", str(self.store.path), "show", ref])
-            self.herald.say(f"{seat} made edits that belong to no task. To see them:", showing)
+        elif tree != turn.tree:
+            self._keep_unused(seat, self.store.commit(tree, self.store.commit(turn.tree), by=seat))
         del self.turns[seat]
         self.save()
-        return is_changed
+        return bool(work)
+
+    def _edited_work(self, seat: str, turn: _OpenTurn) -> _Edits | None:
+        """The turn's own, if the seat has taken that; or else what it has delivered meanwhile.
+        Another commission that it has delivered lacks the edits, and so goes back."""
+        self._read_commissions()
+        held = [row for row in self.commissions.values() if row["owner"] == seat]
+        delivered = {
+            row["name"]: self.work_of(row["task_id"], self.trunks[row["name"]])
+            for row in held
+            if row["name"] in self.trunks and _delivery_id(row) not in ("", *turn.deliveries)
+        }
+        name, work = turn.commission, self.works.get(turn.task_id)
+        own = self.commissions.get(name, {})
+        if turn.task_id == own.get("task_id"):
+            work = work if own in held and (name in delivered or not delivered) else None
+        elif work and own and delivered:
+            (task,) = [row for row in self._tasks_of(own) if row["task_id"] == turn.task_id]
+            work = None if task["status"] == "open" else work
+        if not work:
+            name, work = next(iter(delivered.items()), ("", None))
+        for other, edits in delivered.items():
+            edits.is_lost = other != name
+        return work
+
+    def _keep_unused(self, seat: str, commit: str) -> None:
+        ref = f"refs/unused/{time.time_ns()}"
+        self.store.git("update-ref", ref, commit)
+        self.unused.add(seat)
+        showing = _shell_line(["git", "--git-dir", str(self.store.path), "show", ref])
+        self.herald.say(f"{seat} made edits that belong to no task. To see them:", showing)
 
 
 # ==== A seat's tree ===============================================================================
 # Before each turn a seat's directory is filled for one task, or for its commission, and after the
 # turn it is recorded. The hub is told which task that is, and lets the seat finish no other.
 
-_EDITABLE = ("open", "held", "waiting")  # a commission's statuses
 _TREE_PROMPT = """\
 Your working directory is a checkout of your own, with the merged work in it. {purpose}
 Test with `{check}`. You need no git: the fleet records your files after each turn, and merges \
@@ -13185,7 +13298,8 @@ This turn edits for one task, whose work so far is there too. You `take` it, edi
 with `claim`, and end your turn."""
 _FOR_COMMISSION = """\
 If you hold the commission, your edits here go into its delivery, and no task sees them: do a \
-small job yourself, or `plan` tasks and end your turn. Other edits are not used."""
+small job yourself, or `plan` tasks and end your turn. Edit for one commission in a turn. Other \
+edits are not used."""
 
 
 class _TreeEscort(_Escort):
@@ -13222,21 +13336,25 @@ class _TreeEscort(_Escort):
         notes = [_TREE_PROMPT.format(purpose=_FOR_TASK if task else _FOR_COMMISSION, check=check)]
         settings = workshop.store.git("ls-tree", tree, *_RUNNER_SETTINGS)
         is_new = settings != self.set_up_for or not checkout.path.exists()
-        checkout.fill(tree, trunk.tip, trunk.start)
+        head = trunk.tip
+        if tree != workshop.store.tree(head):  # so that no `git stash` or `reset` can lose that
+            head = workshop.store.commit(tree, head, text="The work so far")
+        checkout.fill(tree, head, trunk.start)
         if is_new and "setup" in workshop.plan.commands:
             if workshop.set_up(checkout):
                 notes += ["The owner's `setup` command fails there, so the tests may not run."]
             else:
                 self.set_up_for = settings
-            checkout.fill(tree, trunk.tip, trunk.start)  # what `setup` changed is not the seat's
+            checkout.fill(tree, head, trunk.start)  # what `setup` changed is not the seat's
         if conflicts:  # whose names are seats' text, and so stay out of the prompt
             (checkout.path / ".git/CONFLICTS").write_bytes(os.fsencode("\n".join(conflicts)))
-            notes += [f"The files listed in .git/CONFLICTS conflict. {_MEND_MARKS}."]
+            notes += [f"The files listed in .git/CONFLICTS conflict. {_MEND_MARKS}"]
         with workshop.lock:
             if self.seat in workshop.unused:
                 workshop.unused.remove(self.seat)
                 notes += ["Your last edits belonged to no task of yours, and are not used."]
-            workshop.turns[self.seat] = _OpenTurn(tree, task_id, "" if task else commission)
+            deliveries = list(map(_delivery_id, workshop.commissions.values()))
+            workshop.turns[self.seat] = _OpenTurn(tree, commission, task_id, deliveries)
             workshop.save()
         return notes
 
@@ -13246,11 +13364,16 @@ class _TreeEscort(_Escort):
         if task:
             commission = task.get("commission", "")
             return commission, task["task_id"] if commission in trunks else 0
-        for holder in self.seat, None:
-            for name, row in self.workshop.commissions.items():
-                if name in trunks and row["owner"] == holder and row["status"] in _EDITABLE:
-                    return name, row["task_id"]
+        rows = [row for name, row in self.workshop.commissions.items() if name in trunks]
+        for row in sorted(rows, key=self._remoteness):
+            if row["owner"] in (self.seat, None) and row["status"] in _EDITABLE:
+                return row["name"], row["task_id"]
         return next(reversed(trunks), ""), 0
+
+    def _remoteness(self, commission: _Json) -> tuple[bool, bool]:
+        """A turn is likeliest for one that its seat has or is offered, and can go on with."""
+        is_own = self.seat in (commission["owner"], commission.get("offered_to"))
+        return not is_own, commission["status"] == "waiting"
 
     def _let_go(self) -> None:
         with self.workshop.lock:
@@ -13296,7 +13419,7 @@ def _finishing(row: _Json) -> _Finishing:
 
 
 def _delivery_key(commission: _Json) -> str:
-    return f"{commission['delivery']['message_id']}{' halted' * (commission['status'] == 'halted')}"
+    return _delivery_id(commission) + (" halted" if commission["status"] == "halted" else "")
 
 
 def _is_handed_over(data: Path, commission: _Json) -> bool:
@@ -13309,18 +13432,19 @@ def _check_identity(plan: _FleetFile) -> str:
     return _sha256(_compact([plan.commands.get("check"), scripts]))
 
 
-def _withdraw_if_outdated(plan: _FleetFile, commission: _Json) -> bool:
-    """Has a delivery checked anew if neither the owner nor the check of today has accepted it."""
+def _tests_identity(plan: _FleetFile) -> str:
+    files = [sorted(_contents_of(folder)) for folder in plan.tests]
+    return _sha256(ascii([file for file in chain(*files) if "__pycache__" not in file[0]]))
+
+
+def _is_outdated(plan: _FleetFile, commission: _Json) -> bool:
+    """It is delivered, but neither the owner nor the check of today has accepted it."""
     last = (commission.get("verdicts") or [{}])[-1]
     is_owners = last.get("accept") and last["by"] != _CHECK
     if commission["status"] != "delivered" or "check" not in plan.commands or is_owners:
         return False
-    passed = [commission.get("place", 0), _check_identity(plan)]
-    if _recall(plan.data, f"check of {commission['name']}") == passed:
-        return False
-    fields = _picked(commission, "room_id task_id version")
-    _as_steward(plan.data, "check-result", outcome="outdated", **fields)
-    return True
+    today = [commission.get("place", 0), _check_identity(plan), _tests_identity(plan)]
+    return bool(_recall(plan.data, f"check of {commission['name']}") != today)
 
 
 class _Judge:
@@ -13394,7 +13518,8 @@ class _Judge:
             identity = _check_identity(self.workshop.plan)
             judgement = self.workshop.judge(work)
             if work.is_delivery and judgement.outcome == "accepted":
-                _remember(self.data, f"check of {work.id}", [work.place, identity])
+                tests = _tests_identity(self.workshop.plan)  # with what the check wrote there
+                _remember(self.data, f"check of {work.id}", [work.place, identity, tests])
             return judgement
         except (_CutOff, _NoReply):
             raise
@@ -13494,30 +13619,37 @@ def _is_seated(seat: _FleetSeat, overview: _Json) -> bool:
     return _barred_rooms(seat, overview) != seat.rooms
 
 
-def _has_its_rights(seat: _FleetSeat, overview: _Json) -> bool:
-    """And no more. Rooms that seats opened are theirs to give."""
-    shown = next((each for each in overview["seats"] if each["fellow_id"] == seat.name), None)
-    if not shown:
+def _seat_row(overview: _Json, name: str) -> _Json:
+    return next((each for each in overview["seats"] if each["fellow_id"] == name), {})
+
+
+def _rightful_rooms(seat: _FleetSeat, overview: _Json, given: Collection[str]) -> set[str]:
+    """The file's; and those that seats opened, unless it was the file that had `given` them."""
+    opened = {room["room_id"] for room in overview["rooms"] if room.get("owner")}
+    invited = opened.intersection(_seat_row(overview, seat.name).get("rooms", ())) - set(given)
+    return invited | set(seat.rooms).difference(_barred_rooms(seat, overview))
+
+
+def _has_its_rights(seat: _FleetSeat, overview: _Json, given: Collection[str] = ()) -> bool:
+    """And no more."""
+    if not (shown := _seat_row(overview, seat.name)):
         return not _is_seated(seat, overview)
-    opened = {room["room_id"] for room in overview["rooms"] if room.get("owner")} - set(seat.rooms)
-    rooms = set(seat.rooms).difference(_barred_rooms(seat, overview))
-    has_rooms = set(shown.get("rooms", ())) - opened == rooms
-    return (
-        has_rooms and set(shown.get("powers", ())) == set(seat.powers) and not shown.get("operator")
-    )
+    has_rooms = set(shown.get("rooms", ())) == _rightful_rooms(seat, overview, given)
+    has_powers = set(shown.get("powers", ())) == set(seat.powers)
+    return has_rooms and has_powers and not shown.get("operator")
 
 
-def _give_rights(data: Path, seat: _FleetSeat) -> None:
+def _give_rights(data: Path, seat: _FleetSeat, given: Collection[str]) -> None:
     """Reads the bars at the last moment, since a grant would lift one."""
     with _steward_of(data) as steward:
         overview = steward("overview")
         if {"fellow_id": seat.name, "room_id": ""} in overview["bars"]:
             return
         steward("enroll", fellow_id=seat.name, operator=False)
-        rooms = sorted(set(seat.rooms).difference(_barred_rooms(seat, overview)))
+        rooms = sorted(_rightful_rooms(seat, overview, given))
         if rooms:
             _admit_seat(data, seat.name, rooms, operator=False, consent=True)
-        if rooms or any(each["fellow_id"] == seat.name for each in overview["seats"]):
+        if rooms or _seat_row(overview, seat.name):
             steward("extend", fellow_id=seat.name, rooms=rooms, only=True)
         steward("delegate", fellow_id=seat.name, powers=seat.powers)
 
@@ -13526,17 +13658,19 @@ def _agree_with_file(plan: _FleetFile, overview: _Json, renews: bool = False) ->
     """Needs no hub if the overview agrees already. It takes seats away last, so that a call with
     the earlier plan undoes one that failed. `renews` also extends every lease."""
     data = plan.data
-    owner: _Json = next((each for each in overview["seats"] if each["fellow_id"] == _OWNER), {})
+    owner = _seat_row(overview, _OWNER)
     if renews or not (owner.get("operator") and set(plan.rooms) <= set(owner["rooms"])):
         _admit_seat(data, _OWNER, plan.rooms, operator=True, consent=True)
     names = {seat.name for seat in plan.seats}
     admitted = names.union(_recall(data, "seats") or ())
     _remember(data, "seats", sorted(admitted))
+    given = _recall(data, "rooms given") or {}
     for seat in plan.seats:
-        if renews or not _has_its_rights(seat, overview):
-            _give_rights(data, seat)
+        if renews or not _has_its_rights(seat, overview, given.get(seat.name, ())):
+            _give_rights(data, seat, given.get(seat.name, ()))
+    _remember(data, "rooms given", {seat.name: seat.rooms for seat in plan.seats})
     for name in admitted - names:
-        if any(each["fellow_id"] == name for each in _as_steward(data, "overview")["seats"]):
+        if _seat_row(_as_steward(data, "overview"), name):
             _as_steward(data, "revoke", fellow_id=name, bar=False)
     _remember(data, "seats", sorted(names))
 
@@ -13695,11 +13829,6 @@ def _delivery_lines(commission: _Json, report: Iterable[str]) -> list[str]:
     return [*lines, *map(_safe, report), _cost_line(commission)]
 
 
-def _stamps_of(paths: Iterable[Path]) -> list[object]:
-    """What changes when one of these files does."""
-    return [os.path.exists(path) and os.stat(path).st_mtime_ns for path in paths]
-
-
 def _seat_setups(workshop: _Workshop) -> dict[str, _SeatSetup]:
     """Refuses a seat or a check that nothing would keep from the hub's key."""
     plan = workshop.plan
@@ -13732,7 +13861,7 @@ class _Fleet:
         self.judge = _Judge(workshop, self.drivers, quotes=not self.until_done)
         self.threads: dict[str, threading.Thread] = {}  # by seat; the owner's is the judge
         self.crashes: dict[str, str] = {}  # by seat, why its driver has ended
-        self.stamps = self.last_stamps = _stamps_of(self.plan.sources)  # as read, and as last seen
+        self.stamps = self.last_stamps = self.plan.stamps  # as read, and as last seen
         self.has_own_hub = False
         self.pulse: _Json = {"stamp": ""}
         self.overview: _Json = {}
@@ -13858,7 +13987,7 @@ class _Fleet:
             self._look(wait=not self.until_done)  # such a fleet may be idle for days
             self._tell_news()
             if self.until_done and self._commission().get("status") in _SETTLED:
-                return not _withdraw_if_outdated(self.plan, self._commission())
+                return not self._check_anew_if_outdated(self._commission())
             self._require_owner()
             with suppress(Refusal, SetupError):  # as on a hub that is paused or full
                 self._keep_rights(self.plan)
@@ -13870,6 +13999,19 @@ class _Fleet:
         except (Refusal, *_PASSING_ERRORS):  # the hub is away, and the drivers have said so
             self.moving_at = time.monotonic()
         return False
+
+    def _check_anew_if_outdated(self, commission: _Json) -> bool:
+        if not _is_outdated(self.plan, commission):
+            return False
+        try:
+            fields = _picked(commission, "room_id task_id version")
+            self.steward("check-result", outcome="outdated", **fields)
+        except Refusal as refusal:
+            if refusal.code in ("room_closed", "full"):
+                why = f"The check has changed, and {self.awaited} cannot be judged anew: {refusal}"
+                raise _NeedsPerson(_Stop(why, _MEND_IT)) from None
+            raise
+        return True
 
     def _look(self, wait: bool = False) -> None:
         """Reads the overview again if anything has changed, or an impasse may rest on its age."""
@@ -13924,8 +14066,7 @@ class _Fleet:
             )
             text = f"The changed fleet file holds. Changed: {', '.join(changed) or 'no key'}."
             self.herald.tell(_Tidings("changed_file", text, "fleet"), " ".join(self.plan.notes))
-        has_same_files = self.plan.sources == before.sources
-        self.stamps = stamps if has_same_files else _stamps_of(self.plan.sources)
+        self.stamps = stamps if self.plan is before else self.plan.stamps
 
     def _seated(self) -> list[str]:
         return [seat.name for seat in self.plan.seats if _is_seated(seat, self.overview)]
@@ -13978,6 +14119,9 @@ class _Fleet:
                 why = f"{seat.name} stays out of {rooms}, as it was revoked or removed by command."
                 others = {"To give that back": _admit_command(self.data, seat)}
                 yield _Tidings("barred", why, seat.name, rooms), _Stop(why, others=others)
+            elif _seat_row(self.overview, seat.name) and not _has_its_rights(seat, self.overview):
+                why = f"{seat.name} gets the rooms and powers that the fleet file gives it."
+                yield _Tidings("rights", why, seat.name), _Stop(why, "To change them, edit that.")
 
     def _tell_news(self) -> None:
         news = {_compact(each._replace(text="")): (each, stop) for each, stop in self._news()}
@@ -14332,53 +14476,65 @@ def _take_fleet_lock(data: Path, resources: ExitStack) -> bool:
     return False
 
 
-def _await_other_fleet(plan: _FleetFile, name: str, has_ended: Callable[[], bool]) -> list[str]:
-    """Returns the delivery once the running fleet has handed it over, or nothing if that ends.
+def _await_other_fleet(data: Path, name: str, has_ended: Callable[[], bool]) -> _Json:
+    """Returns the commission once the running fleet has handed it over, or nothing if that ends.
     `has_ended` waits a moment for that."""
-    data = plan.data
     moving_at = time.monotonic()
     while not has_ended():
         try:
             commission = _read_commission_row(data, name)
             fleet = _as_steward(data, "overview")["fleet"] or {}
-            if _withdraw_if_outdated(plan, commission):
-                continue
         except (Refusal, SetupError):  # the hub is away
             continue
         if commission["status"] == "closed":
             raise _NeedsPerson(_Stop(f"{name} was cancelled; reword it to post it anew."))
         if commission["status"] == "delivered" and _is_handed_over(data, commission):
-            return _delivery_lines(commission, commission.get("report", "").splitlines())
+            return commission
         if not fleet.get("detail") or fleet["state"] not in ("running", "spent"):
             moving_at = time.monotonic()
         elif time.monotonic() > moving_at + 2 * _IMPASSE_SECONDS:
             why = f"{name} is not delivered. {fleet['detail']}"
             raise _NeedsPerson(_Stop(why, commands=fleet.get("commands", ())))
-    return []
+    return {}
+
+
+def _vouch_for(workshop: _Workshop, commission: _Json) -> list[str]:
+    """For a delivery that another fleet has handed over, perhaps long ago."""
+    if _is_outdated(workshop.plan, commission) or not workshop.is_on_disk(_finishing(commission)):
+        why = f"{commission['name']} was accepted, but the check or `out` has changed since."
+        raise _NeedsPerson(_Stop(why, "Stop the fleet that is running, and run this again."))
+    return _delivery_lines(commission, commission.get("report", "").splitlines())
+
+
+def _open_workshop(options: argparse.Namespace, herald: _Herald) -> _Workshop:
+    """On the file and the notes as they are now: another fleet may have run meanwhile."""
+    plan = _read_fleet_file(options.file, options.data, options.out)
+    return (_GitWorkshop if plan.repo else _FilesWorkshop)(plan, herald)
 
 
 def _work_as_fleet(
     options: argparse.Namespace, workshop: _Workshop, text: str, resources: ExitStack
 ) -> list[str]:
     plan = workshop.plan
-    post = partial(_post_commission, workshop, text, options.expect_failure)
     is_alone = partial(_take_fleet_lock, plan.data, resources)
     if not is_alone():
         if not text or _recall(plan.data, "fleet file") != str(plan.sources[0].resolve()):
             remedy = "stop it, give another --data, or give its own file a --commission"
             raise SetupError(f"a fleet is already running on {plan.data}; {remedy}")
-        name = post()
+        name = _post_commission(workshop, text, options.expect_failure)
         if not options.until_done:
             return []
-        if delivery := _await_other_fleet(plan, name, is_alone):
-            return delivery
+        if delivered := _await_other_fleet(plan.data, name, is_alone):
+            return _vouch_for(_open_workshop(options, workshop.herald), delivered)
         workshop.herald.say("The fleet that was running has ended, and this one goes on.")
+    workshop = _open_workshop(options, workshop.herald)
+    plan = workshop.plan
     flags = ["--until-done"] * options.until_done
     flags += ["--out", str(plan.out)] if options.out else []
     flags += ["--port", str(options.port)] if options.port is not None else []
     fleet = _Fleet(workshop, flags, resources)
     fleet.start(next(port for port in (options.port, plan.port, 8470) if port is not None))
-    fleet.awaited = post() if text else ""
+    fleet.awaited = text and _post_commission(workshop, text, options.expect_failure)
     return fleet.run(partial(_read_fleet_file, options.file, options.data, options.out))
 
 
@@ -14390,7 +14546,7 @@ def _run_fleet(options: argparse.Namespace) -> Iterator[str]:
     yield from plan.notes
     with ExitStack() as resources:
         herald = resources.enter_context(closing(_Herald([], plan.directory, is_fleet=True)))
-        workshop = (_GitWorkshop if plan.repo else _FilesWorkshop)(plan, herald)
+        workshop = _open_workshop(options, herald)
         yield from map(_safe, workshop.trials())
         _seat_setups(workshop)
         if options.check:

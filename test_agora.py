@@ -2177,12 +2177,12 @@ def test_what_a_command_took_away_is_recorded_until_it_is_granted_again(w):
     assert bars() == []
 
 
-def test_extend_with_only_takes_away_the_stewards_other_rooms_and_keeps_the_secret(w):
+def test_extend_with_only_takes_away_the_other_rooms_and_keeps_the_secret(w):
     w.steward.room_create(room_id="hr")
     w.steward.extend(fellow_id="ann", rooms=["hr"])
     w.boss.room_open(room_id="side", invite=["ann"])
     w.steward.extend(fellow_id="ann", rooms=["lab"], only=True)
-    assert [room["room_id"] for room in w.ann.rooms()["rooms"]] == ["lab", "side"]
+    assert [room["room_id"] for room in w.ann.rooms()["rooms"]] == ["lab"]
     with refused("out_of_scope"):
         w.ann.history(room_id="hr")
 
@@ -2950,6 +2950,17 @@ def test_a_seat_that_was_slow_once_is_offered_work_while_another_is_merely_busy(
     assert "work_unheld" in w.boss.rung() and needs(w)["unheld"]["id"] == "work"
     w.ann.say("I am back.")
     assert who_has(w, "work") == ["ann"]
+
+
+def test_a_seat_that_released_one_task_is_offered_a_dead_seats_at_once(make):
+    w = make("ann bob")
+    w.bob.claim(name="orphan", next_step="x", priority=9)
+    w.wait(CLAIM_TTL - 60)
+    w.ann.claim(**WORK)
+    w.ann.claim(name="work", status="released")
+    assert who_has(w, "work") != ["ann"]
+    w.wait(60)
+    assert who_has(w, "orphan") == ["ann"]
 
 
 def test_an_offer_to_a_silent_seat_ends_when_a_better_one_is_free(make):
@@ -7961,10 +7972,11 @@ def test_a_night_delivers_or_stops_for_a_reason_and_pays_for_what_was_served(
     night = Night(make(f"{CREW} boss", served=True), seed, in_place_of_hosts)
     outcome = night.run()
     hosts = night.hosts.values()
-    print(f"night {seed}: {outcome}, {sum(host.turns for host in hosts)} turns")
     assert (outcome == "failing") == all(host.is_broken for host in hosts)
     assert outcome != "budget" or "tokens" in night.budget
     served = sum(host.dollars() for host in hosts)
+    over = max(0, served - night.budget["dollars"]) / max(host.price for host in hosts)
+    print(f"night {seed}: {outcome}, over its dollars by {over:.2f} of the dearest request")
     assert served <= night.budget["dollars"] + sum(host.price for host in hosts)
     assert night.ledger.spent.dollars >= served - 1e-6
 
@@ -8784,6 +8796,34 @@ def test_a_check_may_give_a_shell_its_line(fleet_file, tmp_path, line, words):
 
 
 @posix_only
+@posix_only
+@pytest.mark.parametrize(
+    ("line", "scripts"),
+    [
+        ('sh -c "set -e; ./ci/a.sh;ci/run"', ["ci/a.sh", "ci/run"]),
+        ("bash -e ./ci/plain", ["ci/plain"]),
+        ("sh -ec '(sh ci/plain) && grep good notes.txt'", ["ci/plain"]),
+        ("sh -c 'cd result && sh made.sh'", []),
+        ("sh -c 'sh $AGORA_OUT/made.sh'", []),
+        ("sh ./result/made.sh", []),
+        ("sh -e ./ci/gone.sh", None),
+        ("sh -c 'sh gone.sh && true'", None),
+    ],
+)
+def test_a_checks_scripts_are_found_however_it_runs_them(fleet_file, tmp_path, line, scripts):
+    write_files(tmp_path, dict.fromkeys(["ci/a.sh", "ci/run", "ci/plain"], ""))
+    (tmp_path / "ci/run").chmod(0o700)
+    file = fleet_file(FLEET_FILE.replace("consent", f"out = result\ncheck = {line}\nconsent"))
+    if scripts is None:
+        with pytest.raises(agora.SetupError, match=r"check: there is no file .*gone\.sh"):
+            agora._read_fleet_file(file, tmp_path / "data")
+        return
+    found = agora._read_fleet_file(file, tmp_path / "data").fence.protected
+    assert [
+        path.relative_to(tmp_path).as_posix() for path in found if "ci" in path.parts
+    ] == scripts
+
+
 def test_a_repo_needs_a_check_and_has_no_out(fleet_file, tmp_path, run):
     text = FLEET_FILE.replace("dir = ./my tools\n", "").replace("tokens = 5000000", "repo = .\n{}")
     for more, complaint in ("", "add the command that tests it"), ("check = ls\nout = x", "branch"):
@@ -9003,6 +9043,38 @@ def test_a_check_that_is_added_or_changed_judges_what_was_delivered_before(fleet
     assert fleet.commission()["verdicts"] == verdicts
 
 
+@slow
+def test_changed_tests_judge_a_delivery_anew_and_a_closed_room_is_told_of(fleet):
+    seat = "if job: put('report.md', ['good', 'best'][tries]); deliver()"
+    check = WANTS_GOOD.replace("'good'", "Path('tests/wanted').read_text()")
+    fleet.write("out = out", ann=seat, check=check)
+    for wanted in "good", "best":
+        write_files(fleet.folder, {"tests/wanted": wanted})
+        fleet.run(*JOB)
+        assert fleet.result() == {"report.md": wanted.encode()}
+    with agora._reachable_hub(fleet.data):
+        fleet.steward("room-close", room_id="lab")
+    write_files(fleet.folder, {"tests/wanted": "other"})
+    assert "cannot be judged anew" in fleet.run(*JOB, status=3)
+
+
+def test_a_check_whose_module_is_missing_blames_no_seat(fleet):
+    fleet.write(f"check = '{sys.executable}' -m pytset", ann=DELIVERS)
+    assert "No module named pytset" in fleet.run(*JOB, status=3)
+    assert not fleet.commission().get("sent_back")
+
+
+def test_no_shared_file_can_have_the_name_of_a_draft(w):
+    with refused("invalid"):
+        w.ann.file_put(path=agora._DRAFT, text="x", expect_version=0)
+
+
+def test_an_operator_is_told_that_a_private_reply_corrects_nothing(w):
+    job = w.boss.say("Paint it.")["message_id"]
+    sent = w.boss.send(text="Blue.", reply_to=job, mentions=["ann"], data={"private": True})
+    assert "does not correct" in str(sent["advisories"])
+
+
 def test_the_command_that_goes_on_waits_for_the_same_commission(fleet):
     fleet.write(turns=1, ann="")
     fleet.run(*JOB, status=3)
@@ -9045,7 +9117,8 @@ def test_what_a_check_changes_blocks_no_mended_version_and_is_not_the_result(fle
     fleet.write("out = out", ann=seat, check=check)
     fleet.run(*JOB)
     assert fleet.result() == {"report.md": b"good"}
-    assert (fleet.data / "set-aside/report.md").read_text() == "GOOD"
+    kept = [file.read_text() for file in fleet.data.glob("set-aside/*report.md")]
+    assert sorted(kept) == ["BAD", "GOOD"]
 
 
 @posix_only
@@ -9203,6 +9276,16 @@ def test_a_start_takes_away_what_the_file_does_not_give(fleet):
     assert "bob" in fleet.seats()
 
 
+def test_a_room_that_a_seat_opened_goes_too_if_it_was_the_file_that_gave_it(fleet):
+    fleet.write(ann=DELIVERS)
+    fleet.run(*JOB)
+    fleet.call("owner", "room-open", room_id="hr")
+    for rooms in "lab hr", "lab":
+        fleet.write(rooms=rooms, ann="")
+        fleet.run(*JOB)
+        assert set(fleet.seats()["ann"]["rooms"]) == set(rooms.split())
+
+
 def test_what_the_owner_took_away_stays_away_until_it_is_given_back(fleet, run):
     fleet.write("lead = ann", rooms="lab hr", ann=DELIVERS, bob="")
     fleet.run(*JOB)
@@ -9265,6 +9348,8 @@ def test_a_fleet_keeps_leases_alive_and_outlives_a_revoked_seat(fleet):
         process.expect("YOUR COMMISSION")
         fleet.steward("revoke", fellow_id="bob")
         process.expect("bob stays out of lab")
+        fleet.steward("delegate", fellow_id="ann", powers=["ruling"])
+        process.expect("ann gets the rooms and powers that the fleet file gives it")
         before = fleet.seats()["ann"]["lease_expires_at"]
         until(lambda: fleet.seats()["ann"]["lease_expires_at"] > before)
         assert process.poll() is None and "bob" not in fleet.seats()
@@ -9283,6 +9368,29 @@ def test_a_commission_is_posted_to_a_running_fleet_which_no_other_file_may_use(f
         assert "already running" in run("fleet", other, "--data", fleet.data, *JOB, ok=False)
         assert "ann delivered lab#1:\n  | Made.\nIts 1 file" in fleet.run(*JOB)
         assert fleet.result() == {"report.md": b"good"} and process.poll() is None
+        (fleet.out / "report.md").unlink()
+        assert "`out` has changed since" in fleet.run(*JOB, status=3)
+
+
+@slow
+@pytest.mark.parametrize("takes_over", [False, True])
+def test_a_fleet_that_waits_for_another_goes_by_the_file_as_it_is_then(fleet, takes_over):
+    seat = "if job and job.get('corrections'): put('report.md', 'good'); deliver()"
+    seat += "\nelif job: call('send', room_id=room, text='?', data={'asks': [{'to': 'guest'}]})"
+    fleet.write("out = out", rooms="lab hr", ann=seat, check=WANTS_GOOD)
+    with fleet.start() as first:
+        first.expect("YOUR COMMISSION")
+        agora._admit_seat(fleet.data, "guest", ["lab"], False, True)
+        with fleet.start(*JOB) as second:
+            second.expect("The commission is lab#1")
+            fleet.write("out = out", ann=seat, check=f"open('new', 'a').write('x'); {WANTS_GOOD}")
+            first.expect("The changed fleet file holds")
+            if takes_over:
+                first.terminate()
+                second.expect("Seats: ann")
+            fleet.call("owner", "send", room_id="lab", text="Go on.", reply_to="lab#1")
+            assert second.wait(30) == 0
+    assert fleet.seats()["ann"]["rooms"] == ["lab"] and (fleet.folder / "new").read_text() == "x"
 
 
 @slow

@@ -33,6 +33,21 @@ def verdict(project, ref, accept, reason="So I say."):
     return project.call("owner", "verdict", room_id="lab", ref=ref, accept=accept, reason=reason)
 
 
+def with_two_tasks_merged(project, second):
+    """Returns the lead's turn, and one of bob's for the first task, which has been sent back."""
+    project.start()
+    project.turn("ann").plan(first="bob", second=("bob", "first"))
+    project.turn("bob").finish({"first.txt": "1\n"})
+    project.turn("bob").finish(second)
+    lead = project.turn("ann")
+    verdict(project, "first", False)
+    return lead, project.turn("bob")
+
+
+def files_changed(project, branch="agora/lab-1"):
+    return project.git("diff", "--name-only", "master", branch).split()
+
+
 def test_work_that_fails_or_conflicts_comes_back_with_its_edits_and_the_reason(project):
     project.configure(seats=("ann", "bob", "cat"))
     project.start()
@@ -76,18 +91,132 @@ def test_a_cancelled_task_does_not_land_and_nor_does_any_on_the_owners_new_branc
 
 
 def test_a_task_that_is_cancelled_after_its_merge_is_taken_out_again(project):
-    project.start()
-    project.turn("ann").plan(first="bob", second=("bob", "first"))
-    project.turn("bob").finish({"first.txt": "1\n"})
-    project.turn("bob").finish({"second.txt": "2\n"})
-    lead = project.turn("ann")
-    verdict(project, "first", False)
-    bob = project.turn("bob")
+    lead, bob = with_two_tasks_merged(project, {"second.txt": "2\n"})
     lead.call("claim", name="first", status="cancelled")
     bob.end()
     lead.deliver()
     project.ends()
     assert project.git("diff", "--name-only", "master", "agora/lab-1") == "second.txt"
+
+
+def test_a_task_that_is_cancelled_and_planned_anew_at_once_begins_without_its_old_work(project):
+    lead, bob = with_two_tasks_merged(project, {"second.txt": "2\n"})
+    lead.call("claim", name="first", status="cancelled")
+    lead.plan(first="bob")
+    bob.end()
+    project.turn("bob").finish({"new.txt": "new\n"})
+    project.turn("ann").deliver()
+    project.ends()
+    assert files_changed(project) == ["new.txt", "second.txt"]
+
+
+def test_a_cancelled_task_that_cannot_be_taken_out_keeps_a_delivery_from_passing(project):
+    lead, bob = with_two_tasks_merged(project, {"first.txt": "2\n"})
+    lead.call("claim", name="first", status="cancelled")
+    bob.end()
+    lead.deliver()
+    again = project.turn("ann")
+    assert "have work in it" in again.reason() and "first" in again.reason()
+    again.deliver()
+    project.ends(3)
+
+
+def test_a_task_that_the_owner_cancels_in_the_morning_is_not_in_what_is_then_accepted(project):
+    project.start()
+    project.turn("ann").plan(bad="bob")
+    project.turn("bob").finish({"bad.txt": "bad\n"})
+    project.turn("ann").deliver(BROKEN_LIB)
+    project.turn("ann").deliver()
+    project.ends(3)
+    with agora.serve(project.data, port=0):
+        verdict(project, "bad", False)
+        project.call("owner", "claim", room_id="lab", name="bad", status="cancelled")
+        verdict(project, "lab#1", True)
+    project.start()
+    project.ends()
+    assert files_changed(project) == ["lib.sh"]
+
+
+def test_a_delivery_waits_for_the_turn_of_a_task_that_the_owner_has_accepted(project):
+    project.start()
+    project.turn("ann").plan(job="bob")
+    bob = project.turn("bob")
+    bob.call("take")
+    write_files(bob.tree, BROKEN_LIB)
+    bob.call("claim", name="job", status="done")
+    verdict(project, "job", True)
+    project.turn("ann").deliver()
+    time.sleep(2)  # in which it would have passed
+    bob.end()
+    assert "3 is not doubled" in project.turn("ann").reason()
+
+
+@pytest.mark.parametrize("way", ["another seat", "a task's turn", "another commission's turn"])
+def test_a_delivery_has_the_edits_of_the_turn_that_made_it(project, way):
+    project.start()
+    turn, job = project.turn("ann"), "lab#1"
+    if way == "another seat":
+        turn.call("send", text="Do it all.", reply_to=job, data={"asks": [{"to": "bob"}]})
+        turn.end()
+        turn = project.turn("bob")
+    elif way == "a task's turn":
+        turn.plan(job="ann")
+        turn = project.turn("ann")
+    else:
+        turn.call("send", text="On it.", reply_to=job)
+        job = project.call("owner", "send", room_id="lab", text="More.")["message_id"]
+    turn.deliver({"feature.txt": "x\n"}, commission=job)
+
+    def is_delivered():
+        if project.has_turn(turn.seat):  # it may be woken for what it left, before the check
+            project.turn(turn.seat).end()
+        return f"delivers {job}" in project.printed()
+
+    until(is_delivered, 60)
+    assert files_changed(project, f"agora/{job.replace('#', '-')}") == ["feature.txt"]
+
+
+def test_only_the_files_that_the_check_makes_are_left_out_of_a_new_directory(project):
+    with_test(project, "mkdir -p docs; date >'docs/report[1].txt'")
+    project.git("branch", "agora/lab-1/notes")
+    project.start()
+    turn = project.turn("ann")
+    write_files(turn.tree, {"docs/report[1].txt": "by a run of the tests\n"})
+    turn.deliver({"docs/guide.md": "Read.\n"})
+    assert "no work has them: docs/report[1].txt" in project.ends()
+    assert files_changed(project, "agora/lab-1-2") == ["docs/guide.md"]
+
+
+def test_no_stash_loses_an_earlier_turns_edits_and_no_pruning_fails_the_check(project):
+    with_test(project, "git log >/dev/null")
+    project.start()
+    project.turn("ann").plan(job="bob")
+    bob = project.turn("bob")
+    bob.call("take")
+    bob.end("echo work >names.txt")
+    bob = project.turn("bob")
+    git_in(bob.tree, "stash")
+    project.fleet.terminate()
+    project.fleet.wait()
+    project.git("commit", "--amend", "-qm", "Reworded")
+    project.git("reflog", "expire", "--expire=now", "--all")
+    project.git("gc", "-q", "--prune=now")
+    project.start()
+    project.turn("bob").finish()
+    project.turn("ann").deliver()
+    project.ends()
+    assert project.show("names.txt") == "work"
+
+
+def test_a_redelivery_that_undoes_everything_moves_the_branch(project):
+    project.start()
+    project.turn("ann").deliver({"a.txt": "a\n"})
+    project.ends()
+    with agora.serve(project.data, port=0):
+        verdict(project, "lab#1", False)
+    project.start()
+    project.turn("ann").deliver({"a.txt": None})
+    assert "agora/lab-1 passed" in project.ends() and files_changed(project) == []
 
 
 def test_work_that_comes_again_unchanged_is_halted_and_merged_if_the_owner_accepts_it(project):
@@ -195,7 +324,7 @@ def test_setup_runs_in_each_tree_and_only_a_delivery_is_checked_from_nothing(pro
     project.turn("ann").deliver()
     project.ends()
     assert (project.boxes / "kept").read_text() == "first.cache\n"
-    assert project.git("diff", "--name-only", "master", "agora/lab-1").split() == ["a.txt", "b.txt"]
+    assert files_changed(project) == ["a.txt", "b.txt"]
 
 
 def test_a_turn_edits_for_one_task_and_an_heir_finds_its_edits(project):
@@ -227,7 +356,7 @@ def test_a_turn_edits_for_one_task_and_an_heir_finds_its_edits(project):
     assert "+idle" in subprocess.check_output(showing, shell=True, text=True)
     lead.deliver()
     project.ends()
-    changed = project.git("diff", "--name-only", "master", "agora/lab-1").split()
+    changed = files_changed(project)
     assert changed == ["half.txt", "second.txt"]
 
 
@@ -322,7 +451,7 @@ def test_work_whose_tree_was_deleted_before_it_was_recorded_is_not_taken_for_don
     project.fleet.wait()
     shutil.rmtree(bob.tree)
     project.start()
-    assert "files were lost" in project.turn("bob").reason()
+    assert "edits are not in it" in project.turn("bob").reason()
 
 
 @pytest.mark.parametrize("kind", ["shallow clone", "worktree", "sha256"])
@@ -421,7 +550,7 @@ def test_through_kills_the_branch_has_every_done_task_once_and_no_other(project,
         project.start()
     assert "agora/lab-1 passed" in project.ends()
     assert sorted(line.split()[1] for line in project.commits()) == crew.names[:-1]
-    assert project.git("diff", "--name-only", "master", "agora/lab-1").split() == crew.names[:-1]
+    assert files_changed(project) == crew.names[:-1]
     assert (project.boxes / "checked").read_text().strip() == project.git(
         "rev-parse", "agora/lab-1"
     )
