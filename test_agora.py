@@ -5563,7 +5563,8 @@ class SimulationJudge:
             return None
         stall = self.stalls.get(key) or Stall(now)
         named = seats.get(task.seat or task.offered_to)
-        if stall.seat and stall.is_owner:
+        # A seat may take a task and die in one moment.
+        if stall.seat and (stall.is_owner or stall.seat.name == task.seat):
             stall.since = max(stall.since, stall.seat.wrote_at)
         if stall.seat and stall.seat is not named:
             stall = Stall(now if stall.is_over and not stall.seat.fate else stall.since)
