@@ -1496,8 +1496,9 @@ def _extend(
         raise Refusal("unknown_ref", f"fellow_id: {fellow_id} has no lease to extend; use admit")
     fellows = [fellow_id] if fellow_id else _current_fellows(tx)
     for each in fellows:
-        for room_id in set(_scope(tx, each)) - set(rooms) if only else ():
-            _take_out_of_scope(tx.within(room_id), each)
+        if only:
+            for room_id in set(_scope(tx, each)) - set(rooms):
+                _take_out_of_scope(tx.within(room_id), each)
         _grant(tx, each, rooms)
     return {"leases": [_start_term(tx, each, seconds) for each in fellows]}
 
@@ -3785,7 +3786,8 @@ def _covers(paths: Iterable[str], path: str) -> bool:
 
 
 def _overlap(first: Sequence[str], second: Sequence[str]) -> bool:
-    ours, theirs = _with_slashes(first), _with_slashes(second)
+    ours = _with_slashes(first)
+    theirs = _with_slashes(second)
     return any(path.startswith(ours) for path in theirs) or any(p.startswith(theirs) for p in ours)
 
 
@@ -5314,6 +5316,7 @@ def _fix(
     changes_test = any(had[part] != test[part] for part in had.keys() & test)
     if changes_test and fix.planner != tx.me:
         _require_power(tx, "ruling", "to change a fix's test, the seat that raised it, ")
+    is_raised_again = not fix.is_live and (status or had | test != had)
     _update(fix, **test, **_filled(what=what))
     if not fix.paths:
         raise _invalid("path", "there is no such fix yet; to raise it, name its file")
@@ -5321,7 +5324,7 @@ def _fix(
         _merge_fix(tx, fix, checked_version)
     elif status == "dropped":
         _drop_fix(tx, fix, reason)
-    elif not fix.task_id or (not fix.is_live and (status or had | test != had)):
+    elif not fix.task_id or is_raised_again:
         _queue_fix(tx, fix)
         _check_task_caps(tx, "fix")
         of_its_file = [each for each in _live_tasks(tx, "fix") if each.paths == fix.paths]
@@ -6946,7 +6949,8 @@ def _turn_for(tx: _Tx, seat: _Standing) -> _Json:
     for room_id, task in _on_its_clock(tx):
         is_lost = _is_declined(task, seat) or _is_stuck(tx, task, seat)
         keeps_calling = task.is_offer or task.ttl(tx) <= tx.limits.claim_ttl_seconds
-        if not is_lost and (task.task_id in rung_for or (keeps_calling and seat.is_watched)):
+        is_calling = task.task_id in rung_for or (keeps_calling and seat.is_watched)
+        if is_calling and not is_lost:
             name = task.name if task.kind == "commission" else task.task_id
             turn.append(
                 {"kind": task.NOUN, "id": name, "room_id": room_id}
@@ -12167,15 +12171,19 @@ def _stamps_of(paths: Iterable[Path]) -> list[object]:
     return [os.path.exists(path) and os.stat(path).st_mtime_ns for path in paths]
 
 
-def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _FleetFile:
-    directory = path.absolute().parent
-    text = _read_prose(path, _FLEET_FILE_BYTES, "the most for a fleet file")
-    sections = _read_sections(path, text)
-    settings = {
+def _settings_in(sections: Mapping[str, _FleetSection]) -> dict[str, str]:
+    return {
         f"[{heading}] {key}": value
         for heading, section in sections.items()
         for key, value in section.values.items()
     }
+
+
+def _read_fleet_file(path: Path, data: Path, out_flag: str | None = None) -> _FleetFile:
+    directory = path.absolute().parent
+    text = _read_prose(path, _FLEET_FILE_BYTES, "the most for a fleet file")
+    sections = _read_sections(path, text)
+    settings = _settings_in(sections)
     if not (fleet := sections.pop("fleet", None)):
         raise SetupError(f"{path}: add the section [fleet], with rooms, consent and a budget")
     if out_flag:
@@ -12724,9 +12732,9 @@ class _Checkout:
         listing = partial(self.git, "ls-files", "--others", "--exclude-standard")
         litter = []
         for entry in listing("--directory").splitlines():
-            files = (
-                listing("--", f":(literal){entry}").splitlines() if entry[-1] == "/" else [entry]
-            )
+            files = [entry]
+            if entry.endswith("/"):
+                files = listing("--", f":(literal){entry}").splitlines()
             litter += files if len(files) <= _MOST_LITTER else [entry]
         return litter
 
@@ -13226,7 +13234,9 @@ class _MergeQueue(_CodeChecks):
         if task_id:
             work = self.work_of(task_id, trunk)
             tree, conflicts = self.store.merge(work.before, merged, work.after)
-            work.before, work.after, work.is_lost = merged, tree, False
+            work.before = merged
+            work.after = tree
+            work.is_lost = False
         return replace(trunk), tree, conflicts
 
     def record(self, seat: str) -> bool:
@@ -13258,24 +13268,31 @@ class _MergeQueue(_CodeChecks):
         """The turn's own, if the seat has taken that; or else what it has delivered meanwhile.
         Another commission that it has delivered lacks the edits, and so goes back."""
         self._read_commissions()
-        held = [row for row in self.commissions.values() if row["owner"] == seat]
         delivered = {
-            row["name"]: self.work_of(row["task_id"], self.trunks[row["name"]])
-            for row in held
-            if row["name"] in self.trunks and _delivery_id(row) not in ("", *turn.deliveries)
+            name: self.work_of(row["task_id"], self.trunks[name])
+            for name, row in self.commissions.items()
+            if name in self.trunks and row["owner"] == seat
+            if _delivery_id(row) not in ("", *turn.deliveries)
         }
-        name, work = turn.commission, self.works.get(turn.task_id)
-        own = self.commissions.get(name, {})
-        if turn.task_id == own.get("task_id"):
-            work = work if own in held and (name in delivered or not delivered) else None
-        elif work and own and delivered:
-            (task,) = [row for row in self._tasks_of(own) if row["task_id"] == turn.task_id]
-            work = None if task["status"] == "open" else work
-        if not work:
-            name, work = next(iter(delivered.items()), ("", None))
-        for other, edits in delivered.items():
-            edits.is_lost = other != name
+        if turn.task_id in self.works and self._has_taken(seat, turn, delivered):
+            edited_for = turn.commission
+            work: _Edits | None = self.works[turn.task_id]
+        else:
+            edited_for = next(iter(delivered), "")
+            work = delivered.get(edited_for)
+        for name, edits in delivered.items():
+            edits.is_lost = name != edited_for
         return work
+
+    def _has_taken(self, seat: str, turn: _OpenTurn, delivered: Collection[str]) -> bool:
+        """Whether the seat worked on what its tree was made ready for."""
+        commission = self.commissions.get(turn.commission, {})
+        if turn.task_id == commission.get("task_id"):
+            return commission["owner"] == seat and (turn.commission in delivered or not delivered)
+        if not (commission and delivered):
+            return True
+        (task,) = [row for row in self._tasks_of(commission) if row["task_id"] == turn.task_id]
+        return bool(task["status"] != "open")
 
     def _keep_unused(self, seat: str, commit: str) -> None:
         ref = f"refs/unused/{time.time_ns()}"
@@ -14506,9 +14523,7 @@ def _vouch_for(workshop: _Workshop, commission: _Json) -> list[str]:
     return _delivery_lines(commission, commission.get("report", "").splitlines())
 
 
-def _open_workshop(options: argparse.Namespace, herald: _Herald) -> _Workshop:
-    """On the file and the notes as they are now: another fleet may have run meanwhile."""
-    plan = _read_fleet_file(options.file, options.data, options.out)
+def _open_workshop(plan: _FleetFile, herald: _Herald) -> _Workshop:
     return (_GitWorkshop if plan.repo else _FilesWorkshop)(plan, herald)
 
 
@@ -14516,6 +14531,7 @@ def _work_as_fleet(
     options: argparse.Namespace, workshop: _Workshop, text: str, resources: ExitStack
 ) -> list[str]:
     plan = workshop.plan
+    read_file = partial(_read_fleet_file, options.file, options.data, options.out)
     is_alone = partial(_take_fleet_lock, plan.data, resources)
     if not is_alone():
         if not text or _recall(plan.data, "fleet file") != str(plan.sources[0].resolve()):
@@ -14525,17 +14541,17 @@ def _work_as_fleet(
         if not options.until_done:
             return []
         if delivered := _await_other_fleet(plan.data, name, is_alone):
-            return _vouch_for(_open_workshop(options, workshop.herald), delivered)
+            return _vouch_for(_open_workshop(read_file(), workshop.herald), delivered)
         workshop.herald.say("The fleet that was running has ended, and this one goes on.")
-    workshop = _open_workshop(options, workshop.herald)
-    plan = workshop.plan
+    plan = read_file()  # until the lock was taken, another fleet may have run on a changed file
+    workshop = _open_workshop(plan, workshop.herald)
     flags = ["--until-done"] * options.until_done
     flags += ["--out", str(plan.out)] if options.out else []
     flags += ["--port", str(options.port)] if options.port is not None else []
     fleet = _Fleet(workshop, flags, resources)
     fleet.start(next(port for port in (options.port, plan.port, 8470) if port is not None))
     fleet.awaited = text and _post_commission(workshop, text, options.expect_failure)
-    return fleet.run(partial(_read_fleet_file, options.file, options.data, options.out))
+    return fleet.run(read_file)
 
 
 def _run_fleet(options: argparse.Namespace) -> Iterator[str]:
@@ -14546,7 +14562,7 @@ def _run_fleet(options: argparse.Namespace) -> Iterator[str]:
     yield from plan.notes
     with ExitStack() as resources:
         herald = resources.enter_context(closing(_Herald([], plan.directory, is_fleet=True)))
-        workshop = _open_workshop(options, herald)
+        workshop = _open_workshop(plan, herald)
         yield from map(_safe, workshop.trials())
         _seat_setups(workshop)
         if options.check:
