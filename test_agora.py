@@ -8797,7 +8797,6 @@ def test_a_check_may_give_a_shell_its_line(fleet_file, tmp_path, line, words):
 
 
 @posix_only
-@posix_only
 @pytest.mark.parametrize(
     ("line", "scripts"),
     [
@@ -8825,6 +8824,7 @@ def test_a_checks_scripts_are_found_however_it_runs_them(fleet_file, tmp_path, l
     ] == scripts
 
 
+@posix_only
 def test_a_repo_needs_a_check_and_has_no_out(fleet_file, tmp_path, run):
     text = FLEET_FILE.replace("dir = ./my tools\n", "").replace("tokens = 5000000", "repo = .\n{}")
     for more, complaint in ("", "add the command that tests it"), ("check = ls\nout = x", "branch"):
@@ -9377,7 +9377,8 @@ def test_a_commission_is_posted_to_a_running_fleet_which_no_other_file_may_use(f
 @pytest.mark.parametrize("takes_over", [False, True])
 def test_a_fleet_that_waits_for_another_goes_by_the_file_as_it_is_then(fleet, takes_over):
     seat = "if job and job.get('corrections'): put('report.md', 'good'); deliver()"
-    seat += "\nelif job: call('send', room_id=room, text='?', data={'asks': [{'to': 'guest'}]})"
+    asking = "text='?', reply_to=job['id'], data={'asks': [{'to': 'guest'}]}"  # which takes it
+    seat += f"\nelif job: call('send', room_id=room, {asking})"
     fleet.write("out = out", rooms="lab hr", ann=seat, check=WANTS_GOOD)
     with fleet.start() as first:
         first.expect("YOUR COMMISSION")

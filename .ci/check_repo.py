@@ -96,7 +96,7 @@ def test_a_task_that_is_cancelled_after_its_merge_is_taken_out_again(project):
     bob.end()
     lead.deliver()
     project.ends()
-    assert project.git("diff", "--name-only", "master", "agora/lab-1") == "second.txt"
+    assert files_changed(project) == ["second.txt"]
 
 
 def test_a_task_that_is_cancelled_and_planned_anew_at_once_begins_without_its_old_work(project):
@@ -168,8 +168,8 @@ def test_a_delivery_has_the_edits_of_the_turn_that_made_it(project, way):
     turn.deliver({"feature.txt": "x\n"}, commission=job)
 
     def is_delivered():
-        if project.has_turn(turn.seat):  # it may be woken for what it left, before the check
-            project.turn(turn.seat).end()
+        for seat in filter(project.has_turn, project.seats):  # woken for what was left
+            project.turn(seat).end()
         return f"delivers {job}" in project.printed()
 
     until(is_delivered, 60)
@@ -356,8 +356,7 @@ def test_a_turn_edits_for_one_task_and_an_heir_finds_its_edits(project):
     assert "+idle" in subprocess.check_output(showing, shell=True, text=True)
     lead.deliver()
     project.ends()
-    changed = files_changed(project)
-    assert changed == ["half.txt", "second.txt"]
+    assert files_changed(project) == ["half.txt", "second.txt"]
 
 
 def test_nothing_in_a_tree_or_the_owners_settings_is_run_by_the_fleets_git(project):
